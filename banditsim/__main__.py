@@ -1,0 +1,3 @@
+from banditsim.cli.app import main
+
+main()

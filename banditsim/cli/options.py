@@ -1,0 +1,25 @@
+"""Options that several commands share."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+Json = Annotated[bool, Option("--json", help="Print one JSON object instead of text.")]
+Report = Annotated[Path | None, Option(metavar="FILE.html", help="Write a self-contained HTML report.")]
+Level = Annotated[float, Option(help="Confidence level of every interval.")]
+Overwrite = Annotated[bool, Option("--overwrite", help="Replace earlier results.")]
+Seed = Annotated[int, Option(help="Seed of every random choice.")]
+
+ActionColumn = Annotated[str | None, Option(metavar="COL", help="Column with the action taken.")]
+RewardColumn = Annotated[str | None, Option(metavar="COL", help="Column with the outcome, higher being better.")]
+CostColumn = Annotated[str | None, Option(metavar="COL", help="Column with the outcome, lower being better.")]
+Propensity = Annotated[
+    str | None, Option(metavar="COL|NUMBER|uniform|estimate", help="Probability of the action that was taken.")
+]
+ContextColumns = Annotated[
+    str | None, Option(metavar="A,B,C|all|none", help="Columns known before the action. Never guessed.")
+]
+Decimal = Annotated[
+    str | None, Option(metavar=".|,", help="Decimal mark, for a text file whose numbers could be read both ways.")
+]

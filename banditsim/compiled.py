@@ -1,0 +1,83 @@
+"""How code is compiled with numba, and how it is cached without ever going stale."""
+
+import contextlib
+import functools
+import hashlib
+import logging
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numba
+from numba.core.caching import FunctionCache
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_PACKAGE_PARENT = Path(__file__).parent.parent
+_IMPORT = re.compile(r"^from (banditsim[\w.]*) import (\([^)]*\)|.*)", re.MULTILINE)
+
+
+@functools.cache
+def _source(module: str) -> str:
+    path = _PACKAGE_PARENT.joinpath(*module.split(".")).with_suffix(".py")
+    return path.read_text(encoding="utf-8") if path.is_file() else ""
+
+
+@functools.cache
+def fingerprint(module: str) -> str:
+    """A hash of a module and of every module of ours that it imports at the top, directly or not."""
+    seen, waiting = set(), [module]
+    while waiting:
+        name = waiting.pop()
+        if name not in seen:
+            seen.add(name)
+            for parent, names in _IMPORT.findall(_source(name)):
+                waiting += [parent, *(f"{parent}.{child}" for child in re.findall(r"\w+", names))]
+    return hashlib.sha256("".join(_source(name) for name in sorted(seen)).encode()).hexdigest()
+
+
+@functools.cache
+def _announce() -> None:
+    logging.getLogger("banditsim").info("Compiling for this machine. This happens once and takes some seconds.")
+
+
+class _Cache(FunctionCache):
+    """numba checks only a function's own file, so a caller would keep an outdated callee from another one."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__(function)
+        self._cache_file._source_stamp = (self._cache_file._source_stamp, fingerprint(function.__module__))
+
+    def load_overload(self, sig: Any, target_context: Any) -> Any:
+        found = super().load_overload(sig, target_context)
+        if found is None:
+            _announce()
+        return found
+
+    def save_overload(self, sig: Any, data: Any) -> None:
+        with contextlib.suppress(OSError):  # a full disk costs the next run a compilation, nothing more
+            super().save_overload(sig, data)
+
+
+def _with_cache(compiled: Any, function: Callable[..., Any]) -> Any:
+    with contextlib.suppress(RuntimeError):  # no writable folder: compile in every process instead
+        compiled._cache = _Cache(function)
+    return compiled
+
+
+def _options(allocates: bool, options: dict[str, Any]) -> dict[str, Any]:
+    return {"error_model": "numpy", "no_cfunc_wrapper": True, "_nrt": allocates, **options}
+
+
+def kernel(*, allocates: bool = False, **options: Any) -> Callable[[Function], Function]:
+    """Compile and cache a function that Python calls.
+
+    Without `allocates` the function cannot create or return arrays, and in exchange pays for no reference counting.
+    """
+    return lambda function: _with_cache(numba.njit(**_options(allocates, options))(function), function)
+
+
+def inner(*, allocates: bool = False, **options: Any) -> Callable[[Function], Function]:
+    """Compile a function that only other compiled functions call. It is cached as part of them."""
+    return numba.njit(no_cpython_wrapper=True, **_options(allocates, options))

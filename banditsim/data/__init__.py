@@ -1,0 +1,1 @@
+"""Tables, contexts and logs: every way that data comes in."""

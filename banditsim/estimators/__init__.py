@@ -1,0 +1,1 @@
+"""Incremental ridge, exploration models, DREAM and confidence sequences."""

@@ -1,0 +1,16 @@
+"""Sizes past which input is refused. docs/limits.md gives the reason for each."""
+
+from banditsim.errors import LimitError
+
+ACTIONS = 1_000
+CATEGORIES = 1_000
+ENCODED_FEATURES = 2_000
+MODEL_CELLS = 50_000_000
+TREE_DEPTH = 8
+GRID_CELLS = 1_000
+LOG_BYTES = 3_000_000_000
+
+
+def check_limit(what: str, size: int, limit: int, way_forward: str) -> None:
+    if size > limit:
+        raise LimitError(f"{what}: {size:,} is past the limit of {limit:,}. {way_forward}")

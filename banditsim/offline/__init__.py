@@ -1,0 +1,1 @@
+"""Policy values and robust trees from logged data."""

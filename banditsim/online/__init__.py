@@ -1,0 +1,1 @@
+"""The live experiment, the simulator, monitors, and agents replayed on logs."""

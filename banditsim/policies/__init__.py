@@ -1,0 +1,1 @@
+"""Linear and tree policies, their file format, and tree search."""

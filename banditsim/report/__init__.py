@@ -1,0 +1,1 @@
+"""Plain tables in; text, plots and one HTML page out."""

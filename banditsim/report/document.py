@@ -1,0 +1,93 @@
+"""What a result has to say, as plain data. The terminal, the HTML page and plots are all drawn from it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from numpy.typing import ArrayLike
+
+
+@dataclass(frozen=True)
+class Grid:
+    """A small table. Cells are text, numbers, None or intervals."""
+
+    columns: Sequence[str]
+    rows: Sequence[Sequence[object]]
+
+
+@dataclass(frozen=True)
+class Line:
+    """A curve, with a shaded band if it has bounds. NaN leaves a gap."""
+
+    label: str
+    x: ArrayLike
+    y: ArrayLike
+    lower: ArrayLike | None = None
+    upper: ArrayLike | None = None
+    dashed: bool = False
+
+
+@dataclass(frozen=True)
+class LineChart:
+    title: str
+    x_label: str
+    y_label: str
+    lines: Sequence[Line]
+    levels: Mapping[str, float] = field(default_factory=dict)  # labelled horizontal rules
+    marks: Mapping[str, float] = field(default_factory=dict)  # labelled vertical rules
+    log_x: bool = False
+    log_y: bool = False
+
+
+@dataclass(frozen=True)
+class BarChart:
+    """One horizontal bar a label, with whiskers if it has bounds."""
+
+    title: str
+    value_label: str
+    labels: Sequence[str]
+    values: ArrayLike
+    lower: ArrayLike | None = None
+    upper: ArrayLike | None = None
+
+
+@dataclass(frozen=True)
+class Branch:
+    """A box of a tree diagram: a question with its yes and no sides, or a leaf."""
+
+    text: str
+    yes: "Branch | None" = None
+    no: "Branch | None" = None
+
+
+@dataclass(frozen=True)
+class TreeChart:
+    title: str
+    root: Branch
+
+
+Chart = LineChart | BarChart | TreeChart
+
+
+@dataclass(frozen=True)
+class Section:
+    """A heading with any of: a table, text to show exactly as it is, and notes that explain them."""
+
+    heading: str
+    grid: Grid | None = None
+    verbatim: str = ""
+    notes: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class Document:
+    """The verdict in plain words, then warnings, sections, charts and settings.
+
+    Charts come from a function, so that printing a result does not pay for them.
+    """
+
+    title: str
+    verdict: Sequence[str]
+    warnings: Sequence[str] = ()
+    sections: Sequence[Section] = ()
+    charts: Callable[[], Sequence[Chart]] = tuple
+    settings: Mapping[str, object] = field(default_factory=dict)

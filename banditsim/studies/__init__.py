@@ -1,0 +1,1 @@
+"""Scenario files, grids, replications and workers."""
