@@ -1,0 +1,44 @@
+"""What every policy that can be saved has in common."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from banditsim.data.context import as_context
+from banditsim.data.features import Context, Feature
+from banditsim.data.labels import label_array
+
+
+class Policy(ABC):
+    """A rule that picks one action for each context."""
+
+    kind: ClassVar[str]
+    actions: tuple[Any, ...]
+    features: tuple[Feature, ...]
+
+    @abstractmethod
+    def action_index(self, context: Context) -> NDArray[np.integer]:
+        """Each row's position in `actions`. The context has exactly this policy's features."""
+
+    @abstractmethod
+    def body(self) -> dict[str, Any]:
+        """What a policy file holds beside the actions and features, as plain JSON values."""
+
+    @classmethod
+    @abstractmethod
+    def from_body(cls, body: dict[str, Any], *, actions: Sequence[Any], features: Sequence[Feature]) -> Self:
+        """Rebuild a policy from a file's contents, or raise ValueError saying what is wrong with them."""
+
+    def predict(self, context: Any) -> NDArray[Any]:
+        """The action for each row. Named columns are matched by name, and a plain array's by position."""
+        return label_array(self.actions)[self.action_index(as_context(context, self.features))]
+
+    def save(self, path: str | Path, *, overwrite: bool = False) -> None:
+        """Write a JSON file that `load_policy` and `banditsim predict` read."""
+        from banditsim.policies.files import save_policy
+
+        save_policy(self, path, overwrite=overwrite)
