@@ -1,0 +1,192 @@
+"""The lowest mean reward within a KL ball, through its dual: the largest -alpha log W(alpha) - alpha delta.
+
+W(alpha) is the weighted mean of exp(-reward / alpha). The search runs over the tilt 1 / alpha, and rewards are measured
+from the lowest one, so nothing overflows. All is vectorised numpy, which has a faster exp than numba and no compilation.
+"""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from banditsim.offline.sample import BLOCK_ROWS, Floats, Sample
+
+_LAST_STEP = 0.01  # Halley's method cubes the error of the tilt, and the value is flat at the optimum
+_NEGLIGIBLE_RADIUS = 1e-20  # moves the value by 1e-10 standard deviations, less than rounding would
+_NORMAL_RADIUS = 1e-13  # below it, the divergence is lost in rounding and the normal approximation is exact enough
+_MOST_PASSES = 200
+
+
+@dataclass(frozen=True)
+class Moments:
+    """The weighted mean of `transform(reward)`, and how that mean varies from log to log."""
+
+    mean: float
+    variance: float  # each row's own squared error, added up
+    pooled_variance: float  # as if the heavy rows were as noisy as the rest, which few of them cannot show
+    third_cumulant: float
+    effective_rows: float  # of the weights times the transformed rewards
+
+
+@dataclass(frozen=True)
+class Dual:
+    """A robust value. `alpha` is infinite at radius 0, and 0 once the value is the lowest reward."""
+
+    value: float
+    alpha: float
+    se: float
+    lowest: float
+    moments: Moments
+
+    @property
+    def tilt(self) -> float:
+        return 1 / self.alpha if self.alpha else math.inf
+
+    @property
+    def effective_rows(self) -> float:
+        """How many rows the worst case rests on."""
+        return self.moments.effective_rows
+
+    def ratios(self, rewards: Floats) -> Floats:
+        """The factor by which the worst case multiplies the weight of rows with these rewards."""
+        if self.tilt == 0:
+            return np.ones_like(rewards)
+        return transform(np.maximum(rewards, self.lowest), self.lowest, self.tilt) / self.moments.mean
+
+    def influence(self, rewards: Floats) -> Floats:
+        """How far a row with each of these rewards pulls the value, for each unit of its share of the weight."""
+        return rewards - self.value if self.tilt == 0 else self.alpha * (1 - self.ratios(rewards))
+
+
+def transform(rewards: Floats, lowest: float, tilt: float) -> Floats:
+    """exp(-tilt (reward - lowest)); at tilt 0, where that says nothing, the distance from the lowest reward."""
+    if tilt == math.inf:
+        return (rewards == lowest).astype(np.float64)
+    gap = rewards - lowest
+    if tilt == 0:
+        return gap
+    gap *= -tilt
+    return np.exp(gap, out=gap)
+
+
+def moments(sample: Sample, tilt: float) -> Moments:
+    totals = sample.totals
+    centre = float(transform(np.array([totals.mean]), totals.lowest, tilt)[0])  # near the mean, against cancellation
+    sums = np.zeros(8)
+    for rewards, w in sample:
+        d = transform(rewards, totals.lowest, tilt)
+        d -= centre
+        wd, ww = w * d, w * w
+        wwdd = wd * wd
+        sums += (w @ d, wd @ d, ww @ d, wd @ wd, wwdd @ wd, wwdd @ w, ww @ wd, ww @ w)
+    shift, wdd, wwd, wwdd_, wwwddd, wwwdd, wwwd, www = (
+        sums / totals.weight ** np.array([1, 1, 2, 2, 3, 3, 3, 3])
+    ).tolist()
+    share = 1 / totals.effective_rows
+    mean = centre + shift
+    return Moments(
+        mean=mean,
+        variance=max(wwdd_ - 2 * shift * wwd + shift**2 * share, 0.0),
+        pooled_variance=max(wdd - shift**2, 0.0) * share,
+        third_cumulant=wwwddd - 3 * shift * wwwdd + 3 * shift**2 * wwwd - shift**3 * www,
+        effective_rows=mean**2 / (wwdd_ + 2 * centre * wwd + centre**2 * share) if tilt else totals.effective_rows,
+    )
+
+
+def _divergence(sample: Sample, tilt: float) -> tuple[float, float, float]:
+    """The KL divergence of the tilted sample, and its first two derivatives in the logarithm of the tilt."""
+    lowest, sums = sample.totals.lowest, np.zeros(4)
+    for rewards, weights in sample:
+        exponent = rewards - lowest
+        exponent *= -tilt
+        factor = np.exp(exponent)
+        mass = weights @ factor
+        factor *= weights
+        first = factor @ exponent
+        factor *= exponent
+        second = factor @ exponent
+        factor *= exponent
+        sums += (mass, first, second, factor @ exponent)
+    mean, square, cube = (sums[1:] / sums[0]).tolist()
+    variance = square - mean**2
+    skew = cube - 3 * mean * square + 2 * mean**3
+    return mean - math.log(sums[0] / sample.totals.weight), variance, 2 * variance + skew
+
+
+def _halley_step(divergence: float, first: float, second: float, delta: float) -> float:
+    """A step in log tilt towards log divergence = log delta, which is nearly a straight line."""
+    if divergence <= 0 or first <= 0:
+        return math.copysign(math.inf, delta - divergence)
+    slope = first / divergence
+    newton = math.log(delta / divergence) / slope
+    return newton / min(max(1 + newton * (second / first - slope) / 2, 0.5), 2.0)
+
+
+def _is_saturated(sample: Sample, delta: float) -> bool:
+    totals = sample.totals
+    if totals.lowest == totals.highest:
+        return True
+    # Cantelli's inequality caps the lowest reward's share, which usually saves the pass that measures it.
+    needed = math.exp(-delta)
+    possible = totals.variance * (1 + 1e-6) >= needed * (totals.variance + (totals.mean - totals.lowest) ** 2)
+    return possible and sample.lowest_share >= needed * (1 - 1e-14)
+
+
+def normal_tilt(sample: Sample, delta: float) -> float:
+    """The tilt that would be right if the rewards were normal."""
+    totals = sample.totals
+    return math.sqrt(2 * delta) / (math.sqrt(totals.variance) or totals.highest - totals.lowest)
+
+
+def _first_guess(sample: Sample, delta: float) -> float:
+    if sample.totals.count > 20 * BLOCK_ROWS:
+        tilt = _find_tilt(Sample.of(*next(iter(sample))), delta)
+        if tilt < math.inf:
+            return tilt
+    return normal_tilt(sample, delta)
+
+
+def _find_tilt(sample: Sample, delta: float) -> float:
+    if delta <= _NEGLIGIBLE_RADIUS:
+        return 0.0
+    if _is_saturated(sample, delta):
+        return math.inf
+    if delta < _NORMAL_RADIUS:
+        return normal_tilt(sample, delta)
+    at, low, high = math.log(_first_guess(sample, delta)), -math.inf, math.inf
+    for _ in range(_MOST_PASSES):
+        divergence, first, second = _divergence(sample, math.exp(at))
+        low, high = (at, high) if divergence < delta else (low, at)
+        step = _halley_step(divergence, first, second, delta)
+        if abs(step) < _LAST_STEP:
+            return math.exp(at + step)
+        if high - low < 1e-9:
+            break
+        at += min(max(step, -3.0), 3.0)
+        if not low < at < high:
+            at = (low + high) / 2
+    return math.exp(at)
+
+
+def solve_sample(sample: Sample, delta: float) -> Dual:
+    """The robust value of a sample. Everything is NaN if it is empty."""
+    totals = sample.totals
+    if not totals.count:
+        return Dual(math.nan, math.nan, math.nan, math.nan, Moments(math.nan, math.nan, math.nan, math.nan, 0.0))
+    tilt = _find_tilt(sample, delta)
+    found = moments(sample, tilt)
+    if tilt == 0:
+        return Dual(totals.mean, math.inf, math.sqrt(found.variance), totals.lowest, found)
+    value = totals.lowest + max(-math.log(found.mean) - delta, 0.0) / tilt
+    return Dual(value, 1 / tilt, math.sqrt(found.variance) / (tilt * found.mean), totals.lowest, found)
+
+
+def solve(rewards: ArrayLike, weights: ArrayLike | None, delta: float) -> Dual:
+    """The robust value of rewards with non-negative weights, of which only the proportions matter."""
+    return solve_sample(Sample.of(rewards, weights), delta)
+
+
+def lowest_rate(rate: float, delta: float) -> float:
+    """The robust value of a reward that is 1 at this rate, and otherwise 0."""
+    return solve([0.0, 1.0], [1 - rate, rate], delta).value

@@ -1,0 +1,132 @@
+"""Confidence intervals for a robust value.
+
+W(alpha) is a weighted mean, so it gets a score interval, which allows for skew. The bounds then go through the dual.
+"""
+
+import math
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from banditsim.interval import Interval, z_score
+from banditsim.offline.dual import Dual, Moments, lowest_rate, moments, normal_tilt, solve_sample, transform
+from banditsim.offline.sample import Sample
+
+Extremes = tuple[float, float]
+
+FEWEST_ROWS = 5.0  # a worst case that rests on fewer effective rows says nothing about how low the value can be
+_NEAR_LOWEST = 8.0  # in standard errors; closer than this, the best alpha for a bound is not the estimate's
+
+
+def student_score(level: float, rows: float) -> float:
+    """Student's quantile for a mean of so many rows, by its expansion around the normal one."""
+    z, freedom = z_score(level), max(rows - 1, 1.0)
+    terms = ((z**3 + z) / 4, (5 * z**5 + 16 * z**3 + 3 * z) / 96, (3 * z**7 + 19 * z**5 + 17 * z**3 - 15 * z) / 384)
+    return z + sum(term / freedom**power for power, term in enumerate(terms, start=1))
+
+
+def score_bounds(mean: float, variance: float, third_cumulant: float, z: float) -> tuple[float, float]:
+    """Bounds on a mean whose variance moves with it, as the skew implies. For counts this is the score interval."""
+    shift = z * z * third_cumulant / (2 * variance) if variance > 0 else 0.0
+    radius = math.sqrt(z * z * variance + shift * shift)
+    return mean + shift - radius, mean + shift + radius
+
+
+def _wilson_lower(rate: float, rows: float, z: float) -> float:
+    events = rate * rows
+    if events <= 0:
+        return 0.0
+    lower = (events + z * z / 2 - z * math.sqrt(events * (1 - rate) + z * z / 4)) / (rows + z * z)
+    if events < 3.5:  # Wilson's bound is too high after very few events; this is Poisson's
+        lower = min(lower, events * (1 - 1 / (9 * events) - z / (3 * math.sqrt(events))) ** 3 / rows)
+    return max(lower, 0.0)
+
+
+def _two_valued(sample: Sample, dual: Dual, delta: float, z: float, ends: Extremes, unsupported: float) -> Extremes:
+    """Wilson's bounds on the rate of the higher reward, each turned into a robust value."""
+    low, high = ends
+    totals = sample.totals
+    rate, rows = (totals.mean - low) / (high - low), totals.effective_rows
+    if dual.moments.variance > dual.moments.pooled_variance > 0:  # the rarer reward fell on heavy rows
+        rows *= dual.moments.pooled_variance / dual.moments.variance
+    least = _wilson_lower(rate, rows, z) * (1 - unsupported)
+    most = 1 - _wilson_lower(1 - rate, rows, z) * (1 - unsupported)
+    return low + (high - low) * lowest_rate(least, delta), low + (high - low) * lowest_rate(most, delta)
+
+
+def _bounds_at(
+    tilt: float, found: Moments, lowest: float, delta: float, z: float, ends: Extremes, unsupported: float
+) -> Extremes:
+    """Bounds on the dual objective at one tilt. The unsupported share gets the log's worst, then its best, reward."""
+    variance = max(found.variance, found.pooled_variance)
+    band = np.array(score_bounds(found.mean, variance, found.third_cumulant, z))
+    band = band[::-1] if tilt else band
+    with np.errstate(over="ignore", divide="ignore"):
+        if unsupported:
+            band = (1 - unsupported) * band + unsupported * transform(np.array(ends), lowest, tilt)
+        lower, upper = lowest + (-(np.log(np.maximum(band, 0.0)) + delta) / tilt if tilt else band)
+    return float(lower), float(upper)
+
+
+def _many_valued(
+    sample: Sample, dual: Dual, delta: float, level: float, ends: Extremes, unsupported: float
+) -> Extremes:
+    totals = sample.totals
+    if totals.lowest == totals.highest:
+        return math.nan, math.nan
+    z = student_score(level, totals.effective_rows)
+
+    def at(tilt: float) -> Extremes:
+        found = dual.moments if tilt == dual.tilt else moments(sample, tilt)
+        return _bounds_at(tilt, found, totals.lowest, delta, z, ends, unsupported)
+
+    tilts = [dual.tilt] if dual.alpha else []
+    near_lowest = dual.value - totals.lowest <= _NEAR_LOWEST * dual.se
+    if dual.tilt and (near_lowest or unsupported):
+        grid = normal_tilt(sample, delta) * 1.5 ** np.arange(-6, 14)
+        tilts += grid[grid < dual.tilt * (3 if unsupported else 1)].tolist()
+    lower, upper = (max(side) for side in zip(*map(at, tilts), strict=True))
+    if dual.tilt and (near_lowest or upper > totals.mean):
+        upper = min(upper, at(0.0)[1])
+    if dual.tilt and (not dual.alpha or dual.effective_rows < FEWEST_ROWS):
+        lower = ends[0] if sample.has_floor else math.nan
+    elif lower < ends[0] and (unsupported or sample.has_floor):
+        lower = ends[0]
+    return min(lower, dual.value), max(upper, dual.value)
+
+
+def sample_interval(
+    sample: Sample,
+    dual: Dual,
+    delta: float,
+    level: float,
+    *,
+    extremes: Extremes | None = None,
+    unsupported: float = 0.0,
+) -> Interval:
+    """The interval around a solved sample.
+
+    `extremes` are the lowest and highest reward of the whole log. `unsupported` is the share of the population that the
+    sample does not speak for; the bounds allow it any reward between the extremes.
+    """
+    totals = sample.totals
+    if not totals.count:
+        return Interval()
+    ends = extremes or (totals.lowest, totals.highest)
+    if ends[0] == ends[1] and abs(ends[0]) in (0.0, 1.0):  # no click yet, or nothing but clicks
+        ends = (-1.0, 0.0) if math.copysign(1.0, ends[0]) < 0 else (0.0, 1.0)
+    # Any two rows have at most two values, so they count only as clicks.
+    two_valued = totals.count > 2 or ends[1] - ends[0] == 1
+    if ends[0] < ends[1] and two_valued and sample.only_takes(*ends):
+        lower, upper = _two_valued(sample, dual, delta, z_score(level), ends, unsupported)
+    else:
+        lower, upper = _many_valued(sample, dual, delta, level, ends, unsupported)
+    return Interval(dual.value, dual.se if totals.count > 1 else None, lower, upper)
+
+
+def robust_interval(rewards: ArrayLike, weights: ArrayLike | None, delta: float, level: float = 0.95) -> Interval:
+    """The stable estimate of a robust value, with its interval. Pass the rows of weight 0 too: they show the range."""
+    values = np.asarray(rewards, dtype=np.float64)
+    sample = Sample.of(values, weights)
+    extremes = (float(values.min()), float(values.max())) if len(values) else None
+    return sample_interval(sample, solve_sample(sample, delta), delta, level, extremes=extremes)
