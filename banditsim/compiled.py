@@ -60,7 +60,7 @@ class _Cache(FunctionCache):
             super().save_overload(sig, data)
 
 
-def _with_cache(compiled: Any, function: Callable[..., Any]) -> Any:
+def with_cache(compiled: Any, function: Callable[..., Any]) -> Any:
     with contextlib.suppress(RuntimeError):  # no writable folder: compile in every process instead
         compiled._cache = _Cache(function)
     return compiled
@@ -75,7 +75,7 @@ def kernel(*, allocates: bool = False, **options: Any) -> Callable[[Function], F
 
     Without `allocates` the function cannot create or return arrays, and in exchange pays for no reference counting.
     """
-    return lambda function: _with_cache(numba.njit(**_options(allocates, options))(function), function)
+    return lambda function: with_cache(numba.njit(**_options(allocates, options))(function), function)
 
 
 def inner(*, allocates: bool = False, **options: Any) -> Callable[[Function], Function]:

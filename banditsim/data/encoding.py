@@ -1,0 +1,105 @@
+"""Context as the columns of a linear model: an intercept, the numbers, and one indicator for each category."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from banditsim import limits
+from banditsim.compiled import inner, kernel
+from banditsim.data.features import Context, Feature
+from banditsim.native.structs import Floats, Integers, Struct, struct
+
+ZERO_COLUMN = -1
+
+
+@struct
+class Encoder(Struct):
+    """Where each feature's columns lie, and the row encoded last.
+
+    An encoded row has one entry for each feature, after the intercept's, however many categories there are.
+    """
+
+    width: int
+    start: Integers  # a feature's first column
+    levels: Integers  # how many categories have a column, or -1 for a number
+    spare: Integers  # the column for a missing cell or any other category; ZERO_COLUMN for none
+    anchor: Floats  # subtracted from a number, so that a large offset costs no precision
+    columns: Integers
+    values: Floats
+
+
+def new_encoder(features: Sequence[Feature], gappy: Sequence[bool], most_levels: int | None = None) -> Encoder:
+    """Lay out columns. A number has a spare column only if it is `gappy`: known to have missing cells."""
+    start, levels, spare, width = [], [], [], 1
+    for feature, gaps in zip(features, gappy, strict=True):
+        count = -1 if feature.categories is None else len(feature.categories[:most_levels])
+        start.append(width)
+        levels.append(count)
+        width += abs(count)
+        spare.append(width if gaps or count >= 0 else ZERO_COLUMN)
+        width += spare[-1] != ZERO_COLUMN
+    if width > limits.ENCODED_FEATURES:
+        widest = features[int(np.argmax(levels))]
+        advice = f" Column {widest.name!r} alone has {max(levels):,} categories." if max(levels) > 20 else ""
+        way_forward = f"Use fewer context columns (--context), or group rare categories.{advice}"
+        limits.check_limit("Encoded features", width, limits.ENCODED_FEATURES, way_forward)
+    return Encoder(
+        width=width,
+        start=np.array(start, dtype=np.int64),
+        levels=np.array(levels, dtype=np.int64),
+        spare=np.array(spare, dtype=np.int64),
+        anchor=np.zeros(len(features)),
+        columns=np.zeros(len(features) + 1, dtype=np.int64),
+        values=np.ones(len(features) + 1),
+    )
+
+
+def gaps_in(context: Context) -> tuple[bool, ...]:
+    return tuple(np.isnan(context.values).any(axis=0).tolist())
+
+
+def numeric_columns(encoder: Encoder) -> NDArray[np.int64]:
+    return encoder.start[encoder.levels < 0]
+
+
+def matching_columns(old: Encoder, new: Encoder) -> NDArray[np.int64]:
+    """Where each column of `old` lies in `new`, which may have gained features, categories and spare columns."""
+    places = np.zeros(old.width, dtype=np.int64)
+    for index, (start, levels, spare) in enumerate(zip(old.start, np.abs(old.levels), old.spare, strict=True)):
+        places[start : start + levels] = new.start[index] + np.arange(levels)
+        if spare != ZERO_COLUMN:
+            places[spare] = new.spare[index]
+    return places
+
+
+@inner(forceinline=True)
+def encode(encoder: Encoder, rows: NDArray[np.float64], row: int) -> None:
+    for index in range(len(encoder.start)):
+        cell, column, value = rows[row, index], encoder.start[index], 1.0
+        if encoder.levels[index] < 0 and cell == cell:
+            value = cell - encoder.anchor[index]
+        elif 0 <= cell < encoder.levels[index]:
+            column += int(cell)
+        elif encoder.spare[index] == ZERO_COLUMN:
+            value = 0.0
+        else:
+            column = encoder.spare[index]
+        encoder.columns[index + 1] = column
+        encoder.values[index + 1] = value
+
+
+@kernel()
+def _spread(encoder: Encoder, rows: NDArray[np.float64], out: NDArray[np.float64]) -> None:
+    for row in range(len(rows)):
+        encode(encoder, rows, row)
+        for entry in range(1, len(encoder.columns)):
+            out[row, encoder.columns[entry] - 1] = encoder.values[entry]
+
+
+def one_hot(context: Context) -> NDArray[np.float64]:
+    """A plain matrix for any regressor. A missing number becomes 0, with an indicator column beside it."""
+    encoder = new_encoder(context.features, gaps_in(context))
+    out = np.zeros((len(context), encoder.width - 1))
+    _spread(encoder, context.values, out)
+    return out

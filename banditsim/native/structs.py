@@ -1,0 +1,159 @@
+"""Mutable records that Python and compiled code share in place.
+
+numba's own options do not fit a step that takes a tenth of a microsecond: a jitclass cannot be cached, and a named
+tuple is unpacked array by array on every call. A struct crosses into compiled code as one pointer.
+"""
+
+import ctypes
+from collections.abc import Callable, Iterator
+from typing import Annotated, Any, ClassVar, TypeVar, get_args
+
+import numba
+import numpy as np
+from llvmlite import ir
+from numba.core import cgutils, imputils, types
+from numba.core.typing import templates
+from numba.extending import NativeValue, models, register_model, unbox
+from numpy.typing import NDArray
+
+# An array field is annotated with its dtype and its number of dimensions.
+Floats = Annotated[NDArray[np.float64], np.float64, 1]
+Matrix = Annotated[NDArray[np.float64], np.float64, 2]
+Cube = Annotated[NDArray[np.float64], np.float64, 3]
+Integers = Annotated[NDArray[np.int64], np.int64, 1]
+
+_SCALARS: dict[Any, tuple[Any, Any]] = {int: (ctypes.c_int64, types.int64), float: (ctypes.c_double, types.float64)}
+_CACHE_LINE = 64
+
+
+class StructType(types.Type):
+    def __init__(self, name: str, fields: dict[str, tuple[int, Any]]) -> None:
+        self.fields = fields
+        super().__init__(name)
+
+
+class Struct(ctypes.Structure):
+    """Subclasses carry `@struct` and annotate fields as int, float, an array alias or another struct."""
+
+    _numba_type_: ClassVar[StructType]
+
+    def __init__(self, **values: Any) -> None:
+        for name, value in values.items():
+            setattr(self, name, value)
+
+    def leaves(self, prefix: str = "") -> Iterator[tuple[str, "Struct", str]]:
+        """Every number and array at any depth, as (dotted path, the struct that has it, field name)."""
+        for name in self._numba_type_.fields:
+            value = getattr(self, name)
+            if isinstance(value, Struct):
+                yield from value.leaves(f"{prefix}{name}.")
+            else:
+                yield prefix + name, self, name
+
+
+StructClass = TypeVar("StructClass", bound=type[Struct])
+
+
+def _reference(name: str, header: Callable[[Any], tuple[int, ...]]) -> property:
+    """A field that points at a Python object, and keeps it alive."""
+
+    def store(self: Struct, value: Any) -> None:
+        getattr(self, f"_{name}")[:] = header(value)
+        self.__dict__[name] = value
+
+    return property(lambda self: self.__dict__[name], store)
+
+
+def _array_header(dtype: Any, dimensions: int) -> Callable[[NDArray[Any]], tuple[int, ...]]:
+    def header(array: NDArray[Any]) -> tuple[int, ...]:
+        if array.dtype != dtype or array.ndim != dimensions or not array.flags.c_contiguous:
+            raise TypeError(f"expected a contiguous {dimensions}-dimensional array of {dtype}")
+        return (array.ctypes.data, *array.shape)
+
+    return header
+
+
+def struct(cls: StructClass) -> StructClass:
+    slots, kinds = [], {}
+    for name, annotation in cls.__annotations__.items():
+        if annotation in _SCALARS:
+            slots.append((name, _SCALARS[annotation][0]))
+            kinds[name] = _SCALARS[annotation][1]
+        elif get_args(annotation):
+            _, dtype, dimensions = get_args(annotation)
+            slots.append((f"_{name}", ctypes.c_int64 * (1 + dimensions)))
+            kinds[name] = types.Array(numba.from_dtype(np.dtype(dtype)), dimensions, "C")
+            setattr(cls, name, _reference(name, _array_header(dtype, dimensions)))
+        else:
+            slots.append((f"_{name}", ctypes.c_int64 * 1))
+            kinds[name] = annotation._numba_type_
+            setattr(cls, name, _reference(name, lambda value: (ctypes.addressof(value),)))
+    cls._fields_ = slots
+    offsets = [getattr(cls, slot).offset for slot, _ in slots]
+    fields = dict(zip(kinds, zip(offsets, kinds.values(), strict=True), strict=True))
+    cls._numba_type_ = StructType(f"{cls.__module__}.{cls.__name__}", fields)
+    return cls
+
+
+def aligned_zeros(*shape: int) -> NDArray[np.float64]:
+    """Zeros that start on a cache line, so that no vector load straddles two."""
+    size = int(np.prod(shape))
+    spare = np.zeros(size + _CACHE_LINE // 8)
+    skip = -spare.ctypes.data % _CACHE_LINE // 8
+    return spare[skip : skip + size].reshape(shape)
+
+
+register_model(StructType)(models.OpaqueModel)
+
+
+@unbox(StructType)
+def _unbox(kind: StructType, instance: Any, c: Any) -> NativeValue:
+    view = c.pyapi.alloca_buffer()
+    c.pyapi.get_buffer(instance, view)
+    address = c.builder.load(c.builder.bitcast(view, cgutils.voidptr_t.as_pointer()))
+    c.pyapi.release_buffer(view)
+    return NativeValue(address)
+
+
+@templates.infer_getattr
+class _Fields(templates.AttributeTemplate):
+    key = StructType
+
+    def generic_resolve(self, kind: StructType, name: str) -> Any:
+        return kind.fields[name][1] if name in kind.fields else None
+
+
+def _slot(builder: Any, base: Any, offset: int, element: Any) -> Any:
+    return builder.bitcast(builder.gep(base, [cgutils.intp_t(offset)], inbounds=True), element.as_pointer())
+
+
+def _load_fixed(builder: Any, base: Any, offset: int, element: Any) -> Any:
+    """Load a pointer or a shape. Only Python changes those, so the compiler may keep them across our stores."""
+    value = builder.load(_slot(builder, base, offset, element))
+    value.set_metadata("invariant.load", builder.module.add_metadata([]))
+    return value
+
+
+@imputils.lower_getattr_generic(StructType)
+def _get(context: Any, builder: Any, owner: StructType, base: Any, name: str) -> Any:
+    offset, kind = owner.fields[name]
+    if isinstance(kind, StructType):
+        return _load_fixed(builder, base, offset, cgutils.voidptr_t)
+    if not isinstance(kind, types.Array):
+        return builder.load(_slot(builder, base, offset, context.get_value_type(kind)))
+    element: ir.Type = context.get_data_type(kind.dtype)
+    shape = [_load_fixed(builder, base, offset + 8 * (1 + axis), cgutils.intp_t) for axis in range(kind.ndim)]
+    strides = [cgutils.intp_t(context.get_abi_sizeof(element))]
+    for length in reversed(shape[1:]):
+        strides.insert(0, builder.mul(strides[0], length))
+    array = context.make_array(kind)(context, builder)
+    data = _load_fixed(builder, base, offset, element.as_pointer())
+    context.populate_array(array, data=data, shape=shape, strides=strides, itemsize=strides[-1], meminfo=None)
+    return array._getvalue()
+
+
+@imputils.lower_setattr_generic(StructType)
+def _set(context: Any, builder: Any, signature: Any, arguments: Any, name: str) -> None:
+    offset, kind = signature.args[0].fields[name]
+    value = context.cast(builder, arguments[1], signature.args[1], kind)
+    builder.store(value, _slot(builder, arguments[0], offset, value.type))
