@@ -1,0 +1,75 @@
+"""What a policy would have done on each row of a log."""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from banditsim.offline.sample import Floats
+
+
+@dataclass(frozen=True)
+class Picks:
+    """One action a row, as a position in the log's actions."""
+
+    index: NDArray[np.integer]
+
+    def take(self, rows: Any) -> Self:
+        return type(self)(self.index[rows])
+
+    def share(self, action: int) -> Floats:
+        """Each row's probability of this action."""
+        return (self.index == action).astype(np.float64)
+
+    def matched(self, logged: NDArray[np.integer]) -> tuple[Any, Floats | float]:
+        """The rows on which the policy might do what was logged, and its probability of doing so."""
+        return np.flatnonzero(self.index == logged), 1.0
+
+    def average(self, table: Floats, power: int = 1) -> Floats:
+        """Each row's sum over actions of probability ** power, times the table's cell."""
+        return table[np.arange(len(table)), self.index]
+
+
+@dataclass(frozen=True)
+class Shares:
+    """A probability for each row and action."""
+
+    table: Floats
+
+    def take(self, rows: Any) -> Self:
+        return type(self)(self.table[rows])
+
+    def share(self, action: int) -> Floats:
+        return self.table[:, action]
+
+    def matched(self, logged: NDArray[np.integer]) -> tuple[Any, Floats | float]:
+        if self.table.strides[0] == 0:  # the same on every row
+            return slice(None), self.table[0].take(logged)
+        return slice(None), self.table[np.arange(len(logged)), logged]
+
+    def average(self, table: Floats, power: int = 1) -> Floats:
+        return np.einsum("ij,ij->i", self.table**power, table)
+
+
+Choices = Picks | Shares
+
+
+def always(action: int, rows: int) -> Picks:
+    return Picks(np.broadcast_to(np.int32(action), rows))
+
+
+def fixed_shares(shares: Floats, rows: int) -> Shares:
+    return Shares(np.broadcast_to(shares, (rows, len(shares))))
+
+
+def uniform(actions: int, rows: int) -> Shares:
+    return fixed_shares(np.full(actions, 1 / actions), rows)
+
+
+def importance_weights(choices: Choices, logged: NDArray[np.integer], propensity: Floats) -> Floats:
+    """Every row's weight: the policy's probability of the logged action over the logging policy's."""
+    rows, shares = choices.matched(logged)
+    weights = np.zeros(len(logged))
+    weights[rows] = shares / propensity[rows]
+    return weights

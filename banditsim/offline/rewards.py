@@ -1,0 +1,84 @@
+"""Cross-fitted models of each action's mean reward."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from banditsim.data.encoding import one_hot
+from banditsim.data.log import Log
+from banditsim.offline.choices import Choices
+from banditsim.offline.crossfit import Folds, Rows, one_thread
+from banditsim.offline.regression import Model, check_regressor, fit_in_folds, predict_rows
+from banditsim.offline.sample import Floats
+
+
+@dataclass(frozen=True)
+class Predictions:
+    """Each row's predicted reward under a policy, and under the logged action wherever the policy might take it."""
+
+    expected: Floats
+    logged: Floats
+
+
+class RewardModels:
+    """No row is predicted by a model that saw it, or on an adaptive log by one that saw any later row.
+
+    An action's models are fitted when they are first asked for.
+    """
+
+    def __init__(self, log: Log, *, regressor: Any = None, seed: int = 0) -> None:
+        check_regressor(regressor)
+        self.log, self._regressor, self._seed = log, regressor, seed
+        self._models: dict[int, dict[int, Model]] = {}
+
+    @cached_property
+    def folds(self) -> Folds:
+        return Folds.split(len(self.log), forward=self.log.adaptive, seed=self._seed)
+
+    @cached_property
+    def design(self) -> Floats:
+        return one_hot(self.log.require_context("a reward model"))
+
+    def models(self, action: int) -> dict[int, Model]:
+        """This action's model for each fold that has one."""
+        if action not in self._models:
+            rows = np.flatnonzero(self.log.action_index == action)
+            self._models[action] = fit_in_folds(self.design, self.log.reward, self.folds, rows, self._regressor)
+        return self._models[action]
+
+    def _without_model(self, fold: int, rows: Rows) -> Floats:
+        """The mean reward of all actions, over the rows that may be used."""
+        reward, seen = self.log.reward, self.folds.training(fold)
+        if len(seen):
+            return np.full(len(rows), reward[seen].mean())
+        earlier = np.maximum(rows, 1)
+        return np.cumsum(reward[: earlier.max()])[earlier - 1] / earlier
+
+    def _predict(self, action: int, rows: Rows) -> Floats:
+        models, means = self.models(action), np.empty(len(rows))
+        for fold, held in self.folds.take(rows):
+            if fold in models:
+                means[held] = predict_rows(models[fold], self.design, rows[held])
+            else:
+                means[held] = self._without_model(fold, rows[held])
+        return np.clip(means, self.log.reward.min(), self.log.reward.max())
+
+    def table(self) -> Floats:
+        """Rows x actions."""
+        rows = np.arange(len(self.log))
+        with one_thread():
+            return np.column_stack([self._predict(action, rows) for action in range(len(self.log.actions))])
+
+    def under(self, choices: Choices) -> Predictions:
+        expected, logged = np.zeros(len(self.log)), np.zeros(len(self.log))
+        with one_thread():
+            for action in range(len(self.log.actions)):
+                share = choices.share(action)
+                if len(rows := np.flatnonzero(share)):
+                    means = self._predict(action, rows)
+                    expected[rows] += share[rows] * means
+                    taken = self.log.action_index[rows] == action
+                    logged[rows[taken]] = means[taken]
+        return Predictions(expected, logged)
