@@ -1,0 +1,113 @@
+"""Anything that a user calls context, as a `Context`."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from banditsim.data.features import UNSEEN, Context, Feature, numbered
+from banditsim.data.labels import as_typed, match_labels
+from banditsim.data.places import Place
+from banditsim.errors import InputError, listing
+
+
+def as_context(data: Any, features: Sequence[Feature] | None = None) -> Context:
+    """Type the rows, or conform them to `features`: by name where they have names, else by position."""
+    wanted = None if features is None else tuple(features)
+    if isinstance(data, Context):
+        return data if wanted is None or wanted == data.features else _conform(data, wanted)
+    if _has_names(data):
+        return _from_named(data, wanted)
+    array = _matrix(data, wanted)
+    names = [feature.name for feature in wanted or numbered(array.shape[1])]
+    if array.dtype.kind not in "biuf" or any(_named_by_numbers(feature) for feature in wanted or ()):
+        return _from_named(dict(zip(names, array.T, strict=True)), wanted)
+    values = np.require(array, np.float64, ["C", "W", "E"])
+    _check_values(values, wanted or ())
+    return Context(wanted or numbered(values.shape[1]), values)
+
+
+def _has_names(data: Any) -> bool:
+    if isinstance(data, np.ndarray):
+        return data.dtype.names is not None
+    if isinstance(data, list | tuple):
+        return len(data) > 0 and isinstance(data[0], Mapping)
+    return isinstance(data, Mapping | str | os.PathLike) or hasattr(data, "columns") or hasattr(data, "conformed")
+
+
+def _named_by_numbers(feature: Feature) -> bool:
+    """In a plain array, 3 means the category called 3 if there are such names, and otherwise the fourth category."""
+    return bool(feature.categories) and not isinstance(as_typed(feature.categories or ())[0], str)
+
+
+def _from_named(data: Any, wanted: tuple[Feature, ...] | None) -> Context:
+    from banditsim.data.table import as_table
+
+    table = as_table(data)
+    if wanted is None:
+        return table.context(table.names)
+    unnamed = wanted == numbered(len(table.names)) and not any(table.has(feature.name) for feature in wanted)
+    if unnamed or table.names == [str(at) for at in range(len(wanted))] != [feature.name for feature in wanted]:
+        renamed = [Feature(name, feature.categories) for name, feature in zip(table.names, wanted, strict=True)]
+        return Context(wanted, table.conformed(renamed).values)
+    return table.conformed(wanted)
+
+
+def _matrix(data: Any, wanted: tuple[Feature, ...] | None) -> NDArray[Any]:
+    if isinstance(data, np.ma.MaskedArray):
+        data = data.astype(float).filled(np.nan)
+    try:
+        array = np.asarray(data.toarray() if hasattr(data, "toarray") else data)
+    except ValueError as error:
+        raise InputError("The rows of the context differ in length.") from error
+    if array.ndim == 1:
+        width = 1 if wanted is None else len(wanted)
+        array = array.reshape(-1, width) if width and len(array) in (0, width) else array[:, None]
+    if array.ndim != 2 or array.dtype.kind == "c":
+        raise InputError(f"The context must be a table of rows and columns, not {array.dtype} of shape {array.shape}.")
+    if wanted is not None and not wanted:
+        return np.empty((len(array), 0))
+    if wanted is not None and array.shape[1] != len(wanted):
+        names = listing(feature.name for feature in wanted)
+        raise InputError(f"The context has {array.shape[1]} columns, but {len(wanted)} are needed: {names}.")
+    return array
+
+
+def _check_values(values: NDArray[np.float64], features: tuple[Feature, ...]) -> None:
+    flat = values.reshape(-1)
+    with np.errstate(all="ignore"):
+        surely_finite = np.isfinite(flat @ flat)  # the quickest pass that numpy offers
+    if not surely_finite and np.isinf(values).any():
+        Place("the context").refuse(np.isinf(values).any(axis=1), "Infinite value", "Use NaN for a missing one.")
+    for feature, column in zip(features, values.T, strict=False):
+        if feature.categories is not None:
+            bad = ~np.isin(column, np.arange(UNSEEN, len(feature.categories))) & ~np.isnan(column)
+            way_forward = f"Its categories are: {listing(feature.categories)}."
+            Place(f"context column {feature.name!r}").refuse(bad, "A number for a category", way_forward, column)
+
+
+def _conform(context: Context, wanted: tuple[Feature, ...]) -> Context:
+    names = [feature.name for feature in wanted]
+    if not set(names) & set(context.names) and len(wanted) == len(context.features):
+        if context.features == numbered(len(wanted)):
+            return as_context(context.values, wanted)
+        if wanted == numbered(len(wanted)) and all(feature.categories is None for feature in context.features):
+            return Context(wanted, context.values)
+    values = np.empty((len(context), len(wanted)))
+    for at, (feature, place) in enumerate(zip(wanted, match_labels(context.names, names), strict=True)):
+        if place < 0:
+            raise InputError(f"The context has no column {feature.name!r}. It has: {listing(context.names) or 'none'}.")
+        values[:, at] = _conform_column(context.features[place], context.values[:, place], feature)
+    return Context(wanted, values)
+
+
+def _conform_column(own: Feature, column: NDArray[np.float64], wanted: Feature) -> NDArray[np.float64]:
+    if own.categories == wanted.categories:
+        return column
+    if own.categories is None:
+        return _from_named({wanted.name: column}, (wanted,)).values[:, 0]
+    meanings = _from_named({wanted.name: list(own.categories)}, (wanted,)).values[:, 0]
+    unseen = np.nan if wanted.categories is None else UNSEEN
+    return np.append(meanings, [np.nan, unseen])[np.nan_to_num(column, nan=-2).astype(np.intp)]
