@@ -8,12 +8,10 @@ from numpy.typing import ArrayLike
 
 from banditsim.report.curves import Floats
 
-ROOM = 32  # characters of tick labels that fit across a phone
-
 
 def tick_text(value: float) -> str:
     if 1e6 <= abs(value) < 1e12 and value % 1e4 == 0:
-        return f"{value / 1e6:,g}M"
+        return f"{value / 1e6:,.12g}M"
     return f"{value + 0.0:,.12g}"
 
 
@@ -30,11 +28,11 @@ class Axis:
         inside = np.maximum(values, self.low * 1e-30) if self.log else values
         return np.clip((scale(inside) - scale(self.low)) / (scale(self.high) - scale(self.low)), -50, 50)
 
-    def ticks(self, *, across: bool = False) -> list[float]:
-        """Up to seven round values, and fewer where their labels stand side by side."""
+    def ticks(self, *, room: float = math.inf) -> list[float]:
+        """Up to seven round values, and fewer if their labels would take more characters than there is room for."""
         for most in range(7, 1, -1):
             ticks = self._log_ticks(most) if self.log and self.high > 8 * self.low else self._even_ticks(most)
-            if not across or len(ticks) * max((len(tick_text(tick)) for tick in ticks), default=0) <= ROOM:
+            if len(ticks) * max((len(tick_text(tick)) for tick in ticks), default=0) <= room:
                 break
         return ticks
 
@@ -48,7 +46,9 @@ class Axis:
     def _log_ticks(self, most: int) -> list[float]:
         powers = range(math.floor(math.log10(self.low)), math.ceil(math.log10(self.high)) + 1)
         for sizes in ((1, 2, 5), (1, 3), (1,)):
-            ticks = [tick for power in powers for size in sizes if self.low <= (tick := size * 10.0**power) <= self.high]
+            ticks = [
+                tick for power in powers for size in sizes if self.low <= (tick := size * 10.0**power) <= self.high
+            ]
             if len(ticks) <= most:
                 return ticks
         return ticks[:: math.ceil(len(ticks) / most)]

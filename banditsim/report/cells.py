@@ -3,6 +3,8 @@
 import math
 from numbers import Integral, Real
 
+import numpy as np
+
 from banditsim.interval import Interval, format_number
 from banditsim.report.document import Grid
 from banditsim.report.escaping import one_line
@@ -11,7 +13,7 @@ from banditsim.report.escaping import one_line
 def cell_text(cell: object) -> str:
     if cell is None:
         return format_number(None)
-    if isinstance(cell, bool):
+    if isinstance(cell, bool | np.bool_):
         return "yes" if cell else "no"
     if isinstance(cell, Integral):
         return f"{int(cell):,}"

@@ -42,7 +42,7 @@ class Curve:
     @property
     def dotted(self) -> NDArray[np.bool_]:
         """The points that get a marker: all of a short solid line, and any that has no neighbour to join."""
-        return self.drawn if 2 < len(self.x) <= FEW_POINTS and not self.dashes else alone(self.drawn)
+        return self.drawn if len(self.x) <= FEW_POINTS and not self.dashes else alone(self.drawn)
 
 
 @dataclass(frozen=True)
@@ -70,11 +70,11 @@ def curves(chart: LineChart) -> list[Curve]:
 
 
 def rules(chart: LineChart) -> list[Rule]:
-    found = []
+    found: list[Rule] = []
     for vertical, places, log in ((False, chart.levels, chart.log_y), (True, chart.marks, chart.log_x)):
-        for index, (label, place) in enumerate(places.items()):
+        for label, place in places.items():
             if np.isfinite(drawable(place, log=log)):
-                found.append(Rule(label, float(place), vertical, DASHES[(index + 2) % len(DASHES)]))
+                found.append(Rule(label, float(place), vertical, DASHES[(len(found) + 2) % len(DASHES)]))
     return found
 
 
@@ -145,5 +145,5 @@ def padded_range(parts: list[Floats], *, log: bool = False, margin: float) -> tu
     values = values[np.isfinite(values)]
     values = np.log10(values) if log else values
     low, high = (float(values.min()), float(values.max())) if len(values) else (0.0, 1.0)
-    room = margin * (high - low) if high - low > 1e-12 * abs(high) else 0.1 * abs(high) or 0.5
+    room = margin * (high - low) if high - low > 1e-9 * abs(high) else 0.1 * abs(high) or 0.5
     return (10 ** (low - room), 10 ** (high + room)) if log else (low - room, high + room)

@@ -29,11 +29,11 @@ def plain(size: float) -> dict[str, Any]:
     return {"parse_math": False, "usetex": False, "fontfamily": _families(), "fontsize": size}
 
 
-def fitted(text: str, width: int, lines: int | None = None) -> str:
+def fitted(text: str, width: int, lines: int) -> str:
     """Text wrapped to a width. A character that no font has is spelled out, so that labels still differ."""
     known = "".join(char if ord(char) in _glyphs() else ascii(char)[1:-1] for char in printable(str(text)))
     wrapped = [line for part in known.split("\n") for line in textwrap.wrap(part, width)]
-    if lines is not None and len(wrapped) > lines:  # long labels tend to differ at their ends
+    if len(wrapped) > lines:  # long labels tend to differ at their ends
         wrapped = [*wrapped[: lines - 1], "…" + " ".join(wrapped[lines - 1 :])[1 - width :]]
     return "\n".join(wrapped)
 

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.axis import Axis as PlotAxis
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from matplotlib.ticker import MaxNLocator, NullFormatter
+from matplotlib.ticker import FixedLocator, MaxNLocator, NullFormatter
 
 from banditsim.report.axis import Axis, tick_text
 from banditsim.report.bars import bars
@@ -18,7 +19,6 @@ from banditsim.report.lettering import fitted, line_count, plain
 from banditsim.report.tree_plot import draw_tree, place
 
 WIDTH, TEXT_LINE = 8.0, 0.17
-NOTHING = "No values to show"
 
 
 class ChartFigure(Figure):
@@ -65,7 +65,7 @@ def _panel(chart: Chart) -> Panel:
 
 def _draw_nothing(axes: Axes) -> None:
     axes.set_axis_off()
-    axes.text(0.5, 0.5, NOTHING, ha="center", va="center", color=RULE_COLOUR, **plain(10))
+    axes.text(0.5, 0.5, "No values to show", ha="center", va="center", color=RULE_COLOUR, **plain(10))
 
 
 def _line_panel(chart: LineChart) -> Panel:
@@ -89,13 +89,18 @@ def _set_axes(axes: Axes, chart: LineChart, lines: list[Curve]) -> None:
     axes.set_xlabel(fitted(chart.x_label, 60, 2), **plain(10))
     axes.set_ylabel(fitted(chart.y_label, 32, 3), **plain(10))
     axes.grid(color="#e3e7ec")
-    for axis, log in ((axes.xaxis, chart.log_x), (axes.yaxis, chart.log_y)):
-        if log:
-            axis.set_ticks(Axis(*axis.get_view_interval(), log=True).ticks())
-            axis.set_minor_formatter(NullFormatter())
-        else:
-            axis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
-        axis.set_major_formatter(lambda value, _: tick_text(value))
+    _label_ticks(axes.xaxis, log=chart.log_x)
+    _label_ticks(axes.yaxis, log=chart.log_y)
+
+
+def _label_ticks(axis: PlotAxis, *, log: bool = False) -> None:
+    if log:
+        low, high = axis.get_view_interval()
+        axis.set_major_locator(FixedLocator(Axis(low, high, log=True).ticks()))
+        axis.set_minor_formatter(NullFormatter())
+    else:
+        axis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
+    axis.set_major_formatter(lambda value, _: tick_text(value))
 
 
 def _style(dashes: tuple[float, ...]) -> str | tuple[float, tuple[float, ...]]:
@@ -114,10 +119,8 @@ def _draw_curve(axes: Axes, line: Curve) -> Line2D:
 
 
 def _draw_rule(axes: Axes, rule: Rule) -> Line2D:
-    """Draw a rule, and give its picture for the legend."""
     draw = axes.axvline if rule.vertical else axes.axhline
-    drawn = draw(rule.at, color=RULE_COLOUR, linestyle=_style(rule.dashes), linewidth=1.3)
-    return Line2D([], [], color=RULE_COLOUR, linestyle="", marker="|", markersize=10) if rule.vertical else drawn
+    return draw(rule.at, color=RULE_COLOUR, linestyle=_style(rule.dashes), linewidth=1.3)
 
 
 def _draw_legend(axes: Axes, entries: list[tuple[Line2D, str]]) -> None:
@@ -146,8 +149,7 @@ def _bar_panel(chart: BarChart) -> Panel:
         axes.set_yticks(rows, labels, **plain(9))
         axes.set(xlim=shown.limits, ylim=(len(rows) - 0.5, -0.5))
         axes.set_xlabel(fitted(chart.value_label, 60, 2), **plain(10))
-        axes.xaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
-        axes.xaxis.set_major_formatter(lambda value, _: tick_text(value))
+        _label_ticks(axes.xaxis)
         axes.grid(axis="x", color="#e3e7ec")
 
     return Panel(shown.title, 0.8 + len(rows) * (0.06 + TEXT_LINE * max(map(line_count, labels))), draw)

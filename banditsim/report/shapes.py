@@ -14,9 +14,10 @@ from banditsim.report.axis import Axis, tick_text
 from banditsim.report.bars import bars
 from banditsim.report.cells import cell_text
 from banditsim.report.curves import RULE_COLOUR, Curve, alone, curves, needs_legend, rules, x_range, y_range
-from banditsim.report.document import BarChart, Chart, LineChart
+from banditsim.report.document import BarChart, Branch, Chart, LineChart
 
 UNITS = 2000  # along each side of a plot: finer than a pixel, so whole numbers will do
+LINE_ROOM, BAR_ROOM = 32, 18  # characters of tick labels that fit across a phone
 
 
 def shapes(chart: Chart) -> dict[str, Any]:
@@ -24,7 +25,11 @@ def shapes(chart: Chart) -> dict[str, Any]:
         return _line_shapes(chart)
     if isinstance(chart, BarChart):
         return _bar_shapes(chart)
-    return {"kind": "tree", "title": chart.title, "root": chart.root}
+    return {"kind": "tree", "title": chart.title, "root": chart.root, "levels": _levels(chart.root)}
+
+
+def _levels(branch: Branch | None) -> int:
+    return 0 if branch is None else 1 + max(_levels(branch.yes), _levels(branch.no))
 
 
 def _line_shapes(chart: LineChart) -> dict[str, Any]:
@@ -40,7 +45,7 @@ def _line_shapes(chart: LineChart) -> dict[str, Any]:
         "description": _describe(chart, lines),
         "empty": not any(line.drawn.any() or line.banded.any() for line in lines),
         "units": UNITS,
-        "x_ticks": [(tick_text(tick), across.share(tick)) for tick in across.ticks(across=True)],
+        "x_ticks": [(tick_text(tick), across.share(tick)) for tick in across.ticks(room=LINE_ROOM)],
         "y_ticks": y_ticks,
         "gutter": max((len(text) for text, _ in y_ticks), default=0) + 1,
         "curves": [_curve_shapes(line, across, up) for line in lines],
@@ -96,5 +101,5 @@ def _bar_shapes(chart: BarChart) -> dict[str, Any]:
                 "whisker": list(axis.share([lower, upper])) if np.isfinite(lower + upper) else None,
             }
         )
-    ticks = [(tick_text(tick), axis.share(tick)) for tick in axis.ticks(across=True)]
+    ticks = [(tick_text(tick), axis.share(tick)) for tick in axis.ticks(room=BAR_ROOM)]
     return {"kind": "bars", "title": shown.title, "x_label": chart.value_label, "rows": rows, "x_ticks": ticks}

@@ -34,7 +34,7 @@ def _height(text: str) -> float:
 
 
 def place(branch: Branch, left: float = 0.0, top: float = 0.0) -> Box:
-    text = fitted(branch.text, BOX_CHARACTERS, 8)
+    text = fitted(branch.text, BOX_CHARACTERS, 30)
     sides, bottom = {}, top
     for answer, side in (("yes", branch.yes), ("no", branch.no)):
         if side is not None:
