@@ -1,2 +1,80 @@
-def evaluate() -> None:
-    raise NotImplementedError
+"""`banditsim evaluate`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from banditsim.cli import options
+from banditsim.cli.terminal import progress_bar, show
+from banditsim.errors import InputError
+from banditsim.outputs import check_outputs
+
+_POLICY_FORMS = "always:ACTION, uniform, column:COL or a saved policy file"
+
+
+def _radii(texts: list[str]) -> list[float]:
+    try:
+        return [float(part) for text in texts for part in text.replace(",", " ").split()]
+    except ValueError as error:
+        raise InputError(
+            f"--delta takes numbers with commas between them, such as 0,0.1, not {texts[-1]!r}."
+        ) from error
+
+
+def evaluate(
+    log: Annotated[Path, Argument(metavar="LOG", help="A table, a folder of Parquet files or a Vowpal Wabbit log.")],
+    policy: Annotated[list[str], Option(metavar="P", help=f"{_POLICY_FORMS}. Repeat it to compare several.")],
+    delta: Annotated[
+        list[str] | None, Option(metavar="0,0.1", help="KL radii. By default, 0 and radii that suit the rewards.")
+    ] = None,
+    baseline: Annotated[str | None, Option(metavar="P", help="Add the paired difference from this policy.")] = None,
+    threshold: Annotated[
+        float | None, Option(metavar="V", help="Find the radius at which the policy stops beating this value.")
+    ] = None,
+    shift: Annotated[
+        str, Option(metavar="joint|covariate", help="Let contexts and outcomes move, or only contexts.")
+    ] = "joint",
+    population: Annotated[
+        Path | None, Option(metavar="FILE", help="Contexts of a new population: adds the value there and a radius.")
+    ] = None,
+    estimator: Annotated[str, Option(metavar="stable|plain|full", help="Estimator for the joint ball.")] = "stable",
+    action: options.ActionColumn = None,
+    reward: options.RewardColumn = None,
+    cost: options.CostColumn = None,
+    propensity: options.Propensity = None,
+    context: options.ContextColumns = None,
+    time: Annotated[str | None, Option(metavar="COL", help="Column that puts the rows in order of decision.")] = None,
+    adaptive: Annotated[
+        bool | None,
+        Option(help="Whether propensities depended on earlier rows. banditsim's own logs say so themselves."),
+    ] = None,
+    decimal: options.Decimal = None,
+    level: options.Level = 0.95,
+    seed: options.Seed = 0,
+    as_json: options.Json = False,
+    report: options.Report = None,
+    overwrite: options.Overwrite = False,
+) -> None:
+    """Estimate a policy's value from a log, and what is left of it if the population shifts."""
+    from banditsim.offline import evaluation
+
+    check_outputs([report], overwrite=overwrite, inputs=[log, population, baseline, *policy])
+    columns = {"action": action, "reward": reward, "cost": cost, "propensity": propensity, "context": context}
+    reading = {**columns, "time": time, "adaptive": adaptive, "decimal": decimal}
+    with progress_bar("Reading the log") as progress:
+        result = evaluation.evaluate(
+            log,
+            policy[0] if len(policy) == 1 else {name: name for name in policy},
+            delta=_radii(delta) if delta else None,
+            baseline=baseline,
+            threshold=threshold,
+            shift=shift,
+            population=population,
+            estimator=estimator,
+            level=level,
+            seed=seed,
+            progress=progress,
+            **{name: given for name, given in reading.items() if given is not None},
+        )
+    show(result, as_json=as_json, report=report)

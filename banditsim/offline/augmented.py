@@ -16,6 +16,13 @@ def _hidden_variance(values: Floats, weights: Floats) -> float:
     return max(found.pooled_variance - found.variance, 0.0)
 
 
+def spanning(interval: Interval, other: Interval) -> Interval:
+    """The first estimate, with bounds that reach over both intervals."""
+    if interval.lower is None or interval.upper is None or other.lower is None or other.upper is None:
+        return Interval(interval.value, interval.se)
+    return Interval(interval.value, interval.se, min(interval.lower, other.lower), max(interval.upper, other.upper))
+
+
 def within(interval: Interval, limits: Extremes | None) -> Interval:
     if limits is None:
         return interval

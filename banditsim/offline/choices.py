@@ -6,7 +6,21 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from banditsim.offline.sample import Floats
+from banditsim.errors import InputError, listing
+from banditsim.offline.sample import Floats, spans
+
+_BLOCK_CELLS = 60_000
+_ROUNDING = 0.005  # lets through probabilities that were printed with three decimals
+
+
+def check_shares(table: Floats, first_row: int = 0) -> None:
+    sums = table @ np.ones(table.shape[1], dtype=table.dtype)
+    if not (table.min() >= 0 and sums.min() >= 1 - _ROUNDING and sums.max() <= 1 + _ROUNDING):
+        row = int(np.argmin((table >= 0).all(axis=1) & (np.abs(sums - 1) <= _ROUNDING)))
+        raise InputError(
+            f"The policy's probabilities must be at least 0 and add up to 1, but row {first_row + row + 1:,} has "
+            f"{listing(f'{share:g}' for share in table[row])}."
+        )
 
 
 @dataclass(frozen=True)
@@ -46,7 +60,15 @@ class Shares:
     def matched(self, logged: NDArray[np.integer]) -> tuple[Any, Floats | float]:
         if self.table.strides[0] == 0:  # the same on every row
             return slice(None), self.table[0].take(logged)
-        return slice(None), self.table[np.arange(len(logged)), logged]
+        # Reading a large table is most of the work, so each block is checked while it is in the cache.
+        shares, actions = np.empty(len(logged)), self.table.shape[1]
+        size = max(_BLOCK_CELLS // actions, 1)
+        starts = np.arange(size) * actions
+        for rows in spans(len(logged), size):
+            block = self.table[rows]
+            check_shares(block, rows.start)
+            shares[rows] = block.ravel().take(starts[: len(block)] + logged[rows])
+        return slice(None), shares
 
     def average(self, table: Floats, power: int = 1) -> Floats:
         return np.einsum("ij,ij->i", self.table**power, table)

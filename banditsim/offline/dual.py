@@ -1,7 +1,7 @@
 """The lowest mean reward within a KL ball, through its dual: the largest -alpha log W(alpha) - alpha delta.
 
 W(alpha) is the weighted mean of exp(-reward / alpha). The search runs over the tilt 1 / alpha, and rewards are measured
-from the lowest one, so nothing overflows. All is vectorised numpy, which has a faster exp than numba and no compilation.
+from the lowest one, so nothing overflows. numpy's exp is faster than numba's, and there is nothing to compile.
 """
 
 import math
@@ -25,7 +25,9 @@ class Moments:
     mean: float
     variance: float  # each row's own squared error, added up
     pooled_variance: float  # as if the heavy rows were as noisy as the rest, which few of them cannot show
+    unseen_variance: float  # what one more row as heavy as the heaviest would add
     third_cumulant: float
+    freedom: float  # Satterthwaite's degrees of freedom for the variance
     effective_rows: float  # of the weights times the transformed rewards
 
 
@@ -71,26 +73,27 @@ def transform(rewards: Floats, lowest: float, tilt: float) -> Floats:
 
 
 def moments(sample: Sample, tilt: float) -> Moments:
+    """One pass. In the names, w is a row's share of all weight and d its distance from a centre near the mean."""
     totals = sample.totals
-    centre = float(transform(np.array([totals.mean]), totals.lowest, tilt)[0])  # near the mean, against cancellation
-    sums = np.zeros(8)
+    centre = float(transform(np.array([totals.mean]), totals.lowest, tilt)[0])
+    sums = np.zeros(9)
     for rewards, w in sample:
         d = transform(rewards, totals.lowest, tilt)
         d -= centre
-        wd, ww = w * d, w * w
-        wwdd = wd * wd
-        sums += (w @ d, wd @ d, ww @ d, wd @ wd, wwdd @ wd, wwdd @ w, ww @ wd, ww @ w)
-    shift, wdd, wwd, wwdd_, wwwddd, wwwdd, wwwd, www = (
-        sums / totals.weight ** np.array([1, 1, 2, 2, 3, 3, 3, 3])
-    ).tolist()
-    share = 1 / totals.effective_rows
-    mean = centre + shift
+        term = w * d
+        square, ww = term * term, w * w
+        sums += (w @ d, term @ d, w @ term, term @ term, square @ term, square @ w, ww @ term, ww @ w, square @ square)
+    scaled = sums / totals.weight ** np.array([1, 1, 2, 2, 3, 3, 3, 3, 4])
+    shift, wd2, w2d, w2d2, w3d3, w3d2, w3d, w3, w4d4 = scaled.tolist()
+    mean, w2, spread = centre + shift, 1 / totals.effective_rows, max(wd2 - shift**2, 0.0)
     return Moments(
         mean=mean,
-        variance=max(wwdd_ - 2 * shift * wwd + shift**2 * share, 0.0),
-        pooled_variance=max(wdd - shift**2, 0.0) * share,
-        third_cumulant=wwwddd - 3 * shift * wwwdd + 3 * shift**2 * wwwd - shift**3 * www,
-        effective_rows=mean**2 / (wwdd_ + 2 * centre * wwd + centre**2 * share) if tilt else totals.effective_rows,
+        variance=max(w2d2 - 2 * shift * w2d + shift**2 * w2, 0.0),
+        pooled_variance=spread * w2,
+        unseen_variance=spread * (totals.heaviest / totals.weight) ** 2,
+        third_cumulant=w3d3 - 3 * shift * w3d2 + 3 * shift**2 * w3d - shift**3 * w3,
+        freedom=min(2 * w2d2**2 / w4d4 if w4d4 else math.inf, totals.effective_rows - 1),
+        effective_rows=mean**2 / (w2d2 + 2 * centre * w2d + centre**2 * w2) if tilt else totals.effective_rows,
     )
 
 
@@ -173,7 +176,7 @@ def solve_sample(sample: Sample, delta: float) -> Dual:
     """The robust value of a sample. Everything is NaN if it is empty."""
     totals = sample.totals
     if not totals.count:
-        return Dual(math.nan, math.nan, math.nan, math.nan, Moments(math.nan, math.nan, math.nan, math.nan, 0.0))
+        return Dual(math.nan, math.nan, math.nan, math.nan, Moments(*[math.nan] * 5, 0.0, 0.0))
     tilt = _find_tilt(sample, delta)
     found = moments(sample, tilt)
     if tilt == 0:

@@ -57,7 +57,7 @@ def radius_in_words(delta: float) -> str:
 
 
 def break_even(advantage: Callable[[float], float], start: float) -> float | None:
-    """The first radius at which `advantage` is no longer positive: 0 if it never is, None if it outlasts any real shift.
+    """The first radius at which `advantage` is no longer positive: 0 if it never is, None if no shift ends it.
 
     The search widens from `start`, a radius that suits the rewards.
     """

@@ -41,6 +41,12 @@ class RewardModels:
     def design(self) -> Floats:
         return one_hot(self.log.require_context("a reward model"))
 
+    def with_design(self, design: Floats) -> "RewardModels":
+        """The same kind of models, on another encoding of the same rows."""
+        other = RewardModels(self.log, regressor=self._regressor, seed=self._seed)
+        other.design = design
+        return other
+
     def models(self, action: int) -> dict[int, Model]:
         """This action's model for each fold that has one."""
         if action not in self._models:

@@ -15,12 +15,19 @@ from banditsim.offline.sample import Sample
 Extremes = tuple[float, float]
 
 FEWEST_ROWS = 5.0  # a worst case that rests on fewer effective rows says nothing about how low the value can be
+_THIN_ROWS = 18.0  # a worst case that rests on about so many rows doubles the interval's lower arm
 _NEAR_LOWEST = 8.0  # in standard errors; closer than this, the best alpha for a bound is not the estimate's
 
 
-def student_score(level: float, rows: float) -> float:
-    """Student's quantile for a mean of so many rows, by its expansion around the normal one."""
-    z, freedom = z_score(level), max(rows - 1, 1.0)
+def reward_range(lowest: float, highest: float, *, is_cost: bool = False) -> Extremes:
+    """A log's extremes, except that a log of no clicks, or of nothing but clicks, could have held the other."""
+    low, high = (-1.0, 0.0) if is_cost else (0.0, 1.0)
+    return (low, high) if lowest == highest and lowest in (low, high) else (lowest, highest)
+
+
+def student_score(level: float, freedom: float) -> float:
+    """Student's quantile, by its expansion around the normal one, which spares importing scipy."""
+    z, freedom = z_score(level), max(freedom, 1.0)
     terms = ((z**3 + z) / 4, (5 * z**5 + 16 * z**3 + 3 * z) / 96, (3 * z**7 + 19 * z**5 + 17 * z**3 - 15 * z) / 384)
     return z + sum(term / freedom**power for power, term in enumerate(terms, start=1))
 
@@ -55,11 +62,11 @@ def _two_valued(sample: Sample, dual: Dual, delta: float, z: float, ends: Extrem
 
 
 def _bounds_at(
-    tilt: float, found: Moments, lowest: float, delta: float, z: float, ends: Extremes, unsupported: float
+    tilt: float, found: Moments, lowest: float, delta: float, level: float, ends: Extremes, unsupported: float
 ) -> Extremes:
     """Bounds on the dual objective at one tilt. The unsupported share gets the log's worst, then its best, reward."""
-    variance = max(found.variance, found.pooled_variance)
-    band = np.array(score_bounds(found.mean, variance, found.third_cumulant, z))
+    variance = max(found.variance, found.pooled_variance) + found.unseen_variance
+    band = np.array(score_bounds(found.mean, variance, found.third_cumulant, student_score(level, found.freedom)))
     band = band[::-1] if tilt else band
     with np.errstate(over="ignore", divide="ignore"):
         if unsupported:
@@ -74,11 +81,10 @@ def _many_valued(
     totals = sample.totals
     if totals.lowest == totals.highest:
         return math.nan, math.nan
-    z = student_score(level, totals.effective_rows)
 
     def at(tilt: float) -> Extremes:
         found = dual.moments if tilt == dual.tilt else moments(sample, tilt)
-        return _bounds_at(tilt, found, totals.lowest, delta, z, ends, unsupported)
+        return _bounds_at(tilt, found, totals.lowest, delta, level, ends, unsupported)
 
     tilts = [dual.tilt] if dual.alpha else []
     near_lowest = dual.value - totals.lowest <= _NEAR_LOWEST * dual.se
@@ -90,7 +96,11 @@ def _many_valued(
         upper = min(upper, at(0.0)[1])
     if dual.tilt and (not dual.alpha or dual.effective_rows < FEWEST_ROWS):
         lower = ends[0] if sample.has_floor else math.nan
-    elif lower < ends[0] and (unsupported or sample.has_floor):
+    elif dual.tilt:
+        # A log that missed the rare bad rewards shows no sign of them, and the fewer rows remain, the more they matter.
+        thinning = _THIN_ROWS * max(1 / dual.effective_rows - 1 / totals.effective_rows, 0.0)
+        lower -= (dual.value - lower) * thinning**2
+    if lower < ends[0] and (unsupported or sample.has_floor):
         lower = ends[0]
     return min(lower, dual.value), max(upper, dual.value)
 
@@ -112,9 +122,7 @@ def sample_interval(
     totals = sample.totals
     if not totals.count:
         return Interval()
-    ends = extremes or (totals.lowest, totals.highest)
-    if ends[0] == ends[1] and abs(ends[0]) in (0.0, 1.0):  # no click yet, or nothing but clicks
-        ends = (-1.0, 0.0) if math.copysign(1.0, ends[0]) < 0 else (0.0, 1.0)
+    ends = extremes or reward_range(totals.lowest, totals.highest)
     # Any two rows have at most two values, so they count only as clicks.
     two_valued = totals.count > 2 or ends[1] - ends[0] == 1
     if ends[0] < ends[1] and two_valued and sample.only_takes(*ends):
@@ -128,5 +136,5 @@ def robust_interval(rewards: ArrayLike, weights: ArrayLike | None, delta: float,
     """The stable estimate of a robust value, with its interval. Pass the rows of weight 0 too: they show the range."""
     values = np.asarray(rewards, dtype=np.float64)
     sample = Sample.of(values, weights)
-    extremes = (float(values.min()), float(values.max())) if len(values) else None
+    extremes = reward_range(float(values.min()), float(values.max())) if len(values) else None
     return sample_interval(sample, solve_sample(sample, delta), delta, level, extremes=extremes)

@@ -40,6 +40,7 @@ class Totals:
     highest: float = math.nan
     mean: float = math.nan
     variance: float = math.nan
+    heaviest: float = 0.0
 
     @property
     def effective_rows(self) -> float:
@@ -71,9 +72,8 @@ class Sample:
             origin = rewards[0] if origin is None else origin  # keeps the variance exact far from zero
             gap = rewards - origin
             moment = weights * gap
-            sums.append(
-                (len(gap), weights.sum(), weights @ weights, weights @ gap, moment @ gap, rewards.min(), rewards.max())
-            )
+            added = (len(gap), weights.sum(), weights @ weights, weights @ gap, moment @ gap)
+            sums.append((*added, rewards.min(), rewards.max(), weights.max()))
         if origin is None:
             return Totals()
         table = np.array(sums)
@@ -81,7 +81,7 @@ class Sample:
         lowest, highest = float(table[:, 5].min()), float(table[:, 6].max())
         mean = min(max(float(origin) + first / weight, lowest), highest)
         variance = max(second / weight - (first / weight) ** 2, 0.0)
-        return Totals(int(count), weight, squared, lowest, highest, mean, variance)
+        return Totals(int(count), weight, squared, lowest, highest, mean, variance, float(table[:, 7].max()))
 
     @cached_property
     def lowest_share(self) -> float:

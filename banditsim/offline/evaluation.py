@@ -1,0 +1,112 @@
+"""What is a policy worth, how sure is that, and what is left if the population shifts?"""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from banditsim.data.log import Log
+from banditsim.errors import InputError, check_choice, check_count, check_number, listing
+from banditsim.offline.curves import JOINT_CURVES, CovariateCurve
+from banditsim.offline.density import read_population
+from banditsim.offline.findings import Question
+from banditsim.offline.population import Population
+from banditsim.offline.radii import check_radii, radii_around, radius_for
+from banditsim.offline.results import Comparison, Evaluation
+from banditsim.offline.rewards import RewardModels
+from banditsim.offline.sources import open_log, scan_trials
+from banditsim.offline.targets import as_target, as_targets
+from banditsim.offline.trial import Trial
+
+SHIFTS = ("joint", "covariate")
+
+
+def evaluate(
+    log: Any,
+    policy: Any,
+    *,
+    delta: Any = None,
+    baseline: Any = None,
+    threshold: float | None = None,
+    shift: str = "joint",
+    population: Any = None,
+    estimator: str = "stable",
+    regressor: Any = None,
+    level: float = 0.95,
+    seed: int = 0,
+    progress: Callable[[float], None] | None = None,
+    **reading: Any,
+) -> Any:
+    """Estimate a policy's worst mean reward over all populations within KL radius `delta` of the logged one.
+
+    log: a `Log`, or anything that `read_log` takes, with its options. A very large Parquet log is read in pieces.
+    policy: an object with `.predict`, a function of the context, one action for each row, a rows x actions table of
+        probabilities, a dict of probabilities, "always:ACTION", "uniform", "column:COL" or a saved policy's path.
+        It must not have been fitted on this log. A list or dict of policies gives a `Comparison` of `Evaluation`s.
+    delta: a radius or several; 0 is the plain mean. By default, 0 and radii that suit the rewards.
+    baseline, threshold: a policy or a number to beat. Each adds the radius at which the lead is gone.
+    shift: "joint" lets contexts and rewards move, "covariate" only contexts.
+    population: rows of context from a known new population, or a file of them.
+    estimator: "stable", "plain" (weights not normalised) or "full" (every action's reward is known).
+    regressor: any scikit-learn regressor, for the reward models. They are fitted only when something needs them.
+    """
+    radii = None if delta is None else check_radii(delta)
+    level, seed = check_number("level", level, above=0, below=1), check_count("seed", seed, at_least=0)
+    threshold = None if threshold is None else check_number("threshold", threshold)
+    kind = JOINT_CURVES[check_choice("estimator", estimator, JOINT_CURVES)]
+    if check_choice("shift", shift, SHIFTS) == "covariate":
+        if estimator != "stable":
+            raise InputError(f"The {estimator} estimator is for the joint ball. Leave it out, or use shift joint.")
+        kind = CovariateCurve
+    in_pieces = (shift, estimator) == ("joint", "stable") and population is None
+    source = open_log(log, reading, in_pieces=in_pieces)
+    several = as_targets(policy, len(source) if isinstance(source, Log) else source.rows)
+    targets = several or [as_target(policy)]
+    rival = None if baseline is None else as_target(baseline, unnamed="the baseline")
+
+    elsewhere = None
+    if isinstance(source, Log):
+        models = _models(source, shift, regressor, seed)
+        if population is not None:
+            context = read_population(population, source.require_context("the value in a new population"))
+            elsewhere = Population.beside(models, context, level=level, seed=seed)
+        trials = [
+            Trial.in_memory(target, elsewhere.models if elsewhere else models) for target in [*targets, rival] if target
+        ]
+    else:
+        trials, source = scan_trials(source, targets, rival, progress)
+
+    curves = [kind(trial, level) for trial in trials]
+    if radii is None:
+        radii = radii_around(min(radius_for(curve.sample) for curve in curves))
+        radii = tuple(sorted({*radii, elsewhere.density.suggested_radius})) if elsewhere else radii
+    settings = {"baseline": rival and rival.name, "shift": shift, "estimator": estimator, "level": level, "seed": seed}
+    settings |= {"outcome": "cost" if source.is_cost else "reward", "context": _context_names(source)}
+    notes = tuple(_notes(source))
+    question = Question(
+        radii, level, shift, estimator, threshold, curves.pop() if rival else None, elsewhere, settings, notes
+    )
+    results = [Evaluation(curve, question) for curve in curves]
+    return Comparison(results) if several else results[0]
+
+
+def _models(log: Log, shift: str, regressor: Any, seed: int) -> RewardModels:
+    if not len(log):
+        raise InputError("The log has no rows with a reward.")
+    if log.propensity is None:
+        raise InputError("The log has no propensities. Give a column, a number, uniform or estimate.")
+    if shift == "covariate":
+        log.require_context("the covariate ball")
+    return RewardModels(log, regressor=regressor, seed=seed)
+
+
+def _context_names(log: Log) -> str:
+    return "not named" if log.context is None else listing(log.context.names) or "none"
+
+
+def _notes(log: Log) -> Iterator[str]:
+    yield from log.notes
+    if log.adaptive:
+        yield "The log is adaptive, so each row counts by how steady the earlier rows' weights were."
+    if log.propensity_estimated:
+        yield "The propensities are estimated: the values hold only if the context has all that drove each action."
+    if log.pending:
+        yield f"{log.pending:,} decisions await a reward and are left out, so quick outcomes are over-represented."

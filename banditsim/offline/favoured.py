@@ -1,0 +1,60 @@
+"""Which contexts the worst case makes more common."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from banditsim.data.features import Context, Feature
+from banditsim.offline.sample import Floats
+
+_MOST_ROWS = 200_000
+_SURE = 3.5  # standard errors; many groups are tried, and some always gain a little by chance
+
+
+@dataclass(frozen=True)
+class Group:
+    """A part of the population, with its share as logged and in the worst case."""
+
+    description: str
+    share: float
+    worst_case_share: float
+
+
+def _groups(feature: Feature, column: Floats) -> Iterator[tuple[str, NDArray[np.bool_]]]:
+    missing = np.isnan(column)
+    if missing.any():
+        yield f"{feature.name} is missing", missing
+    if feature.categories is not None:
+        for code, category in enumerate(feature.categories):
+            yield f"{feature.name} = {category}", column == code
+    elif len(levels := np.unique(column[~missing])) <= 2:
+        for level in levels:
+            yield f"{feature.name} = {level:g}", column == level
+    else:
+        cuts = sorted({float(f"{cut:.3g}") for cut in np.quantile(column[~missing], np.arange(1, 10) / 10)})
+        for cut in cuts:
+            yield f"{feature.name} <= {cut:g}", column <= cut
+            yield f"{feature.name} > {cut:g}", column > cut
+        for low, high in zip(cuts, cuts[4:], strict=False):
+            yield f"{low:g} < {feature.name} <= {high:g}", (column > low) & (column <= high)
+
+
+def favoured_groups(context: Context, weights: Floats, ratios: Floats, most: int = 5) -> list[Group]:
+    """For each feature, the group that gains most, if the gain is beyond chance. The largest gains come first."""
+    rows = np.flatnonzero(weights)
+    rows = rows[:: -(-len(rows) // _MOST_ROWS) or 1]
+    before, after = weights[rows], weights[rows] * ratios[rows]
+    if not after.any():
+        return []
+    before, after = before / before.sum(), after / after.sum()
+    moved, best = after - before, []
+    for index, feature in enumerate(context.features):
+        sure = []
+        for description, members in _groups(feature, context.values[rows, index]):
+            share, gain = float(before @ members), float(moved @ members)
+            if gain > max(_SURE * np.linalg.norm(moved * (members - share)), 1e-9):
+                sure.append((gain, Group(description, share, share + gain)))
+        best += [max(sure, key=lambda found: found[0])] if sure else []
+    return [group for _, group in sorted(best, key=lambda found: -found[0])[:most]]
