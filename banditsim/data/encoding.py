@@ -29,11 +29,11 @@ class Encoder(Struct):
     values: Floats
 
 
-def new_encoder(features: Sequence[Feature], gappy: Sequence[bool], most_levels: int | None = None) -> Encoder:
+def new_encoder(features: Sequence[Feature], gappy: Sequence[bool]) -> Encoder:
     """Lay out columns. A number has a spare column only if it is `gappy`: known to have missing cells."""
     start, levels, spare, width = [], [], [], 1
     for feature, gaps in zip(features, gappy, strict=True):
-        count = -1 if feature.categories is None else len(feature.categories[:most_levels])
+        count = -1 if feature.categories is None else len(feature.categories)
         start.append(width)
         levels.append(count)
         width += abs(count)

@@ -4,6 +4,8 @@ No generator has a state to carry, so block sizes, worker counts and checkpoints
 """
 
 import hashlib
+import itertools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -90,3 +92,15 @@ def cosine_of_turns(turns: NDArray[np.float64]) -> NDArray[np.float32]:
     angles = turns.astype(np.float32)
     angles *= np.float32(2 * np.pi)
     return np.cos(angles, out=angles)
+
+
+class EvenDraws(Draws):
+    """Quasi-random draws for integrating: multiples of the square roots of primes, which fill a cube evenly."""
+
+    _used = 0
+
+    def uniform(self, name: str, columns: int = 1) -> NDArray[np.float64]:
+        primes = (n for n in itertools.count(2) if all(n % factor for factor in range(2, math.isqrt(n) + 1)))
+        roots = np.sqrt(list(itertools.islice(primes, self._used, self._used + columns)))
+        object.__setattr__(self, "_used", self._used + columns)
+        return np.modf(np.outer(self.steps + 1.0, roots))[0]

@@ -1,0 +1,76 @@
+"""The greedy policy of a linear reward model."""
+
+from collections.abc import Sequence
+from typing import Any, ClassVar, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from banditsim.compiled import inner, kernel
+from banditsim.data.encoding import Encoder, encode, new_encoder
+from banditsim.data.features import Context, Feature
+from banditsim.policies.base import Policy
+
+
+@inner(forceinline=True)
+def best_action(encoder: Encoder, coefficients: NDArray[np.float64], rows: NDArray[np.float64], row: int) -> int:
+    """The first action with the highest mean."""
+    encode(encoder, rows, row)
+    best, highest = 0, -np.inf
+    for action in range(len(coefficients)):
+        mean = 0.0
+        for entry in range(len(encoder.columns)):
+            mean += encoder.values[entry] * coefficients[action, np.uint64(encoder.columns[entry])]
+        best = action if mean > highest else best
+        highest = max(mean, highest)
+    return best
+
+
+@kernel()
+def _best_actions(
+    encoder: Encoder, coefficients: NDArray[np.float64], rows: NDArray[np.float64], out: NDArray[np.int32]
+) -> None:
+    for row in range(len(rows)):
+        out[row] = best_action(encoder, coefficients, rows, row)
+
+
+class LinearPolicy(Policy):
+    """Picks the action whose linear function of the encoded context is highest."""
+
+    kind: ClassVar[str] = "linear"
+
+    def __init__(
+        self,
+        actions: Sequence[Any],
+        features: Sequence[Feature],
+        *,
+        gappy: Sequence[bool],
+        anchor: Any,
+        coefficients: Any,
+    ) -> None:
+        self.actions, self.features, self.gappy = tuple(actions), tuple(features), tuple(map(bool, gappy))
+        self.anchor = np.array(anchor, dtype=np.float64)
+        self.coefficients = np.array(coefficients, dtype=np.float64, order="C")
+        if self.anchor.shape != (len(features),) or len(gappy) != len(features):
+            raise ValueError("anchor and gappy need one entry for each feature")
+        if self.coefficients.shape != (len(actions), new_encoder(features, gappy).width):
+            raise ValueError("coefficients need a row for each action and a column for each encoded feature")
+        if not (np.isfinite(self.coefficients).all() and np.isfinite(self.anchor).all()):
+            raise ValueError("coefficients and anchor must be finite numbers")
+
+    def action_index(self, context: Context) -> NDArray[np.int32]:
+        encoder = new_encoder(self.features, self.gappy)  # it holds the row in hand, so threads cannot share one
+        encoder.anchor[:] = self.anchor
+        out = np.empty(len(context), dtype=np.int32)
+        _best_actions(encoder, self.coefficients, context.values, out)
+        return out
+
+    def body(self) -> dict[str, Any]:
+        return {"gappy": list(self.gappy), "anchor": self.anchor.tolist(), "coefficients": self.coefficients.tolist()}
+
+    @classmethod
+    def from_body(cls, body: dict[str, Any], *, actions: Sequence[Any], features: Sequence[Feature]) -> Self:
+        try:
+            return cls(actions, features, **body)
+        except (TypeError, OverflowError) as error:
+            raise ValueError("a linear policy needs exactly the lists gappy, anchor and coefficients") from error

@@ -1,0 +1,183 @@
+"""Worlds given by formulas."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from banditsim import limits
+from banditsim.compiled import kernel
+from banditsim.data.features import Feature, numbered
+from banditsim.errors import InputError, check_choice, check_count, check_number
+from banditsim.native.draws import Draws, cosine_of_turns, key_of
+from banditsim.worlds.base import Rows, World, check_actions
+from banditsim.worlds.noise import Array, Noise, NoiseOption
+
+
+@kernel(fastmath={"reassoc", "contract"})
+def _fill_affine(context: Array, slopes: Array, intercepts: Array, out: Array) -> None:
+    for row in range(len(context)):
+        for action in range(len(slopes)):
+            mean = intercepts[action]
+            for column in range(context.shape[1]):
+                mean += slopes[action, column] * context[row, column]
+            out[row, action] = mean
+
+
+def _affine(context: Array, coefficients: Array) -> Array:
+    """Not a matrix product, whose last bits would depend on how many rows are drawn at once."""
+    out = np.empty((len(context), len(coefficients)))
+    _fill_affine(context, coefficients[:, 1:].copy(), coefficients[:, 0].copy(), out)
+    return out
+
+
+class Cosine(World):
+    """The two-action world of the DREAM paper: means are linear in cos x1 and cos x2, with x uniform on (0, 2 pi).
+
+    `features` is what the agent sees. Only "cosines" and "spare" let a linear model be right.
+    """
+
+    name = "cosine"
+    actions = (0, 1)
+    coefficients = np.array([[2.0, -1.0, 1.5], [1.0, 4.0, -1.5]])
+    _COLUMNS = ("cos_x1", "cos_x2", "x1", "x2")
+    _SEEN = {"cosines": [0, 1], "mixed": [0, 3], "raw": [2, 3], "spare": [0, 1, 2, 3]}  # noqa: RUF012
+
+    def __init__(self, *, features: str = "cosines", noise: NoiseOption = 0.5) -> None:
+        self._seen = check_choice("features", features, self._SEEN)
+        self.features = tuple(Feature(self._COLUMNS[column]) for column in self._SEEN[features])
+        self.noise = Noise.of(noise, 2)
+
+    def rows(self, draws: Draws) -> Rows:
+        turns = draws.uniform("context", 2)
+        context = cosines = cosine_of_turns(turns).astype(np.float64)
+        if self._seen != "cosines":
+            context = np.hstack([cosines, 2 * np.pi * turns]).take(self._SEEN[self._seen], axis=1)
+        return Rows(context, _affine(cosines, self.coefficients))
+
+    @functools.cached_property
+    def optimal(self) -> float:
+        """The gain of action 1 is integrated over x1 in closed form, then over x2 by the midpoint rule."""
+        constant, first, second = self.coefficients[1] - self.coefficients[0]
+        rest = constant + second * np.cos(np.pi * (np.arange(64) + 0.5) / 64)
+        angle = np.arccos(-rest / first)
+        return float(self.coefficients[0, 0] + np.mean(first * np.sin(angle) + rest * angle) / np.pi)
+
+    def settings(self) -> dict[str, object]:
+        return {**super().settings(), "features": self._seen}
+
+
+class Linear(World):
+    """Features uniform on (-1, 1), and random coefficients that give each action's mean a variance near 1."""
+
+    name = "linear"
+
+    def __init__(self, *, actions: int = 2, features: int = 3, noise: NoiseOption = 0.5, seed: int = 0) -> None:
+        self.actions = tuple(range(check_actions(actions)))
+        check_count("features", features, at_least=0)
+        limits.check_limit("Features", features, limits.ENCODED_FEATURES, "Use fewer features.")
+        self.features = numbered(features)
+        self.noise = Noise.of(noise, actions)
+        draws = Draws([key_of("coefficients", check_count("seed", seed, at_least=0))], 0, actions)
+        self.coefficients = draws.normal("coefficients", features + 1) * np.sqrt(3 / (features + 3))
+        self._seed = seed
+
+    def rows(self, draws: Draws) -> Rows:
+        context = draws.uniform("context", len(self.features))
+        context *= 2
+        context -= 1
+        return Rows(context, _affine(context, self.coefficients))
+
+    def settings(self) -> dict[str, object]:
+        shape = {"actions": len(self.actions), "features": len(self.features), "world seed": self._seed}
+        return super().settings() | shape
+
+
+class Regions(World):
+    """The four-action world of the robust-policies paper: ten uniform features, of which x5 and x7 matter."""
+
+    name = "regions"
+    actions = (0, 1, 2, 3)
+    features = numbered(10)
+    _LOGGING = np.array([[0.4, 0.2, 0.2, 0.2], [0.2, 0.3, 0.3, 0.2], [0.2, 0.3, 0.3, 0.2], [0.2, 0.2, 0.2, 0.4]])
+
+    def __init__(self, *, noise: NoiseOption = (0.1, 0.3, 0.2, 0.1)) -> None:
+        self.noise = Noise.of(noise, 4)
+
+    def rows(self, draws: Draws) -> Rows:
+        context = draws.uniform("context", 10)
+        x5, x7 = context[:, 5], context[:, 7]
+        means = np.zeros((len(context), 4))
+        means[:, 1] = 1 - np.maximum((1 - x7) / 0.65, x5 / 0.6)
+        means[:, 2] = 1 - (x5 / 0.6) ** 2 - (x7 / 0.35) ** 2
+        means[:, 3] = 1 - ((x5 - 1) / 0.4) ** 2 - ((x7 - 1) / 0.35) ** 2
+        return Rows(context, means)
+
+    def logging_probabilities(self, rows: Rows) -> Array:
+        """The paper's Table 1. A region is named after its best action."""
+        return self._LOGGING[rows.means.argmax(axis=1)]
+
+
+class Clicks(World):
+    """0/1 rewards at a fixed rate for each action, beside uniform features that tell nothing."""
+
+    name = "clicks"
+
+    def __init__(self, rates: Sequence[float] = (0.004, 0.005), *, features: int = 2) -> None:
+        self.rates = np.array([check_number("rates", rate, at_least=0, at_most=1) for rate in rates])
+        self.actions = tuple(range(check_actions(len(self.rates))))
+        self.features = Linear(actions=1, features=features).features
+        self.noise = Noise.of("bernoulli", len(self.actions))
+
+    def rows(self, draws: Draws) -> Rows:
+        return Rows(draws.uniform("context", len(self.features)), np.tile(self.rates, (len(draws), 1)))
+
+    def settings(self) -> dict[str, object]:
+        return {"world": self.name, "rates": self.rates.tolist(), "features": len(self.features)}
+
+
+class Function(World):
+    """Your own world.
+
+    `context(rng, n)` draws n rows of numbers from a numpy generator, and `mean(rows)` gives their n x K mean rewards.
+    `noise` is a standard deviation, one for each action, or "bernoulli" for 0/1 rewards.
+    """
+
+    probes_per_step = 64
+
+    def __init__(
+        self,
+        *,
+        context: Callable[[np.random.Generator, int], Any],
+        mean: Callable[[Array], Any],
+        noise: NoiseOption = 1.0,
+        actions: Sequence[Any] | None = None,
+        features: Sequence[str] | None = None,
+        name: str = "function",
+    ) -> None:
+        self._context, self._mean, self.name = context, mean, name
+        trial = self._draw(np.random.default_rng(0), 7)
+        shape = np.shape(mean(trial))
+        if len(shape) != 2:
+            raise InputError(f"mean must return a table of rows x actions, not an array of shape {shape}.")
+        self.actions = tuple(range(check_actions(shape[1])) if actions is None else actions)
+        self.features = numbered(trial.shape[1]) if features is None else tuple(map(Feature, features))
+        if len(self.features) != trial.shape[1]:
+            raise InputError(f"features names {len(self.features)} columns, but context draws {trial.shape[1]}.")
+        self.noise = Noise.of(noise, len(self.actions))
+
+    def _draw(self, rng: np.random.Generator, count: int) -> Array:
+        rows = np.asarray(self._context(rng, count), dtype=np.float64)
+        if rows.ndim not in (1, 2) or len(rows) != count or not np.isfinite(rows).all():
+            raise InputError(f"context(rng, {count}) must return {count} rows of finite numbers.")
+        return rows[:, None] if rows.ndim == 1 else rows
+
+    def rows(self, draws: Draws) -> Rows:
+        context = np.ascontiguousarray(draws.from_generator("context", self._draw))
+        means = np.array(self._mean(context.copy()), dtype=np.float64, order="C")
+        if means.shape != (len(context), len(self.actions)) or not np.isfinite(means).all():
+            raise InputError(f"mean must return a finite number for each row and each of {len(self.actions)} actions.")
+        if self.noise.binary and not (means.min() >= 0 and means.max() <= 1):
+            raise InputError("With noise='bernoulli', mean must return probabilities between 0 and 1.")
+        return Rows(context, means)
