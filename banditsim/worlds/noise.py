@@ -18,7 +18,7 @@ _BERNOULLI = -1.0  # in place of a standard deviation
 
 @inner(forceinline=True)
 def reward_of(mean: float, deviation: float, shock: float) -> float:
-    return float(shock < mean) if deviation == _BERNOULLI else mean + deviation * shock
+    return 1.0 * (shock < mean) if deviation == _BERNOULLI else mean + deviation * shock
 
 
 @kernel()
