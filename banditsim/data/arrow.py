@@ -73,3 +73,13 @@ def distinct(cells: pa.ChunkedArray) -> tuple[NDArray[np.int32], pa.Array]:
     coded = cells.unify_dictionaries() if pa.types.is_dictionary(cells.type) else cells.dictionary_encode()
     indices = pa.chunked_array([chunk.indices for chunk in coded.chunks])
     return to_numpy(indices, np.int32, -1), coded.chunks[-1].dictionary
+
+
+def join_parts(parts: list[pa.Array | pa.ChunkedArray]) -> pa.ChunkedArray:
+    """One column from parts whose types may differ."""
+    kinds = {part.type for part in parts} - {pa.null()} or {pa.null()}
+    if len(kinds) > 1 and all(map(is_number, kinds)):
+        kinds = {pa.int64() if all(map(pa.types.is_integer, kinds)) else pa.float64()}
+    kind = kinds.pop() if len(kinds) == 1 else pa.string()
+    cast = [part.cast(kind, safe=False) for part in parts]
+    return pa.chunked_array([chunk for part in cast for chunk in getattr(part, "chunks", [part])], kind)

@@ -29,6 +29,7 @@ class Column:
     name: str
     cells: pa.ChunkedArray
     place: Place
+    typed: bool  # whether the file tells the number 1 from the text "1"
     decimal: str | None  # the mark that the user named
     likely_mark: Callable[[str], str | None]  # what the rest of the file says about a point or a comma
 
@@ -41,20 +42,27 @@ class Column:
             raise self._not_numbers(reading.bad, "Correct or empty those cells.")
         return reading.values
 
-    def labels(self, limit: int = limits.ACTIONS, way_forward: str = _NOT_LABELS) -> tuple[Codes, tuple[Any, ...]]:
-        """Codes (-1 for an empty cell) and the labels that occur."""
+    def labels(
+        self, limit: int = limits.ACTIONS, way_forward: str = _NOT_LABELS, *, in_pieces: bool = False
+    ) -> tuple[Codes, tuple[Any, ...]]:
+        """Codes (-1 for an empty cell) and the labels that occur. In a piece of a column, all may be different."""
+        codes, found = self.values(limit, way_forward)
+        codes, labels = tidy(codes, found, keep_order=pa.types.is_dictionary(self.cells.type))
+        check_variety(self.place.what, len(labels), 2 * limit if in_pieces else len(codes), limit, way_forward)
+        return codes, labels if self.typed else as_typed(labels)
+
+    def values(self, limit: int = limits.ACTIONS, way_forward: str = _NOT_LABELS) -> tuple[Codes, list[Any]]:
+        """Codes (-1 for a null) and the distinct values, which may still hold several spellings of a label."""
         declared = pa.types.is_dictionary(self.cells.type)
-        if len(self.cells) > _GLANCE and not declared:
-            check_variety(self.place.what, len(self._distinct(_GLANCE)[1]), _GLANCE, 3 * limit, way_forward)
-        codes, values = self._distinct()
-        if declared:
-            used = np.bincount(codes + 1, minlength=len(values) + 1)[1:] > 0
-            codes, values = recode(codes, np.cumsum(used) - 1), values.filter(from_numpy(used))
-        if len(values) > 3 * limit:  # even if several are spellings of one label
-            check_variety(self.place.what, len(values), len(codes), limit, way_forward)
-        codes, labels = tidy(codes, _python_values(values), keep_order=declared)
-        check_variety(self.place.what, len(labels), len(codes), limit, way_forward)
-        return codes, as_typed(labels)
+        for rows in (_GLANCE, None) if len(self.cells) > _GLANCE and not declared else (None,):
+            codes, values = self._distinct(rows)
+            if declared:
+                used = np.bincount(codes + 1, minlength=len(values) + 1)[1:] > 0
+                codes, values = recode(codes, np.cumsum(used) - 1), values.filter(from_numpy(used))
+            if len(values) > 3 * limit:
+                where = f"the first {rows:,} rows of {self.place.what}" if rows else self.place.what
+                check_variety(where, len(values), len(codes), limit, way_forward)
+        return codes, _python_values(values)
 
     def feature(self) -> tuple[Feature, NDArray[np.float64]]:
         """Numeric if every cell is a number or missing, else categorical."""

@@ -1,6 +1,8 @@
 """Labels of actions, classes and categories: kept as the user gave them, matched as a person would."""
 
 import re
+import unicodedata
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from decimal import Decimal
 from typing import Any
@@ -32,14 +34,15 @@ def is_missing(label: Any) -> bool:
 
 def _identity(label: Any) -> Hashable:
     """Equal for spellings of one label: 1, 1.0 and "01". Not for 1.1 and 1.10, which may be two versions."""
-    text = str(label).strip()
+    text = unicodedata.normalize("NFC", str(label).strip())
     whole = _WHOLE.fullmatch(text)
     return int(whole[1]) if whole else text
 
 
 def _likeness(label: Any) -> Hashable:
     """Equal for labels that a person would take for each other when nothing matches better."""
-    text = " ".join(str(label).split()).casefold()
+    # The apostrophe is what keeps a label such as =1+1 text in a spreadsheet.
+    text = " ".join(unicodedata.normalize("NFKC", str(label)).split()).casefold().removeprefix("'").removesuffix(".")
     return Decimal(text.replace(",", ".")) if _NUMBER.fullmatch(text) else _TRUTH.get(text, text)
 
 
@@ -57,6 +60,12 @@ def match_labels(labels: Sequence[Any], wanted: Iterable[Any], *, loosely: bool 
         for item in np.flatnonzero(found < 0):
             found[item] = places.get(key(wanted[item]), -1)
     return found
+
+
+def lookalikes(labels: Sequence[Any]) -> list[Any]:
+    """Labels that differ from another only in case, spacing or spelling of a number."""
+    counts = Counter(map(_likeness, labels))
+    return [label for label in labels if counts[_likeness(label)] > 1]
 
 
 def _unknown(labels: Sequence[Any], wanted: Any, what: str) -> InputError:

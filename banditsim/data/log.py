@@ -114,13 +114,17 @@ class Log:
         log.reward, log.propensity = reward, propensity  # type: ignore[assignment]
         log.context, log.probabilities, log.greedy_index, log.step = context, probabilities, greedy_index, step
         log.adaptive, log.full_rewards, log.is_cost, log.table = adaptive, full_rewards, is_cost, table
-        waiting = np.isnan(reward)
+        return log.set_pending_aside()
+
+    def set_pending_aside(self) -> "Log":
+        """The rows that have a reward, with the others as their `pending_rows`."""
+        waiting = np.isnan(self.reward)
         if not waiting.any():
-            return log
-        if step is None:  # the stored file puts pending rows back in their places
-            log.step = np.arange(1, len(log) + 1)
-        rewarded = log.take(np.flatnonzero(~waiting))
-        rewarded.pending_rows = log.take(np.flatnonzero(waiting))
+            return self
+        if self.step is None:  # the stored file puts pending rows back in their places
+            self.step = np.arange(1, len(self) + 1)
+        rewarded = self.take(np.flatnonzero(~waiting))
+        rewarded.pending_rows = self.take(np.flatnonzero(waiting))
         return rewarded
 
     def set_propensity(self, propensity: Any, *, seed: int = 0) -> None:

@@ -1,7 +1,7 @@
 """What every file reader hands to `Table`: names, and a way to fetch columns."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import pyarrow as pa
@@ -12,9 +12,14 @@ class Source:
     names: Sequence[str]
     fetch: Callable[[Sequence[int]], list[pa.ChunkedArray]]  # columns by position; large files are read only here
     rows: int | None = None  # None where only reading tells
-    head: pa.Table | None = None  # the first rows of a text file, whose other columns show its decimal mark
+    head: Sequence[Sequence[str]] = ()  # the first cells of each column of a text file, which show its decimal mark
     comma_locale: bool = False  # semicolons hint that 1.234 may mean 1234
-    stamps: Sequence[dict[str, Any]] = field(default_factory=tuple)  # what banditsim noted in each file it wrote
+    typed: bool = True  # False where the format cannot tell the number 1 from the text "1"
+    stamps: Sequence[bytes | None] = ()  # what banditsim noted in each Parquet file, if it wrote it
+    context: Sequence[str] | None = None  # columns that the format marks as context
+    actions: Sequence[Any] | None = None  # the actions on offer, where the format lists them
+    target: str | None = None  # the column that the format marks as the class
+    notes: tuple[str, ...] = ()
 
 
 def in_memory(table: pa.Table, **details: Any) -> Source:

@@ -3,6 +3,7 @@
 import copy
 import functools
 import os
+import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from banditsim.data import numerals
-from banditsim.data.arrow import from_numpy, is_text
+from banditsim.data.arrow import from_numpy, from_texts
 from banditsim.data.column import Column
 from banditsim.data.features import Context, Feature
 from banditsim.data.formats import open_source
@@ -26,7 +27,7 @@ _COLUMNS_AT_ONCE = 32  # filling a row-major matrix one column at a time would m
 
 
 def _fold(name: str) -> str:
-    return " ".join(name.replace("_", " ").split()).casefold()
+    return " ".join(unicodedata.normalize("NFKC", name).replace("_", " ").removeprefix("'").split()).casefold()
 
 
 class Table:
@@ -73,7 +74,7 @@ class Table:
 
     def column(self, name: str) -> Column:
         (cells,) = self._fetch([self._position(name)])
-        return Column(self.find(name), cells, self.place(name), self.decimal, self._likely_mark)
+        return Column(self.find(name), cells, self.place(name), self.source.typed, self.decimal, self._likely_mark)
 
     def numbers(self, name: str) -> NDArray[np.float64]:
         """Missing cells are NaN."""
@@ -89,6 +90,10 @@ class Table:
     def conformed(self, features: Sequence[Feature]) -> Context:
         """The columns that `features` name, typed as they say."""
         return self._context([feature.name for feature in features], {feature.name: feature for feature in features})
+
+    def matrix(self, names: Sequence[str]) -> NDArray[np.float64]:
+        """Columns of numbers, side by side."""
+        return self.conformed([Feature(name) for name in names]).values
 
     def time_order(self, name: str) -> NDArray[np.int64]:
         """Rows from earliest to latest; ties keep the file's order."""
@@ -157,8 +162,7 @@ class Table:
 
     @functools.cached_property
     def _marks_shown(self) -> set[str]:
-        columns = [] if self.source.head is None else self.source.head.columns
-        return {mark for cells in columns if is_text(cells.type) for mark in numerals.marks_shown(cells)}
+        return {mark for cells in self.source.head for mark in numerals.marks_shown(from_texts(cells))}
 
     def _likely_mark(self, seen: str) -> str | None:
         """The decimal mark of a column like 1.234 or 1,234, if the rest of the file leaves no real doubt."""

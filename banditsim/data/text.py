@@ -1,0 +1,77 @@
+"""Bytes to text, and text to a plain UTF-8 file for the parsers that need one."""
+
+import gzip
+import io
+import os
+import tempfile
+import weakref
+import zlib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, TextIO, cast
+
+from banditsim.errors import InputError
+
+BLOCK = 1 << 20
+_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
+
+
+def is_gzip(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(2) == b"\x1f\x8b"
+
+
+def encoding_of(sample: bytes, name: object) -> str:
+    from charset_normalizer import from_bytes
+
+    best = from_bytes(sample, cp_isolation=_ENCODINGS, threshold=1.0, preemptive_behaviour=False).best()
+    if best is None:
+        raise InputError(f"{name} is not text in UTF-8, UTF-16 or Windows-1252. Save it as CSV in UTF-8.")
+    return "utf_8_sig" if best.encoding in ("ascii", "utf_8") else best.encoding
+
+
+def _telling_block(file: IO[bytes]) -> bytes:
+    """The first block that is more than ASCII. The only accent in a file may be on its last line."""
+    while block := file.read(BLOCK):
+        if b"\0" in block:
+            return block
+        if not block.isascii():
+            return block + file.readline(BLOCK)
+    return b""
+
+
+@contextmanager
+def open_text(path: Path, name: str) -> Iterator[TextIO]:
+    """The file as text, whatever its compression, encoding and line ends."""
+    try:
+        with cast(IO[bytes], gzip.open(path) if is_gzip(path) else path.open("rb")) as file:
+            sample = _telling_block(file)
+            file.seek(0)
+            yield io.TextIOWrapper(file, encoding_of(sample, name) if sample else "utf_8_sig")
+    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+        raise InputError(f"{name} is cut short or damaged: {error}.") from error
+    except UnicodeError as error:
+        raise InputError(f"{name} is cut short or mixes encodings ({error}). Save it again as UTF-8.") from error
+
+
+def blocks(text: TextIO) -> Iterator[str]:
+    """Whole lines, about a megabyte at a time."""
+    while block := text.read(BLOCK):
+        yield block + text.readline()
+
+
+class Scratch:
+    """A temporary file that lasts as long as this object."""
+
+    def __init__(self, pieces: Iterable[bytes]) -> None:
+        handle, name = tempfile.mkstemp(prefix="banditsim-")
+        self.path = Path(name)
+        weakref.finalize(self, _remove, self.path, os.getpid())
+        with os.fdopen(handle, "wb") as file:
+            file.writelines(pieces)
+
+
+def _remove(path: Path, owner: int) -> None:
+    if os.getpid() == owner:  # not a forked worker
+        path.unlink(missing_ok=True)
