@@ -3,7 +3,9 @@
 from collections import Counter
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, field_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Discriminator, Field, Tag, field_validator
+
+Label = str | bool | int | float
 
 
 def _distinct(items: list[Any]) -> list[Any]:
@@ -26,7 +28,7 @@ class PolicyFile(_Strict):
     format: str
     version: int = Field(ge=1)
     kind: Literal["tree", "linear"]
-    actions: Annotated[list[str | bool | int | float], Field(min_length=1), AfterValidator(_distinct)]
+    actions: Annotated[list[Label], Field(min_length=1), AfterValidator(_distinct)]
     features: list[StoredFeature]
     body: dict[str, Any]
 
@@ -35,3 +37,27 @@ class PolicyFile(_Strict):
     def _names_differ(cls, features: list[StoredFeature]) -> list[StoredFeature]:
         _distinct([feature.name for feature in features])
         return features
+
+
+class StoredLeaf(_Strict):
+    action: Label
+
+
+class StoredSplit(_Strict):
+    feature: str
+    at_most: float | None = None
+    category: str | None = None
+    missing: bool = False
+    yes: "StoredNode"
+    no: "StoredNode"
+
+
+StoredNode = Annotated[
+    Annotated[StoredLeaf, Tag("leaf")] | Annotated[StoredSplit, Tag("split")],
+    Discriminator(lambda node: "leaf" if isinstance(node, dict) and "action" in node else "split"),
+]
+
+
+class TreeBody(_Strict):
+    optimal: bool = False
+    root: StoredNode

@@ -1,0 +1,130 @@
+"""Features sorted and binned once, in the form that the search's kernels read."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from banditsim.compiled import kernel
+from banditsim.data.features import Context
+from banditsim.policies.nodes import Floats, Integers, Question
+
+BINS_PER_ROOT_OF_ROWS = 1.5  # balances a pass over the bins against a look inside the few that matter
+MOST_BINS = 30_000
+
+
+class Layout(NamedTuple):
+    """One line an axis. An axis is an order of the rows; a cut is a place in it between two different values."""
+
+    order: NDArray[np.uint32]  # the row at each place
+    place: NDArray[np.uint32]  # the place of each row
+    cut_after: NDArray[np.bool_]  # by place
+    bin_of: NDArray[np.uint16]  # by row
+    edges: NDArray[np.int64]  # the first place of each bin, then the number of rows
+    uniform: NDArray[np.bool_]  # whether a bin holds a single value
+    bins: NDArray[np.int64]
+    categorical: NDArray[np.bool_]
+
+
+class Splits(NamedTuple):
+    """Splits in order of axis and place. The yes side of each is the places start..stop of its axis."""
+
+    axis: Integers
+    start: Integers
+    stop: Integers
+
+
+class Axes:
+    """Every way to split some rows.
+
+    A numeric feature is one axis, or two if cells are missing: one puts those last and the other first. Each category
+    of a categorical feature, with missing as one more, is a bin that can be set against the rest.
+    """
+
+    def __init__(self, context: Context) -> None:
+        self.context, self.values, self.rows = context, context.values, len(context)
+        low, high = np.fmin.reduce(self.values), np.fmax.reduce(self.values)
+        gaps = np.isnan(np.einsum("ij->j", self.values * 0.0))
+        self.meanings = [
+            (feature, missing_first)
+            for feature in np.flatnonzero((low < high) | (gaps & (low == high))).tolist()
+            for missing_first in (False, True)
+            if not missing_first or (gaps[feature] and context.features[feature].categories is None)
+        ]
+        self.bin_size = math.ceil(max(math.sqrt(self.rows) / BINS_PER_ROOT_OF_ROWS, self.rows / MOST_BINS))
+        self.layout = self._lay_out()
+
+    def __len__(self) -> int:
+        return len(self.meanings)
+
+    def _lay_out(self) -> Layout:
+        listed = [self.context.features[feature].categories for feature, _ in self.meanings]
+        wanted = math.ceil(self.rows / self.bin_size)
+        room = max([2 * wanted + 2, *(len(categories) + 2 for categories in listed if categories is not None)])
+        shape = (len(self), self.rows)
+        layout = Layout(
+            *(np.empty(shape, kind) for kind in (np.uint32, np.uint32, np.bool_, np.uint16)),  # type: ignore[arg-type]
+            edges=np.zeros((len(self), room + 1), np.int64),
+            uniform=np.zeros((len(self), room), np.bool_),
+            bins=np.zeros(len(self), np.int64),
+            categorical=np.array([categories is not None for categories in listed], np.bool_),
+        )
+        for axis, (feature, missing_first) in enumerate(self.meanings):
+            column = self.values[:, feature].copy()
+            column[np.isnan(column)] = -np.inf if missing_first else np.inf
+            _fill(layout, axis, column, column.argsort(), wanted)
+        return layout
+
+    def take(self, rows: NDArray[np.intp]) -> "Axes":
+        return Axes(self.context.take(rows))
+
+    def splits(self, min_leaf: int) -> Splits:
+        """All splits that leave enough rows on both sides."""
+        starts, stops = zip(*(self._splits_of(axis, min_leaf) for axis in range(len(self))), strict=True)
+        axis = np.repeat(np.arange(len(self)), [len(part) for part in stops])
+        return Splits(axis, np.concatenate(starts), np.concatenate(stops))
+
+    def _splits_of(self, axis: int, min_leaf: int) -> tuple[Integers, Integers]:
+        if not self.layout.categorical[axis]:
+            stops = np.flatnonzero(self.layout.cut_after[axis, min_leaf - 1 : max(0, self.rows - min_leaf)]) + min_leaf
+            return np.zeros(len(stops), np.int64), stops
+        edges = self.layout.edges[axis, : self.layout.bins[axis] + 1]
+        sizes = np.diff(edges)
+        allowed = (sizes >= min_leaf) & (self.rows - sizes >= min_leaf)
+        return edges[:-1][allowed], edges[1:][allowed]
+
+    def question(self, axis: int, stop: int) -> Question:
+        """The split whose yes side ends just before a place."""
+        feature, missing_first = self.meanings[axis]
+        value = float(self.values[self.layout.order[axis, stop - 1], feature])
+        if math.isnan(value):
+            return Question(feature, missing=True)
+        if self.layout.categorical[axis]:
+            return Question(feature, category=int(value))
+        return Question(feature, at_most=value, missing=missing_first)
+
+
+@kernel(nogil=True)
+def _fill(layout: Layout, axis: int, column: Floats, order: NDArray[np.intp], wanted: int) -> None:
+    """Bins hold whole runs of equal values: one run, or as many as fit in an even share of the rows."""
+    rows, runs = len(order), 0
+    for place in range(rows):
+        layout.order[axis, place] = order[place]
+        layout.place[axis, order[place]] = place
+        layout.cut_after[axis, place] = place + 1 < rows and column[order[place]] != column[order[place + 1]]
+        runs += layout.cut_after[axis, place]
+    size = 0 if layout.categorical[axis] or runs < wanted else rows // wanted + 1
+    bins = run_start = 0
+    for place in range(rows):
+        if layout.cut_after[axis, place] or place + 1 == rows:
+            fresh = bins == 0 or place + 1 - layout.edges[axis, bins - 1] > size
+            if fresh:
+                layout.edges[axis, bins] = run_start
+                bins += 1
+            layout.uniform[axis, bins - 1] = fresh
+            for member in range(run_start, place + 1):
+                layout.bin_of[axis, order[member]] = bins - 1
+            run_start = place + 1
+    layout.edges[axis, bins] = rows
+    layout.bins[axis] = bins

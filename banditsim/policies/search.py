@@ -1,0 +1,109 @@
+"""Finding the tree with the largest total score. The search sees features and scores, and nothing of bandits."""
+
+from typing import Any
+
+import numpy as np
+
+from banditsim import limits
+from banditsim.data.context import as_context
+from banditsim.errors import InputError, check_choice, check_count
+from banditsim.policies.axes import Axes
+from banditsim.policies.deep import exact, exact_seconds, top_down
+from banditsim.policies.effort import Effort, Progress
+from banditsim.policies.nodes import Floats, Node, earned
+from banditsim.policies.tidy import tidy
+from banditsim.policies.tree import Tree
+
+SEARCHES = ("auto", "exact", "lookahead", "greedy")
+AFFORDABLE_SECONDS = 30.0  # of a worst case, which pruning usually cuts to a tenth
+HUGE = 1e150
+
+
+def search_tree(
+    context: Any,
+    scores: Any,
+    *,
+    depth: int = 2,
+    min_leaf: int = 1,
+    search: str = "auto",
+    seconds: float | None = None,
+    jobs: int | None = None,
+    progress: Progress | None = None,
+) -> Tree:
+    """The tree whose actions have the largest total in a rows x actions table of scores.
+
+    Its `predict` gives column numbers of `scores`, and its `optimal` says whether no tree of this depth does better.
+
+    depth: levels of splits; 0 is a single action.
+    min_leaf: the fewest rows a leaf may hold.
+    search: "exact" tries every threshold and category. "lookahead" picks each split as the root of the best tree of
+        depth 2, so it is exact to that depth. "greedy" picks each split on its own. "auto" is exact to depth 2, and
+        deeper while that is affordable; otherwise it looks ahead.
+    seconds: a time budget. When it runs out, the best tree so far is returned, which is at least the greedy one.
+    jobs: threads, by default one a core. The result does not depend on them.
+    progress: called with the share of the work that is done.
+    """
+    check_search(depth, min_leaf, search)
+    effort = Effort.allow(jobs=jobs, seconds=seconds, progress=progress)
+    context = as_context(context)
+    table = _score_table(scores, len(context))
+    axes = Axes(context)
+    method = settle_search(search, axes, actions=table.shape[1], depth=depth)
+    root, optimal = best_tree(axes, table, depth=depth, min_leaf=min_leaf, search=method, effort=effort)
+    effort.report(1.0)
+    return Tree(root, actions=range(table.shape[1]), features=context.features, optimal=optimal)
+
+
+def check_search(depth: int, min_leaf: int, search: str) -> None:
+    limits.check_limit(
+        "Tree depth", check_count("depth", depth, at_least=0), limits.TREE_DEPTH, "Ask for a shallower tree."
+    )
+    check_count("min_leaf", min_leaf)
+    check_choice("search", search, SEARCHES)
+
+
+def settle_search(search: str, axes: Axes, *, actions: int, depth: int, searches: int = 1) -> str:
+    """What "auto" means for so many searches of this size."""
+    if search != "auto":
+        return search
+    return (
+        "exact" if depth <= 2 or searches * exact_seconds(axes, actions, depth) <= AFFORDABLE_SECONDS else "lookahead"
+    )
+
+
+def best_tree(
+    axes: Axes, scores: Floats, *, depth: int, min_leaf: int, search: str, effort: Effort
+) -> tuple[Node, bool]:
+    """`search_tree` for checked input and a settled search: the root, and whether it is proven optimal."""
+    if search == "exact":
+        root, optimal = exact(axes, scores, depth, min_leaf, effort)
+    else:
+        root, optimal = top_down(axes, scores, depth, min_leaf, effort, sight=1 if search == "greedy" else 2)
+    if not optimal:
+        ours = earned(root, axes.values, scores)
+        optimal = bool((scores <= ours[:, None]).all())
+        if search != "greedy" and not optimal:
+            greedy, _ = top_down(axes, scores, depth, min_leaf, effort.quiet(), sight=1)
+            root = greedy if (earned(greedy, axes.values, scores) - ours).sum() > 0 else root
+    return tidy(root, axes.values, scores), optimal
+
+
+def _score_table(scores: Any, rows: int) -> Floats:
+    try:
+        table = np.ascontiguousarray(scores, dtype=np.float64)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"scores must be a table of numbers: {error}.") from error
+    if table.ndim != 2 or len(table) != rows or not table.size:
+        raise InputError(
+            f"scores must have a line for each of the {rows:,} rows of context and a column for each action, "
+            f"with at least one of each. Its shape is {table.shape}."
+        )
+    limits.check_limit("Columns of scores", table.shape[1], limits.ACTIONS, "Group similar actions.")
+    peak = max(table.max(), -table.min())
+    if not np.isfinite(peak):
+        row, column = np.argwhere(~np.isfinite(table))[0]
+        raise InputError(
+            f"scores[{row}, {column}] is {table[row, column]}. Scores must be finite; "
+            "to forbid an action, give it a very low one."
+        )
+    return table * 2.0**-128 if peak > HUGE else table  # keeps sums finite, and rounds nothing

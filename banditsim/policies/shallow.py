@@ -1,0 +1,150 @@
+"""Exact search to depth 2, by branch and bound over ranges of root splits."""
+
+from itertools import pairwise
+
+import numpy as np
+from numpy.typing import NDArray
+
+from banditsim.policies.axes import Axes, Splits
+from banditsim.policies.bounds import Bounds, Ranges, aligned_zeros, bound_ranges, bounds_for, scratch_for, tally_all
+from banditsim.policies.effort import Effort
+from banditsim.policies.frontier import Frontier
+from banditsim.policies.lanes import LANES
+from banditsim.policies.nodes import Floats, Leaf, Node, Question, Split, best_leaf, earned
+
+TIE = 1e-11  # totals closer than this share of all that is left to gain count as equal
+FIRST_PIECES = 12
+PIECES = 8
+GROWTH = 1.2
+ROUND_CELLS = 8_000_000  # ranges times axes, which is what a round holds in memory
+
+
+def gains_over(scores: Floats, reference: Floats) -> tuple[Floats, float]:
+    """Scores minus each row's reference, and the sum of all gains.
+
+    No better tree takes a loss larger than all gains together, so such losses are capped: they would drown the rest.
+    """
+    gains = scores - reference[:, None]
+    hope = float(np.maximum(gains, 0.0).sum())
+    return np.maximum(gains, -2.0 * hope, out=gains), hope
+
+
+class Shallow:
+    """The best tree so far, and the gains over it that every bound is made of."""
+
+    def __init__(self, axes: Axes, scores: Floats, min_leaf: int) -> None:
+        self.axes, self.scores, self.min_leaf = axes, scores, min_leaf
+        self.promising = np.arange(len(axes))
+        self._adopt(best_leaf(scores))
+
+    def _adopt(self, tree: Node) -> None:
+        self.tree = tree
+        gains, hope = gains_over(self.scores, earned(tree, self.axes.values, self.scores))
+        self.tie, self.finished = TIE * hope, hope == 0 or not len(self.axes)
+        if self.finished:
+            return
+        actions = gains.shape[1]
+        width = -(-actions // LANES) * LANES
+        self.gains = (
+            gains if width == actions else np.pad(gains, [(0, 0), (0, width - actions)], constant_values=-2 * hope)
+        )
+        self.totals = aligned_zeros((len(self.axes), int(self.axes.layout.bins.max()), 2 * width + LANES))
+        tally_all(self.axes.layout, self.gains, self.totals)
+
+    def _bound(self, root: int, ranges: Ranges, found: Bounds) -> Bounds:
+        layout = self.axes.layout
+        gains, work = self.gains.take(layout.order[root], axis=0), scratch_for(layout, self.gains.shape[1])
+        bound_ranges(
+            layout, gains, self.totals, root, ranges, self.promising, self.min_leaf, self.tie / 16, work, found
+        )
+        return found
+
+    def _exactly(self, root: int, start: int, stop: int, unsettled: NDArray[np.bool_]) -> Bounds:
+        start_at, stop_at = np.array([start], np.int64), np.array([stop], np.int64)
+        ranges = Ranges(start_at, stop_at, stop_at, np.array([True]), unsettled[None].copy())
+        return self._bound(root, ranges, bounds_for(ranges))
+
+    def _grow(self, found: Bounds, side: int, rows: NDArray[np.intp]) -> Node:
+        if found.axis[0, side] < 0:
+            return self._leaf(rows)
+        return self._stump(self.axes.question(found.axis[0, side], found.stop[0, side]), rows)
+
+    def _stump(self, question: Question, rows: NDArray[np.intp]) -> Split:
+        return Split(question, *map(self._leaf, question.divide(self.axes.values, rows)))
+
+    def _leaf(self, rows: NDArray[np.intp]) -> Leaf:
+        return best_leaf(self.gains.take(rows, axis=0)[:, : self.scores.shape[1]])
+
+    def _try_root(self, root: int, start: int, stop: int, unsettled: NDArray[np.bool_]) -> float:
+        """Adopt the best tree with this root split if it is better, and return by how much."""
+        found = self._exactly(root, start, stop, unsettled)
+        gain = float(found.best.sum())
+        if gain <= self.tie:
+            return 0.0
+        question = self.axes.question(root, stop)
+        yes, no = question.divide(self.axes.values, np.arange(self.axes.rows))
+        self._adopt(Split(question, self._grow(found, 0, yes), self._grow(found, 1, no)))
+        return gain
+
+    def depth_one(self) -> Node:
+        """Rounding can hide a small gain beside a huge one, so a search that gains hugely is repeated."""
+        while not self.finished:
+            everything = np.repeat([[False], [True]], len(self.axes), axis=1)
+            found, tie = self._exactly(0, 0, 0, everything), self.tie
+            self.promising = np.argsort(-found.by_axis[0, 1], kind="stable")
+            if found.best[0, 1] > tie:
+                self._adopt(self._grow(found, 1, np.arange(self.axes.rows)))
+            if self.tie > tie / 100:
+                break
+        return self.tree
+
+    def depth_two(self, effort: Effort) -> tuple[Node, bool]:
+        """The best tree, and whether the search ran to its end."""
+        self.depth_one()
+        if self.finished:
+            return self.tree, True
+        splits = self.axes.splits(self.min_leaf)
+        waiting = Frontier.of(splits, self.axes, FIRST_PIECES)
+        # A round sweeps the rows whatever it bounds, so it takes about as many ranges as cost the same again.
+        quota, done = float(max(waiting.size, len(self.axes) * self.axes.bin_size)), 0.0
+        while waiting.size and not self.finished:
+            taken, waiting = waiting.most_promising(int(min(quota, ROUND_CELLS / len(self.axes))))
+            step = (1 - done) * taken.size / (4 * taken.size + waiting.size)
+            found = self._bound_all(splits, taken, effort.part(done, done + step))
+            if found is None:
+                return self.tree, False
+            waiting = self._narrow(splits, taken, found, waiting)
+            quota, done = quota * GROWTH, done + step
+        return self.tree, True
+
+    def _bound_all(self, splits: Splits, taken: Frontier, effort: Effort) -> Bounds | None:
+        """None if time ran out."""
+        ranges = Ranges(
+            splits.start[taken.first], splits.stop[taken.first], splits.stop[taken.last], taken.closely, taken.open
+        )
+        found, roots = bounds_for(ranges), splits.axis[taken.first]
+
+        def bound_root(part: slice) -> bool:
+            if effort.spent:
+                return False
+            self._bound(int(roots[part.start]), Ranges(*(x[part] for x in ranges)), Bounds(*(x[part] for x in found)))
+            return True
+
+        edges = [0, *(np.flatnonzero(np.diff(roots)) + 1).tolist(), len(roots)]
+        parts = [slice(*pair) for pair in pairwise(edges)]
+        return found if all(effort.map(bound_root, parts, size=self.axes.rows * len(self.axes))) else None
+
+    def _narrow(self, splits: Splits, taken: Frontier, found: Bounds, waiting: Frontier) -> Frontier:
+        """Try the most promising range, drop what can no longer win, and cut up the rest."""
+        hope = found.best.sum(axis=1)
+        at, old_tie, gain = int(hope.argmax()), self.tie, 0.0
+        if hope[at] > old_tie:
+            middle = (taken.first[at] + taken.last[at]) // 2
+            gain = self._try_root(int(splits.axis[middle]), splits.start[middle], splits.stop[middle], taken.open[at])
+            if not gain and taken.first[at] == taken.last[at]:
+                hope[at] = -np.inf
+        spent = gain + self.tie - old_tie  # bounds carry the rounding of the tree that they were measured from
+        still_open = found.by_axis + found.best[:, ::-1, None] > spent
+        alive = taken._replace(hope=hope, open=still_open).after(spent, self.tie)
+        narrow = splits.stop[alive.last] - splits.stop[alive.first] <= self.axes.bin_size
+        return waiting.after(spent, self.tie).joined(alive.refined(narrow, PIECES))

@@ -1,0 +1,61 @@
+"""Making a found tree fit to read, without lowering its total: no idle splits, and short thresholds."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from banditsim.policies.nodes import Floats, Leaf, Node, Question, Rows, Split, leaves
+
+ROUNDING = 1e-12  # of the differences that a comparison adds up
+
+
+def tidy(node: Node, values: Floats, scores: Floats) -> Node:
+    rows = np.arange(len(values))
+    return _reworded(_pruned(node, values, scores, rows), values, rows)
+
+
+def _scores(node: Node, values: Floats, scores: Floats, rows: Rows) -> Floats:
+    """The scores of `rows` under a subtree."""
+    earned = np.empty(len(values))
+    for leaf, _, reached in leaves(node, values, rows):
+        earned[reached] = scores[:, leaf.action][reached]
+    return earned[rows]
+
+
+def _pruned(node: Node, values: Floats, scores: Floats, rows: Rows) -> Node:
+    """Replace a split by one of its sides wherever that side does as well on the other's rows."""
+    if isinstance(node, Leaf):
+        return node
+    yes_rows, no_rows = node.question.divide(values, rows)
+    yes, no = _pruned(node.yes, values, scores, yes_rows), _pruned(node.no, values, scores, no_rows)
+    for kept, dropped, moved in ((yes, no, no_rows), (no, yes, yes_rows)):
+        change = _scores(kept, values, scores, moved) - _scores(dropped, values, scores, moved)
+        if change.sum() >= -ROUNDING * np.abs(change).sum():
+            return _pruned(kept, values, scores, rows)
+    return Split(node.question, yes, no)
+
+
+def _reworded(node: Node, values: Floats, rows: Rows) -> Node:
+    """Ask each question in the plainest way that divides these rows as it does."""
+    if isinstance(node, Leaf):
+        return node
+    question = node.question
+    yes_rows, no_rows = question.divide(values, rows)
+    yes, no = _reworded(node.yes, values, yes_rows), _reworded(node.no, values, no_rows)
+    if question.at_most is None:
+        return Split(question, yes, no)
+    left, right = (values[:, question.feature][side] for side in (yes_rows, no_rows))
+    low, high = float(np.fmax.reduce(left)), float(np.fmin.reduce(right))
+    if math.isnan(low) or math.isnan(high):
+        return Split(Question(question.feature, missing=True), *((yes, no) if math.isnan(low) else (no, yes)))
+    return Split(replace(question, at_most=short_between(low, high), missing=bool(np.isnan(left).any())), yes, no)
+
+
+def short_between(low: float, high: float) -> float:
+    """The number with the fewest digits in the middle half of a gap, so that a printed threshold is the threshold."""
+    middle, reach = low / 2 + high / 2, high / 4 - low / 4
+    for number in (0.0, *(float(f"{middle:.{digits}g}") for digits in range(1, 18))):
+        if abs(number - middle) <= reach and low <= number < high:
+            return number
+    return low
