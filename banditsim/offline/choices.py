@@ -9,12 +9,12 @@ from numpy.typing import NDArray
 from banditsim.errors import InputError, listing
 from banditsim.offline.sample import Floats, spans
 
-_BLOCK_CELLS = 60_000
+_BLOCK_CELLS = 50_000
 _ROUNDING = 0.005  # lets through probabilities that were printed with three decimals
 
 
 def check_shares(table: Floats, first_row: int = 0) -> None:
-    sums = table @ np.ones(table.shape[1], dtype=table.dtype)
+    sums = table.dot(np.ones(table.shape[1]))
     if not (table.min() >= 0 and sums.min() >= 1 - _ROUNDING and sums.max() <= 1 + _ROUNDING):
         row = int(np.argmin((table >= 0).all(axis=1) & (np.abs(sums - 1) <= _ROUNDING)))
         raise InputError(
@@ -36,9 +36,10 @@ class Picks:
         """Each row's probability of this action."""
         return (self.index == action).astype(np.float64)
 
-    def matched(self, logged: NDArray[np.integer]) -> tuple[Any, Floats | float]:
-        """The rows on which the policy might do what was logged, and its probability of doing so."""
-        return np.flatnonzero(self.index == logged), 1.0
+    def matched(self, logged: NDArray[np.integer]) -> tuple[Any, Floats]:
+        """The rows where the policy might do what was logged, and its probability of doing so, as a new array."""
+        rows = np.flatnonzero(self.index == logged)
+        return rows, np.ones(len(rows))
 
     def average(self, table: Floats, power: int = 1) -> Floats:
         """Each row's sum over actions of probability ** power, times the table's cell."""
@@ -57,7 +58,7 @@ class Shares:
     def share(self, action: int) -> Floats:
         return self.table[:, action]
 
-    def matched(self, logged: NDArray[np.integer]) -> tuple[Any, Floats | float]:
+    def matched(self, logged: NDArray[np.integer]) -> tuple[Any, Floats]:
         if self.table.strides[0] == 0:  # the same on every row
             return slice(None), self.table[0].take(logged)
         # Reading a large table is most of the work, so each block is checked while it is in the cache.
@@ -65,9 +66,9 @@ class Shares:
         size = max(_BLOCK_CELLS // actions, 1)
         starts = np.arange(size) * actions
         for rows in spans(len(logged), size):
-            block = self.table[rows]
+            block = np.ascontiguousarray(self.table[rows], dtype=np.float64)
             check_shares(block, rows.start)
-            shares[rows] = block.ravel().take(starts[: len(block)] + logged[rows])
+            block.ravel().take(starts[: len(block)] + logged[rows], out=shares[rows], mode="clip")
         return slice(None), shares
 
     def average(self, table: Floats, power: int = 1) -> Floats:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from banditsim.data.features import Context
 from banditsim.offline.sample import Floats
 
 Rows = NDArray[np.intp]
@@ -42,6 +43,12 @@ class Folds:
         """Each fold that has rows, with its rows."""
         for fold in np.flatnonzero(np.bincount(self.of_row)).tolist():
             yield fold, np.flatnonzero(self.of_row == fold)
+
+
+def encoded(context: Context) -> Floats:
+    from banditsim.data.encoding import one_hot  # loads numba, which evaluations without a model never need
+
+    return one_hot(context)
 
 
 def one_thread() -> AbstractContextManager[Any]:

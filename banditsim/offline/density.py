@@ -10,12 +10,10 @@ from typing import Any
 import numpy as np
 
 from banditsim.data.context import as_context
-from banditsim.data.encoding import one_hot
 from banditsim.data.features import UNSEEN, Context
-from banditsim.data.table import read_table
 from banditsim.errors import InputError
 from banditsim.interval import Interval
-from banditsim.offline.crossfit import Folds, boosting_options, one_thread, standardised, thinned
+from banditsim.offline.crossfit import Folds, boosting_options, encoded, one_thread, standardised, thinned
 from banditsim.offline.regression import mixtures
 from banditsim.offline.sample import Floats
 
@@ -37,12 +35,15 @@ class DensityRatios:
         return float(f"{self.distance.upper or 0.0:.2g}")
 
 
-def read_population(population: Any, logged: Context) -> Context:
+def read_population(population: Any, logged: Context, *, decimal: str | None = None) -> Context:
     """Rows of the new population, from a file or from data, with the log's features."""
     if not logged.features:
         raise InputError("A new population is described by its context, and this log has none. Name it with --context.")
-    source = read_table(population) if isinstance(population, str | PathLike) else population
-    context = as_context(source, logged.features)
+    if isinstance(population, str | PathLike):
+        from banditsim.data.table import read_table
+
+        population = read_table(population, decimal=decimal)
+    context = as_context(population, logged.features)
     if min(len(context), len(logged)) < _FEWEST_ROWS:
         raise InputError(
             f"The population has {len(context):,} rows and the log {len(logged):,}; each needs at least {_FEWEST_ROWS}."
@@ -52,7 +53,7 @@ def read_population(population: Any, logged: Context) -> Context:
 
 def joint_design(logged: Context, new: Context) -> Floats:
     """Both sets of rows, the logged ones first, in one encoding."""
-    return one_hot(Context(logged.features, np.vstack([logged.values, new.values])))
+    return encoded(Context(logged.features, np.vstack([logged.values, new.values])))
 
 
 def _classifiers(design: Floats, is_new: Floats) -> list[Callable[[Floats], Floats]]:

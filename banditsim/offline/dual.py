@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 
 from banditsim.offline.sample import BLOCK_ROWS, Floats, Sample
 
-_LAST_STEP = 0.01  # Halley's method cubes the error of the tilt, and the value is flat at the optimum
+_LAST_STEP = 0.03  # Halley's method cubes the error of the tilt, and the value is flat at the optimum
 _NEGLIGIBLE_RADIUS = 1e-20  # moves the value by 1e-10 standard deviations, less than rounding would
 _NORMAL_RADIUS = 1e-13  # below it, the divergence is lost in rounding and the normal approximation is exact enough
 _MOST_PASSES = 200
@@ -76,15 +76,18 @@ def moments(sample: Sample, tilt: float) -> Moments:
     """One pass. In the names, w is a row's share of all weight and d its distance from a centre near the mean."""
     totals = sample.totals
     centre = float(transform(np.array([totals.mean]), totals.lowest, tilt)[0])
-    sums = np.zeros(9)
+    sums = []
     for rewards, w in sample:
         d = transform(rewards, totals.lowest, tilt)
         d -= centre
         term = w * d
-        square, ww = term * term, w * w
-        sums += (w @ d, term @ d, w @ term, term @ term, square @ term, square @ w, ww @ term, ww @ w, square @ square)
-    scaled = sums / totals.weight ** np.array([1, 1, 2, 2, 3, 3, 3, 3, 4])
-    shift, wd2, w2d, w2d2, w3d3, w3d2, w3d, w3, w4d4 = scaled.tolist()
+        low_order = w.dot(d), term.dot(d), w.dot(term), term.dot(term)
+        square = np.square(term, out=d)
+        high_order = square.dot(term), square.dot(w), square.dot(square)
+        ww = np.square(w, out=d)
+        sums.append((*low_order, *high_order, ww.dot(term), ww.dot(w)))
+    scaled = np.sum(sums, axis=0) / totals.weight ** np.array([1, 1, 2, 2, 3, 3, 4, 3, 3])
+    shift, wd2, w2d, w2d2, w3d3, w3d2, w4d4, w3d, w3 = scaled.tolist()
     mean, w2, spread = centre + shift, 1 / totals.effective_rows, max(wd2 - shift**2, 0.0)
     return Moments(
         mean=mean,
@@ -99,22 +102,20 @@ def moments(sample: Sample, tilt: float) -> Moments:
 
 def _divergence(sample: Sample, tilt: float) -> tuple[float, float, float]:
     """The KL divergence of the tilted sample, and its first two derivatives in the logarithm of the tilt."""
-    lowest, sums = sample.totals.lowest, np.zeros(4)
+    lowest, sums = sample.totals.lowest, []
     for rewards, weights in sample:
         exponent = rewards - lowest
         exponent *= -tilt
-        factor = np.exp(exponent)
-        mass = weights @ factor
-        factor *= weights
-        first = factor @ exponent
-        factor *= exponent
-        second = factor @ exponent
-        factor *= exponent
-        sums += (mass, first, second, factor @ exponent)
-    mean, square, cube = (sums[1:] / sums[0]).tolist()
+        factor, weighted = np.exp(exponent), weights * exponent
+        mass, first = factor.dot(weights), factor.dot(weighted)
+        factor *= weighted
+        second = factor.dot(exponent)
+        sums.append((mass, first, second, factor.dot(np.square(exponent, out=exponent))))
+    mass, *powers = np.sum(sums, axis=0).tolist()
+    mean, square, cube = (power / mass for power in powers)
     variance = square - mean**2
     skew = cube - 3 * mean * square + 2 * mean**3
-    return mean - math.log(sums[0] / sample.totals.weight), variance, 2 * variance + skew
+    return mean - math.log(mass / sample.totals.weight), variance, 2 * variance + skew
 
 
 def _halley_step(divergence: float, first: float, second: float, delta: float) -> float:
@@ -153,6 +154,9 @@ def _first_guess(sample: Sample, delta: float) -> float:
 def _find_tilt(sample: Sample, delta: float) -> float:
     if delta <= _NEGLIGIBLE_RADIUS:
         return 0.0
+    if sample.totals.count > 2 and sample.is_two_valued:  # two rows then stand for all
+        ends, rate = [sample.totals.lowest, sample.totals.highest], sample.lowest_share
+        return _find_tilt(Sample.of(ends, [rate, 1 - rate]), delta)
     if _is_saturated(sample, delta):
         return math.inf
     if delta < _NORMAL_RADIUS:

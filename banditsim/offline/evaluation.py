@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from banditsim.data.log import Log
-from banditsim.errors import InputError, check_choice, check_count, check_number, listing
-from banditsim.offline.curves import JOINT_CURVES, CovariateCurve
+from banditsim.errors import InputError, check_choice, check_count, check_number, listing, near_miss
+from banditsim.offline.curves import JOINT_CURVES, CovariateCurve, Curve, StableCurve
 from banditsim.offline.density import read_population
 from banditsim.offline.findings import Question
 from banditsim.offline.population import Population
@@ -48,44 +48,60 @@ def evaluate(
     estimator: "stable", "plain" (weights not normalised) or "full" (every action's reward is known).
     regressor: any scikit-learn regressor, for the reward models. They are fitted only when something needs them.
     """
+    for name in reading:
+        if name not in (known := _option_names()):
+            raise InputError(f"evaluate has no option {name!r}.{near_miss(name, known)}")
     radii = None if delta is None else check_radii(delta)
     level, seed = check_number("level", level, above=0, below=1), check_count("seed", seed, at_least=0)
     threshold = None if threshold is None else check_number("threshold", threshold)
-    kind = JOINT_CURVES[check_choice("estimator", estimator, JOINT_CURVES)]
-    if check_choice("shift", shift, SHIFTS) == "covariate":
-        if estimator != "stable":
-            raise InputError(f"The {estimator} estimator is for the joint ball. Leave it out, or use shift joint.")
-        kind = CovariateCurve
-    in_pieces = (shift, estimator) == ("joint", "stable") and population is None
-    source = open_log(log, reading, in_pieces=in_pieces)
-    several = as_targets(policy, len(source) if isinstance(source, Log) else source.rows)
-    targets = several or [as_target(policy)]
-    rival = None if baseline is None else as_target(baseline, unnamed="the baseline")
+    kind = _curve_kind(shift, estimator)
+    source = open_log(log, reading, in_pieces=kind is StableCurve and population is None, seed=seed)
+    rows = len(source) if isinstance(source, Log) else source.rows
+    several = as_targets(policy, rows)
+    rivals = [] if baseline is None else [as_target(baseline, unnamed="the baseline")]
+    targets, elsewhere = [*(several or [as_target(policy)]), *rivals], None
 
-    elsewhere = None
     if isinstance(source, Log):
-        models = _models(source, shift, regressor, seed)
+        models, pending = _models(source, shift, regressor, seed), source.pending
         if population is not None:
-            context = read_population(population, source.require_context("the value in a new population"))
+            logged = source.require_context("the value in a new population")
+            context = read_population(population, logged, decimal=reading.get("decimal"))
             elsewhere = Population.beside(models, context, level=level, seed=seed)
-        trials = [
-            Trial.in_memory(target, elsewhere.models if elsewhere else models) for target in [*targets, rival] if target
-        ]
+        trials = [Trial.in_memory(target, elsewhere.models if elsewhere else models) for target in targets]
     else:
-        trials, source = scan_trials(source, targets, rival, progress)
+        trials, source = scan_trials(source, targets, paired=bool(rivals), progress=progress)
+        pending = rows - trials[0].evidence.tally.rows
 
     curves = [kind(trial, level) for trial in trials]
-    if radii is None:
-        radii = radii_around(min(radius_for(curve.sample) for curve in curves))
-        radii = tuple(sorted({*radii, elsewhere.density.suggested_radius})) if elsewhere else radii
-    settings = {"baseline": rival and rival.name, "shift": shift, "estimator": estimator, "level": level, "seed": seed}
-    settings |= {"outcome": "cost" if source.is_cost else "reward", "context": _context_names(source)}
-    notes = tuple(_notes(source))
     question = Question(
-        radii, level, shift, estimator, threshold, curves.pop() if rival else None, elsewhere, settings, notes
+        radii=radii or _default_radii(curves, elsewhere),
+        level=level,
+        shift=shift,
+        estimator=estimator,
+        seed=seed,
+        threshold=threshold,
+        baseline=curves.pop() if rivals else None,
+        population=elsewhere,
+        context="not used" if source.context is None else listing(source.context.names) or "none",
+        notes=tuple(_notes(source, pending)),
     )
     results = [Evaluation(curve, question) for curve in curves]
     return Comparison(results) if several else results[0]
+
+
+def _option_names() -> list[str]:
+    from banditsim.data.logfiles import read_log
+
+    return [*(evaluate.__kwdefaults__ or ()), *(read_log.__kwdefaults__ or ())]
+
+
+def _curve_kind(shift: str, estimator: str) -> type[Curve]:
+    check_choice("estimator", estimator, JOINT_CURVES)
+    if check_choice("shift", shift, SHIFTS) == "joint":
+        return JOINT_CURVES[estimator]
+    if estimator != "stable":
+        raise InputError(f"The {estimator} estimator is for the joint ball. Leave it out, or use shift joint.")
+    return CovariateCurve
 
 
 def _models(log: Log, shift: str, regressor: Any, seed: int) -> RewardModels:
@@ -98,15 +114,16 @@ def _models(log: Log, shift: str, regressor: Any, seed: int) -> RewardModels:
     return RewardModels(log, regressor=regressor, seed=seed)
 
 
-def _context_names(log: Log) -> str:
-    return "not named" if log.context is None else listing(log.context.names) or "none"
+def _default_radii(curves: list[Curve], population: Population | None) -> tuple[float, ...]:
+    radii = radii_around(min(radius_for(curve.sample) for curve in curves))
+    return radii if population is None else tuple(sorted({*radii, population.density.suggested_radius}))
 
 
-def _notes(log: Log) -> Iterator[str]:
+def _notes(log: Log, pending: int) -> Iterator[str]:
     yield from log.notes
     if log.adaptive:
-        yield "The log is adaptive, so each row counts by how steady the earlier rows' weights were."
+        yield "The log is adaptive, so rows count less where the earlier rows' weights were heavy."
     if log.propensity_estimated:
         yield "The propensities are estimated: the values hold only if the context has all that drove each action."
-    if log.pending:
-        yield f"{log.pending:,} decisions await a reward and are left out, so quick outcomes are over-represented."
+    if pending:
+        yield f"{pending:,} decisions await a reward and are left out, so quick outcomes are over-represented."

@@ -32,8 +32,9 @@ class Tally:
 
     def add(self, log: Log, choices: Choices) -> Block:
         """Count the next piece, and give the rewards and weights of its rows that the policy matches."""
-        rows, shares = choices.matched(log.action_index)
-        rewards, weights = log.reward[rows], shares / log.propensity[rows]
+        rows, weights = choices.matched(log.action_index)
+        weights /= log.propensity[rows]
+        rewards = log.reward[rows]
         self.is_cost, self.adaptive, self.has_probabilities = log.is_cost, log.adaptive, log.probabilities is not None
         self.rows += len(log)
         self.lowest, self.highest = min(self.lowest, log.reward.min()), max(self.highest, log.reward.max())
@@ -65,8 +66,8 @@ def _untried_share(log: Log, choices: Choices) -> float:
     certain = probed[log.propensity[rows] >= 1]
     if not len(certain):
         return 0.0
-    agreeing, shares = choices.take(certain).matched(log.action_index[certain])
-    share = (len(certain) - float((np.ones(len(certain))[agreeing] * shares).sum())) / len(probed)
+    _, agreeing = choices.take(certain).matched(log.action_index[certain])
+    share = (len(certain) - float(agreeing.sum())) / len(probed)
     return share if share > 1e-9 else 0.0
 
 

@@ -1,7 +1,6 @@
 """Everything that an evaluation finds about one policy, in the user's units: costs as costs."""
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -52,10 +51,11 @@ class Question:
     level: float
     shift: str
     estimator: str
+    seed: int
     threshold: float | None
     baseline: Curve | None
     population: Population | None
-    settings: Mapping[str, object]
+    context: str  # its columns, in words
     notes: tuple[str, ...]
 
 
@@ -111,6 +111,14 @@ class Findings:
     @property
     def difference(self) -> RobustValue | None:
         return None if self.differences is None else self.differences[0]
+
+    @property
+    def settings(self) -> dict[str, object]:
+        question = self.question
+        settings = {name: getattr(question, name) for name in ("shift", "estimator", "level", "seed", "context")}
+        if question.baseline is not None:
+            settings["baseline"] = question.baseline.trial.target.name
+        return {**settings, "outcome": "cost" if self.is_cost else "reward"}
 
     @property
     def rows(self) -> int:

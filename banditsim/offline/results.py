@@ -30,7 +30,7 @@ class Evaluation(Findings, Result):
             warnings=self.warnings,
             sections=wording.sections(self),
             charts=lambda: list(charts(self)),
-            settings={"policy": self.name, **self.question.settings},
+            settings={"policy": self.name, **self.settings},
         )
 
     def to_dict(self) -> dict[str, Any]:
@@ -56,7 +56,7 @@ class Evaluation(Findings, Result):
             },
             "warnings": self.warnings,
             "notes": list(self.question.notes),
-            "settings": dict(self.question.settings),
+            "settings": self.settings,
         }
 
     def to_frame(self) -> "pd.DataFrame":
@@ -96,7 +96,7 @@ class Comparison(Result):
             warnings=list(dict.fromkeys(warning for each in self.policies for warning in each.warnings)),
             sections=sections,
             charts=lambda: [robust_chart(self.policies)],
-            settings={"policies": listing(each.name for each in self), **self.policies[0].question.settings},
+            settings={"policies": listing(each.name for each in self), **self.policies[0].settings},
         )
 
     def to_dict(self) -> dict[str, Any]:

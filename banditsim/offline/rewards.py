@@ -6,10 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from banditsim.data.encoding import one_hot
 from banditsim.data.log import Log
 from banditsim.offline.choices import Choices
-from banditsim.offline.crossfit import Folds, Rows, one_thread
+from banditsim.offline.crossfit import Folds, Rows, encoded, one_thread
 from banditsim.offline.regression import Model, check_regressor, fit_in_folds, predict_rows
 from banditsim.offline.sample import Floats
 
@@ -39,7 +38,7 @@ class RewardModels:
 
     @cached_property
     def design(self) -> Floats:
-        return one_hot(self.log.require_context("a reward model"))
+        return encoded(self.log.require_context("a reward model"))
 
     def with_design(self, design: Floats) -> "RewardModels":
         """The same kind of models, on another encoding of the same rows."""

@@ -22,10 +22,9 @@ def spans(rows: int, size: int = BLOCK_ROWS) -> Iterator[slice]:
 
 def weighted_rows(rewards: Floats, weights: Floats) -> Block:
     """Drop the rows that have no weight."""
-    used = weights > 0
-    if used.all():
+    if len(weights) and weights[:100].all() and weights.min() > 0:
         return rewards, weights
-    rows = np.flatnonzero(used)
+    rows = np.flatnonzero(weights > 0)
     return rewards.take(rows), weights.take(rows)
 
 
@@ -71,8 +70,8 @@ class Sample:
         for rewards, weights in self:
             origin = rewards[0] if origin is None else origin  # keeps the variance exact far from zero
             gap = rewards - origin
-            moment = weights * gap
-            added = (len(gap), weights.sum(), weights @ weights, weights @ gap, moment @ gap)
+            first = weights.dot(gap)
+            added = len(gap), weights.sum(), weights.dot(weights), first, weights.dot(np.square(gap, out=gap))
             sums.append((*added, rewards.min(), rewards.max(), weights.max()))
         if origin is None:
             return Totals()
@@ -86,13 +85,21 @@ class Sample:
     @cached_property
     def lowest_share(self) -> float:
         """The share of all weight that lies on the lowest reward."""
-        lowest = self.totals.lowest
-        return min(sum(float(weights @ (rewards == lowest)) for rewards, weights in self) / self.totals.weight, 1.0)
+        totals = self.totals
+        if self.is_two_valued:
+            return (totals.highest - totals.mean) / (totals.highest - totals.lowest)
+        return min(sum(float(weights @ (rewards == totals.lowest)) for rewards, weights in self) / totals.weight, 1.0)
 
     @cached_property
     def has_floor(self) -> bool:
         """Whether the lowest reward recurs, as no click or no sale does, and so is likely the lowest there can be."""
         return sum(np.count_nonzero(rewards == self.totals.lowest) for rewards, _ in self) >= 3
 
+    @cached_property
+    def is_two_valued(self) -> bool:
+        low, high = self.totals.lowest, self.totals.highest
+        return low < high and all(((rewards == low) | (rewards == high)).all() for rewards, _ in self)
+
     def only_takes(self, low: float, high: float) -> bool:
-        return all(((rewards == low) | (rewards == high)).all() for rewards, _ in self)
+        ends = {self.totals.lowest, self.totals.highest}
+        return ends <= {low, high} and (len(ends) == 1 or self.is_two_valued)

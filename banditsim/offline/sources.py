@@ -1,63 +1,100 @@
 """Setting policies against a log: held in memory, or read in pieces if it is too large for that."""
 
-from collections.abc import Callable, Sequence
+import os
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from banditsim.data.log import Log
 from banditsim.errors import InputError, listing
-from banditsim.offline.choices import importance_weights
+from banditsim.offline.choices import Choices, importance_weights
 from banditsim.offline.evidence import Evidence, Tally
 from banditsim.offline.sample import Floats, weighted_rows
 from banditsim.offline.spool import Spool
-from banditsim.offline.targets import Target
+from banditsim.offline.targets import Target, predicts
 from banditsim.offline.trial import Trial
+from banditsim.policies.base import Policy
 
 if TYPE_CHECKING:
     from banditsim.data.streaming import LogScan
 
-CELLS_IN_MEMORY = 30_000_000
+# Past either size, a Parquet log stays on disk whenever the question allows.
+ROWS_IN_MEMORY = 10_000_000
+CELLS_IN_MEMORY = 200_000_000
 
 
-def open_log(source: Any, options: dict[str, Any], *, in_pieces: bool) -> "Log | LogScan":
-    """`in_pieces` says whether the question allows a large Parquet log to stay on disk."""
+def _is_large(source: Any) -> bool:
+    if not isinstance(source, str | os.PathLike):
+        return False
+    from banditsim.data.formats import is_parquet, open_source
+
+    if not is_parquet(Path(source)):
+        return False
+    found = open_source(Path(source))
+    return found.rows > ROWS_IN_MEMORY or found.rows * len(found.names) > CELLS_IN_MEMORY
+
+
+def open_log(source: Any, options: dict[str, Any], *, in_pieces: bool, seed: int) -> "Log | LogScan":
+    """`in_pieces` says whether the question can be answered without holding the log in memory."""
     if isinstance(source, Log) or hasattr(source, "chunks"):
         if options:
             raise InputError(f"{listing(options)}: these options are for reading a file, and this log is read already.")
         if not in_pieces and not isinstance(source, Log):
             raise InputError("A log that is read in pieces gives stable joint values only. Load it with read_log.")
         return source
+    needs_all_rows = options.get("time") is not None or options.get("propensity") == "estimate"
+    if in_pieces and not needs_all_rows and _is_large(source):
+        from banditsim.data.streaming import scan_log
+
+        return scan_log(source, **options)
     from banditsim.data.logfiles import read_log
 
-    return read_log(source, **options)
+    return read_log(source, seed=seed, **options)
 
 
-def _weights(target: Target, piece: Log, tally: Tally) -> Floats:
-    weights = importance_weights(target.choices(piece), piece.action_index, piece.propensity)
+def _pieces(scan: "LogScan", targets: Sequence[Target]) -> Iterator[Log]:
+    """Read only the columns that the policies look at."""
+    columns, context = [], False
+    for target in targets:
+        named = [feature.name for feature in target.policy.features] if isinstance(target.policy, Policy) else None
+        if target.column is not None:
+            columns.append(target.column)
+        elif not target.is_rule:
+            raise InputError(
+                "A log this large is read in pieces, so the policy cannot come row by row. Give column:COL or an "
+                "object with .predict, or load the log with read_log first."
+            )
+        elif named is not None and not any(f"context:{name}" in scan.columns for name in named):
+            columns += named
+        else:
+            context |= predicts(target.policy)
+    return scan.chunks(columns=columns, context=context)
+
+
+def _weights(choices: Choices, piece: Log, tally: Tally) -> Floats:
+    weights = importance_weights(choices, piece.action_index, piece.propensity)
     return weights if tally.stabilisers is None else weights * tally.stabilisers
 
 
 def scan_trials(
-    scan: "LogScan", targets: Sequence[Target], baseline: Target | None, progress: Callable[[float], None] | None
+    scan: "LogScan", targets: Sequence[Target], *, paired: bool, progress: Callable[[float], None] | None
 ) -> tuple[list[Trial], Log]:
-    """One pass over the file for all policies, the baseline last. Also gives a piece, which shows the kind of log."""
-    everyone = [*targets, baseline] if baseline else list(targets)
-    for target in everyone:
-        if not target.is_rule and target.column is None:
-            raise InputError("A log this large is read in pieces, so give the policy as column:COL or with .predict.")
-    tallies = [Tally() for _ in everyone]
-    own, shared = ([Spool(1 / len(everyone)) for _ in everyone] for _ in range(2))
-    sample = None
-    for piece in filter(len, scan.chunks()):
-        for target, tally, spool in zip(everyone, tallies, own, strict=True):
-            spool.append(tally.add(piece, target.choices(piece)))
-        if baseline:
-            theirs = _weights(baseline, piece, tallies[-1])
-            for target, tally, spool in zip(targets, tallies, shared, strict=False):
-                spool.append(weighted_rows(piece.reward, theirs * _weights(target, piece, tally)))
-        sample = sample or piece.take([0])
+    """One pass over the file for all policies; if `paired`, the last is the baseline. Also gives one row of the log."""
+    tallies = [Tally() for _ in targets]
+    own, shared = ([Spool(1 / len(targets)) for _ in targets] for _ in range(2))
+    example = None
+    for piece in filter(len, _pieces(scan, targets)):
+        choices = [target.choices(piece) for target in targets]
+        for chosen, tally, spool in zip(choices, tallies, own, strict=True):
+            spool.append(tally.add(piece, chosen))
+        if paired:
+            theirs = _weights(choices[-1], piece, tallies[-1])
+            for chosen, tally, spool in zip(choices[:-1], tallies, shared, strict=False):
+                spool.append(weighted_rows(piece.reward, theirs * _weights(chosen, piece, tally)))
+        example = example or piece.take([0])
         if progress:
             progress(tallies[0].rows / scan.rows)
-    if sample is None:
+    if example is None:
         raise InputError("The log has no rows with a reward.")
-    parts = zip(everyone, tallies, own, shared, strict=True)
-    return [Trial(target, Evidence(tally, a.sample()), None, b.sample()) for target, tally, a, b in parts], sample
+    parts = zip(targets, tallies, own, shared, strict=True)
+    return [Trial(target, Evidence(tally, a.sample()), None, b.sample()) for target, tally, a, b in parts], example

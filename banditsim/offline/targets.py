@@ -36,7 +36,7 @@ class Target:
     @property
     def is_rule(self) -> bool:
         """Whether it can act on rows that are not in the log."""
-        return self.column is None and (isinstance(self.policy, str | Real | Mapping) or _predicts(self.policy))
+        return self.column is None and (isinstance(self.policy, str | Real | Mapping) or predicts(self.policy))
 
     def choices(self, log: Log) -> Choices:
         if self.column is not None:
@@ -45,7 +45,7 @@ class Target:
             return _from_rows(self.policy, log.actions, len(log))
         if isinstance(self.policy, Policy):
             return self.choices_at(_context_for(self.policy, log), log.actions)
-        if _predicts(self.policy):
+        if predicts(self.policy):
             return self.choices_at(log.require_context("a policy that predicts from context"), log.actions)
         return _fixed(self.policy, log.actions, len(log))
 
@@ -54,12 +54,12 @@ class Target:
         if isinstance(self.policy, Policy):
             own = self.policy.action_index(as_context(context, self.policy.features))
             return _relabelled(own, self.policy.actions, actions)
-        if _predicts(self.policy):
+        if predicts(self.policy):
             return _from_rows(_predict(self.policy, context), actions, len(context))
         return _fixed(self.policy, actions, len(context))
 
 
-def _predicts(policy: Any) -> bool:
+def predicts(policy: Any) -> bool:
     return hasattr(policy, "predict") or callable(policy)
 
 
@@ -89,7 +89,7 @@ def as_targets(policy: Any, rows: int) -> list[Target] | None:
     if not isinstance(policy, list | tuple) or not policy:
         return None
     first = policy[0]
-    whole = isinstance(first, os.PathLike) or _predicts(first) or (isinstance(first, str) and _is_named_form(first))
+    whole = isinstance(first, os.PathLike) or predicts(first) or (isinstance(first, str) and _is_named_form(first))
     if whole or (len(policy) != rows and all(_could_be_policy(each, rows) for each in policy)):
         return [as_target(each, unnamed=f"policy {number}") for number, each in enumerate(policy, start=1)]
     return None
@@ -98,9 +98,7 @@ def as_targets(policy: Any, rows: int) -> list[Target] | None:
 def _could_be_policy(item: Any, rows: int) -> bool:
     if isinstance(item, str):
         return _is_named_form(item) or os.path.exists(item)
-    return (
-        isinstance(item, Mapping | os.PathLike) or _predicts(item) or (hasattr(item, "__len__") and len(item) == rows)
-    )
+    return isinstance(item, Mapping | os.PathLike) or predicts(item) or (hasattr(item, "__len__") and len(item) == rows)
 
 
 def _fixed(policy: Any, actions: Sequence[Any], rows: int) -> Choices:

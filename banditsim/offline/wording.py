@@ -120,7 +120,7 @@ def _evidence(found: Findings) -> Section:
         ["Mean weight", f"{evidence.mean_weight:.3f} (near 1 if all is well)"],
         ["Largest weights", ", ".join(map(count, evidence.largest_weights())) or "none"],
         ["Without support", percent(evidence.unsupported) if evidence.unsupported else "none found"],
-        ["Context", found.question.settings["context"]],
+        ["Context", found.question.context],
     ]
     return Section("Evidence", Grid(["", ""], rows), notes=found.question.notes)
 

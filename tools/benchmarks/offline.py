@@ -30,19 +30,19 @@ def best_seconds(work, repeats):
 
 
 def peer_interval(propensities, rewards, shares):
-    from estimators.bandits import gaussian, ips
+    """The middle of this interval is the IPS estimate, so the peer needs no second object."""
+    from estimators.bandits import gaussian
 
-    estimate, interval = ips.Estimator(), gaussian.Interval()
+    interval = gaussian.Interval()
     for propensity, reward, share in zip(propensities, rewards, shares, strict=True):
-        estimate.add_example(propensity, reward, share)
         interval.add_example(propensity, reward, share)
-    return estimate.get(), interval.get()
+    return interval.get()
 
 
 def compare(work, log, policy, shares):
     columns = log.propensity.tolist(), log.reward.tolist(), shares.astype(float).tolist()
     plain = bs.evaluate(log, policy, delta=0)
-    assert np.isclose(plain.value * plain.evidence.mean_weight, peer_interval(*columns)[0]), "the two disagree on IPS"
+    assert np.isclose(plain.value * plain.evidence.mean_weight, np.mean(peer_interval(*columns))), "IPS differs"
     peer_seconds = best_seconds(lambda: peer_interval(*columns), 3)
     our_seconds = best_seconds(lambda: bs.evaluate(log, policy, delta=0.1).upper, 7)
     return f"Robust value, 1,000,000 rows, {work}", "vw-estimators", peer_seconds, our_seconds, TARGET
