@@ -81,7 +81,9 @@ def clicks(seed):
 
 REWARDS = {
     "normal": lambda rng, u: u + rng.normal(0, 1, len(u)),
-    "clicks at 0.01": lambda rng, u: (rng.random(len(u)) < 0.02 * (1 - u)).astype(float),
+    "rare clicks, mostly on heavy rows": lambda rng, u: (rng.random(len(u)) < 0.02 * (1 - u)).astype(float),
+    "rare clicks, mostly on light rows": lambda rng, u: (rng.random(len(u)) < 0.02 * u).astype(float),
+    "clicks at 0.3": lambda rng, u: (rng.random(len(u)) < 0.5 - 0.4 * u).astype(float),
     "ratings 1 to 5": lambda rng, u: 1.0 + rng.binomial(4, 0.5 + 0.3 * u),
     "rare sales": lambda rng, u: (rng.random(len(u)) < 0.02) * rng.lognormal(4, 0.8, len(u)),
 }
@@ -98,9 +100,9 @@ def hard(seed):
     rng = np.random.default_rng(seed)
     for kind, draw in REWARDS.items():
         for weights, chance in CHANCES.items():
-            u, radius = rng.random(5_000), 0.1 if kind in ("normal", "ratings 1 to 5") else 0.002
+            u, radius = rng.random(5_000), 0.002 if kind.startswith("rare") else 0.1
             log = one_arm_log(rng, draw(rng, u), chance(u))
-            result, label = bs.evaluate(log, 1, delta=[0, radius], baseline=0), f"{kind}, {weights} weights"
+            result, label = bs.evaluate(log, 1, delta=[0, radius], baseline=0), f"{kind}; {weights} weights"
             yield label, "no shift", result[0], population_value(kind, 0)
             yield label, "shift", result[1], population_value(kind, radius)
             yield label, "ips", result.estimators["ips"], population_value(kind, 0)

@@ -10,9 +10,11 @@ from banditsim.offline.augmented import augmented_interval
 from banditsim.offline.crossfit import Folds
 from banditsim.offline.dual import solve
 from banditsim.offline.rewards import Predictions
-from banditsim.offline.sample import Floats
+from banditsim.offline.sample import Floats, Sample
 
-_ALLOWANCE = 2.5  # standard errors for each unit of sqrt(2 delta), by which a model's error can raise the estimate
+# A model misses variation in the mean reward of about the residuals' spread over the fourth root of the rows, the rate
+# at which flexible models learn. The extra standard errors, for each unit of sqrt(2 delta), were set by simulation.
+_EXTRA_ERRORS = 1.25
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,7 @@ class CovariateFit:
 
     delta: float
     value: float
+    unshifted: float
     ratios: Floats  # the factor by which the worst case multiplies each row's weight
     influence: Floats
     rewards: Floats
@@ -35,9 +38,14 @@ class CovariateFit:
         )
         if found.lower is None or found.se is None:
             return found
-        return Interval(
-            found.value, found.se, found.lower - _ALLOWANCE * math.sqrt(2 * self.delta) * found.se, found.upper
-        )
+        return Interval(found.value, found.se, found.lower - self._allowance(found.se), found.upper)
+
+    def _allowance(self, se: float) -> float:
+        """A shift costs sqrt(2 delta) times the mean reward's spread, whose found and missed parts add as squares."""
+        noise, reach = Sample.of(self.residuals, self.weights).totals, math.sqrt(2 * self.delta)
+        missed = math.sqrt(noise.variance) * noise.effective_rows**-0.25
+        cost = max(self.unshifted - self.value, 0.0)
+        return math.hypot(cost, reach * missed) - cost + _EXTRA_ERRORS * reach * se
 
 
 def covariate_fit(
@@ -62,4 +70,7 @@ def covariate_fit(
     residuals = rewards - predictions.logged
     scores += ratios * weights * residuals
     value = float(shares @ scores)
-    return CovariateFit(delta, value, ratios, shares * (scores - value), rewards, residuals, weights * shares)
+    unshifted = float(shares @ (predictions.expected + weights * residuals))
+    return CovariateFit(
+        delta, value, unshifted, ratios, shares * (scores - value), rewards, residuals, weights * shares
+    )

@@ -65,7 +65,7 @@ def thinned(rows: Rows) -> Rows:
 
 
 def can_boost(target: Floats) -> bool:
-    unusual = np.count_nonzero(target != np.median(target))
+    unusual = int(np.count_nonzero(target != np.median(target)))
     return len(target) >= _FEWEST_BOOSTING_ROWS and unusual >= _FEWEST_BOOSTING_EVENTS
 
 

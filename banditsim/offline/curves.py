@@ -6,11 +6,13 @@ from functools import cached_property
 
 import numpy as np
 
+from banditsim.data.features import Context
 from banditsim.errors import InputError
 from banditsim.interval import Interval
 from banditsim.offline.augmented import spanning, within
 from banditsim.offline.covariate import CovariateFit, covariate_fit
 from banditsim.offline.dual import Dual, solve_sample
+from banditsim.offline.favoured import Group, favoured_groups
 from banditsim.offline.paired import joint_covariance
 from banditsim.offline.robust import sample_interval
 from banditsim.offline.sample import Floats, Sample
@@ -50,9 +52,9 @@ class Curve(ABC):
     def is_saturated(self, delta: float) -> bool:
         return self.dual(delta).alpha == 0
 
-    def reweighting(self, delta: float) -> tuple[Floats, Floats]:
-        """Each row's weight, and the factor by which the worst case multiplies it."""
-        return self.rows.weights * self.rows.shares, self.dual(delta).ratios(self.rows.log.reward)
+    def favoured(self, context: Context, delta: float) -> list[Group]:
+        rows = self.rows
+        return favoured_groups(context, rows.weights * rows.shares, self.dual(delta).ratios(rows.log.reward), None)
 
     def stable_interval(self, delta: float) -> Interval:
         evidence = self.trial.evidence
@@ -179,8 +181,11 @@ class CovariateCurve(Curve):
     def is_saturated(self, delta: float) -> bool:
         return False
 
-    def reweighting(self, delta: float) -> tuple[Floats, Floats]:
-        return self.rows.shares, self._fit(delta).ratios
+    def favoured(self, context: Context, delta: float) -> list[Group]:
+        fit = self._fit(delta)
+        return favoured_groups(
+            context, self.rows.shares, fit.ratios, fit.weights * (self.sample.totals.mean - fit.rewards)
+        )
 
     def influence(self, delta: float) -> Floats:
         return self._fit(delta).influence

@@ -180,7 +180,7 @@ def solve_sample(sample: Sample, delta: float) -> Dual:
     """The robust value of a sample. Everything is NaN if it is empty."""
     totals = sample.totals
     if not totals.count:
-        return Dual(math.nan, math.nan, math.nan, math.nan, Moments(*[math.nan] * 5, 0.0, 0.0))
+        return Dual(math.nan, math.nan, math.nan, math.nan, Moments(*[0.0] * 7))
     tilt = _find_tilt(sample, delta)
     found = moments(sample, tilt)
     if tilt == 0:

@@ -123,7 +123,5 @@ def _notes(log: Log, pending: int) -> Iterator[str]:
     yield from log.notes
     if log.adaptive:
         yield "The log is adaptive, so rows count less where the earlier rows' weights were heavy."
-    if log.propensity_estimated:
-        yield "The propensities are estimated: the values hold only if the context has all that drove each action."
     if pending:
         yield f"{pending:,} decisions await a reward and are left out, so quick outcomes are over-represented."

@@ -61,7 +61,7 @@ def _untried_share(log: Log, choices: Choices) -> float:
     rows = slice(0, None, -(-len(log) // _PROBED_ROWS) | 1)  # an odd stride, so that alternating rows both count
     if log.probabilities is not None:
         never = log.probabilities[rows] <= 0
-        return float(choices.take(rows).average(never).mean()) if never.any() else 0.0
+        return float(choices.take(rows).average(never * 1.0).mean()) if never.any() else 0.0
     probed = np.arange(*rows.indices(len(log)))
     certain = probed[log.propensity[rows] >= 1]
     if not len(certain):

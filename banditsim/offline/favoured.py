@@ -41,8 +41,13 @@ def _groups(feature: Feature, column: Floats) -> Iterator[tuple[str, NDArray[np.
             yield f"{low:g} < {feature.name} <= {high:g}", (column > low) & (column <= high)
 
 
-def favoured_groups(context: Context, weights: Floats, ratios: Floats, most: int = 5) -> list[Group]:
-    """For each feature, the group that gains most, if the gain is beyond chance. The largest gains come first."""
+def favoured_groups(
+    context: Context, weights: Floats, ratios: Floats, proof: Floats | None, most: int = 5
+) -> list[Group]:
+    """For each feature, the group that gains most, if the gain is beyond chance. The largest gains come first.
+
+    Where the ratios come from a model, `proof` has each row's weighted shortfall of reward, which must bear them out.
+    """
     rows = np.flatnonzero(weights)
     rows = rows[:: -(-len(rows) // _MOST_ROWS) or 1]
     before, after = weights[rows], weights[rows] * ratios[rows]
@@ -50,11 +55,12 @@ def favoured_groups(context: Context, weights: Floats, ratios: Floats, most: int
         return []
     before, after = before / before.sum(), after / after.sum()
     moved, best = after - before, []
+    shown = moved if proof is None else proof[rows] - proof[rows].mean()
     for index, feature in enumerate(context.features):
         sure = []
         for description, members in _groups(feature, context.values[rows, index]):
             share, gain = float(before @ members), float(moved @ members)
-            if gain > max(_SURE * np.linalg.norm(moved * (members - share)), 1e-9):
+            if gain > 1e-9 and shown @ members > _SURE * np.linalg.norm(shown * (members - share)):
                 sure.append((gain, Group(description, share, share + gain)))
         best += [max(sure, key=lambda found: found[0])] if sure else []
     return [group for _, group in sorted(best, key=lambda found: -found[0])[:most]]

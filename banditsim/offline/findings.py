@@ -8,7 +8,7 @@ from banditsim.errors import InputError, listing
 from banditsim.interval import Interval
 from banditsim.offline.curves import Curve
 from banditsim.offline.estimators import classic_estimates
-from banditsim.offline.favoured import Group, favoured_groups
+from banditsim.offline.favoured import Group
 from banditsim.offline.paired import difference
 from banditsim.offline.population import Population, population_fit
 from banditsim.offline.radii import break_even, radius_for
@@ -186,7 +186,7 @@ class Findings:
         rows, delta = self.curve.trial.rows, self.featured.delta
         if rows is None or rows.log.context is None or not delta or self.featured.value is None:
             return None
-        return favoured_groups(rows.log.context, *self.curve.reweighting(delta)) if rows.log.context.features else None
+        return self.curve.favoured(rows.log.context, delta) if rows.log.context.features else None
 
 
 def _lower(interval: Interval) -> float:

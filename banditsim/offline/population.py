@@ -1,8 +1,10 @@
 """A policy's value in a known new population."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from banditsim.data.features import Context
 from banditsim.interval import Interval
@@ -42,7 +44,7 @@ class PopulationFit:
     influence: Floats  # the logged rows, then the new ones
 
 
-def _averaged(models: dict[int, Model], shares: Floats, population: Population, rows: Floats) -> Floats:
+def _averaged(models: Mapping[int, Model], shares: Floats, population: Population, rows: NDArray[np.intp]) -> Floats:
     """Each fold's model counts as much at the new rows as its own rows do in the log."""
     folds, total, used = population.models.folds, np.zeros(len(rows)), 0.0
     for fold, share in enumerate(np.bincount(folds.of_row, shares)):
@@ -56,7 +58,8 @@ def _by_rule(trial: Trial, rows: Rows, population: Population) -> Floats:
     for action in range(len(rows.log.actions)):
         share = choices.share(action)
         if len(at := np.flatnonzero(share)):
-            expected[at] += share[at] * _averaged(population.models.models(action), rows.shares, population, at)
+            models = rows.predictions.models.get(action) or population.models.fit(action, np.arange(len(rows.log)))
+            expected[at] += share[at] * _averaged(models, rows.shares, population, at)
     return np.clip(expected, rows.log.reward.min(), rows.log.reward.max())
 
 

@@ -64,7 +64,8 @@ def _blend_shares(predictions: Floats, target: Floats) -> Floats:
 
 
 def _blend(models: list[Model], shares: Floats) -> Model:
-    return lambda design: sum(share * model(design) for share, model in zip(shares, models, strict=True) if share)
+    used = [(share, model) for share, model in zip(shares, models, strict=True) if share]
+    return lambda design: np.sum([share * model(design) for share, model in used], axis=0)
 
 
 def _users_model(regressor: Any, design: Floats, target: Floats) -> Model:

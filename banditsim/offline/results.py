@@ -89,7 +89,10 @@ class Comparison(Result):
     def document(self) -> Document:
         sections = [wording.side_by_side(self.policies)]
         for each in self.policies:
-            sections += [replace(part, heading=f"{each.name}: {part.heading}") for part in wording.sections(each)]
+            for part in wording.sections(each):
+                said = [note for earlier in sections for note in earlier.notes if part.grid]
+                notes = [note for note in part.notes if note not in said]
+                sections.append(replace(part, heading=f"{each.name}: {part.heading}", notes=notes))
         return Document(
             title=f"Evaluation of {len(self)} policies",
             verdict=list(wording.ranking(self.policies)),

@@ -1,6 +1,7 @@
 """Cross-fitted models of each action's mean reward."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -19,18 +20,15 @@ class Predictions:
 
     expected: Floats
     logged: Floats
+    models: Mapping[int, Mapping[int, Model]] = field(default_factory=dict)  # by action, then by fold
 
 
 class RewardModels:
-    """No row is predicted by a model that saw it, or on an adaptive log by one that saw any later row.
-
-    An action's models are fitted when they are first asked for.
-    """
+    """No row is predicted by a model that saw it, or on an adaptive log by one that saw any later row."""
 
     def __init__(self, log: Log, *, regressor: Any = None, seed: int = 0) -> None:
         check_regressor(regressor)
         self.log, self._regressor, self._seed = log, regressor, seed
-        self._models: dict[int, dict[int, Model]] = {}
 
     @cached_property
     def folds(self) -> Folds:
@@ -46,12 +44,10 @@ class RewardModels:
         other.design = design
         return other
 
-    def models(self, action: int) -> dict[int, Model]:
-        """This action's model for each fold that has one."""
-        if action not in self._models:
-            rows = np.flatnonzero(self.log.action_index == action)
-            self._models[action] = fit_in_folds(self.design, self.log.reward, self.folds, rows, self._regressor)
-        return self._models[action]
+    def fit(self, action: int, among: Rows) -> dict[int, Model]:
+        """A model for each fold that has something to learn from, out of the rows that took this action."""
+        rows = among[self.log.action_index[among] == action]
+        return fit_in_folds(self.design, self.log.reward, self.folds, rows, self._regressor)
 
     def _without_model(self, fold: int, rows: Rows) -> Floats:
         """The mean reward of all actions, over the rows that may be used."""
@@ -61,8 +57,8 @@ class RewardModels:
         earlier = np.maximum(rows, 1)
         return np.cumsum(reward[: earlier.max()])[earlier - 1] / earlier
 
-    def _predict(self, action: int, rows: Rows) -> Floats:
-        models, means = self.models(action), np.empty(len(rows))
+    def _predict(self, models: Mapping[int, Model], rows: Rows) -> Floats:
+        means = np.empty(len(rows))
         for fold, held in self.folds.take(rows):
             if fold in models:
                 means[held] = predict_rows(models[fold], self.design, rows[held])
@@ -72,18 +68,20 @@ class RewardModels:
 
     def table(self) -> Floats:
         """Rows x actions."""
-        rows = np.arange(len(self.log))
+        rows, actions = np.arange(len(self.log)), range(len(self.log.actions))
         with one_thread():
-            return np.column_stack([self._predict(action, rows) for action in range(len(self.log.actions))])
+            return np.column_stack([self._predict(self.fit(action, rows), rows) for action in actions])
 
     def under(self, choices: Choices) -> Predictions:
-        expected, logged = np.zeros(len(self.log)), np.zeros(len(self.log))
+        """An action's model learns only where the policy takes it, and so spends nothing on fitting the rest."""
+        expected, logged, models = np.zeros(len(self.log)), np.zeros(len(self.log)), {}
         with one_thread():
             for action in range(len(self.log.actions)):
                 share = choices.share(action)
                 if len(rows := np.flatnonzero(share)):
-                    means = self._predict(action, rows)
+                    models[action] = self.fit(action, rows)
+                    means = self._predict(models[action], rows)
                     expected[rows] += share[rows] * means
                     taken = self.log.action_index[rows] == action
                     logged[rows[taken]] = means[taken]
-        return Predictions(expected, logged)
+        return Predictions(expected, logged, models)

@@ -53,12 +53,20 @@ def _two_valued(sample: Sample, dual: Dual, delta: float, z: float, ends: Extrem
     """Wilson's bounds on the rate of the higher reward, each turned into a robust value."""
     low, high = ends
     totals = sample.totals
-    rate, rows = (totals.mean - low) / (high - low), totals.effective_rows
-    if dual.moments.variance > dual.moments.pooled_variance > 0:  # the rarer reward fell on heavy rows
-        rows *= dual.moments.pooled_variance / dual.moments.variance
-    least = _wilson_lower(rate, rows, z) * (1 - unsupported)
-    most = 1 - _wilson_lower(1 - rate, rows, z) * (1 - unsupported)
-    return low + (high - low) * lowest_rate(least, delta), low + (high - low) * lowest_rate(most, delta)
+    rate, found = (totals.mean - low) / (high - low), dual.moments
+    # Each of these is one over a number of rows. With two rewards, their proportions are the same at every tilt.
+    pooled = 1 / totals.effective_rows
+    own = pooled * found.variance / found.pooled_variance if found.pooled_variance else pooled
+    cautious = max(own, pooled) + (totals.heaviest / totals.weight) ** 2 - 1 / totals.count**2
+
+    def least(share: float) -> float:
+        """Heavy rows that the log missed could hide many rare outcomes, but could only dilute those that it has."""
+        diluted = own + pooled * share / (1 - share) if share < 1 else math.inf
+        return _wilson_lower(share, 1 / min(cautious, diluted), z) * (1 - unsupported)
+
+    return low + (high - low) * lowest_rate(least(rate), delta), low + (high - low) * lowest_rate(
+        1 - least(1 - rate), delta
+    )
 
 
 def _bounds_at(

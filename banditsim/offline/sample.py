@@ -93,7 +93,7 @@ class Sample:
     @cached_property
     def has_floor(self) -> bool:
         """Whether the lowest reward recurs, as no click or no sale does, and so is likely the lowest there can be."""
-        return sum(np.count_nonzero(rewards == self.totals.lowest) for rewards, _ in self) >= 3
+        return sum(int(np.count_nonzero(rewards == self.totals.lowest)) for rewards, _ in self) >= 3
 
     @cached_property
     def is_two_valued(self) -> bool:

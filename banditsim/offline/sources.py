@@ -31,7 +31,8 @@ def _is_large(source: Any) -> bool:
     if not is_parquet(Path(source)):
         return False
     found = open_source(Path(source))
-    return found.rows > ROWS_IN_MEMORY or found.rows * len(found.names) > CELLS_IN_MEMORY
+    rows = found.rows or 0
+    return rows > ROWS_IN_MEMORY or rows * len(found.names) > CELLS_IN_MEMORY
 
 
 def open_log(source: Any, options: dict[str, Any], *, in_pieces: bool, seed: int) -> "Log | LogScan":

@@ -36,7 +36,7 @@ class Spool:
         for length in self._lengths:
             both = np.empty((2, length))
             self._file.seek(position)  # another pass may have moved it
-            position += self._file.readinto(both)
+            position += self._file.readinto(both.data)
             yield both[0], both[1]
 
     def sample(self) -> Sample:

@@ -125,7 +125,7 @@ def _relabelled(index: Any, labels: Sequence[Any], actions: Sequence[Any]) -> Pi
         return Picks(index)
     places = match_labels(actions, labels)
     if (places < 0).any():
-        for used in np.flatnonzero(np.bincount(index)):
+        for used in np.flatnonzero(np.bincount(index)).tolist():
             find_label(actions, labels[used])
     return Picks(places.take(index))
 

@@ -99,7 +99,7 @@ def _favoured(found: Findings) -> Iterator[Section]:
         rows = [[each.description, percent(each.share), percent(each.worst_case_share)] for each in found.favoured]
         yield Section(heading, Grid(["Group", "As logged", "Worst case"], rows))
     elif found.favoured is not None:
-        yield Section(heading, notes=["No group stands out: bad outcomes become more common in all of them alike."])
+        yield Section(heading, notes=["No group of one feature clearly does worse than the rest."])
 
 
 def _population(found: Findings) -> Iterator[Section]:
