@@ -124,7 +124,9 @@ def _lines(text: TextIO) -> Iterator[tuple[int, str]]:
 def read_arff(text: TextIO, name: str) -> Source:
     attributes: list[_Attribute] = []
     lines, number, line = _lines(text), 0, ""
-    batches, rows, numbers = [], [], []
+    batches: list[list[pa.Array]] = []
+    rows: list[list[str]] = []
+    numbers: list[int] = []
 
     def convert() -> None:
         cells = list(zip(*rows, strict=True)) or [()] * len(attributes)

@@ -1,4 +1,4 @@
-"""Between numpy and Arrow through buffers. pyarrow's own converters import pandas, which takes longer than most jobs."""
+"""Between numpy and Arrow through buffers. pyarrow's converters import pandas, which takes longer than most jobs."""
 
 from collections.abc import Sequence
 from typing import Any

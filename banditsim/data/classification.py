@@ -99,9 +99,7 @@ def read_classification(
             f"Its columns are: {listing(table.names, 60)}."
         )
     target = table.find(target)
-    usable = table.source.context
-    if usable is None:  # a first column with no name is the row number that pandas and R write
-        usable = table.names if table.source.names[0].strip() not in ("", "Unnamed: 0") else table.names[1:]
+    usable = table.data_names if table.source.context is None else table.source.context
     names = choose_columns(table, "all" if context is None else context, [n for n in usable if n.strip() != target])
     if target in names:
         raise InputError(f"Column {target!r} is the target, so it cannot be context.")

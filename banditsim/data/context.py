@@ -57,7 +57,7 @@ def _from_named(data: Any, wanted: tuple[Feature, ...] | None) -> Context:
 
 def _matrix(data: Any, wanted: tuple[Feature, ...] | None) -> NDArray[Any]:
     if isinstance(data, np.ma.MaskedArray):
-        data = data.astype(float).filled(np.nan)
+        data = np.ma.filled(data.astype(float), np.nan)
     try:
         array = np.asarray(data.toarray() if hasattr(data, "toarray") else data)
     except ValueError as error:
@@ -80,7 +80,7 @@ def _check_values(values: NDArray[np.float64], features: tuple[Feature, ...]) ->
     with np.errstate(all="ignore"):
         surely_finite = np.isfinite(flat @ flat)  # the quickest pass that numpy offers
     if not surely_finite and np.isinf(values).any():
-        Place("the context").refuse(np.isinf(values).any(axis=1), "Infinite value", "Use NaN for a missing one.")
+        Place("the context").refuse(np.isinf(values).sum(axis=1) > 0, "Infinite value", "Use NaN for a missing one.")
     for feature, column in zip(features, values.T, strict=False):
         if feature.categories is not None:
             bad = ~np.isin(column, np.arange(UNSEEN, len(feature.categories))) & ~np.isnan(column)

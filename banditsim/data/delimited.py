@@ -135,7 +135,7 @@ def _unreadable(message: str, dialect: Dialect, name: str, lines_before: int) ->
     if found := re.search(r"Expected Number of Columns: \d+ Found: (\d+)", message):
         return InputError(
             f"Cannot read {where}: it has {'more' if int(found[1]) > len(dialect.names) else 'fewer'} cells than the "
-            f"{len(dialect.names)} of the header. Complete or remove it, and quote cells that hold {dialect.separator!r}."
+            f"{len(dialect.names)} of the header. Complete or remove it, and quote cells with {dialect.separator!r}."
         )
     if "quote" in message or "state machine" in message:
         return InputError(f'Cannot read {where}: a quotation mark is not closed. Inside quotes, write one as "".')

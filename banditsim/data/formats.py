@@ -72,7 +72,7 @@ def _read_text(path: Path, text: TextIO, name: str) -> Source:
     from banditsim.data import jsonlines, vowpal
 
     readers = {"jsonl": jsonlines.read_json_lines, "json": jsonlines.read_json_list}
-    return (readers | {"vw": vowpal.read_text, "dsjson": vowpal.read_dsjson})[kind](text, name)  # type: ignore[operator]
+    return (readers | {"vw": vowpal.read_text, "dsjson": vowpal.read_dsjson})[kind](text, name)
 
 
 def _read(path: Path, name: str) -> Source:

@@ -142,7 +142,7 @@ def _context(
 ) -> list[str] | None:
     if request.context is None:
         return None if marked is None else [name for name in marked if name not in roles]
-    spare = [name for name in (table.names if marked is None else marked) if name not in roles]
+    spare = [name for name in (table.data_names if marked is None else marked) if name not in roles]
     names = request.context
     if marked is not None and not (isinstance(names, str) and names.strip().lower() in ("all", "none")):
         listed = names.split(",") if isinstance(names, str) and not table.has(names) else names
@@ -158,8 +158,9 @@ def _marked(table: Table, stamp: stored.Stamp | None, own: stored.Stamp | None) 
     if stamp is not None:
         return stamp.features and [table.find(stored.context_column(feature.name)) for feature in stamp.features]  # type: ignore[return-value]
     if own is not None:
-        named = [name for name, given in zip(table.names, table.source.names, strict=True) if given.strip()]
-        return [name for name in named if stored.context_column(name) == name or name.startswith(stored.CLASH)]
+        return [
+            name for name in table.data_names if stored.context_column(name) == name or name.startswith(stored.CLASH)
+        ]
     return table.source.context
 
 
@@ -202,5 +203,5 @@ def plan(table: Table, request: Request) -> Layout:
         adaptive=bool(own and own.adaptive) if request.adaptive is None else request.adaptive,
         estimated=bool(own and own.propensity_estimated and logged_propensity),
         allow_pending=request.allow_pending or own is not None,
-        spare=tuple(name for name in table.names if name not in roles),
+        spare=tuple(name for name in table.data_names if name not in roles),
     )

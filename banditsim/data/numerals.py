@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -10,7 +11,7 @@ from numpy.typing import NDArray
 
 from banditsim.data.arrow import from_numpy, to_numpy
 
-Text = pa.Array | pa.ChunkedArray
+Text: TypeAlias = pa.Array | pa.ChunkedArray
 
 _MISSING = r"^(|na|n/a|n\.a\.|#n/a|<na>|nan|null|none|nil|missing|\\n|\?|\.|-+|\x{2013}|\x{2014})$"
 _WORDS = {"1": "^(yes|true)$", "0": "^(no|false)$"}

@@ -20,7 +20,10 @@ def by_name(name: str) -> Any:
     """One of river's data sets, or of its generators with seed 0."""
     from river import datasets
 
-    members = [*inspect.getmembers(datasets, inspect.isclass), *inspect.getmembers(datasets.synth, inspect.isclass)]
+    members: list[tuple[str, Any]] = [
+        *inspect.getmembers(datasets, inspect.isclass),
+        *inspect.getmembers(datasets.synth, inspect.isclass),
+    ]
     for known, kind in members:
         if known.casefold() == name.removeprefix("synth.").casefold():
             return kind(seed=0) if "seed" in inspect.signature(kind).parameters else kind()
@@ -40,7 +43,8 @@ def _download(dataset: Any, name: str) -> None:
 
 
 def _pairs(stream: Iterable[Any], name: str, most: int) -> tuple[list[Mapping[Any, Any]], list[Any]]:
-    rows, labels, names = [], [], set[Any]()
+    rows: list[Mapping[Any, Any]] = []
+    labels, names = [], set[Any]()
     for item in itertools.islice(stream, most):
         if not (isinstance(item, tuple | list) and len(item) >= 2 and isinstance(item[0], Mapping)):
             raise InputError(f"Item {len(rows) + 1} of {name} is not a pair of a dict of features and a label.")

@@ -30,7 +30,7 @@ def _largest_sheet(path: Path, name: str) -> tuple[list[list[Any]], tuple[str, .
     with path.open("rb") as file:
         book = CalamineWorkbook.from_filelike(file)
     visible = [about.name for about in book.sheets_metadata if about.visible == SheetVisibleEnum.Visible]
-    sheets = [sheet for sheet in map(book.get_sheet_by_name, visible) if sheet.height]
+    sheets = [sheet for title in visible if (sheet := book.get_sheet_by_name(title, load_merged_cells=False)).height]
     if not sheets:
         raise InputError(f"{name} is empty.")
     sheet = max(sheets, key=lambda sheet: sheet.height * sheet.width)

@@ -53,6 +53,12 @@ class Table:
     def __repr__(self) -> str:
         return f"Table({self.name}: {listing(self.names)})"
 
+    @property
+    def data_names(self) -> list[str]:
+        """The names, without that of a nameless first column: the row numbers that pandas and R write."""
+        numbered = len(self.names) > 1 and self.source.names[0].strip() in ("", "Unnamed: 0")
+        return self.names[1:] if numbered else self.names
+
     def has(self, name: str) -> bool:
         return bool(self._candidates(name))
 

@@ -2,6 +2,7 @@
 
 import gzip
 import io
+import math
 import os
 import tempfile
 import weakref
@@ -14,7 +15,12 @@ from typing import IO, TextIO, cast
 from banditsim.errors import InputError
 
 BLOCK = 1 << 20
-_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
+_ENCODINGS = [
+    "utf_8",
+    "utf_32",
+    "utf_16",
+    "cp1252",
+]  # the first that fits wins: a few accents are too little to rank by
 
 
 def is_gzip(path: Path) -> bool:
@@ -25,10 +31,11 @@ def is_gzip(path: Path) -> bool:
 def encoding_of(sample: bytes, name: object) -> str:
     from charset_normalizer import from_bytes
 
-    best = from_bytes(sample, cp_isolation=_ENCODINGS, threshold=1.0, preemptive_behaviour=False).best()
-    if best is None:
+    matches = from_bytes(sample, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False)
+    fitting = [encoding for match in matches for encoding in match.could_be_from_charset]
+    if not fitting:
         raise InputError(f"{name} is not text in UTF-8, UTF-16 or Windows-1252. Save it as CSV in UTF-8.")
-    return "utf_8_sig" if best.encoding in ("ascii", "utf_8") else best.encoding
+    return min(fitting, key=_ENCODINGS.index).replace("utf_8", "utf_8_sig")
 
 
 def _telling_block(file: IO[bytes]) -> bytes:

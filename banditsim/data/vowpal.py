@@ -83,7 +83,7 @@ class _Events:
         if len(self.offers) > 1:
             yield f"The actions on offer differ between the events of {self.name}. An action is a position in the list."
         if kept < len(self.features):
-            yield f"The default context is the {kept:,} commonest of the {len(self.features):,} features of {self.name}."
+            yield f"The default context is the {kept:,} commonest of {len(self.features):,} features in {self.name}."
 
 
 def _is_usable(cells: dict[int, Any], rows: int) -> bool:
@@ -174,7 +174,7 @@ def _is_multiline(text: TextIO) -> bool:
     groups = [list(itertools.islice(lines, limits.ACTIONS)) for lines in itertools.islice(_groups(text), 20)]
     text.seek(0)
     labelled = [[line for _, line in lines if ":" in line.partition("|")[0]] for lines in groups]
-    one_each = all(len(lines) <= 1 for lines in labelled) and any(len(lines) > 1 for lines in groups)
+    one_each = all(len(lines) <= 1 for lines in labelled) and all(len(lines) > 1 for lines in groups)
     return one_each or any(_is_shared(lines[0]) for lines in groups)
 
 

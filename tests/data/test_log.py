@@ -1,0 +1,193 @@
+import subprocess
+import sys
+
+import numpy as np
+import pandas as pd
+import polars as pl
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+from banditsim import InputError, Log, read_log
+from tests.spellings import as_csv, campaign
+
+ROWS = {"action": ["a", "b", "b", "a"], "propensity": [0.5, 0.25, 0.5, 0.8], "reward": [1, 1, 0, 0]}
+
+
+def ips(log, action):
+    return np.mean((log.action == action) * log.reward / log.propensity)
+
+
+@pytest.mark.parametrize("frame", [dict, pd.DataFrame, pl.DataFrame])
+def test_columns_and_frames_give_the_same_log(frame):
+    data = frame(ROWS)
+    for log in (Log(**{name: data[name] for name in ROWS}), read_log(data)):
+        assert (log.actions, ips(log, "b"), log.context) == (("a", "b"), 1.0, None)
+
+
+def test_impossible_propensities_name_their_rows(file):
+    path = file("action,reward,propensity\na,1,0.5\na,1,0\na,1,1.2\na,1,-0.1\na,1,\n")
+    rows = r": row 2 \(0\), row 3 \(1.2\), row 4 \(-0.1\), row 5 \(empty\)\."
+    with pytest.raises(InputError, match=f"column 'propensity' of .*{rows}"):
+        read_log(path)
+    with pytest.raises(InputError, match=rows):
+        Log(action=["a"] * 5, reward=[1] * 5, propensity=[0.5, 0, 1.2, -0.1, None])
+
+
+def test_without_a_propensity_column(file):
+    path = file("action,reward\na,1\nb,0\nb,1\nb,1\n")
+    with pytest.raises(InputError, match="a number.*uniform.*estimate"):
+        read_log(path)
+    assert read_log(path, need_propensity=False).propensity is None
+    for given, first in [("uniform", 0.5), ("0.2", 0.2), ("1/3", 1 / 3), ("10%", 0.1), (0.3, 0.3), ("estimate", 0.25)]:
+        assert read_log(path, propensity=given).propensity[0] == first
+
+
+@pytest.mark.parametrize(
+    ("typed", "actions"),
+    [
+        (["1", "2", "10"], (1, 2, 10)),
+        (["01", "1", "02"], ("01", "02")),
+        (["1.0", "1", "2.0"], (1.0, 2.0)),
+        (["None", "NA"], ("NA", "None")),
+    ],
+)
+def test_actions_stay_as_typed(file, typed, actions):
+    log = read_log(file("action,reward\n" + "".join(f"{action},1\n" for action in typed)), propensity="uniform")
+    assert repr(log.actions) == repr(actions)
+
+
+def test_actions_that_look_alike_get_a_note():
+    assert (
+        "'Email', 'email'"
+        in read_log({"action": ["email", "Email", "call"], "reward": [1, 0, 1]}, propensity=0.5).notes[0]
+    )
+
+
+def test_costs_are_negated():
+    for log in (
+        Log(action=["A", "B"], cost=[0.1, 0.3], propensity=0.5),
+        read_log({"action": ["A", "B"], "c": [0.1, 0.3]}, cost="c", propensity=0.5),
+    ):
+        assert log.is_cost and log.reward.tolist() == [-0.1, -0.3]
+
+
+def test_context_is_never_guessed(file):
+    path = file(as_csv(campaign()))
+    with pytest.raises(InputError, match="Learning needs context.*--context.*are: age, region."):
+        read_log(path).require_context("learning")
+    with pytest.raises(InputError, match="Estimating propensities needs context"):
+        read_log(path, propensity="estimate")
+    with pytest.raises(InputError, match="'reward'.*cannot be context"):
+        read_log(path, context="age,reward")
+    for given, names in [
+        ("all", ["age", "region"]),
+        ("none", []),
+        ("Region, AGE", ["region", "age"]),
+        (["age"], ["age"]),
+    ]:
+        assert read_log(path, context=given).context.names == names
+
+
+def test_a_nested_key_names_all_its_columns(file):
+    path = file('{"action": 1, "reward": 0, "propensity": 1, "user": {"age": 3, "city": "Oslo"}}\n')
+    assert read_log(path, context="user").context.names == ["user.age", "user.city"]
+
+
+def test_empty_rewards_are_an_error_unless_they_may_be_pending(file):
+    path = file("when,action,reward,propensity\n3,a,1,0.5\n2,b,,0.5\n1,b,0,0.5\n")
+    with pytest.raises(InputError, match="column 'reward'.*row 2"):
+        read_log(path)
+    log = read_log(path, allow_pending=True, time="when")
+    assert (log.pending, log.action.tolist(), log.table.numbers("when").tolist()) == (1, ["b", "a"], [1, 3])
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"reward": [1, np.nan, 0, 0]}, "reward: row 2"),
+        ({"reward": [1, 0]}, "reward has 2 rows, but action has 4"),
+        ({"cost": [1, 0, 0, 0]}, "either reward"),
+        ({"action": ["a", None, "b", "a"]}, "Empty cell in action: row 2"),
+        ({"action": pd.Series(["a", None, "b", "a"])}, "Empty cell in action: row 2"),
+        ({"action": [1, 2, np.nan, 1]}, "Empty cell in action: row 3"),
+        ({"action": []}, "no rows"),
+        ({"actions": ["a", "c"]}, "no action 'b'"),
+        ({"actions": ["a", "b", "a"]}, "different from each other"),
+        ({"propensity": "logged"}, "uniform"),
+        ({"propensity": 1.5}, "at most 1"),
+        ({"context": np.zeros((3, 2))}, "context has 3 rows"),
+        ({"probabilities": np.full((4, 2), 0.4)}, "add up to 1"),
+        ({"probabilities": np.full((4, 2), 0.5)}, "not its propensity .*row 2, row 4"),
+        ({"full_rewards": np.zeros((4, 3))}, "a column for each"),
+    ],
+)
+def test_bad_arrays(change, message):
+    with pytest.raises(InputError, match=message):
+        Log(**ROWS | change)
+
+
+def test_tables_by_action():
+    frame = pd.DataFrame({"b": [0.5, 0.25, 0.5, 0.2], "a": [0.5, 0.75, 0.5, 0.8]})
+    assert_array_equal(Log(**ROWS, probabilities=frame).probabilities, frame[["a", "b"]])
+    assert Log(action=[0, 2], reward=[1, 1], propensity="uniform", full_rewards=np.ones((2, 3))).actions == (0, 1, 2)
+
+
+def test_open_bandit_pipeline_feedback():
+    feedback = {
+        "n_rounds": 3,
+        "n_actions": 4,
+        "action": np.array([3, 0, 3]),
+        "position": None,
+        "reward": np.array([1, 0, 0]),
+    }
+    log = read_log(feedback | {"pscore": np.array([0.25, 0.5, 0.1]), "context": np.eye(3), "action_context": np.eye(4)})
+    assert (log.actions, ips(log, 3)) == ((0, 1, 2, 3), 4 / 3)
+    assert_array_equal(log.context.values, np.eye(3))
+    assert read_log(feedback, propensity="uniform").propensity[0] == 0.25
+
+
+@pytest.mark.parametrize(
+    ("chance", "error"),
+    [
+        (lambda x: np.full(len(x), 0.3), 0.02),
+        (lambda x: 1 / (1 + np.exp(-x[:, 0])), 0.03),
+        (lambda x: 0.2 + 0.6 * (abs(x[:, 0]) > 1), 0.06),
+    ],
+)
+def test_estimated_propensities_are_near_the_true_ones(chance, error):
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(4000, 2))
+    action = rng.random(4000) < chance(x)
+    log = Log(context=x, action=action, reward=x[:, 1], propensity="estimate")
+    assert log.propensity_estimated and log.notes
+    assert np.abs(log.propensity - np.where(action, chance(x), 1 - chance(x))).mean() < error
+
+
+def test_estimates_survive_an_action_seen_once():
+    log = Log(context=np.arange(7.0), action=list("aaaaaab"), reward=np.ones(7), propensity="estimate")
+    assert ((log.propensity > 0) & (log.propensity <= 1)).all()
+
+
+def test_plain_work_does_not_import_pandas(file, tmp_path):
+    script = f"""
+import sys, numpy as np, banditsim as bs
+log = bs.Log(context=np.eye(3), action=np.arange(3), reward=np.ones(3), propensity=0.5)
+assert "pyarrow" not in sys.modules
+bs.read_log({str(file(as_csv(campaign())))!r}, context="all").save({str(tmp_path / "log.parquet")!r})
+bs.read_log({str(tmp_path / "log.parquet")!r})
+assert "pandas" not in sys.modules
+"""
+    assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stderr == ""
+
+
+def test_public_logs(public_data):
+    logs = public_data / "logs"
+    log = read_log(logs / "obd_men_thompson.csv", action="item_id", reward="click", propensity="propensity_score")
+    assert_allclose(np.mean(log.reward / log.propensity / len(log.actions)), 0.00300863, atol=1e-8)
+    log = read_log(logs / "nsw.csv", action="treat", reward="re78", propensity="estimate", context="none")
+    assert_allclose([ips(log, 1), ips(log, 0)], [6349.14, 4554.80], atol=0.01)
+    log = read_log(
+        logs / "pad_odisha_adaptive.csv", action="treatment", reward="outcome", need_propensity=False, time="date"
+    )
+    days = [int(date.split("/")[1]) for date in log.table.to_arrow()["date"].to_pylist()]
+    assert days == sorted(days) and (days[0], days[-1]) == (3, 30)

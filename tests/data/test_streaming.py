@@ -1,0 +1,133 @@
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_array_equal
+
+from banditsim import InputError, read_log
+from banditsim.data import streaming
+from banditsim.data.streaming import follow_log, scan_log
+from tests.spellings import SPELLINGS, as_csv, campaign
+
+HEADER = "action,reward,propensity\n"
+
+
+def append(path, data):
+    with path.open("ab") as file:
+        file.write(data.encode() if isinstance(data, str) else data)
+
+
+def rewards(follower):
+    log = next(follower)
+    return None if log is None else log.reward.tolist()
+
+
+@pytest.fixture
+def parts(tmp_path, monkeypatch):
+    monkeypatch.setattr(streaming, "_CHUNK_ROWS", 25)
+    header, *rows = campaign()
+    frame = pd.DataFrame(rows, columns=header)
+    frame.loc[110, ["action", "region"]] = "a late one"
+    frame[:70].to_parquet(tmp_path / "1.parquet")
+    frame[70:].to_parquet(tmp_path / "2.parquet")
+    return tmp_path
+
+
+def test_chunks_add_up_to_the_whole_log(parts):
+    scan, whole = scan_log(parts, context="region", propensity="uniform"), read_log(parts, context="region")
+    assert (scan.rows, scan.actions) == (120, whole.actions)
+    for _ in range(2):
+        chunks = list(scan.chunks(columns=["age"]))
+        assert len(chunks) == 5 and all(
+            chunk.actions == whole.actions and chunk.propensity[0] == 1 / 3 for chunk in chunks
+        )
+        assert_array_equal(np.concatenate([chunk.action_index for chunk in chunks]), whole.action_index)
+        assert_array_equal(np.concatenate([chunk.table.numbers("age") for chunk in chunks]), whole.table.numbers("age"))
+        regions = pd.concat(chunk.context.to_frame() for chunk in chunks)["region"]
+        assert regions.tolist() == whole.context.to_frame()["region"].tolist()
+    assert next(scan.chunks(context=False)).table.names == ["action", "reward"]
+
+
+def test_a_bad_row_in_a_late_chunk_has_its_own_number(parts):
+    pd.DataFrame({"action": ["email"], "reward": [1], "propensity": [0.0]}).to_parquet(parts / "3.parquet")
+    with pytest.raises(InputError, match=r"row 121 \(0\)"):
+        list(scan_log(parts).chunks())
+
+
+@pytest.mark.parametrize("name", ["titled semicolons.csv", "windows.csv", "bom.csv", "quoted.csv", "lines.jsonl"])
+def test_a_file_written_a_few_bytes_at_a_time(file, name):
+    data, path = SPELLINGS[name](campaign(12)), file("", name)
+    data = data.encode() if isinstance(data, str) else data
+    follower, logs = follow_log(path, context="region", poll_seconds=0), []
+    for start in range(0, len(data), 23):
+        append(path, data[start : start + 23])
+        logs += filter(None, [next(follower)])
+    seen = [
+        (log.context.to_frame()["region"][at], log.action[at], log.reward[at], log.propensity[at])
+        for log in logs
+        for at in range(len(log))
+    ]
+    assert seen == [tuple(row[1:]) for row in campaign(12)[1:]]
+    assert logs[-1].actions == ("café", "email")
+    assert logs[-1].context.features[0].categories[0] == "NA"
+
+
+def test_a_line_break_inside_a_half_written_cell(file):
+    path = file('action,reward,propensity,note\na,1,0.5,5" disk\nb,2,0.5,"two\n')
+    follower = follow_log(path, poll_seconds=0)
+    assert (rewards(follower), rewards(follower)) == ([1], None)
+    append(path, 'lines"\n')
+    assert rewards(follower) == [2]
+
+
+def test_rotation_and_truncation_bring_new_rows(file):
+    path = file(HEADER + "a,1,0.5\n")
+    follower = follow_log(path, poll_seconds=0)
+    assert rewards(follower) == [1]
+    append(path, "a,2,0.5\n")
+    path.rename(path.with_name("old.csv"))
+    assert (rewards(follower), rewards(follower)) == ([2], None)
+    file(HEADER + "a,1,0.5\na,2,0.5\n")
+    assert rewards(follower) == [1, 2]
+    path.write_text("")
+    assert rewards(follower) is None
+    append(path, HEADER + "b,3,0.5\n")
+    assert rewards(follower) == [3]
+
+
+def test_a_file_that_is_written_again_is_not_counted_twice(file):
+    path = file(HEADER + "a,1,0.5\na,2,0.5\n")
+    follower = follow_log(path, poll_seconds=0)
+    assert rewards(follower) == [1, 2]
+    path.write_text(HEADER + "a,1,0.5\n")
+    assert rewards(follower) is None
+    file(HEADER + "a,1,0.5\na,2,0.5\na,3,0.5\n", "new.csv").replace(path)
+    assert rewards(follower) == [3]
+    path.write_text(HEADER + "a,9,0.5\na,2,0.5\na,3,0.5\na,4,0.5\n")
+    with pytest.raises(InputError, match="already counted have changed"):
+        next(follower)
+
+
+def test_a_json_row_without_a_reward_is_pending(file):
+    path = file('{"action": "a", "reward": 1, "propensity": 0.5}\n')
+    follower = follow_log(path, poll_seconds=0, allow_pending=True)
+    assert rewards(follower) == [1]
+    append(path, '{"action": "a", "propensity": 0.5}\n')
+    assert next(follower).pending == 1
+
+
+def test_uniform_propensities_wait_until_the_actions_are_known(file):
+    path = file("action,reward\na,1\nb,1\n")
+    follower = follow_log(path, propensity="uniform", poll_seconds=0)
+    assert next(follower) is None
+    append(path, "a,1\nb,1\nc,1\n" * 20)
+    assert next(follower).propensity.tolist() == [1 / 3] * 62
+    append(path, "d,1\n")
+    with pytest.raises(InputError, match="new action"):
+        next(follower)
+
+
+def test_what_cannot_be_followed_or_scanned(file):
+    with pytest.raises(InputError, match="only a plain CSV or JSON Lines"):
+        next(follow_log(file(SPELLINGS["packed.csv.gz"](campaign()))))
+    with pytest.raises(InputError, match="Only Parquet"):
+        scan_log(file(as_csv(campaign())))
