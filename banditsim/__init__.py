@@ -10,7 +10,21 @@ if TYPE_CHECKING:
     from banditsim import agents, events, monitors, worlds
 
 # Each name loads on first use, so that importing banditsim costs nothing.
+_MODULES = {"worlds": "worlds", "monitors": "online.monitors"}
 _HOMES = {
+    "Agent": "agents.base",
+    "UCB": "agents.ucb",
+    "Thompson": "agents.thompson",
+    "EpsilonGreedy": "agents.epsilon_greedy",
+    "Clipping": "agents.clipping",
+    "Decay": "agents.base",
+    "check_agent": "agents.conformance",
+    "Arrivals": "online.events",
+    "Delay": "online.events",
+    "simulate": "online.simulator",
+    "Experiment": "online.experiment",
+    "monitor_log": "online.following",
+    "replay_log": "online.rejection",
     "Interval": "interval",
     "Log": "data.log",
     "read_log": "data.logfiles",
@@ -22,8 +36,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name == "worlds":
-        return importlib.import_module("banditsim.worlds")
+    if name in _MODULES:
+        return importlib.import_module(f"banditsim.{_MODULES[name]}")
     if name not in _HOMES:
         raise AttributeError(f"module 'banditsim' has no attribute {name!r}")
     return getattr(importlib.import_module(f"banditsim.{_HOMES[name]}"), name)

@@ -38,8 +38,8 @@ def call(typing: Any, address: Any, argument: Any) -> Any:
 
 
 @intrinsic
-def call_fortran(typing: Any, address: Any, pointers: Any) -> Any:
-    """Call a routine with a tuple of addresses as its arguments."""
+def call_with(typing: Any, address: Any, pointers: Any) -> Any:
+    """Call a C or Fortran routine with a tuple of addresses and sizes as its arguments."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
         _call(builder, values[0], cgutils.unpack_tuple(builder, values[1]))
@@ -93,3 +93,9 @@ def raise_failure(*hooks: Hook) -> None:
 def entry_point(function: Any, *examples: Any) -> Callable[..., Any]:
     """A kernel fixed to the types of the examples, which spares each call numba's look at its arguments."""
     return function.compile(tuple(function.typeof_pyval(example) for example in examples))
+
+
+def run_hook(hook: Hook, argument: Struct) -> None:
+    """Call a hook from Python."""
+    ctypes.PYFUNCTYPE(None, ctypes.c_void_p)(hook.address)(ctypes.addressof(argument))
+    raise_failure(hook)

@@ -13,7 +13,7 @@ import numpy as np
 from llvmlite import ir
 from numba.core import cgutils, imputils, types
 from numba.core.typing import templates
-from numba.extending import NativeValue, models, register_model, unbox
+from numba.extending import NativeValue, models, register_model, typeof_impl, unbox
 from numpy.typing import NDArray
 
 # An array field is annotated with its dtype and its number of dimensions.
@@ -104,6 +104,7 @@ def aligned_zeros(*shape: int) -> NDArray[np.float64]:
 
 
 register_model(StructType)(models.OpaqueModel)
+typeof_impl.register(Struct)(lambda instance, _: instance._numba_type_)
 
 
 @unbox(StructType)

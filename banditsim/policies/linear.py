@@ -9,12 +9,13 @@ from numpy.typing import NDArray
 from banditsim.compiled import inner, kernel
 from banditsim.data.encoding import Encoder, encode, new_encoder
 from banditsim.data.features import Context, Feature
+from banditsim.native.structs import Floats, Matrix
 from banditsim.policies.base import Policy
 
 
 @inner(forceinline=True)
-def best_action(encoder: Encoder, coefficients: NDArray[np.float64], rows: NDArray[np.float64], row: int) -> int:
-    """The first action with the highest mean."""
+def best_action(encoder: Encoder, coefficients: Matrix, rows: Matrix, row: int) -> tuple[int, float]:
+    """The first action with the highest mean, and that mean."""
     encode(encoder, rows, row)
     best, highest = 0, -np.inf
     for action in range(len(coefficients)):
@@ -23,15 +24,15 @@ def best_action(encoder: Encoder, coefficients: NDArray[np.float64], rows: NDArr
             mean += encoder.values[entry] * coefficients[action, np.uint64(encoder.columns[entry])]
         best = action if mean > highest else best
         highest = max(mean, highest)
-    return best
+    return best, highest
 
 
 @kernel()
 def _best_actions(
-    encoder: Encoder, coefficients: NDArray[np.float64], rows: NDArray[np.float64], out: NDArray[np.int32]
+    encoder: Encoder, coefficients: Matrix, rows: Matrix, actions: NDArray[np.int32], means: Floats
 ) -> None:
     for row in range(len(rows)):
-        out[row] = best_action(encoder, coefficients, rows, row)
+        actions[row], means[row] = best_action(encoder, coefficients, rows, row)
 
 
 class LinearPolicy(Policy):
@@ -59,11 +60,15 @@ class LinearPolicy(Policy):
             raise ValueError("coefficients and anchor must be finite numbers")
 
     def action_index(self, context: Context) -> NDArray[np.int32]:
+        return self.best(context)[0]
+
+    def best(self, context: Context) -> tuple[NDArray[np.int32], Floats]:
+        """Each row's best action and its modelled mean."""
         encoder = new_encoder(self.features, self.gappy)  # it holds the row in hand, so threads cannot share one
         encoder.anchor[:] = self.anchor
-        out = np.empty(len(context), dtype=np.int32)
-        _best_actions(encoder, self.coefficients, context.values, out)
-        return out
+        actions, means = np.empty(len(context), dtype=np.int32), np.empty(len(context))
+        _best_actions(encoder, self.coefficients, context.values, actions, means)
+        return actions, means
 
     def body(self) -> dict[str, Any]:
         return {"gappy": list(self.gappy), "anchor": self.anchor.tolist(), "coefficients": self.coefficients.tolist()}

@@ -1,0 +1,48 @@
+"""Every figure that a tally gives, read into one row of numbers."""
+
+import numpy as np
+
+from banditsim.compiled import kernel
+from banditsim.estimators import sequences
+from banditsim.estimators.dream import GAIN, OBSERVED, SUPPORT, Decisions, Tally, add_score, interval_of, mean_of
+from banditsim.estimators.sequences import Sequence
+from banditsim.native.structs import Integers, Matrix
+
+INTERVALS = ("dream", "current", "reward", "ipw", "direct", "gain")  # in the order of their lanes
+FIGURES = (
+    *(f"{name}{part}" for name in INTERVALS for part in ("", "_se", "_lower", "_upper")),
+    *("sequence_lower", "sequence_upper", "ceiling", "gain_sequence_lower", "support", "supported"),
+)
+COLUMN = {name: index for index, name in enumerate(FIGURES)}
+
+
+def new_readings(rows: int) -> Matrix:
+    return np.full((rows, len(FIGURES)), np.nan)
+
+
+@kernel()
+def read(sequence: Sequence, tally: Tally, out: Matrix, row: int) -> None:
+    if tally.count == 0:
+        return
+    for series in range(GAIN + 1):
+        at = 4 * series
+        out[row, at], out[row, at + 1], out[row, at + 2], out[row, at + 3] = interval_of(tally, series)
+    at = 4 * (GAIN + 1)
+    out[row, at] = sequences.value_bound(sequence, tally, -1.0)
+    out[row, at + 1] = sequences.value_bound(sequence, tally, 1.0)
+    out[row, at + 2] = sequences.ceiling(sequence, tally)
+    out[row, at + 3] = sequences.gain_bound(sequence, tally)
+    out[row, at + 4] = mean_of(tally, SUPPORT)
+    out[row, at + 5] = sequences.is_supported(tally)
+
+
+@kernel()
+def retrace(sequence: Sequence, tally: Tally, decisions: Decisions, skip: int, looks: Integers, out: Matrix) -> None:
+    """Score these decisions again, but for the first `skip`, and take a reading after each one listed in `looks`."""
+    look = 0
+    for index in range(len(decisions)):
+        if index >= skip and decisions[index].status == OBSERVED:
+            add_score(tally, decisions[index], 0.0)
+        if look < len(looks) and looks[look] == index:
+            read(sequence, tally, out, look)
+            look += 1

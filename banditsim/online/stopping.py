@@ -1,0 +1,52 @@
+"""The built-in stopping rules, as the step kernel checks them after every score."""
+
+from banditsim.compiled import inner
+from banditsim.estimators import sequences
+from banditsim.estimators.dream import CEILING, DREAM, GAIN, Tally, mean_of
+from banditsim.estimators.sequences import Sequence
+from banditsim.native.structs import Struct, struct
+
+RUNNING, FUTILITY, SUCCESS, PRECISION, BASELINE, CUSTOM = range(6)
+NO_BASELINE = -1
+
+
+@struct
+class Watch(Struct):
+    """Thresholds, NaN where a rule is off, and the first rule that fired with the bound that made it fire."""
+
+    armed: int
+    futility: float
+    success: float
+    precision: float
+    baseline: int
+    margin: float
+    fired: int
+    fired_at: int
+    bound: float
+
+
+@inner(forceinline=True)
+def _fire(watch: Watch, rule: int, bound: float) -> None:
+    watch.fired, watch.bound, watch.armed = rule, bound, 0
+
+
+@inner(forceinline=True)
+def check(watch: Watch, sequence: Sequence, tally: Tally) -> None:
+    """A bound lies beyond its mean, so most steps are settled by comparing the mean."""
+    if mean_of(tally, DREAM) > watch.success:
+        bound = sequences.value_bound(sequence, tally, -1.0)
+        if bound > watch.success:
+            return _fire(watch, SUCCESS, bound)
+    if min(mean_of(tally, CEILING), tally.high) < watch.futility:
+        bound = sequences.ceiling(sequence, tally)
+        if bound < watch.futility:
+            return _fire(watch, FUTILITY, bound)
+    if mean_of(tally, GAIN) > watch.margin:
+        bound = sequences.gain_bound(sequence, tally)
+        if bound > watch.margin:
+            return _fire(watch, BASELINE, bound)
+    if watch.precision > 0:
+        bound = (sequences.value_bound(sequence, tally, 1.0) - sequences.value_bound(sequence, tally, -1.0)) / 2
+        if bound <= watch.precision:
+            return _fire(watch, PRECISION, bound)
+    return None
