@@ -1,2 +1,94 @@
-def learn() -> None:
-    raise NotImplementedError
+"""`banditsim learn`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from banditsim.cli import options
+from banditsim.cli.terminal import progress_bar, show
+from banditsim.errors import InputError
+from banditsim.outputs import check_outputs, write_text
+
+
+def _action_costs(texts: list[str]) -> dict[str, float]:
+    costs = {}
+    for text in texts:
+        label, _, amount = text.rpartition("=")
+        try:
+            costs[label or text] = float(amount if label else "")
+        except ValueError as error:
+            raise InputError(f"--action-cost takes ACTION=AMOUNT, such as email=0.05, not {text!r}.") from error
+    return costs
+
+
+def learn(
+    log: Annotated[Path, Argument(metavar="LOG", help="A table, a folder of Parquet files or a Vowpal Wabbit log.")],
+    delta: Annotated[
+        float | None, Option(help="KL radius; 0 maximises the plain mean. By default, one that suits the rewards.")
+    ] = None,
+    depth: Annotated[str, Option(metavar="N|auto", help="Levels of splits, or auto to cross-validate 0 to 3.")] = "2",
+    out: Annotated[Path | None, Option(metavar="FILE.json", help="Save the tree, for predict and evaluate.")] = None,
+    sql: Annotated[Path | None, Option(metavar="FILE.sql", help="Save the tree as a SQL CASE expression.")] = None,
+    shift: Annotated[
+        str, Option(metavar="joint|covariate", help="Let contexts and outcomes move, or only contexts.")
+    ] = "joint",
+    population: Annotated[
+        Path | None, Option(metavar="FILE", help="Contexts of the population that the tree is for.")
+    ] = None,
+    action_cost: Annotated[
+        list[str] | None, Option(metavar="ACTION=AMOUNT", help="What each use of an action costs. Repeatable.")
+    ] = None,
+    min_leaf: Annotated[int | None, Option(help="Fewest rows in a leaf. By default ten for each action.")] = None,
+    estimator: Annotated[
+        str, Option(metavar="augmented|stable|plain|full", help="How trees are scored while learning.")
+    ] = "augmented",
+    search: Annotated[str, Option(metavar="auto|exact|lookahead|greedy", help="How trees are searched.")] = "auto",
+    seconds: Annotated[float | None, Option(help="Time budget for all searches together.")] = None,
+    jobs: Annotated[int | None, Option(help="Threads. By default one a core.")] = None,
+    action: options.ActionColumn = None,
+    reward: options.RewardColumn = None,
+    cost: options.CostColumn = None,
+    propensity: options.Propensity = None,
+    context: options.ContextColumns = None,
+    time: Annotated[str | None, Option(metavar="COL", help="Column that puts the rows in order of decision.")] = None,
+    adaptive: Annotated[
+        bool | None,
+        Option(help="Whether propensities depended on earlier rows. banditsim's own logs say so themselves."),
+    ] = None,
+    decimal: options.Decimal = None,
+    level: options.Level = 0.95,
+    seed: options.Seed = 0,
+    as_json: options.Json = False,
+    report: options.Report = None,
+    overwrite: options.Overwrite = False,
+) -> None:
+    """Learn a robust decision tree from a log, and report its value on held-out rows."""
+    from banditsim.offline.learning import learn_tree
+
+    check_outputs([out, sql, report], overwrite=overwrite, inputs=[log, population])
+    columns = {"action": action, "reward": reward, "cost": cost, "propensity": propensity, "context": context}
+    reading = {**columns, "time": time, "adaptive": adaptive, "decimal": decimal}
+    with progress_bar("Learning") as progress:
+        result = learn_tree(
+            log,
+            delta=delta,
+            depth=int(depth) if depth.removeprefix("-").isdecimal() else depth,
+            shift=shift,
+            population=population,
+            action_costs=_action_costs(action_cost or []),
+            min_leaf=min_leaf,
+            estimator=estimator,
+            search=search,
+            seconds=seconds,
+            jobs=jobs,
+            level=level,
+            seed=seed,
+            progress=progress,
+            **{name: given for name, given in reading.items() if given is not None},
+        )
+    if out is not None:
+        result.tree.save(out, overwrite=overwrite)
+    if sql is not None:
+        write_text(sql, result.tree.to_sql() + "\n", overwrite=overwrite)
+    show(result, as_json=as_json, report=report)

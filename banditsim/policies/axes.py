@@ -64,7 +64,10 @@ class Axes:
         room = max([2 * wanted + 2, *(len(categories) + 2 for categories in listed if categories is not None)])
         shape = (len(self), self.rows)
         layout = Layout(
-            *(np.empty(shape, kind) for kind in (np.uint32, np.uint32, np.bool_, np.uint16)),  # type: ignore[arg-type]
+            order=np.empty(shape, np.uint32),
+            place=np.empty(shape, np.uint32),
+            cut_after=np.empty(shape, np.bool_),
+            bin_of=np.empty(shape, np.uint16),
             edges=np.zeros((len(self), room + 1), np.int64),
             uniform=np.zeros((len(self), room), np.bool_),
             bins=np.zeros(len(self), np.int64),

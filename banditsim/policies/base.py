@@ -1,7 +1,7 @@
 """What every policy that can be saved has in common."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -35,7 +35,17 @@ class Policy(ABC):
 
     def predict(self, context: Any) -> NDArray[Any]:
         """The action for each row. Named columns are matched by name, and a plain array's by position."""
-        return label_array(self.actions)[self.action_index(as_context(context, self.features))]
+        policy: Policy = self
+        if isinstance(context, Mapping) or hasattr(context, "columns"):
+            from banditsim.data.table import as_table
+
+            context = as_table(context)
+            policy = self.narrowed(context.has)
+        return label_array(self.actions)[policy.action_index(as_context(context, policy.features))]
+
+    def narrowed(self, has: Callable[[str], bool]) -> "Policy":
+        """The same rule, without the features that it does not need from a table that `has` some columns."""
+        return self
 
     def save(self, path: str | Path, *, overwrite: bool = False) -> None:
         """Write a JSON file that `load_policy` and `banditsim predict` read."""

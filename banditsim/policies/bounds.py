@@ -47,7 +47,7 @@ class Scratch(NamedTuple):
     to_high: Floats  # and of start..high
     below: Floats  # one side's totals over the bins before each bin
     hope: Floats  # its gains inside each bin
-    count: Floats  # its rows before each bin
+    rows: Floats  # its rows before each bin
     bound: Floats
     running: Floats
 
@@ -123,7 +123,7 @@ def _accumulate(work: Scratch, total: Floats, bins: int, side: int) -> None:
             below = plus(below, plus(gain, loss))
             store(work.hope, line, lane, gain)
             store(work.below, line + np.uint64(1), lane, below)
-            work.count[line + np.uint64(1)] = count
+            work.rows[line + np.uint64(1)] = count
 
 
 @inner()
@@ -139,7 +139,7 @@ def _bound_bins(work: Scratch, bins: int, min_leaf: int) -> int:
             pairs = larger(pairs, larger(plus(yes, right), plus(no, left)))  # same lane, different actions
             left, right = larger(left, yes), larger(right, no)
         bound = largest(larger(pairs, plus(left, others(right))))
-        if work.count[line + 1] < min_leaf or work.count[bins] - work.count[line] < min_leaf:
+        if work.rows[line + 1] < min_leaf or work.rows[bins] - work.rows[line] < min_leaf:
             bound = -np.inf
         work.bound[line] = bound
         if bound > top_bound:
@@ -150,8 +150,8 @@ def _bound_bins(work: Scratch, bins: int, min_leaf: int) -> int:
 @inner()
 def _whole_bins(work: Scratch, bins: int, first: int, stop: int, min_leaf: int) -> float:
     """The gain of setting a run of bins against the rest."""
-    count = work.count[stop] - work.count[first]
-    if count < min_leaf or work.count[bins] - count < min_leaf:
+    count = work.rows[stop] - work.rows[first]
+    if count < min_leaf or work.rows[bins] - count < min_leaf:
         return -np.inf
     left = right = spread(-np.inf)
     for lane in range(0, work.below.shape[1], LANES):
@@ -166,7 +166,7 @@ def _inside_bin(
 ) -> tuple[float, int]:
     """The best threshold within or at the end of a bin, and its place."""
     start, low, high = span
-    bins, count = layout.bins[axis], work.count[line]
+    bins, count = layout.bins[axis], work.rows[line]
     order, place_of, cut_after = layout.order[axis], layout.place[root], layout.cut_after[axis]
     for lane in range(0, gains.shape[1], LANES):
         store(work.running, 0, lane, load(work.below, line, lane))
@@ -185,7 +185,7 @@ def _inside_bin(
             store(work.running, 0, lane, yes)
             left, right = larger(left, yes), larger(right, minus(load(work.below, bins, lane), yes))
         value = largest(left) + largest(right)
-        if value > best and cut_after[at] and min_leaf <= count <= work.count[bins] - min_leaf:
+        if value > best and cut_after[at] and min_leaf <= count <= work.rows[bins] - min_leaf:
             best, stop = value, np.int64(at) + 1
     return best, stop
 

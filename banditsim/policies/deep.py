@@ -4,6 +4,7 @@ import heapq
 
 import numpy as np
 
+from banditsim.data.features import Context
 from banditsim.policies.axes import Axes, Splits
 from banditsim.policies.effort import Effort
 from banditsim.policies.frontier import first_ranges
@@ -44,10 +45,12 @@ def exact(axes: Axes, scores: Floats, depth: int, min_leaf: int, effort: Effort)
     return (tree, proven) if proven or depth <= 2 else _Deep(axes, scores, depth, min_leaf, tree).solve(effort)
 
 
-def exact_seconds(axes: Axes, actions: int, depth: int) -> float:
+def exact_seconds(context: Context, actions: int, depth: int) -> float:
     """A rough worst case for `exact` beyond depth 2. It depends on sizes alone, so results repeat on any machine."""
-    splits = int(axes.layout.cut_after.sum()) + 1
-    return (2.0 * splits) ** (depth - 2) * (1e-3 + 1e-8 * axes.rows * len(axes) ** 2 * max(actions, 4) / 4)
+    splits = sum(len(np.unique(column)) - 1 for column in context.values.T) + 1
+    return (2.0 * splits) ** (depth - 2) * (
+        1e-3 + 1e-8 * len(context) * len(context.features) ** 2 * max(actions, 4) / 4
+    )
 
 
 class _Deep:

@@ -42,10 +42,10 @@ class Frontier(NamedTuple):
         return len(self.first)
 
     def take(self, which: Integers) -> "Frontier":
-        return Frontier(*(column.take(which, axis=0) for column in self))  # type: ignore[arg-type]
+        return self._make(np.take(column, which, axis=0) for column in self)
 
     def joined(self, other: "Frontier") -> "Frontier":
-        return Frontier(*map(np.concatenate, zip(self, other, strict=True)))
+        return self._make(map(np.concatenate, zip(self, other, strict=True)))
 
     def most_promising(self, count: int) -> tuple["Frontier", "Frontier"]:
         """So many ranges, in the order of their splits, and the rest."""

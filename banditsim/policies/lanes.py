@@ -8,9 +8,11 @@ from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
-from numba import types
+from numba import extending, types
 from numba.core import cgutils
-from numba.extending import intrinsic, models, register_model
+from numba.extending import models, register_model
+
+intrinsic: Any = extending.intrinsic  # callers leave out the first argument, which type checkers cannot follow
 
 LANES = 4
 _VECTOR = ir.VectorType(ir.DoubleType(), LANES)

@@ -1,7 +1,7 @@
 """The parts of a tree, and how rows travel through them."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -54,6 +54,17 @@ Path = tuple[tuple[Question, bool], ...]
 
 def depth_of(node: Node) -> int:
     return 0 if isinstance(node, Leaf) else 1 + max(depth_of(node.yes), depth_of(node.no))
+
+
+def features_of(node: Node) -> list[int]:
+    return [] if isinstance(node, Leaf) else [node.question.feature, *features_of(node.yes), *features_of(node.no)]
+
+
+def renumbered(node: Node, numbers: Mapping[int, int]) -> Node:
+    if isinstance(node, Leaf):
+        return node
+    question = replace(node.question, feature=numbers[node.question.feature])
+    return Split(question, renumbered(node.yes, numbers), renumbered(node.no, numbers))
 
 
 def leaves(node: Node, values: Floats, rows: Rows, path: Path = ()) -> Iterator[tuple[Leaf, Path, Rows]]:

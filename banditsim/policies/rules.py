@@ -5,6 +5,9 @@ from collections.abc import Callable, Sequence
 from numbers import Real
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from banditsim.data.features import Feature
 from banditsim.policies.nodes import Leaf, Node, Path, Question
 
@@ -39,18 +42,18 @@ def condition(question: Question, features: Sequence[Feature], answer: bool = Tr
     return f"{name} {test}{' or missing' if question.missing and answer else ''}"
 
 
-def path_text(path: Path, features: Sequence[Feature], gaps: Sequence[bool]) -> str:
+def path_text(path: Path, features: Sequence[Feature], gaps: NDArray[np.bool_]) -> str:
     """Who reaches a leaf. `gaps` says which features have missing cells among its rows."""
-    parts = []
+    parts = {}
     for question, answer in path:
         part = condition(question, features, answer)
-        parts.append(
-            f"{part} or missing" if gaps[question.feature] and not answer and question.at_most is not None else part
-        )
-    return (
-        " and ".join(f"({part})" if len(parts) > 1 and part.endswith(" or missing") else part for part in parts)
-        or "everyone"
-    )
+        if question.at_most is None:
+            parts[part] = part
+        else:  # a later threshold on the same side of the same feature is the tighter one
+            gap = " or missing" if gaps[question.feature] and not answer else ""
+            parts[f"{question.feature} {answer}"] = part + gap
+    words = [f"({part})" if len(parts) > 1 and part.endswith(" or missing") else part for part in parts.values()]
+    return " and ".join(words) or "everyone"
 
 
 def text(node: Node, features: Sequence[Feature], actions: Sequence[Any]) -> str:

@@ -6,6 +6,7 @@ import numpy as np
 
 from banditsim import limits
 from banditsim.data.context import as_context
+from banditsim.data.features import Context
 from banditsim.errors import InputError, check_choice, check_count
 from banditsim.policies.axes import Axes
 from banditsim.policies.deep import exact, exact_seconds, top_down
@@ -47,9 +48,8 @@ def search_tree(
     effort = Effort.allow(jobs=jobs, seconds=seconds, progress=progress)
     context = as_context(context)
     table = _score_table(scores, len(context))
-    axes = Axes(context)
-    method = settle_search(search, axes, actions=table.shape[1], depth=depth)
-    root, optimal = best_tree(axes, table, depth=depth, min_leaf=min_leaf, search=method, effort=effort)
+    method = settle_search(search, context, actions=table.shape[1], depth=depth)
+    root, optimal = best_tree(Axes(context), table, depth=depth, min_leaf=min_leaf, search=method, effort=effort)
     effort.report(1.0)
     return Tree(root, actions=range(table.shape[1]), features=context.features, optimal=optimal)
 
@@ -62,12 +62,14 @@ def check_search(depth: int, min_leaf: int, search: str) -> None:
     check_choice("search", search, SEARCHES)
 
 
-def settle_search(search: str, axes: Axes, *, actions: int, depth: int, searches: int = 1) -> str:
+def settle_search(search: str, context: Context, *, actions: int, depth: int, searches: int = 1) -> str:
     """What "auto" means for so many searches of this size."""
     if search != "auto":
         return search
     return (
-        "exact" if depth <= 2 or searches * exact_seconds(axes, actions, depth) <= AFFORDABLE_SECONDS else "lookahead"
+        "exact"
+        if depth <= 2 or searches * exact_seconds(context, actions, depth) <= AFFORDABLE_SECONDS
+        else "lookahead"
     )
 
 

@@ -127,7 +127,7 @@ class Shallow:
         def bound_root(part: slice) -> bool:
             if effort.spent:
                 return False
-            self._bound(int(roots[part.start]), Ranges(*(x[part] for x in ranges)), Bounds(*(x[part] for x in found)))
+            self._bound(int(roots[part.start]), *(table._make(x[part] for x in table) for table in (ranges, found)))
             return True
 
         edges = [0, *(np.flatnonzero(np.diff(roots)) + 1).tolist(), len(roots)]

@@ -1,6 +1,6 @@
 """A decision tree as a policy."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 from banditsim import limits
@@ -8,7 +8,7 @@ from banditsim.data.features import Context, Feature
 from banditsim.errors import listing
 from banditsim.policies import rules
 from banditsim.policies.base import Policy
-from banditsim.policies.nodes import Leaf, Node, Question, Rows, Split, choices, depth_of
+from banditsim.policies.nodes import Leaf, Node, Question, Rows, Split, choices, depth_of, features_of, renumbered
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -37,6 +37,14 @@ class Tree(Policy):
 
     def action_index(self, context: Context) -> Rows:
         return choices(self.root, context.values)
+
+    def narrowed(self, has: Callable[[str], bool]) -> "Tree":
+        """A tree needs only the columns that it asks about."""
+        if not any(has(feature.name) for feature in self.features) and self.depth:
+            return self  # the columns may still be matched by position
+        used = sorted(set(features_of(self.root)))
+        root = renumbered(self.root, {feature: at for at, feature in enumerate(used)})
+        return Tree(root, actions=self.actions, features=(self.features[at] for at in used), optimal=self.optimal)
 
     def to_sql(self) -> str:
         """A CASE expression in standard SQL that gives each row's action. NULL is a missing cell."""
@@ -97,7 +105,9 @@ def _position(wanted: Any, known: Sequence[Any], what: str) -> int:
 
 
 def _restored(stored: "StoredLeaf | StoredSplit", actions: Sequence[Any], features: Sequence[Feature]) -> Node:
-    if not hasattr(stored, "feature"):
+    from banditsim.policies.schema import StoredLeaf
+
+    if isinstance(stored, StoredLeaf):
         return Leaf(_position(stored.action, actions, "action"))
     feature = _position(stored.feature, [feature.name for feature in features], "feature")
     categories = features[feature].categories

@@ -1,0 +1,134 @@
+"""Fitting one tree to one set of rows: tree search and the dual take turns."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from banditsim.data.log import Log
+from banditsim.offline.learning.objectives import Objective, Standing
+from banditsim.offline.sample import Floats, Sample
+from banditsim.policies.axes import Axes
+from banditsim.policies.effort import Effort
+from banditsim.policies.nodes import Node, Rows, choices, leaves
+from banditsim.policies.search import best_tree
+
+USUAL_SEARCHES = 5
+_MOST_TURNS = 12
+_SAME_ALPHA = 1.15  # the value is flat in alpha, so a change this small hardly moves the tree
+_CAUTIOUS = 1 / 4
+_MOST_BARRINGS = 4
+_FEWEST_MATCHES = 5
+
+
+@dataclass(frozen=True)
+class Rules:
+    """What a fitted tree must obey, and how it is searched for."""
+
+    min_leaf: int
+    search: str
+    guards: bool
+
+
+@dataclass(frozen=True)
+class Fitted:
+    root: Node
+    optimal: bool  # for its table of scores
+    value: float
+    alpha: float
+
+
+def _untried(log: Log) -> Floats:
+    """Rows x actions: true where the logging policy is known not to take the action."""
+    if log.probabilities is not None:
+        never = log.probabilities <= 0
+    else:
+        never = (log.propensity >= 1)[:, None] & (log.action_index[:, None] != np.arange(len(log.actions)))
+    return never | (np.bincount(log.action_index, minlength=len(log.actions)) == 0)
+
+
+class Fitter:
+    def __init__(self, objective: Objective, rules: Rules) -> None:
+        self.objective, self.rules, log = objective, rules, objective.log
+        self.axes = Axes(log.require_context("learning a tree"))
+        self.guarded = rules.guards and objective.needs_matches
+        self.untried = _untried(log) & self.guarded
+        self.single = max(range(len(log.actions)), key=self._single_value)
+
+    def _single_value(self, action: int) -> float:
+        value = self.objective.dual(np.full(self.axes.rows, action)).value
+        return -math.inf if math.isnan(value) else value
+
+    def fit(self, depth: int, effort: Effort) -> Fitted:
+        """The turns can settle on a risky tree that a safer one beats, so they start from several attitudes to risk."""
+        self._barred, self._found, self._tried = self.untried.copy(), [], []
+        self._depth, self._effort = depth, effort
+        for start in self._starts():
+            self._climb(start)
+        effort.report(1.0)
+        return self._best()
+
+    def _best(self) -> Fitted:
+        found: list[Fitted] = self._found
+        return max(found, key=lambda fitted: fitted.value)
+
+    def _starts(self) -> Iterator[Standing]:
+        objective = self.objective
+        yield Standing(-math.inf, math.inf, objective.neutral())
+        if objective.delta and self._best().value < math.inf:
+            yield objective.standing(np.full(self.axes.rows, self.single))
+            best = self._best()
+            if math.isfinite(best.value):
+                yield objective.at(choices(best.root, self.axes.values), best.value, best.alpha * _CAUTIOUS)
+
+    def _is_repeat(self, standing: Standing) -> bool:
+        return any(
+            alpha / _SAME_ALPHA <= standing.alpha <= alpha * _SAME_ALPHA
+            and (self.objective.follows_alpha_alone or value == standing.value)
+            for alpha, value in self._tried
+        )
+
+    def _climb(self, standing: Standing) -> None:
+        reached = -math.inf
+        for _ in range(_MOST_TURNS):
+            if self._is_repeat(standing) or (self._found and self._effort.spent):
+                return
+            self._tried.append((standing.alpha, standing.value))
+            root, optimal = self._search(standing.scores)
+            standing = self.objective.standing(choices(root, self.axes.values))
+            self._found.append(Fitted(root, optimal, standing.value, standing.alpha))
+            if not reached < standing.value < math.inf:
+                return
+            reached = standing.value
+
+    def _search(self, scores: Floats) -> tuple[Node, bool]:
+        """A leaf that rests on a few matching rows has its action barred on its rows, and the search runs again."""
+        done = 1 - 0.7 ** (len(self._found))
+        effort = self._effort.part(done, done + 0.3 * (1 - done)).rationed(1 / 2)
+        for _ in range(_MOST_BARRINGS):
+            table = scores
+            if self._barred.any():
+                table = np.where(self._barred, scores.min(axis=1, keepdims=True) - np.abs(scores).mean(), scores)
+            root, optimal = best_tree(
+                self.axes,
+                table,
+                depth=self._depth,
+                min_leaf=self.rules.min_leaf,
+                search=self.rules.search,
+                effort=effort,
+            )
+            reached = leaves(root, self.axes.values, self.objective.rows) if self.guarded else ()
+            thin = [(rows, leaf.action) for leaf, _, rows in reached if self._is_thin(rows, leaf.action)]
+            if all(self._barred[cells].all() for cells in thin):
+                break
+            for cells in thin:
+                self._barred[cells] = True
+            effort = effort.quiet()
+        return root, optimal
+
+    def _is_thin(self, rows: Rows, action: int) -> bool:
+        log = self.objective.log
+        weights = 1 / log.propensity[rows[log.action_index[rows] == action]]
+        needed = min(_FEWEST_MATCHES, self.rules.min_leaf / len(log.actions) / 2)
+        return Sample.of(weights, weights).totals.effective_rows < needed

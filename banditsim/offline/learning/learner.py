@@ -1,0 +1,174 @@
+"""Which readable rule does best if the population shifts, and how good is it really?"""
+
+import copy
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from banditsim.data.features import Context
+from banditsim.data.labels import find_label
+from banditsim.data.log import Log
+from banditsim.errors import InputError, check_choice, check_count, check_number, listing
+from banditsim.offline.curves import JOINT_CURVES, CovariateCurve, Curve, StableCurve
+from banditsim.offline.density import read_population
+from banditsim.offline.evaluation import SHIFTS
+from banditsim.offline.learning.fitting import USUAL_SEARCHES, Rules
+from banditsim.offline.learning.judging import Judge
+from banditsim.offline.learning.objectives import ESTIMATORS, Augmented, Covariate, Objective
+from banditsim.offline.learning.result import Learned
+from banditsim.offline.learning.training import KeptModels, Trainer
+from banditsim.offline.learning.validation import Validation, validated
+from banditsim.offline.population import Population
+from banditsim.offline.radii import default_radius
+from banditsim.offline.rewards import RewardModels
+from banditsim.offline.sample import Sample
+from banditsim.offline.sources import open_log
+from banditsim.policies.effort import Effort, Progress
+from banditsim.policies.nodes import choices
+from banditsim.policies.search import check_search, settle_search
+from banditsim.policies.tree import Tree
+
+AUTO_DEPTHS = (0, 1, 2, 3)
+_MATCHES_A_LEAF = 10
+_SMALLEST_LEAF_SHARE = 1 / 20  # the default leaf size never asks for more of a small log than this
+
+
+def learn_tree(
+    log: Any,
+    *,
+    delta: float | None = None,
+    depth: int | str = 2,
+    shift: str = "joint",
+    population: Any = None,
+    action_costs: Mapping[Any, float] | None = None,
+    min_leaf: int | None = None,
+    estimator: str = "augmented",
+    search: str = "auto",
+    validate: bool = True,
+    guards: bool = True,
+    regressor: Any = None,
+    seconds: float | None = None,
+    jobs: int | None = None,
+    level: float = 0.95,
+    seed: int = 0,
+    progress: Progress | None = None,
+    **reading: Any,
+) -> Learned:
+    """Learn the tree whose worst mean reward within KL radius `delta` is highest, and estimate that on held-out rows.
+
+    log: a `Log`, or anything that `read_log` takes, with its options.
+    delta: 0 maximises the plain mean. By default a radius that suits the rewards, or 0 with a `population`.
+    depth: levels of splits, or "auto" to choose from 0 to 3 by cross-validation.
+    shift: "joint" lets contexts and rewards move, "covariate" only contexts.
+    population: rows of context from the population that the tree is for, or a file of them.
+    action_costs: what each use of an action costs, in units of reward.
+    min_leaf: the fewest rows in a leaf. By default ten for each action, and at most a twentieth of the log.
+    estimator: "stable" is Algorithm 3 of Si et al., and "augmented" the same with a reward model to lower its noise.
+        For comparison, "plain" is their Algorithm 2 (IPS at radius 0) and "full" knows every action's reward.
+    search, seconds, jobs: as in `search_tree`. The time budget is shared by all searches.
+    validate: False skips cross-validation, and with it the held-out value and the fallback to a single action.
+    guards: False lets leaves be tiny or rest on a few rows, and keeps a tree that is no better than a single action.
+    regressor: any scikit-learn regressor, for the reward models.
+    """
+    depths = _depths(depth, validate)
+    check_search(depths[-1], 1 if min_leaf is None else min_leaf, search)
+    level, seed = check_number("level", level, above=0, below=1), check_count("seed", seed, at_least=0)
+    Effort.allow(jobs=jobs, seconds=seconds, progress=None)
+    delta = None if delta is None else check_number("delta", delta, at_least=0)
+    source = _checked(open_log(log, reading, in_pieces=False, seed=seed), estimator, shift)
+    context = source.require_context("learning a tree")
+    net = _net_of_costs(source, action_costs or {})
+    new = None if population is None else read_population(population, context, decimal=reading.get("decimal"))
+    if delta is None:
+        delta = default_radius(source.reward) if new is None else 0.0
+
+    def judge_of(models: KeptModels) -> Judge:
+        # The covariate ball is estimated best by models that learn only where the tree takes their action.
+        own = RewardModels(models.log, regressor=regressor, seed=seed) if shift == "covariate" and delta else models
+        there = None if new is None else Population.beside(own, new, level=level, seed=seed)
+        return Judge(there.models if there else own, _curve(context, estimator, shift, delta), delta, there)
+
+    models = KeptModels(net, regressor=regressor, seed=seed)
+    judge = judge_of(models)
+    rules = _rules(net, depths[-1], min_leaf=min_leaf, search=search, guards=guards, validate=validate)
+    trainer = _trainer(models, judge, Covariate if shift == "covariate" else ESTIMATORS[estimator], rules)
+    fitter = trainer.on_all_rows()
+    single = int(choices(fitter.fit(0, Effort()).root, context.values[:1])[0])
+    effort = Effort.allow(jobs=jobs, seconds=seconds, progress=progress)
+    validation: Validation | None = None
+    if validate:
+        held, chosen = trainer.cross_validate(depths, effort.part(0, 0.8).rationed(0.8))
+        later = judge_of(KeptModels(net.take(held), regressor=regressor, seed=seed)) if net.adaptive else judge
+        validation = validated(later, chosen, single, level, cautious=guards or depth == "auto")
+    fitted = fitter.fit(validation.depth if validation else depths[-1], effort.part(0.8 * validate, 1))
+    tree = Tree(fitted.root, actions=net.actions, features=context.features, optimal=fitted.optimal)
+
+    scorer = replace(judge, kind=JOINT_CURVES["plain"]) if estimator == "plain" else judge
+    in_sample = scorer.curve(scorer.trial("the tree", choices(tree.root, context.values)), level).value(delta)
+    settings = {"delta": delta, "shift": shift, "depth": depth, "min_leaf": rules.min_leaf, "estimator": estimator}
+    settings |= {"search": rules.search, "context": listing(context.names, 60) or "none", "level": level, "seed": seed}
+    settings |= {"action_costs": dict(action_costs)} if action_costs else {}
+    return Learned(tree, in_sample, validation, judge, single, settings)
+
+
+def _depths(depth: int | str, validate: bool) -> tuple[int, ...]:
+    """The depths to compare. A single action is always among them."""
+    if depth == "auto" and not validate:
+        raise InputError("depth auto is chosen by cross-validation. Give a depth, or leave validation on.")
+    if isinstance(depth, str) and depth != "auto":
+        raise InputError(f"depth must be a whole number or auto, not {depth!r}.")
+    return AUTO_DEPTHS if depth == "auto" else tuple(sorted({0, check_count("depth", depth, at_least=0)}))
+
+
+def _checked(log: Any, estimator: str, shift: str) -> Log:
+    check_choice("estimator", estimator, ESTIMATORS)
+    if check_choice("shift", shift, SHIFTS) == "covariate" and estimator != "augmented":
+        raise InputError(f"The {estimator} estimator is for the joint ball. Leave it out, or use shift joint.")
+    if len(log) < 2:
+        raise InputError(f"Learning a tree needs at least 2 rows with a reward, and the log has {len(log)}.")
+    if log.propensity is None:
+        raise InputError("The log has no propensities. Give a column, a number, uniform or estimate.")
+    if estimator == "full" and log.full_rewards is None:
+        raise InputError("The full estimator needs every action's reward on every row, which only a simulated log has.")
+    return log
+
+
+def _net_of_costs(log: Log, action_costs: Mapping[Any, float]) -> Log:
+    if not isinstance(action_costs, Mapping):
+        raise InputError(f"action_costs must be a dict from action to cost, such as {{{log.actions[0]!r}: 0.1}}.")
+    costs = np.zeros(len(log.actions))
+    for label, cost in action_costs.items():
+        costs[find_label(log.actions, label)] = check_number(f"The cost of action {label}", cost)
+    net = copy.copy(log)
+    net.reward, net.table = log.reward - costs[log.action_index], None  # folds need not copy the source table
+    net.full_rewards = None if log.full_rewards is None else log.full_rewards - costs
+    return net
+
+
+def _curve(context: Context, estimator: str, shift: str, delta: float) -> type[Curve]:
+    """How trees are valued. At radius 0 the covariate ball's estimator is the doubly robust one."""
+    if estimator == "augmented" and context.features and (shift == "covariate" or not delta):
+        return CovariateCurve
+    if shift == "covariate" and not context.features:
+        raise InputError("The covariate ball moves the context, and this log has none. Name it, or use shift joint.")
+    return JOINT_CURVES["full"] if estimator == "full" else StableCurve
+
+
+def _rules(log: Log, depth: int, *, min_leaf: int | None, search: str, guards: bool, validate: bool) -> Rules:
+    if min_leaf is None:
+        usual = min(_MATCHES_A_LEAF * len(log.actions), int(_SMALLEST_LEAF_SHARE * len(log)))
+        min_leaf = max(usual, 1) if guards else 1
+    searches = USUAL_SEARCHES * (6 if validate else 1)
+    context = log.require_context("learning a tree")
+    return Rules(
+        min_leaf, settle_search(search, context, actions=len(log.actions), depth=depth, searches=searches), guards
+    )
+
+
+def _trainer(models: KeptModels, judge: Judge, objective: type[Objective], rules: Rules) -> Trainer:
+    # With two possible rewards, every radius of the joint ball ranks trees as the mean does.
+    delta = 0.0 if objective is Augmented and Sample.of(models.log.reward).is_two_valued else judge.delta
+    ratios = 1.0 if judge.population is None else judge.population.density.ratios
+    return Trainer(models, objective, delta, rules, ratios)

@@ -1,0 +1,48 @@
+"""What cross-validation found, and the depth that it supports."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from banditsim.interval import Interval
+from banditsim.offline.curves import Curve
+from banditsim.offline.learning.judging import Judge, lead, widened
+from banditsim.policies.nodes import Rows
+
+
+@dataclass(frozen=True)
+class Validation:
+    """Held-out figures, as rewards. Depth 0 is the procedure of picking a single action."""
+
+    judge: Judge
+    depth: int
+    curves: Mapping[int, Curve]
+    values: Mapping[int, Interval]
+    single: Interval  # of the one action that is best on all rows
+    gain: Interval  # over that action: of the chosen depth, or else of the best one that lost
+
+
+def validated(judge: Judge, chosen: Mapping[int, Rows], single: int, level: float, *, cautious: bool) -> Validation:
+    """Take the best depth or, if `cautious`, the shallowest that it does not beat by more than chance.
+
+    A tree has to beat the action that is best on all rows. Folds that each pick their own would be too easy a rival:
+    between close actions, each fold picks the one that does worse on its own rows.
+    """
+    trials = {depth: judge.trial("the tree" if depth else "the single action", chosen[depth]) for depth in chosen}
+    curves = {depth: judge.curve(trial, level) for depth, trial in trials.items()}
+    values = {depth: widened(curve.interval(judge.delta), curve) for depth, curve in curves.items()}
+    always = trials[0] if (chosen[0] == single).all() else judge.trial("", np.full(len(chosen[0]), single))
+
+    def merit(depth: int) -> tuple[float, float]:
+        value = values[depth].value
+        return (-math.inf, 0.0) if value is None else (value, curves[depth].sample.totals.mean)
+
+    depth = best = max((depth for depth in chosen if depth), key=merit, default=0)
+    if cautious:
+        rivals = sorted((trials | {0: always}).items())
+        depth = next(each for each, rival in rivals if each == best or not judge.beats(trials[best], rival))
+    baseline = judge.curve(always, level)
+    gain = widened(lead(curves[depth or best], baseline, judge.delta)) if best else Interval()
+    return Validation(judge, depth, curves, values, baseline.interval(judge.delta), gain)
