@@ -11,9 +11,10 @@ import numpy as np
 from joblib import Parallel, delayed
 
 import banditsim as bs
-from banditsim.offline.dual import solve
+from banditsim.offline.dual import lowest_rate, solve
 
 REGIONS, COSINE = bs.worlds.Regions(), bs.worlds.Cosine()
+CLICKS = bs.worlds.Clicks((0.2, 0.3, 0.3))
 
 
 def regions_tree(x):
@@ -27,7 +28,7 @@ def second_if_positive(x):
 
 @functools.cache
 def truth(world, policy, delta=0.0, shift="joint"):
-    return world.true_value(policy, delta, shift)
+    return lowest_rate(world.rates[policy], delta) if world is CLICKS else world.true_value(policy, delta, shift)
 
 
 def curve(label, result, true_value):
@@ -116,6 +117,8 @@ def adaptive(seed):
             (COSINE, "cosine, a good rule", second_if_positive),
             (REGIONS, "regions, the tree", regions_tree),
             (REGIONS, "regions, always 1", 1),
+            (CLICKS, "clicks, the worse action", 0),
+            (CLICKS, "clicks, one of two equal best", 1),
         ):
             log = bs.simulate(world, agent, steps=2_000, seed=seed).log
             result, label = bs.evaluate(log, policy, delta=[0, 0.1]), f"{type(agent).__name__}, {name}"

@@ -15,7 +15,8 @@ Rows = NDArray[np.intp]
 
 FOLDS = 5
 _FORWARD_STARTS = (1 / 32, 1 / 16, 1 / 8, 1 / 4, 1 / 2, 3 / 4)
-_MOST_TRAINING_ROWS = 50_000  # the small default models gain little from more
+_MOST_TRAINING_ROWS = 25_000  # the small default models gain little from more
+_MOST_TRAINING_CELLS = 4_000_000
 _FEWEST_BOOSTING_ROWS = 60
 _FEWEST_BOOSTING_EVENTS = 15
 
@@ -59,9 +60,10 @@ def one_thread() -> AbstractContextManager[Any]:
     return threadpool_limits(1)
 
 
-def thinned(rows: Rows) -> Rows:
+def thinned(rows: Rows, columns: int = 1) -> Rows:
     """Evenly spaced rows, as many as a default model learns from."""
-    return rows[:: -(-len(rows) // _MOST_TRAINING_ROWS) or 1]
+    most = min(_MOST_TRAINING_ROWS, _MOST_TRAINING_CELLS // max(columns, 1))
+    return rows if len(rows) <= most else rows[np.linspace(0, len(rows) - 1, most).astype(np.intp)]
 
 
 def can_boost(target: Floats) -> bool:

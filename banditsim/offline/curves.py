@@ -62,7 +62,7 @@ class Curve(ABC):
             self.sample,
             self.dual(delta),
             delta,
-            self.level,
+            evidence.cautious_level(self.level),
             extremes=evidence.extremes,
             unsupported=evidence.unsupported,
         )
@@ -124,9 +124,10 @@ class PlainCurve(Curve):
     def interval(self, delta: float) -> Interval:
         if self._radius(delta) < 0:
             return Interval()
-        se = float(np.linalg.norm(self.influence(delta)))
-        found = Interval.wald(self.value(delta), se, self.level) if se else self.stable_interval(delta)
-        return self.supported(found, delta)
+        # The weights' own noise acts like a wrong radius, which the standard error misses near radius 0.
+        stable = StableCurve(self.trial, self.level).interval(delta)
+        own = Interval.wald(self.value(delta), float(np.linalg.norm(self.influence(delta))), self.level)
+        return spanning(own, stable) if self.trial.evidence.gives_value else stable
 
 
 class FullCurve(Curve):
@@ -191,7 +192,8 @@ class CovariateCurve(Curve):
         return self._fit(delta).influence
 
     def interval(self, delta: float) -> Interval:
-        return self.supported(within(self._fit(delta).interval(self.level), self.trial.limits), delta)
+        found = self._fit(delta).interval(self.trial.evidence.cautious_level(self.level))
+        return self.supported(within(found, self.trial.limits), delta)
 
 
 JOINT_CURVES: dict[str, type[Curve]] = {"stable": StableCurve, "plain": PlainCurve, "full": FullCurve}

@@ -73,7 +73,7 @@ def _log_ratios(design: Floats, is_new: Floats, folds: Folds) -> Floats:
     prior = math.log(is_new.mean() / (1 - is_new.mean()))
     logits = np.full((len(design), 3), prior)
     for fold, rows in folds:
-        seen = thinned(folds.training(fold))
+        seen = thinned(folds.training(fold), design.shape[1])
         logits[rows, 1:] = np.column_stack([model(design[rows]) for model in _classifiers(design[seen], is_new[seen])])
     judges = thinned(np.arange(len(design)))
     signed = logits[judges] * (1 - 2 * is_new[judges, None])

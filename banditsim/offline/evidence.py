@@ -7,6 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from banditsim.data.log import Log
+from banditsim.interval import z_score
 from banditsim.offline.adaptive import Stabiliser
 from banditsim.offline.choices import Choices
 from banditsim.offline.robust import Extremes, reward_range
@@ -14,6 +15,8 @@ from banditsim.offline.sample import Block, Floats, Sample, weighted_rows
 
 _PROBED_ROWS = 10_000
 _SURE = 4.0  # standard errors by which the mean weight must miss 1 before chance is ruled out
+_USUAL_SHORTFALL = 0.1  # the intervals allow for this much anyway
+_MOST_ERRORS = 6.0
 _ROUNDING = 0.025  # by how much propensities typed with two decimals can move it
 
 
@@ -25,6 +28,7 @@ class Tally:
         self.mass = self.squared_mass = 0.0
         self.untried = 0.0  # the policy's total probability of actions that the logging policy could not take
         self.mass_weight = self.mass_reward = 0.0  # adaptive logs only: sums of stabiliser x weight (x reward)
+        self.due_squares = 0.0  # the sum of squared weights that the logging policy's whole vectors lead one to expect
         self.lowest, self.highest = math.inf, -math.inf
         self.is_cost = self.adaptive = self.has_probabilities = False
         self.stabilisers: Floats | None = None  # of the latest piece
@@ -38,7 +42,6 @@ class Tally:
         self.is_cost, self.adaptive, self.has_probabilities = log.is_cost, log.adaptive, log.probabilities is not None
         self.rows += len(log)
         self.lowest, self.highest = min(self.lowest, log.reward.min()), max(self.highest, log.reward.max())
-        self.untried += _untried_share(log, choices) * len(log)
         if log.adaptive:
             self.stabilisers = self._stabiliser(log, choices)
             factors = self.stabilisers[rows]
@@ -49,26 +52,29 @@ class Tally:
             self.mass_reward += _dot(factors * weights, rewards)
         else:
             self.mass = self.squared_mass = self.rows
+        self._probe(log, choices)
         return weighted_rows(rewards, weights)
+
+    def _probe(self, log: Log, choices: Choices) -> None:
+        """Look at the logging policy's chances on evenly spaced rows."""
+        rows = np.arange(0, len(log), -(-len(log) // _PROBED_ROWS) | 1)  # an odd stride, in case rows alternate
+        stands_for = len(log) / len(rows)
+        if log.probabilities is None:
+            certain = rows[log.propensity[rows] >= 1]
+            if len(certain):
+                agreeing = float(choices.take(certain).matched(log.action_index[certain])[1].sum())
+                self.untried += round(max(len(certain) - agreeing, 0.0), 6) * stands_for
+            return
+        chances, chosen = log.probabilities[rows], choices.take(rows)
+        if chances.min() <= 0:
+            self.untried += float(chosen.average((chances <= 0).astype(np.float64)).sum()) * stands_for
+        squares = chosen.average(1 / np.maximum(chances, 1 / len(log)), 2)  # rarer actions would not show up anyway
+        factors = 1.0 if self.stabilisers is None else self.stabilisers[rows] ** 2
+        self.due_squares += float((factors * squares).sum()) * stands_for
 
 
 def _dot(first: Floats, second: Floats) -> float:
     return float(np.einsum("i,i", first, second))  # BLAS would start threads
-
-
-def _untried_share(log: Log, choices: Choices) -> float:
-    """The policy's mean probability of an action known to have had no chance, from evenly spaced rows."""
-    rows = slice(0, None, -(-len(log) // _PROBED_ROWS) | 1)  # an odd stride, so that alternating rows both count
-    if log.probabilities is not None:
-        never = log.probabilities[rows] <= 0
-        return float(choices.take(rows).average(never * 1.0).mean()) if never.any() else 0.0
-    probed = np.arange(*rows.indices(len(log)))
-    certain = probed[log.propensity[rows] >= 1]
-    if not len(certain):
-        return 0.0
-    _, agreeing = choices.take(certain).matched(log.action_index[certain])
-    share = (len(certain) - float(agreeing.sum())) / len(probed)
-    return share if share > 1e-9 else 0.0
 
 
 @dataclass(frozen=True)
@@ -106,6 +112,14 @@ class Evidence:
         """With a tenth of the population unaccounted for, there are bounds, but any single number would mislead."""
         known = self.tally.untried / self.tally.rows if self.tally.has_probabilities else self.unsupported
         return known < 0.1 and self.sample.totals.count > 0
+
+    def cautious_level(self, level: float) -> float:
+        """A higher level, for a log that holds fewer heavy rows than were due, and so understates its own error."""
+        totals = self.sample.totals
+        shortfall = self.tally.due_squares / self.tally.mass**2 * totals.effective_rows - _USUAL_SHORTFALL
+        if shortfall <= 1 or self.unsupported:
+            return level
+        return max(level, math.erf(min(z_score(level) * math.sqrt(shortfall), _MOST_ERRORS) / math.sqrt(2)))
 
     def largest_weights(self, count: int = 5) -> list[float]:
         largest = np.empty(0)

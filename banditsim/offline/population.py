@@ -91,6 +91,7 @@ def population_fit(trial: Trial, population: Population, level: float) -> Popula
     value = float(expected.mean() + shares @ missed + weights @ residuals)
     at_logged = shares * (missed - shares @ missed) + weights * (residuals - weights @ residuals)
     influence = np.concatenate([at_logged, (expected - expected.mean()) / len(expected)])
+    level = trial.evidence.cautious_level(level)
     found = augmented_interval(
         value, float(influence @ influence), rewards=rewards, residuals=residuals, weights=weights, level=level
     )

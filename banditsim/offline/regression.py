@@ -12,7 +12,7 @@ from banditsim.offline.sample import Floats, spans
 Model = Callable[[Floats], Floats]
 
 _FEWEST_ROWS = 8
-_PREDICTED_AT_ONCE = 100_000
+_CELLS_AT_ONCE = 2_000_000
 
 
 def check_regressor(regressor: Any) -> None:
@@ -87,11 +87,12 @@ def fit_in_folds(design: Floats, target: Floats, folds: Folds, rows: Rows, regre
     training = {fold: rows[found] for fold in every_fold if len(found := ours.training(fold))}
     if regressor is not None:
         return {fold: _users_model(regressor, design[seen], target[seen]) for fold, seen in training.items()}
-    candidates = {fold: _candidates(design[thinned(seen)], target[thinned(seen)]) for fold, seen in training.items()}
+    training = {fold: thinned(seen, design.shape[1]) for fold, seen in training.items()}
+    candidates = {fold: _candidates(design[seen], target[seen]) for fold, seen in training.items()}
     judges = thinned(rows[np.isin(ours.of_row, list(candidates))])
     predictions, judged = np.empty((len(judges), 3)), folds.take(judges)
     for fold, held in judged:
-        predictions[held] = np.column_stack([model(design[judges[held]]) for model in candidates[fold]])
+        predictions[held] = np.column_stack([predict_rows(model, design, judges[held]) for model in candidates[fold]])
     for fold, fitted in candidates.items():
         seen = judged.training(fold)
         models[fold] = _blend(fitted, _blend_shares(predictions[seen], target[judges[seen]]))
@@ -100,4 +101,6 @@ def fit_in_folds(design: Floats, target: Floats, folds: Folds, rows: Rows, regre
 
 def predict_rows(model: Model, design: Floats, rows: Rows) -> Floats:
     """Predict in pieces, so that the rows are never copied whole."""
-    return np.concatenate([model(design[rows[piece]]) for piece in spans(len(rows), _PREDICTED_AT_ONCE)])
+    return np.concatenate(
+        [model(design[rows[piece]]) for piece in spans(len(rows), _CELLS_AT_ONCE // max(design.shape[1], 1))]
+    )

@@ -14,8 +14,8 @@ from banditsim.offline.sample import Sample
 
 Extremes = tuple[float, float]
 
-FEWEST_ROWS = 5.0  # a worst case that rests on fewer effective rows says nothing about how low the value can be
-_THIN_ROWS = 18.0  # a worst case that rests on about so many rows doubles the interval's lower arm
+_FEWEST_ROWS = 2.0  # a worst case that rests on fewer effective rows says nothing about how low the value can be
+_THIN_ROWS = 18.0  # a worst case on about so many rows triples the lower arm; set by simulation
 _NEAR_LOWEST = 8.0  # in standard errors; closer than this, the best alpha for a bound is not the estimate's
 
 
@@ -64,9 +64,8 @@ def _two_valued(sample: Sample, dual: Dual, delta: float, z: float, ends: Extrem
         diluted = own + pooled * share / (1 - share) if share < 1 else math.inf
         return _wilson_lower(share, 1 / min(cautious, diluted), z) * (1 - unsupported)
 
-    return low + (high - low) * lowest_rate(least(rate), delta), low + (high - low) * lowest_rate(
-        1 - least(1 - rate), delta
-    )
+    lower, upper = (low + (high - low) * lowest_rate(bound, delta) for bound in (least(rate), 1 - least(1 - rate)))
+    return lower, upper
 
 
 def _bounds_at(
@@ -102,12 +101,12 @@ def _many_valued(
     lower, upper = (max(side) for side in zip(*map(at, tilts), strict=True))
     if dual.tilt and (near_lowest or upper > totals.mean):
         upper = min(upper, at(0.0)[1])
-    if dual.tilt and (not dual.alpha or dual.effective_rows < FEWEST_ROWS):
+    if dual.tilt and (not dual.alpha or dual.effective_rows < _FEWEST_ROWS):
         lower = ends[0] if sample.has_floor else math.nan
     elif dual.tilt:
         # A log that missed the rare bad rewards shows no sign of them, and the fewer rows remain, the more they matter.
         thinning = _THIN_ROWS * max(1 / dual.effective_rows - 1 / totals.effective_rows, 0.0)
-        lower -= (dual.value - lower) * thinning**2
+        lower -= (dual.value - lower) * thinning * (1 + thinning)
     if lower < ends[0] and (unsupported or sample.has_floor):
         lower = ends[0]
     return min(lower, dual.value), max(upper, dual.value)

@@ -6,6 +6,8 @@ import numpy as np
 import pandas as pd
 import polars as pl
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from sklearn.tree import DecisionTreeClassifier
 
 import banditsim as bs
@@ -255,3 +257,45 @@ def test_a_plain_evaluation_loads_nothing_heavy():
         "print(sorted({'sklearn', 'scipy', 'pandas', 'numba', 'matplotlib'} & set(sys.modules)))"
     )
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout == "[]\n"
+
+
+REWARD_KINDS = [
+    lambda rng, n: rng.normal(size=n),
+    lambda rng, n: rng.random(n) < 0.03,
+    lambda rng, n: (rng.random(n) < 0.1) * rng.lognormal(0, 3, n),
+    lambda rng, n: 1e9 + rng.integers(0, 3, n),
+    lambda rng, n: -1e-6 * rng.pareto(1.0, n),
+]
+
+
+@pytest.mark.filterwarnings("error")
+@settings(max_examples=60)
+@given(st.integers(0, 10**6))
+def test_any_log_gives_ordered_bounds_and_a_falling_curve(seed):
+    rng = np.random.default_rng(seed)
+    rows, actions = rng.choice([2, 7, 25, 100]), rng.integers(1, 5)
+    chances = rng.dirichlet(np.ones(actions))
+    action = rng.choice(actions, rows, p=chances)
+    log = bs.Log(
+        context=np.where(rng.random((rows, 2)) < 0.1, np.nan, rng.integers(0, 4, (rows, 2))),
+        action=action,
+        actions=range(actions),
+        propensity=np.minimum(chances[action] * rng.choice([1, 1, 0.5, 3]), 1),
+        adaptive=rng.random() < 0.3,
+        **{rng.choice(["reward", "cost"]): REWARD_KINDS[rng.integers(5)](rng, rows)},
+    )
+    options = [{}, {}, {"shift": "covariate"}, {"estimator": "plain"}][rng.integers(4)]
+    population = rng.integers(0, 5, (30, 2)) if rows > 20 and rng.random() < 0.1 else None
+    policy = ["uniform", rng.integers(0, actions, rows)][rng.integers(2)]
+    found = bs.evaluate(
+        log, policy, delta=[0, 1e-3, 0.1, 4], baseline=0, threshold=0.1, population=population, **options
+    )
+    for each in (*found.values, *found.differences, *found.estimators.values()):
+        known = [number for number in (each.lower, each.value, each.upper) if number is not None]
+        assert np.all(np.diff(known) >= -1e-12 * np.abs(log.reward).max())
+    if not options and found.value is not None:
+        rewards = [-each.value if log.is_cost else each.value for each in found]
+        assert rewards == sorted(rewards, reverse=True)
+    assert "nan" not in str(found)
+    assert json.loads(strict_json(found.to_dict()))["rows"] == rows
+    assert all(chart.title for chart in found.document().charts())
