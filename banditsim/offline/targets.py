@@ -74,7 +74,7 @@ def as_target(policy: Any, name: str | None = None, *, unnamed: str = "the polic
         text = os.fspath(policy)
         if _is_named_form(text):
             return Target(name or text, text)
-        if os.path.exists(text) or Path(text).suffix == ".json":
+        if (os.path.exists(text) and not os.path.isdir(text)) or Path(text).suffix == ".json":
             from banditsim.policies.files import load_policy
 
             return Target(name or text, load_policy(text))
@@ -88,17 +88,20 @@ def as_targets(policy: Any, rows: int) -> list[Target] | None:
         return [as_target(each, str(name)) for name, each in policy.items()]
     if not isinstance(policy, list | tuple) or not policy:
         return None
-    first = policy[0]
-    whole = isinstance(first, os.PathLike) or predicts(first) or (isinstance(first, str) and _is_named_form(first))
-    if whole or (len(policy) != rows and all(_could_be_policy(each, rows) for each in policy)):
+    # A list as long as the log holds one action or one set of probabilities a row, unless its items say otherwise.
+    if all(_is_whole_policy(each) or (len(policy) != rows and _could_be_policy(each, rows)) for each in policy):
         return [as_target(each, unnamed=f"policy {number}") for number, each in enumerate(policy, start=1)]
     return None
 
 
+def _is_whole_policy(item: Any) -> bool:
+    return _is_named_form(item) if isinstance(item, str) else isinstance(item, os.PathLike) or predicts(item)
+
+
 def _could_be_policy(item: Any, rows: int) -> bool:
     if isinstance(item, str):
-        return _is_named_form(item) or os.path.exists(item)
-    return isinstance(item, Mapping | os.PathLike) or predicts(item) or (hasattr(item, "__len__") and len(item) == rows)
+        return item.endswith(".json")
+    return isinstance(item, Mapping) or (hasattr(item, "__len__") and len(item) == rows)
 
 
 def _fixed(policy: Any, actions: Sequence[Any], rows: int) -> Choices:

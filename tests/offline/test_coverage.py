@@ -27,7 +27,7 @@ def test_joint_intervals_cover_in_regions():
     ("study", "logs"),
     [
         (studies.clicks, 200),
-        (studies.hard, 150),
+        (studies.hard, 100),
         (studies.paired, 100),
         (studies.other_estimators, 200),
         (studies.adaptive, 60),

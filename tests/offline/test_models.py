@@ -128,3 +128,20 @@ def test_a_reward_model_repairs_badly_estimated_propensities():
     found = bs.evaluate(log, 1, delta=[0, 0.1])
     assert found[0].covers(2)
     assert found[1].covers(2 - 3 * np.sqrt(0.2))
+
+
+def test_a_models_noise_names_no_group():
+    log = linear_log(600, reward=np.random.default_rng(3).normal(size=600))
+    assert bs.evaluate(log, 1, delta=0.2, shift="covariate", regressor=LinearRegression()).favoured == []
+
+
+def test_heavy_rows_that_were_due_but_did_not_come_widen_the_interval():
+    chance = np.where(np.arange(1_000) < 30, 0.02, 1.0)
+    action = (chance == 1).astype(int)
+    columns = {"action": action, "reward": np.sin(np.arange(1_000)), "propensity": np.where(action, 1.0, 0.98)}
+    blind, informed = (
+        bs.evaluate(bs.Log(**columns, probabilities=table), 1, delta=0)[0]
+        for table in (None, np.column_stack([1 - chance, chance]))
+    )
+    assert informed.value == blind.value
+    assert informed.width > 1.3 * blind.width
