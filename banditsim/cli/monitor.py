@@ -1,2 +1,127 @@
-def monitor() -> None:
-    raise NotImplementedError
+"""`banditsim monitor`: intervals and a verdict for an experiment that runs elsewhere."""
+
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+from banditsim.cli import options as shared
+from banditsim.cli.simulating import INTERRUPTED, StopAbove, StopBelow, given
+from banditsim.cli.terminal import complain, show
+from banditsim.errors import InputError
+from banditsim.outputs import check_outputs
+
+if TYPE_CHECKING:
+    from banditsim.data.log import Log
+    from banditsim.online.following import LogMonitor
+
+EXIT_CODES = {None: 0, "success": 10, "futility": 11, "baseline": 12, "precision": 13, "drift": 14}
+_NEWS_SECONDS = 2.0
+
+
+def _bounds(text: str | None) -> list[float] | None:
+    try:
+        return None if text is None else [float(part) for part in text.split(",")]
+    except ValueError:
+        raise InputError(f"--bounds takes LOW,HIGH, not {text!r}.") from None
+
+
+def _exploration(text: str) -> str | float:
+    try:
+        return float(text)
+    except ValueError:
+        return text
+
+
+def monitor(
+    log: Annotated[Path, Argument(help="The experiment's log.")],
+    action: shared.ActionColumn = None,
+    reward: shared.RewardColumn = None,
+    cost: shared.CostColumn = None,
+    propensity: shared.Propensity = None,
+    context: shared.ContextColumns = None,
+    time_column: Annotated[
+        str | None, Option("--time", metavar="COL", help="Take rows in this column's order.")
+    ] = None,
+    decimal: shared.Decimal = None,
+    exploration: Annotated[
+        str,
+        Option(metavar="share|logistic|NUMBER", help="Model the chance of exploring, where no propensity is logged."),
+    ] = "exact",
+    stop_below: StopBelow = None,
+    stop_above: StopAbove = None,
+    baseline: Annotated[str | None, Option(metavar="ACTION", help="Stop once this action is surely beaten.")] = None,
+    precision: Annotated[float | None, Option(metavar="R", help="Stop once the value is known to within R.")] = None,
+    drift: Annotated[bool, Option("--drift", help="Stop when the reward model's errors grow.")] = False,
+    bounds: Annotated[str | None, Option(metavar="LOW,HIGH", help="The range of possible rewards.")] = None,
+    sequence: Annotated[str, Option(metavar="asymptotic|finite", help="finite needs --bounds.")] = "asymptotic",
+    warmup: Annotated[int | None, Option(help="First rows, which only train the model.  [default: 30]")] = None,
+    half_life: Annotated[float | None, Option(metavar="ROWS", help="Forget old rows in the model.")] = None,
+    default_reward: Annotated[float | None, Option(metavar="V", help="The reward of rows that have none.")] = None,
+    discard_pending: Annotated[bool, Option("--discard-pending", help="Drop rows that have no reward.")] = False,
+    follow: Annotated[
+        bool, Option("--follow", help="Read new rows until a verdict: exit 10 on success, 11 on futility.")
+    ] = False,
+    idle: Annotated[
+        float | None, Option(metavar="SECONDS", help="With --follow, end after this long with no row.")
+    ] = None,
+    level: shared.Level = 0.95,
+    report: shared.Report = None,
+    as_json: shared.Json = False,
+    overwrite: shared.Overwrite = False,
+) -> None:
+    """Give DREAM intervals and a stop-or-continue verdict from an experiment's log."""
+    from banditsim.data.logfiles import read_log
+    from banditsim.data.streaming import follow_log
+    from banditsim.online import monitors
+    from banditsim.online.following import LogMonitor
+
+    check_outputs([report], overwrite=overwrite, inputs=[log])
+    reading = given(action=action, reward=reward, cost=cost, propensity=propensity, context=context, time=time_column)
+    reading |= {"decimal": decimal, "need_propensity": exploration == "exact", "allow_pending": True}
+    watching = [
+        *([] if baseline is None else [monitors.Baseline(baseline)]),
+        *([] if precision is None else [monitors.Precision(precision)]),
+        *([monitors.Drift()] if drift else []),
+    ]
+    options = given(stop_below=stop_below, stop_above=stop_above, bounds=_bounds(bounds), default_reward=default_reward)
+    options |= given(warmup=warmup, half_life=half_life, level=level, sequence=sequence, monitors=watching)
+    options |= {"exploration": _exploration(exploration), "discard_pending": discard_pending}
+    if not follow:
+        show(LogMonitor(read_log(log, **reading), **options), as_json=as_json, report=report)
+        return
+    status, interrupted = _follow(follow_log(log, **reading), options, idle)
+    if status is not None:
+        show(status, as_json=as_json, report=report)
+    elif not interrupted:
+        raise InputError(f"{log} got no rows to monitor in {idle:g} seconds.")
+    raise typer.Exit(INTERRUPTED if interrupted or status is None else EXIT_CODES[status.stopped])
+
+
+def _follow(
+    pieces: Iterator["Log | None"], options: dict[str, Any], idle: float | None
+) -> tuple["LogMonitor | None", bool]:
+    from banditsim.online.following import LogMonitor
+    from banditsim.online.interrupts import deferred_interrupts
+
+    status, told, told_at, fed_at = None, 0, 0.0, time.monotonic()
+    with deferred_interrupts() as interrupt:
+        for piece in pieces:
+            if piece is not None:
+                if status is None:
+                    status = LogMonitor(piece, growing=True, **options)
+                else:
+                    status.extend(piece)
+                fed_at = time.monotonic()
+            now = time.monotonic()
+            if interrupt.is_set() or (status and status.stopped) or (idle is not None and now - fed_at > idle):
+                break
+            if status is not None and status.steps > told and now - told_at > _NEWS_SECONDS:
+                complain(f"{status.steps:,} rows: continue. Value so far {status.sequence}.")
+                for warning in status.warnings if status.scored >= 50 else ():
+                    complain(f"Warning: {warning}")
+                told, told_at = status.steps, now
+    return status, interrupt.is_set()

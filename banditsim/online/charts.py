@@ -50,7 +50,7 @@ def of_trial(status: "Status", trial: Trial) -> list[Chart]:
         played += np.bincount(rows["action"], minlength=len(played))
     steps, explored, forced = totals[:, totals[0] > 0]
     lines = [Line("not greedy", steps.cumsum(), explored / steps)]
-    if trial.full_vectors:
+    if trial.chooses:
         lines.append(Line("forced", steps.cumsum(), forced / steps))
     order = np.argsort(-played, kind="stable")
     return [

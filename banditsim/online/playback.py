@@ -125,14 +125,15 @@ def play(engine: Engine, stage: Stage, block: Block, first: int, stop: int, unti
         _note_truth(engine, stage, block.means, row, action)
         reward = reward_of(block.means[row, played], block.deviations[played], block.shocks[row, 0])
         delay = block.delays[row, min(action, block.delays.shape[1] - 1)] if len(block.delays) else 0.0
-        if delay > stage.window:
-            delay, reward = stage.window, stage.default_reward
+        due = now + delay
+        if delay > stage.window:  # a window closes just after its last instant, and so after a decision made then
+            due, reward = (now + stage.window) * (1 + 2.0**-52), stage.default_reward
             engine.defaulted += reward == reward
         stage.clock += block.gaps[row] if len(block.gaps) else 1.0
         release = stage.batch == 1 or engine.decided % stage.batch == 0
-        if stage.waiting or not release or now + delay > stage.clock:
-            if delay < math.inf:
-                _rise(stage.heap, stage.waiting, now + delay, float(step), reward)
+        if stage.waiting or not release or due > stage.clock:
+            if due < math.inf:
+                _rise(stage.heap, stage.waiting, due, float(step), reward)
                 stage.waiting += 1
             step = NOTHING
         while step != NOTHING or (release and stage.waiting and stage.heap[0, _DUE] <= stage.clock):

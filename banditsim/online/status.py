@@ -4,12 +4,17 @@ import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from banditsim.estimators.readings import COLUMN, new_readings
 from banditsim.estimators.ridge import residual_variance
 from banditsim.interval import Interval, defined
 from banditsim.online import stopping
 from banditsim.online.archive import join
+from banditsim.online.contexts import Schema
 from banditsim.online.river_models import RiverPolicy
+from banditsim.online.step import Engine
 from banditsim.online.trial import Trial
 from banditsim.policies.linear import LinearPolicy
 from banditsim.report.document import Chart, Document, Section
@@ -92,7 +97,7 @@ class Status(Result):
     def _interval(self, name: str) -> Interval:
         reading = self._reading()
         value, se, lower, upper = reading[COLUMN[name] : COLUMN[name] + 4]
-        if not self._trial.full_vectors and reading[COLUMN["supported"]] == 0:
+        if not self._trial.chooses and reading[COLUMN["supported"]] == 0:
             se = lower = upper = math.nan
         return self._signed(value, se, lower, upper)
 
@@ -181,22 +186,26 @@ class Status(Result):
         with self._trial.lock:
             return pd.DataFrame(whole_trace(self._trial, self.sign), copy=False)
 
-    def _load_context(self, context: Any) -> Any:
-        from banditsim.data.context import as_context
+    def _context_schema(self) -> Schema:
+        return Schema(self._trial.features, self._trial.gappy, self._trial.levels, closed=True)
 
-        return as_context([context], self._trial.features).values
+    def _appraised(self, context: Any) -> Engine:
+        from banditsim.online import desk, previews
 
-    def mean_intervals(self, context: Any) -> dict[Any, Interval]:
-        """Each action's mean reward at one context. The intervals hold only if the linear model is right."""
-        from banditsim.online.desk import look_at
+        return previews.look(self._trial, self._context_schema(), context, None, desk.APPRAISE)
 
+    def means(self, context: Any = None) -> NDArray[np.float64]:
+        """The modelled mean reward of each action at one context."""
         with self._trial.lock:
-            engine = self._trial.engine
-            look_at(self._trial.engine, self._load_context(context))
-            intervals = {}
+            return self.sign * self._appraised(context).menu.means
+
+    def mean_intervals(self, context: Any = None) -> dict[Any, Interval]:
+        """Each action's mean reward at one context. The intervals hold only if the linear model is right."""
+        with self._trial.lock:
+            ridge, intervals = self._appraised(context).ridge, {}
             for index, action in enumerate(self.actions):
-                se = math.sqrt(residual_variance(engine.ridge, index) * engine.ridge.leverages[index]) or math.nan
-                intervals[action] = Interval.wald(self.sign * engine.ridge.projections[index, 0], se, self.level)
+                se = math.sqrt(residual_variance(ridge, index) * ridge.leverages[index]) or math.nan
+                intervals[action] = Interval.wald(self.sign * ridge.projections[index, 0], se, self.level)
             return intervals
 
     def to_dict(self) -> dict[str, Any]:

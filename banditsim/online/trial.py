@@ -42,7 +42,10 @@ def agent_key(seed: int, replication: int = 0) -> int:
 
 
 class Trial:
-    """`features` describe the log. `levels` caps, by name, how many of a feature's categories get a model column."""
+    """`features` describe the log. `levels` caps, by name, how many of a feature's categories get a model column.
+
+    A trial that `chooses` makes its own decisions; any other follows a log, and knows only the played action's chance.
+    """
 
     def __init__(
         self,
@@ -53,15 +56,10 @@ class Trial:
         *,
         log: bool | str | Path = True,
         levels: Mapping[str, int] | None = None,
-        full_vectors: bool = True,
+        chooses: bool = True,
     ) -> None:
         agent, count = design.agent, len(actions)
-        self.design, self.actions, self.levels, self.full_vectors = (
-            design,
-            tuple(actions),
-            dict(levels or {}),
-            full_vectors,
-        )
+        self.design, self.actions, self.chooses = design, tuple(actions), chooses
         self.archive, self.lock = Archive(log), threading.RLock()
         if design.variance == "published" and log is not True:
             raise InputError("The published variance looks back over all contexts, so it needs the log in memory.")
@@ -70,7 +68,7 @@ class Trial:
         self.stopped_by = ""
         self.models = None if agent.model is None else RiverModels(agent.model, count)
 
-        encoder = self._lay_out(features, gappy)
+        encoder = self._lay_out(features, gappy, levels or {})
         clipping, menu = Clipping.of(agent.clipping), new_menu(count)
         ridge = new_ridge(encoder, count, penalty=agent.ridge, rescale=agent.rescale, half_life=agent.half_life)
         self.engine = engine = Engine(
@@ -83,7 +81,7 @@ class Trial:
                 level=design.level, finite=design.sequence == "finite", parameters=self._parameters()
             ),
             watch=design.new_watch(actions),
-            rule=agent.attach(menu) if full_vectors else Hook(),
+            rule=agent.attach(menu) if chooses else Hook(),
             predict=Hook() if self.models is None else python_hook(self._predict),
             teach=Hook() if self.models is None else python_hook(self._teach),
             key=agent_key(design.seed),
@@ -96,12 +94,12 @@ class Trial:
         engine.explore = exploration_hook(design.exploration, lambda: engine.exploration, self._row_in_hand)
         self.open_page(Page.blank(0, 0, len(features), count))
 
-    def _lay_out(self, features: Sequence[Feature], gappy: Sequence[bool]) -> Encoder:
-        modelled = tuple(Feature(f.name, f.categories and f.categories[: self.levels.get(f.name)]) for f in features)
+    def _lay_out(self, features: Sequence[Feature], gappy: Sequence[bool], levels: Mapping[str, int]) -> Encoder:
+        modelled = tuple(Feature(f.name, f.categories and f.categories[: levels.get(f.name)]) for f in features)
         encoder = new_encoder(modelled, gappy)
         cells, way_forward = len(self.actions) * encoder.width**2, "Use fewer actions or context columns."
         limits.check_limit("Actions times encoded features squared", cells, limits.MODEL_CELLS, way_forward)
-        self.features, self.modelled, self.gappy = tuple(features), modelled, tuple(gappy)
+        self.features, self.modelled, self.gappy, self.levels = tuple(features), modelled, tuple(gappy), dict(levels)
         return encoder
 
     def _parameters(self) -> int:
@@ -111,7 +109,7 @@ class Trial:
     def new_tally(self) -> Tally:
         """The finite-sample sequence may use the model only where the greedy action's chance is always known."""
         design = self.design
-        known = self.full_vectors or design.exploration != "exact"
+        known = self.chooses or design.exploration != "exact"
         return new_tally(
             level=design.level,
             published=design.variance == "published",
@@ -119,10 +117,10 @@ class Trial:
             truncation=max(2, len(self.actions)) if known else 0,
         )
 
-    def widen(self, features: Sequence[Feature], gappy: Sequence[bool]) -> None:
+    def widen(self, features: Sequence[Feature], gappy: Sequence[bool], levels: Mapping[str, int]) -> None:
         """Take on features, categories or gaps that no earlier context had."""
         engine, old = self.engine, self.engine.ridge.encoder
-        encoder = self._lay_out(features, gappy)
+        encoder = self._lay_out(features, gappy, levels)
         if encoder.width > old.width:
             places, before = np.append(matching_columns(old, encoder), encoder.width), engine.exploration
             engine.ridge = widened(engine.ridge, encoder)
@@ -158,14 +156,14 @@ class Trial:
         fresh.paste(self.page.between(first, self.engine.decided))
         self.open_page(fresh)
 
-    def make_room(self, wanted: int) -> int:
-        """Return the ledger's free rows. If there are none, archive what is settled and make room for `wanted`."""
+    def make_room(self, wanted: int, at_least: int = 1) -> int:
+        """Return the ledger's free rows. If too few, archive what is settled and make room for `wanted`."""
         engine = self.engine
-        if engine.decided - engine.base == len(engine.decisions):
+        if engine.decided + at_least > engine.base + len(engine.decisions):
             self._feed_monitors()
             self.archive.add(self.page.between(engine.base, engine.settled), self.actions, self.features)
             held = engine.decided - engine.settled
-            self.rewrite_page(engine.settled, held + max(min(wanted, self.page_rows), held))
+            self.rewrite_page(engine.settled, held + max(min(wanted, self.page_rows), held, at_least))
         return engine.base + len(engine.decisions) - engine.decided
 
     def pages(self) -> Iterator[Page]:

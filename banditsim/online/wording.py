@@ -54,7 +54,7 @@ def _why_running(status: "Status", trial: Trial) -> list[str]:
 def verdict(status: "Status", trial: Trial) -> list[str]:
     stop, current, level = status.verdict, status.current, f"{status.level * 100:g}%"
     worth = "is worth" if status.sign > 0 else "costs"
-    if not status.supported and not trial.full_vectors:
+    if not status.supported and not trial.chooses:
         value = "This log cannot tell what the greedy policy is worth."
     elif current.lower is None:
         value = f"There is no interval yet: {status.scored:,} of {status.steps:,} decisions are scored."
@@ -122,7 +122,7 @@ def counts(status: "Status", trial: Trial) -> Section:
         "steps": status.steps,
         "scored": status.scored,
         "pending": status.pending,
-        **({"forced": status.forced} if trial.full_vectors else {}),
+        **({"forced": status.forced} if trial.chooses else {}),
         **({"given the default": trial.engine.defaulted} if trial.engine.defaulted else {}),
         "mean reward" if status.sign > 0 else "mean cost": status.mean_reward,
     }
