@@ -70,7 +70,7 @@ CASES = {
     "clicks-planted": (planted(0.01, 0.008, "bernoulli"), 5000, {}, drawn),
     "weak": (planted(0.0, 0.15, 1.0), 1000, {"delta": 0.1}, drawn),
     "weak-auto": (planted(0.0, 0.15, 1.0), 1000, {"delta": 0.1, "depth": "auto"}, drawn),
-    "risky": (flat([1.0, 0.8], 5, (1.0, 0.1)), 2000, {"delta": 0.1}, drawn),
+    "risky": (flat([1.0, 0.75], 5, (1.0, 0.1)), 2000, {"delta": 0.1}, drawn),
     "stable-exact": (REGIONS, 3000, {"delta": 0.1, "estimator": "stable", **EXACT}, drawn),
     "stable-greedy": (REGIONS, 3000, {"delta": 0.1, "estimator": "stable", **PAPER}, drawn),
     "plain-exact": (REGIONS, 3000, {"delta": 0.1, "estimator": "plain", **EXACT}, drawn),

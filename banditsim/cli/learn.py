@@ -1,7 +1,7 @@
 """`banditsim learn`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
@@ -68,7 +68,7 @@ def learn(
 
     check_outputs([out, sql, report], overwrite=overwrite, inputs=[log, population])
     columns = {"action": action, "reward": reward, "cost": cost, "propensity": propensity, "context": context}
-    reading = {**columns, "time": time, "adaptive": adaptive, "decimal": decimal}
+    reading: dict[str, Any] = {**columns, "time": time, "adaptive": adaptive, "decimal": decimal}
     with progress_bar("Learning") as progress:
         result = learn_tree(
             log,

@@ -186,7 +186,7 @@ def _inside_bin(
             left, right = larger(left, yes), larger(right, minus(load(work.below, bins, lane), yes))
         value = largest(left) + largest(right)
         if value > best and cut_after[at] and min_leaf <= count <= work.rows[bins] - min_leaf:
-            best, stop = value, np.int64(at) + 1
+            best, stop = value, int(np.int64(at)) + 1
     return best, stop
 
 

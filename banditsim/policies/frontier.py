@@ -1,6 +1,6 @@
 """The ranges of root splits that a branch-and-bound search has yet to rule out."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -41,11 +41,15 @@ class Frontier(NamedTuple):
     def size(self) -> int:
         return len(self.first)
 
+    @property
+    def columns(self) -> tuple[Any, ...]:
+        return tuple(self)
+
     def take(self, which: Integers) -> "Frontier":
-        return self._make(np.take(column, which, axis=0) for column in self)
+        return Frontier(*(column.take(which, axis=0) for column in self.columns))
 
     def joined(self, other: "Frontier") -> "Frontier":
-        return self._make(map(np.concatenate, zip(self, other, strict=True)))
+        return Frontier(*map(np.concatenate, zip(self.columns, other.columns, strict=True)))
 
     def most_promising(self, count: int) -> tuple["Frontier", "Frontier"]:
         """So many ranges, in the order of their splits, and the rest."""

@@ -1,6 +1,7 @@
 """Exact search to depth 2, by branch and bound over ranges of root splits."""
 
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -27,6 +28,10 @@ def gains_over(scores: Floats, reference: Floats) -> tuple[Floats, float]:
     gains = scores - reference[:, None]
     hope = float(np.maximum(gains, 0.0).sum())
     return np.maximum(gains, -2.0 * hope, out=gains), hope
+
+
+def _part_of(table: Any, part: slice) -> Any:
+    return type(table)(*(column[part] for column in table))
 
 
 class Shallow:
@@ -127,7 +132,7 @@ class Shallow:
         def bound_root(part: slice) -> bool:
             if effort.spent:
                 return False
-            self._bound(int(roots[part.start]), *(table._make(x[part] for x in table) for table in (ranges, found)))
+            self._bound(int(roots[part.start]), _part_of(ranges, part), _part_of(found, part))
             return True
 
         edges = [0, *(np.flatnonzero(np.diff(roots)) + 1).tolist(), len(roots)]

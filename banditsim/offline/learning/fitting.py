@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from banditsim.data.log import Log
 from banditsim.offline.learning.objectives import Objective, Standing
@@ -39,7 +40,7 @@ class Fitted:
     alpha: float
 
 
-def _untried(log: Log) -> Floats:
+def _untried(log: Log) -> NDArray[np.bool_]:
     """Rows x actions: true where the logging policy is known not to take the action."""
     if log.probabilities is not None:
         never = log.probabilities <= 0
@@ -49,6 +50,8 @@ def _untried(log: Log) -> Floats:
 
 
 class Fitter:
+    """What fits of every depth to the same rows share."""
+
     def __init__(self, objective: Objective, rules: Rules) -> None:
         self.objective, self.rules, log = objective, rules, objective.log
         self.axes = Axes(log.require_context("learning a tree"))
@@ -61,17 +64,31 @@ class Fitter:
         return -math.inf if math.isnan(value) else value
 
     def fit(self, depth: int, effort: Effort) -> Fitted:
-        """The turns can settle on a risky tree that a safer one beats, so they start from several attitudes to risk."""
-        self._barred, self._found, self._tried = self.untried.copy(), [], []
-        self._depth, self._effort = depth, effort
+        return _Turns(self, depth, effort).run()
+
+
+class _Turns:
+    """The turns can settle on a risky tree that a safer one beats, so they start from several attitudes to risk."""
+
+    def __init__(self, fitter: Fitter, depth: int, effort: Effort) -> None:
+        self.objective, self.rules, self.axes, self.guarded = (
+            fitter.objective,
+            fitter.rules,
+            fitter.axes,
+            fitter.guarded,
+        )
+        self.single, self._depth, self._effort, self._barred = fitter.single, depth, effort, fitter.untried.copy()
+        self._found: list[Fitted] = []
+        self._tried: list[tuple[float, float]] = []
+
+    def run(self) -> Fitted:
         for start in self._starts():
             self._climb(start)
-        effort.report(1.0)
+        self._effort.report(1.0)
         return self._best()
 
     def _best(self) -> Fitted:
-        found: list[Fitted] = self._found
-        return max(found, key=lambda fitted: fitted.value)
+        return max(self._found, key=lambda fitted: fitted.value)
 
     def _starts(self) -> Iterator[Standing]:
         objective = self.objective

@@ -30,7 +30,7 @@ from banditsim.policies.nodes import choices
 from banditsim.policies.search import check_search, settle_search
 from banditsim.policies.tree import Tree
 
-AUTO_DEPTHS = (0, 1, 2, 3)
+AUTO_DEPTH = 3
 _MATCHES_A_LEAF = 10
 _SMALLEST_LEAF_SHARE = 1 / 20  # the default leaf size never asks for more of a small log than this
 
@@ -60,7 +60,7 @@ def learn_tree(
 
     log: a `Log`, or anything that `read_log` takes, with its options.
     delta: 0 maximises the plain mean. By default a radius that suits the rewards, or 0 with a `population`.
-    depth: levels of splits, or "auto" to choose from 0 to 3 by cross-validation.
+    depth: the most levels of splits, or "auto" for the shallowest of 0 to 3 that is about as good as any.
     shift: "joint" lets contexts and rewards move, "covariate" only contexts.
     population: rows of context from the population that the tree is for, or a file of them.
     action_costs: what each use of an action costs, in units of reward.
@@ -72,7 +72,7 @@ def learn_tree(
     guards: False lets leaves be tiny or rest on a few rows, and keeps a tree that is no better than a single action.
     regressor: any scikit-learn regressor, for the reward models.
     """
-    depths = _depths(depth, validate)
+    depths = _depths(depth, validate, guards)
     check_search(depths[-1], 1 if min_leaf is None else min_leaf, search)
     level, seed = check_number("level", level, above=0, below=1), check_count("seed", seed, at_least=0)
     Effort.allow(jobs=jobs, seconds=seconds, progress=None)
@@ -101,7 +101,7 @@ def learn_tree(
     if validate:
         held, chosen = trainer.cross_validate(depths, effort.part(0, 0.8).rationed(0.8))
         later = judge_of(KeptModels(net.take(held), regressor=regressor, seed=seed)) if net.adaptive else judge
-        validation = validated(later, chosen, single, level, cautious=guards or depth == "auto")
+        validation = validated(later, chosen, single, level, guards=guards, frugal=depth == "auto")
     fitted = fitter.fit(validation.depth if validation else depths[-1], effort.part(0.8 * validate, 1))
     tree = Tree(fitted.root, actions=net.actions, features=context.features, optimal=fitted.optimal)
 
@@ -113,13 +113,14 @@ def learn_tree(
     return Learned(tree, in_sample, validation, judge, single, settings)
 
 
-def _depths(depth: int | str, validate: bool) -> tuple[int, ...]:
-    """The depths to compare. A single action is always among them."""
+def _depths(depth: int | str, validate: bool, guards: bool) -> tuple[int, ...]:
+    """The depths to compare: splits that only fit noise are dropped by preferring a shallower tree that does better."""
     if depth == "auto" and not validate:
         raise InputError("depth auto is chosen by cross-validation. Give a depth, or leave validation on.")
     if isinstance(depth, str) and depth != "auto":
         raise InputError(f"depth must be a whole number or auto, not {depth!r}.")
-    return AUTO_DEPTHS if depth == "auto" else tuple(sorted({0, check_count("depth", depth, at_least=0)}))
+    most = AUTO_DEPTH if depth == "auto" else check_count("depth", depth, at_least=0)
+    return (*range(min(most, AUTO_DEPTH) if guards or depth == "auto" else min(most, 1)), most)
 
 
 def _checked(log: Any, estimator: str, shift: str) -> Log:

@@ -175,7 +175,7 @@ class Augmented(Objective):
 
 
 class Covariate(Augmented):
-    """The worst case of the predicted rewards. Residuals are added outside the exponential, as it weights their rows."""
+    """The worst case of the predicted rewards. Residuals stay outside the exponential, which only weights them."""
 
     follows_alpha_alone = False
 

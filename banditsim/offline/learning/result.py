@@ -117,7 +117,7 @@ class Learned(Result):
         log, values = self._log, self._log.require_context("a tree").values
         found = []
         for leaf, path, rows in leaves(self.tree.root, values, np.arange(self.rows)):
-            rule = rules.path_text(path, self.tree.features, np.isnan(values[rows]).any(axis=0))
+            rule = rules.path_text(path, self.tree.features, np.logical_or.reduce(np.isnan(values[rows])))
             ours, single = (self._sample(rows, action).totals for action in (leaf.action, self._single))
             mean, gain = defined(0.0 - ours.mean if self.is_cost else ours.mean), defined(ours.mean - single.mean)
             found.append(LeafSummary(rule, log.actions[leaf.action], len(rows), ours.count, mean, gain))

@@ -24,8 +24,10 @@ class Validation:
     gain: Interval  # over that action: of the chosen depth, or else of the best one that lost
 
 
-def validated(judge: Judge, chosen: Mapping[int, Rows], single: int, level: float, *, cautious: bool) -> Validation:
-    """Take the best depth or, if `cautious`, the shallowest that it does not beat by more than chance.
+def validated(
+    judge: Judge, chosen: Mapping[int, Rows], single: int, level: float, *, guards: bool, frugal: bool
+) -> Validation:
+    """Take the best depth, unless it fails to beat a single action or, if `frugal`, any shallower tree.
 
     A tree has to beat the action that is best on all rows. Folds that each pick their own would be too easy a rival:
     between close actions, each fold picks the one that does worse on its own rows.
@@ -39,10 +41,9 @@ def validated(judge: Judge, chosen: Mapping[int, Rows], single: int, level: floa
         value = values[depth].value
         return (-math.inf, 0.0) if value is None else (value, curves[depth].sample.totals.mean)
 
-    depth = best = max((depth for depth in chosen if depth), key=merit, default=0)
-    if cautious:
-        rivals = sorted((trials | {0: always}).items())
-        depth = next(each for each, rival in rivals if each == best or not judge.beats(trials[best], rival))
+    best = max((depth for depth in chosen if depth), key=merit, default=0)
+    rivals = (trials if frugal else {}) | ({0: always} if guards else {})
+    depth = next((each for each in sorted(rivals) if each < best and not judge.beats(trials[best], rivals[each])), best)
     baseline = judge.curve(always, level)
     gain = widened(lead(curves[depth or best], baseline, judge.delta)) if best else Interval()
     return Validation(judge, depth, curves, values, baseline.interval(judge.delta), gain)

@@ -94,8 +94,9 @@ def sections(learned: "Learned", log: Log) -> Iterator[Section]:
             [leaf.rule, str(leaf.action), leaf.rows, leaf.matched_rows, leaf.mean, leaf.gain] for leaf in learned.leaves
         ]
         note = (
-            f"Matched rows are those on which the log took the leaf's action. The {gain.lower()} is over always choosing "
-            f"{learned.best_action}. Means have no shift and come from the rows the tree was fitted on, so they flatter it."
+            f"Matched rows are those on which the log took the leaf's action. The {gain.lower()} is over always "
+            f"choosing {learned.best_action}. Means have no shift, and come from the rows that the tree was fitted on, "
+            "so they flatter it."
         )
         yield Section("Leaves", Grid(["Leaf", "Action", "Rows", "Matched", "Mean", gain], rows), notes=[note])
 
