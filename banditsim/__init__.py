@@ -22,6 +22,8 @@ _HOMES = {
     "Arrivals": "online.events",
     "Delay": "online.events",
     "simulate": "online.simulator",
+    "replicate": "studies.study",
+    "read_scenario": "studies.scenario",
     "Experiment": "online.experiment",
     "monitor_log": "online.following",
     "replay_log": "online.rejection",
