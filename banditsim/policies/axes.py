@@ -10,7 +10,7 @@ from banditsim.compiled import kernel
 from banditsim.data.features import Context
 from banditsim.policies.nodes import Floats, Integers, Question
 
-BINS_PER_ROOT_OF_ROWS = 1.5  # balances a pass over the bins against a look inside the few that matter
+BINS_PER_ROOT_OF_ROWS = 2.0  # balances a pass over the bins against a look inside the few that matter
 MOST_BINS = 30_000
 
 
@@ -44,8 +44,8 @@ class Axes:
 
     def __init__(self, context: Context) -> None:
         self.context, self.values, self.rows = context, context.values, len(context)
-        low, high = np.fmin.reduce(self.values), np.fmax.reduce(self.values)
-        gaps = np.isnan(np.einsum("ij->j", self.values * 0.0))
+        columns = np.array(self.values.T, order="C")
+        low, high, gaps = np.fmin.reduce(columns, 1), np.fmax.reduce(columns, 1), np.isnan(columns.min(axis=1))
         self.meanings = [
             (feature, missing_first)
             for feature in np.flatnonzero((low < high) | (gaps & (low == high))).tolist()
@@ -53,12 +53,12 @@ class Axes:
             if not missing_first or (gaps[feature] and context.features[feature].categories is None)
         ]
         self.bin_size = math.ceil(max(math.sqrt(self.rows) / BINS_PER_ROOT_OF_ROWS, self.rows / MOST_BINS))
-        self.layout = self._lay_out()
+        self.layout = self._lay_out(columns, gaps)
 
     def __len__(self) -> int:
         return len(self.meanings)
 
-    def _lay_out(self) -> Layout:
+    def _lay_out(self, columns: Floats, gaps: NDArray[np.bool_]) -> Layout:
         listed = [self.context.features[feature].categories for feature, _ in self.meanings]
         wanted = math.ceil(self.rows / self.bin_size)
         room = max([2 * wanted + 2, *(len(categories) + 2 for categories in listed if categories is not None)])
@@ -74,8 +74,9 @@ class Axes:
             categorical=np.array([categories is not None for categories in listed], np.bool_),
         )
         for axis, (feature, missing_first) in enumerate(self.meanings):
-            column = self.values[:, feature].copy()
-            column[np.isnan(column)] = -np.inf if missing_first else np.inf
+            column = columns[feature]
+            if gaps[feature]:
+                column = np.where(np.isnan(column), -np.inf if missing_first else np.inf, column)
             _fill(layout, axis, column, column.argsort(), wanted)
         return layout
 

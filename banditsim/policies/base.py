@@ -10,7 +10,13 @@ from numpy.typing import NDArray
 
 from banditsim.data.context import as_context
 from banditsim.data.features import Context, Feature
-from banditsim.data.labels import label_array
+from banditsim.data.labels import label_array, plain
+
+
+def stored_label(label: Any) -> str | int | float:
+    """An action as JSON can hold it: a date or a tuple becomes its text."""
+    label = plain(label)
+    return label if isinstance(label, str | int | float) else str(label)
 
 
 class Policy(ABC):

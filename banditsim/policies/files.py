@@ -9,16 +9,11 @@ from banditsim import limits
 from banditsim.data.features import Feature
 from banditsim.errors import InputError
 from banditsim.outputs import write_text
-from banditsim.policies.base import Policy
+from banditsim.policies.base import Policy, stored_label
 
 FORMAT = "banditsim-policy"
 VERSION = 1
 _KINDS = {"tree": ("banditsim.policies.tree", "Tree"), "linear": ("banditsim.policies.linear", "LinearPolicy")}
-
-
-def _plain(value: Any) -> Any:
-    """numpy values become Python's, and labels that JSON has no type for become their text."""
-    return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
 def policy_dict(policy: Policy) -> dict[str, Any]:
@@ -27,14 +22,16 @@ def policy_dict(policy: Policy) -> dict[str, Any]:
         "format": FORMAT,
         "version": VERSION,
         "kind": policy.kind,
-        "actions": [str(label) if isinstance(label, tuple) else label for label in policy.actions],
+        "actions": [stored_label(label) for label in policy.actions],
         "features": [{"name": feature.name, "categories": feature.categories} for feature in policy.features],
         "body": policy.body(),
     }
 
 
 def save_policy(policy: Policy, path: str | Path, *, overwrite: bool = False) -> None:
-    text = json.dumps(policy_dict(policy), indent=2, ensure_ascii=False, allow_nan=False, default=_plain)
+    text = json.dumps(
+        policy_dict(policy), indent=2, ensure_ascii=False, allow_nan=False, default=lambda value: value.tolist()
+    )
     write_text(path, text + "\n", overwrite=overwrite)
 
 
@@ -86,4 +83,5 @@ def _reason(error: ValueError) -> str:
     if not isinstance(error, ValidationError):
         return str(error).rstrip(".")
     deepest = max(error.errors(), key=lambda problem: len(problem["loc"]))
-    return f"{'.'.join(map(str, deepest['loc']))}: {deepest['msg'].removeprefix('Value error, ')}"
+    place = [str(step) for step in deepest["loc"] if step not in ("leaf", "split")][-limits.TREE_DEPTH - 2 :]
+    return f"{'.'.join(place)}: {deepest['msg'].removeprefix('Value error, ')}"

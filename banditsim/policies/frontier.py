@@ -61,7 +61,6 @@ class Frontier(NamedTuple):
         """What can still win once the best tree has improved."""
         return self._replace(hope=self.hope - gain).take(np.flatnonzero(self.hope - gain > tie))
 
-    def refined(self, narrow: NDArray[np.bool_], pieces: int) -> "Frontier":
-        """Cut each range, except that a narrow one is first looked at again, closely."""
-        first, last, parent = cut_ranges(self.first, self.last, np.where(narrow & ~self.closely, 1, pieces))
-        return Frontier(first, last, self.hope[parent], narrow[parent] | (first == last), self.open[parent])
+    def cut(self, pieces: Integers | int, *, closely: NDArray[np.bool_]) -> "Frontier":
+        first, last, parent = cut_ranges(self.first, self.last, pieces)
+        return Frontier(first, last, self.hope[parent], closely[parent] | (first == last), self.open[parent])

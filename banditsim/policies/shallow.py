@@ -1,5 +1,6 @@
 """Exact search to depth 2, by branch and bound over ranges of root splits."""
 
+import threading
 from itertools import pairwise
 from typing import Any
 
@@ -14,8 +15,9 @@ from banditsim.policies.lanes import LANES
 from banditsim.policies.nodes import Floats, Leaf, Node, Question, Split, best_leaf, earned
 
 TIE = 1e-11  # totals closer than this share of all that is left to gain count as equal
-FIRST_PIECES = 12
-PIECES = 8
+FIRST_PIECES = 8
+PIECES = 4
+CHEAP_RANGES = 120  # so few cost less than another round would
 GROWTH = 1.2
 ROUND_CELLS = 8_000_000  # ranges times axes, which is what a round holds in memory
 
@@ -39,7 +41,7 @@ class Shallow:
 
     def __init__(self, axes: Axes, scores: Floats, min_leaf: int) -> None:
         self.axes, self.scores, self.min_leaf = axes, scores, min_leaf
-        self.promising = np.arange(len(axes))
+        self.promising, self._each_thread = np.arange(len(axes)), threading.local()
         self._adopt(best_leaf(scores))
 
     def _adopt(self, tree: Node) -> None:
@@ -58,7 +60,9 @@ class Shallow:
 
     def _bound(self, root: int, ranges: Ranges, found: Bounds) -> Bounds:
         layout = self.axes.layout
-        gains, work = self.gains.take(layout.order[root], axis=0), scratch_for(layout, self.gains.shape[1])
+        if not hasattr(self._each_thread, "work"):
+            self._each_thread.work = scratch_for(layout, self.gains.shape[1])
+        gains, work = self.gains.take(layout.order[root], axis=0), self._each_thread.work
         bound_ranges(
             layout, gains, self.totals, root, ranges, self.promising, self.min_leaf, self.tie / 16, work, found
         )
@@ -152,4 +156,8 @@ class Shallow:
         still_open = found.by_axis + found.best[:, ::-1, None] > spent
         alive = taken._replace(hope=hope, open=still_open).after(spent, self.tie)
         narrow = splits.stop[alive.last] - splits.stop[alive.first] <= self.axes.bin_size
-        return waiting.after(spent, self.tie).joined(alive.refined(narrow, PIECES))
+        if alive.size * PIECES < CHEAP_RANGES:
+            refined = alive.cut(CHEAP_RANGES // max(alive.size, 1), closely=np.ones(alive.size, bool))
+        else:  # before a narrow range is cut up, a closer look may rule it out
+            refined = alive.cut(np.where(narrow & ~alive.closely, 1, PIECES), closely=narrow)
+        return waiting.after(spent, self.tie).joined(refined)

@@ -7,7 +7,7 @@ from banditsim import limits
 from banditsim.data.features import Context, Feature
 from banditsim.errors import listing
 from banditsim.policies import rules
-from banditsim.policies.base import Policy
+from banditsim.policies.base import Policy, stored_label
 from banditsim.policies.nodes import Leaf, Node, Question, Rows, Split, choices, depth_of, features_of, renumbered
 
 if TYPE_CHECKING:
@@ -73,7 +73,7 @@ class Tree(Policy):
 
     def _stored(self, node: Node) -> dict[str, Any]:
         if isinstance(node, Leaf):
-            return {"action": self.actions[node.action]}
+            return {"action": stored_label(self.actions[node.action])}
         question, feature = node.question, self.features[node.question.feature]
         stored: dict[str, Any] = {"feature": feature.name}
         if question.at_most is not None:

@@ -10,7 +10,7 @@ import numpy as np
 from banditsim.data.features import Context
 from banditsim.data.labels import find_label
 from banditsim.data.log import Log
-from banditsim.errors import InputError, check_choice, check_count, check_number, listing
+from banditsim.errors import InputError, check_choice, check_count, check_number, listing, near_miss
 from banditsim.offline.curves import JOINT_CURVES, CovariateCurve, Curve, StableCurve
 from banditsim.offline.density import read_population
 from banditsim.offline.evaluation import SHIFTS
@@ -72,6 +72,7 @@ def learn_tree(
     guards: False lets leaves be tiny or rest on a few rows, and keeps a tree that is no better than a single action.
     regressor: any scikit-learn regressor, for the reward models.
     """
+    _check_names(reading)
     depths = _depths(depth, validate, guards)
     check_search(depths[-1], 1 if min_leaf is None else min_leaf, search)
     level, seed = check_number("level", level, above=0, below=1), check_count("seed", seed, at_least=0)
@@ -111,6 +112,15 @@ def learn_tree(
     settings |= {"search": rules.search, "context": listing(context.names, 60) or "none", "level": level, "seed": seed}
     settings |= {"action_costs": dict(action_costs)} if action_costs else {}
     return Learned(tree, in_sample, validation, judge, single, settings)
+
+
+def _check_names(reading: Mapping[str, Any]) -> None:
+    if reading:
+        from banditsim.data.logfiles import read_log
+
+        known = [*(learn_tree.__kwdefaults__ or ()), *(read_log.__kwdefaults__ or ())]
+        for name in reading.keys() - known:
+            raise InputError(f"learn_tree has no option {name!r}.{near_miss(name, known)}")
 
 
 def _depths(depth: int | str, validate: bool, guards: bool) -> tuple[int, ...]:

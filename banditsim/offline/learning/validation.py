@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from banditsim.interval import Interval
+from banditsim.offline.augmented import spanning
 from banditsim.offline.curves import Curve
 from banditsim.offline.learning.judging import Judge, lead, widened
 from banditsim.policies.nodes import Rows
@@ -46,4 +47,9 @@ def validated(
     depth = next((each for each in sorted(rivals) if each < best and not judge.beats(trials[best], rivals[each])), best)
     baseline = judge.curve(always, level)
     gain = widened(lead(curves[depth or best], baseline, judge.delta)) if best else Interval()
-    return Validation(judge, depth, curves, values, baseline.interval(judge.delta), gain)
+    fixed = baseline.interval(judge.delta)
+    clear = depth > 0 and gain.lower is not None and gain.lower > 0
+    if (guards or not depth) and not clear and fixed.value is not None and fixed.width and values[depth].width:
+        # A close contest is often won by luck, and the winner is then worth about what the single action is.
+        values[depth] = spanning(values[depth], fixed)
+    return Validation(judge, depth, curves, values, fixed, gain)

@@ -1,0 +1,114 @@
+import io
+import sqlite3
+
+import numpy as np
+import pandas as pd
+import pytest
+
+HILLSTROM = ["--action", "segment", "--reward", "visit", "--propensity", "uniform"]
+
+
+@pytest.fixture
+def customers(tmp_path):
+    """Calls pay off in the north, and letters elsewhere. `spend` is another outcome."""
+    rng = np.random.default_rng(0)
+    frame = pd.DataFrame({"age": rng.integers(18, 80, 600), "region": rng.choice(["<b>north</b>", "NA", "south"], 600)})
+    frame["action"], frame["propensity"] = rng.choice(["=call", "[red]"], 600), 0.5
+    right = (frame.region == "<b>north</b>") == (frame.action == "=call")
+    frame["reward"] = (right + rng.normal(size=600) / 4).round(3)
+    frame["spend"] = frame.reward * 10
+    frame.to_csv(tmp_path / "log.csv", index=False)
+    return frame, tmp_path / "log.csv"
+
+
+def test_a_tree_is_learned_saved_exported_applied_and_evaluated(cli, customers, tmp_path):
+    frame, log = customers
+    tree, sql, report = (tmp_path / name for name in ("tree.json", "tree.sql", "report.html"))
+    files = ["--out", tree, "--sql", sql, "--report", report]
+    found = cli("learn", log, "--context", "age,region", "--delta", 0.1, "--depth", 1, "--json", *files).json
+    assert found["rows"] == 600
+    assert found["tree"]["body"]["root"]["category"] == "<b>north</b>"
+    assert found["held_out"]["lower"] < 1 - 0.25 * 0.2**0.5 < found["held_out"]["upper"]
+    assert "<b>north" not in report.read_text()
+
+    wanted = np.where(frame.region == "<b>north</b>", "=call", "[red]").tolist()
+    applied = pd.read_csv(io.StringIO(cli("predict", tree, log).out))
+    assert applied.action.str.removeprefix("'").tolist() == wanted
+    database = sqlite3.connect(":memory:")
+    frame.to_sql("customers", database)
+    assert [row[0] for row in database.execute(f"SELECT {sql.read_text()} FROM customers")] == wanted
+    database.close()
+    value = cli("evaluate", log, "--policy", tree, "--delta", 0.1, "--json").json["values"][0]["value"]
+    assert value == pytest.approx(found["in_sample"])
+
+
+def test_context_is_asked_for_and_always_printed(cli, customers):
+    asked = cli("learn", customers[1])
+    assert asked.code == 2
+    assert "age, region, spend" in asked.err
+    told = cli("learn", customers[1], "--context", "age,region").out
+    assert "Context: age, region." in told
+    assert "spend" not in told
+    assert "Context: none." in cli("learn", customers[1], "--context", "none").out
+
+
+@pytest.mark.parametrize("spread", [0, 0.05])
+def test_costs_are_minimised_and_reported_as_costs(cli, tmp_path, spread):
+    outcome = np.tile([0.1 - spread, 0.3, 0.1 + spread, 0.3], 25)
+    pd.DataFrame({"x": 1, "action": ["A", "B"] * 50, "outcome": outcome}).to_csv(tmp_path / "log.csv", index=False)
+    command = ["learn", tmp_path / "log.csv", "--cost", "outcome", "--propensity", 0.5, "--context", "x", "--json"]
+    plain, robust = cli(*command, "--delta", 0).json, cli(*command, "--delta", 0.1).json
+    assert plain["rules"] == robust["rules"] == "choose A"
+    assert (plain["held_out"]["value"], plain["in_sample"]) == pytest.approx((0.1, 0.1), abs=spread / 10 + 1e-9)
+    assert robust["held_out"]["value"] >= 0.1 + spread / 3 - 1e-9
+
+
+def test_action_costs_and_a_population_are_read(cli, customers, tmp_path):
+    frame, log = customers
+    frame[frame.region != "south"].to_csv(tmp_path / "new.csv", index=False)
+    more = ["--action-cost", "=call=2", "--population", tmp_path / "new.csv", "--json"]
+    found = cli("learn", log, "--context", "age,region", *more).json
+    assert found["rules"] == "choose [red]"
+    assert found["held_out"]["value"] == pytest.approx(0.5, abs=0.08)
+
+
+@pytest.mark.parametrize(
+    ("more", "words"),
+    [(["--action-cost", "call"], "ACTION=AMOUNT"), (["--depth", "-1"], "depth"), (["--depth", "40"], "limit")],
+)
+def test_bad_options_exit_with_a_message(cli, customers, more, words):
+    refused = cli("learn", customers[1], "--context", "age", *more)
+    assert refused.code == 2
+    assert words in refused.err
+
+
+def test_neither_the_log_nor_an_earlier_tree_is_replaced_unasked(cli, customers, tmp_path):
+    (tmp_path / "tree.json").write_text("earlier")
+    assert "already exists" in cli("learn", customers[1], "--context", "age", "--out", tmp_path / "tree.json").err
+    assert "is an input" in cli("learn", customers[1], "--context", "age", "--out", customers[1], "--overwrite").err
+    assert (tmp_path / "tree.json").read_text() == "earlier"
+
+
+def test_hillstrom_asks_for_context_and_then_targets_by_past_purchases(cli, public_data):
+    log = public_data / "logs" / "hillstrom.csv"
+    assert "spend" in cli("learn", log, *HILLSTROM).err
+    costs = ["--action-cost", "Mens E-Mail=0.06", "--action-cost", "Womens E-Mail=0.03", "--delta", 0]
+    found = cli("learn", log, *HILLSTROM, "--context", "recency,mens,womens,zip_code", *costs, "--json").json
+    assert "mens <= 0.5" in found["rules"]
+    assert found["gain"]["lower"] > 0
+
+
+def test_nsw_offers_the_programme(cli, public_data):
+    columns = ["--action", "treat", "--reward", "re78", "--context", "age,educ,black,hisp,marr,nodegree,re74,re75"]
+    found = cli("learn", public_data / "logs" / "nsw.csv", *columns, "--propensity", "estimate", "--delta", 0, "--json")
+    assert float(found.json["best_action"]) == 1
+    assert found.json["held_out"]["lower"] < 6349 < found.json["held_out"]["upper"]
+
+
+@pytest.mark.parametrize("name", ["obd_men_random.csv", "obd_men_thompson.csv"])
+def test_sparse_clicks_give_no_wild_claim(cli, public_data, name):
+    columns = ["--action", "item_id", "--reward", "click", "--propensity", "propensity_score", "--delta", 0]
+    context = ",".join(f"user_feature_{number}" for number in range(4))
+    found = cli("learn", public_data / "logs" / name, *columns, "--context", context, "--json").json
+    assert found["fell_back"]
+    assert found["held_out"]["lower"] < 0.01
