@@ -107,6 +107,8 @@ def propensity(given: Any, rows: int, offered: Sequence[Any]) -> Floats:
         return np.full(rows, 1 / len(offered))
     if given is None or isinstance(given, str):
         raise InputError(f"propensity must be one value for each row, {PROPENSITY_CHOICES}, not {given!r}.")
+    if isinstance(given, np.ndarray) and given.ndim == 0:
+        given = given.item()
     if isinstance(given, Real):
         return np.full(rows, check_number("propensity", given, above=0, at_most=1))
     return propensities(numbers("propensity", given, rows), Place("propensity"))

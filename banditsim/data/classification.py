@@ -1,5 +1,6 @@
 """Classification data from any source: a context and a class for each row."""
 
+import logging
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ import numpy as np
 from banditsim import limits
 from banditsim.data.features import Context
 from banditsim.data.formats import is_arff
-from banditsim.data.labels import Codes
+from banditsim.data.labels import Codes, spelling_notes
 from banditsim.data.layout import Names, check_width, choose_columns
 from banditsim.data.table import Table, as_table
 from banditsim.errors import InputError, LimitError, listing
@@ -26,7 +27,6 @@ class Labelled:
     context: Context
     label_index: Codes
     labels: tuple[Any, ...]
-    notes: tuple[str, ...] = ()  # things that the user should be told
 
 
 def _scheme(source: Any) -> tuple[str, str]:
@@ -92,7 +92,7 @@ def read_classification(
     `target` names the class, where the source does not. The context is every other column, unless `context` names some.
     """
     table = _table(source, openml_server, decimal)
-    target = table.source.target if target is None else target
+    target = table.source.target if target is None else str(target)
     if target is None or ("," in target and not table.has(target)):
         raise InputError(
             f"Name the column of {table.name} that holds the class with --target (target=). "
@@ -109,4 +109,8 @@ def read_classification(
     if (codes < 0).any():
         notes = (*notes, f"Rows with no class are left out: {table.place(target).rows(np.flatnonzero(codes < 0))}.")
         table, codes = table.take(codes >= 0), codes[codes >= 0]
-    return Labelled(table.name, table.context(names), codes, labels, notes)
+    typed = table.context(names)
+    notes += spelling_notes([(target, labels), *((feature.name, feature.categories) for feature in typed.features)])
+    for note in notes:
+        logging.getLogger("banditsim").warning("Warning: %s", note)
+    return Labelled(table.name, typed, codes, labels)

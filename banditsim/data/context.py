@@ -18,6 +18,8 @@ def as_context(data: Any, features: Sequence[Feature] | None = None) -> Context:
     wanted = None if features is None else tuple(features)
     if isinstance(data, Context):
         return data if wanted is None or wanted == data.features else _conform(data, wanted)
+    if wanted and hasattr(data, "iloc") and data.ndim == 1 and all(isinstance(key, str) for key in data.index[:1000]):
+        data = data.to_dict() if any(feature.name in data.index for feature in wanted) else data  # a row of a frame
     if _has_names(data):
         return _from_named(data, wanted)
     array = _matrix(data, wanted)
@@ -48,7 +50,9 @@ def _from_named(data: Any, wanted: tuple[Feature, ...] | None) -> Context:
     table = as_table(data)
     if wanted is None:
         return table.context(table.names)
+    # Features that came from a plain array fit a frame by position. Not a file, which may just lack its header.
     unnamed = wanted == numbered(len(table.names)) and not any(table.has(feature.name) for feature in wanted)
+    unnamed &= table is not data and not isinstance(data, str | os.PathLike)
     if unnamed or table.names == [str(at) for at in range(len(wanted))] != [feature.name for feature in wanted]:
         renamed = [Feature(name, feature.categories) for name, feature in zip(table.names, wanted, strict=True)]
         return Context(wanted, table.conformed(renamed).values)
@@ -62,6 +66,8 @@ def _matrix(data: Any, wanted: tuple[Feature, ...] | None) -> NDArray[Any]:
         array = np.asarray(data.toarray() if hasattr(data, "toarray") else data)
     except ValueError as error:
         raise InputError("The rows of the context differ in length.") from error
+    if array.dtype.kind == "U" and isinstance(data, list | tuple):
+        array = np.array(data, dtype=object)  # numpy would spell a NaN beside text as "nan"
     if array.ndim == 1:
         width = 1 if wanted is None else len(wanted)
         array = array.reshape(-1, width) if width and len(array) in (0, width) else array[:, None]

@@ -20,6 +20,7 @@ from banditsim.errors import InputError
 
 _READ_WHOLE_BYTES = 16 * BLOCK
 _FILLER = re.compile(r"^(?:[ \t]+|```\w*|\x1a)$", re.MULTILINE)
+_ODD_START = re.compile(r"\n[ \t`\x1a]")  # far quicker to look for than a filler
 _DECIMAL_COMMA = re.compile(r"(?<=\d),(?=\d)")
 _SEPARATOR = re.compile(r"[,;\t|]")
 _WORD = re.compile(r'"(?:[^"]|"")*"|\S+')
@@ -67,12 +68,13 @@ def _separator(lines: Sequence[str]) -> tuple[str, str]:
     lines = [line for line in lines if line.strip()]
     if found := _sniff(lines, lenient=False):
         return found
-    later = lines[len(lines) // 2 :]
+    later = lines[-max(2, len(lines) // 3) :]
     pointed = [_DECIMAL_COMMA.sub(".", line) for line in lines]
     words = [0 if _SEPARATOR.search(re.sub('"[^"]*"', "", line)) else len(_WORD.findall(line)) for line in pointed]
     spaced = list(itertools.takewhile(bool, reversed(words)))
-    if len(spaced) > len(later) and spaced[0] > 1 and (len(spaced) == len(lines) or not lines[-len(spaced)].count(",")):
-        return (" ", '"') if spaced.count(spaced[0]) > len(later) else (",", '"')
+    only_figures = len(spaced) < len(lines) and "," in lines[-len(spaced)]  # rows like "May 3,0" under a comma header
+    if len(spaced) >= min(len(lines), len(later) + 1) > 1 and spaced[0] > 1 and not only_figures:
+        return " " if spaced.count(spaced[0]) >= len(later) else ",", '"'
     if all(re.search(r"[;\t|]", line) for line in later):
         later = pointed[-len(later) :]
     return _sniff(later, lenient=True) or (",", '"')
@@ -82,7 +84,7 @@ def _tidied(text: str, separator: str) -> str:
     """Empty the lines that only look empty, and make runs of spaces one separator."""
     if separator == " ":
         text = "\n".join(" ".join(_WORD.findall(line)) for line in text.split("\n"))
-    odd_lines = any(mark in text or text.startswith(mark[1]) for mark in ("\n ", "\n\t", "\n`", "\n\x1a"))
+    odd_lines = _ODD_START.search(text) or _ODD_START.match(f"\n{text[:1]}")
     return (_FILLER.sub("", text) if odd_lines else text).replace("\0", "")
 
 
@@ -115,14 +117,16 @@ def _parse(path: Path, dialect: Dialect, places: Sequence[int], name: str, lines
     options = (
         f"auto_detect=false, header=false, delim={_quoted(dialect.separator)}, quote='\"', "
         f"escape={_quoted(dialect.escape)}, comment='', strict_mode=true, compression='none', hive_partitioning=false, "
-        f"buffer_size={8 * BLOCK}, columns={{{columns}}}"
+        f"allow_quoted_nulls={len(every) > 1}, buffer_size={8 * BLOCK}, columns={{{columns}}}"
     )
     filled = "coalesce(" + ", ".join(f"nullif(trim(c{at}), '')" for at in every) + ") IS NOT NULL"
     named = [(at, text.strip()) for at, text in enumerate(dialect.names) if text.strip()]
     repeats = " AND ".join(f"trim(c{at}) IS NOT DISTINCT FROM {_quoted(text)}" for at, text in named)
-    query = f"SELECT {', '.join(f'c{at}' for at in places)} FROM read_csv({_quoted(path)}, {options}) WHERE {filled}"
+    kept = "c0 IS NOT NULL" if len(every) == 1 else filled  # "" is how a lone column writes a missing cell
+    kept += f" AND NOT ({repeats})" if header.is_wordy(dialect.names) else ""
+    query = f"SELECT {', '.join(f'c{at}' for at in places)} FROM read_csv({_quoted(path)}, {options}) WHERE {kept}"
     try:
-        return _cursor().sql(f"{query} AND NOT ({repeats})").to_arrow_table().columns
+        return _cursor().sql(query).to_arrow_table().columns
     except duckdb.OutOfMemoryException as error:
         raise MemoryError from error
     except (duckdb.Error, pa.ArrowException, OSError, UnicodeError) as error:

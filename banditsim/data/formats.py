@@ -41,7 +41,7 @@ def is_parquet(path: Path) -> bool:
 
 def text_format(opening: str, name: str) -> str:
     """One of arff, dsjson, jsonl, json, vw and delimited."""
-    opening = re.sub(r"\A\s*(```\w*\n)?", "", opening)
+    opening = re.sub(r"\A\s*((```|//|#).*\n\s*)*", "", opening)
     if re.match(r'\{\s*["}]', opening):
         return "dsjson" if re.search(r'"_label_(probability|Action)"\s*:', opening) else "jsonl"
     if re.match(r"\[\s*[{\]]", opening):

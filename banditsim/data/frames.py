@@ -24,9 +24,17 @@ def _without_views(cells: pa.ChunkedArray) -> pa.ChunkedArray:
     return cells.cast(pa.large_string()) if pa.types.is_string_view(cells.type) else cells
 
 
+def _has_ranges(series: Any) -> bool:
+    """Intervals, as from pandas.cut, and periods are known to users by their text."""
+    values = series.cat.categories if hasattr(series, "cat") else series
+    return str(values.dtype).startswith(("interval", "period"))
+
+
 def as_cells(values: Any) -> pa.ChunkedArray:
     """One column of any kind."""
     if _is_pandas(values, "Series"):
+        if _has_ranges(values):
+            values = values.astype(str).where(values.notna())
         try:
             cells = pa.array(values, from_pandas=True)
             return cells if isinstance(cells, pa.ChunkedArray) else pa.chunked_array([cells])

@@ -35,7 +35,7 @@ class _Progress:
 
 
 def _whole_lines(data: bytes, *, quoted: bool) -> bytes:
-    data = data[: data.rfind(b"\n") + 1]
+    data = data[: max(data.rfind(b"\n"), data.rfind(b"\r", 0, -1)) + 1]
     if quoted and b'"' in data:
         for cell in _QUOTED_CELL.finditer(data):
             if not cell[1]:  # the line break is inside a cell that is still being written
@@ -69,14 +69,14 @@ class GrowingTable:
             return None
         now = self._before = self._now
         data = self._read(now.offset, self._most)
-        is_json = data.lstrip(b"\xef\xbb\xbf \r\n").startswith(b"{") if now.is_json is None else now.is_json
+        is_json = self._is_json(data) if now.is_json is None else now.is_json
         data = _whole_lines(data, quoted=not is_json)
         if not data.strip():
             return None
         encoding = "ascii" if data.isascii() else encoding_of(data, self._path)
         text = io.StringIO(data.decode(encoding), newline=None).read()
         parsed = self._json(text) if is_json else self._delimited(text)
-        if parsed is None:
+        if parsed is None or not parsed[0].names:
             return None
         table = Table(str(self._path), parsed[0], decimal=self._decimal, rows_before=now.rows)
         opening, ending = (now.opening + data[:_REMEMBERED])[:_REMEMBERED], (now.ending + data)[-_REMEMBERED:]
@@ -95,6 +95,12 @@ class GrowingTable:
         self._file.seek(offset)
         return self._file.read(size)
 
+    def _is_json(self, data: bytes) -> bool:
+        kind = text_format(data[:BLOCK].decode("utf_8_sig", errors="replace"), str(self._path))
+        if kind not in ("jsonl", "delimited"):
+            raise self._cannot_follow()
+        return kind == "jsonl"
+
     def _json(self, text: str) -> tuple[Source, None]:
         """A key that earlier rows had is missing, not unknown, in rows without it."""
         source = read_json_lines(io.StringIO(text), str(self._path), self._now.lines)
@@ -106,8 +112,6 @@ class GrowingTable:
     def _delimited(self, text: str) -> tuple[Source, delimited.Dialect] | None:
         dialect, skipped = self._now.dialect, 0
         if dialect is None:
-            if text_format(text, str(self._path)) != "delimited":
-                raise self._cannot_follow()
             lines = [f"{line}\n" for line in text.split("\n", header.SAMPLE_ROWS)[:-1]]
             dialect = delimited.find_dialect(lines, str(self._path))
             if len(dialect.names) < 2 or not dialect.first_rows:  # so far there may be only a title

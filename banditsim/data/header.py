@@ -21,22 +21,36 @@ def _words(row: Row) -> int:
     return len({cell.strip() for cell in row if cell.strip() and not _FIGURE.fullmatch(cell)})
 
 
+def is_wordy(row: Row) -> bool:
+    """Whether a row that equals this header must be a repeat of it. Under 0,1 it may well be data."""
+    return _words(row) > 1
+
+
 def find_header(rows: Sequence[Row], name: str) -> int:
-    """The first row that names every column in use, or that has more words than any row below it."""
-    filled = [(at, cells) for at, row in enumerate(rows) if (cells := _filled(row))]
-    if not filled:
+    """The first row that names the columns in use and is not a title."""
+    places = [at for at, row in enumerate(rows) if _filled(row)]
+    if not places:
         raise InputError(f"{name} is empty.")
-    later = [cells for _, cells in filled[len(filled) // 2 :]]
+    later = [_filled(rows[at]) for at in places[2 * len(places) // 3 :]]
     used = {at for at in set().union(*later) if 2 * sum(at in cells for cells in later) > len(later)}
     needed = used - {0} if len(used) > 1 else used  # pandas leaves its index without a name
-    for at, cells in filled[:_TITLE_ROWS]:
-        words = _words(rows[at])
-        if rows[at][0].startswith("#") and len(cells) != len(used) and len(rows[at]) != len(rows[filled[-1][0]]):
+    words, top = list(map(_words, rows)), places[:_TITLE_ROWS]
+    wordiest = [at for at in top if words[at] > max([1, *words[at + 1 :]]) and at != places[-1]]
+    sure = [at for at in wordiest if needed <= _filled(rows[at]) and words[at] == len(_filled(rows[at]))]
+    for at in top:
+        cells, length = _filled(rows[at]), len(rows[places[-1]])
+        apart, misfit = at + 1 not in places, len(rows[at]) != length
+        is_comment = rows[at][0].startswith("#")
+        if (
+            (misfit and is_comment)
+            or (apart and len(rows[at]) > length)
+            or ((apart or misfit or is_comment) and sure and sure[-1] > at)
+        ):
             continue
-        overhangs = len(rows[at]) > len(rows[filled[-1][0]]) and at + 1 < len(rows) and not _filled(rows[at + 1])
-        if not overhangs and (needed <= cells or (words > 1 and all(words > _words(row) for row in rows[at + 1 :]))):
+        mostly_named = at == 0 and 2 * words[at] > len(used) and not apart and not sure
+        if needed <= cells or at in wordiest or mostly_named:
             return at
-    return filled[0][0]
+    return places[0]
 
 
 def width(rows: Sequence[Row]) -> int:

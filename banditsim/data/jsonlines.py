@@ -22,7 +22,7 @@ Columns = dict[str, pa.Array | pa.ChunkedArray]
 def objects(lines: Iterable[str], name: str, lines_before: int = 0) -> Iterator[tuple[int, dict[str, Any]]]:
     """Each line's number and object."""
     for number, line in enumerate(lines, lines_before + 1):
-        if not line.strip() or line.startswith("```"):
+        if not line.strip() or line.startswith(("```", "//", "#")):
             continue
         try:
             record = json.loads(line.strip().removesuffix(","))
@@ -87,12 +87,17 @@ def _from_regular_lines(block: str) -> tuple[int, Columns]:
     return table.num_rows, {key: leaf for at in table.column_names for key, leaf in _flat(at, table[at]).items()}
 
 
+def _may_be_rounded(cells: pa.ChunkedArray) -> bool:
+    """Arrow reads an id that overflows 64 bits as a float."""
+    return cells.type == pa.float64() and (pc.max(pc.abs(cells)).as_py() or 0) >= 2**63
+
+
 def _from_lines(block: str, name: str, lines_before: int) -> tuple[int, Columns]:
     lines = block.count("\n") + (not block.endswith("\n"))
     if block.startswith("{") and block.count("\n{") + 1 == lines and "[" * 20 not in block:
         with suppress(pa.ArrowException):
             rows, columns = _from_regular_lines(block)
-            if rows == lines:
+            if rows == lines and not any(map(_may_be_rounded, columns.values())):
                 return rows, columns
     return _from_objects((record for _, record in objects(io.StringIO(block), name, lines_before)), name)
 

@@ -34,7 +34,7 @@ def is_missing(label: Any) -> bool:
 
 def _identity(label: Any) -> Hashable:
     """Equal for spellings of one label: 1, 1.0 and "01". Not for 1.1 and 1.10, which may be two versions."""
-    text = unicodedata.normalize("NFC", str(label).strip())
+    text = " ".join(unicodedata.normalize("NFC", str(label)).replace("\0", "").split())
     whole = _WHOLE.fullmatch(text)
     return int(whole[1]) if whole else text
 
@@ -62,10 +62,15 @@ def match_labels(labels: Sequence[Any], wanted: Iterable[Any], *, loosely: bool 
     return found
 
 
-def lookalikes(labels: Sequence[Any]) -> list[Any]:
-    """Labels that differ from another only in case, spacing or spelling of a number."""
-    counts = Counter(map(_likeness, labels))
-    return [label for label in labels if counts[_likeness(label)] > 1]
+def spelling_notes(columns: Iterable[tuple[str, Sequence[Any] | None]]) -> tuple[str, ...]:
+    """A note for each named column whose labels differ in little but case. They are not merged: a may not be A."""
+    notes = []
+    for name, labels in columns:
+        keys = [_likeness(label) for label in labels or ()]
+        counts = Counter(keys)
+        if alike := [repr(str(label)) for label, key in zip(labels or (), keys, strict=True) if counts[key] > 1]:
+            notes.append(f"Some values of {name!r} look the same but are counted as different: {listing(alike)}.")
+    return tuple(notes)
 
 
 def _unknown(labels: Sequence[Any], wanted: Any, what: str) -> InputError:

@@ -1,7 +1,7 @@
 """Which columns of a table play which part in a log."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from banditsim import limits
@@ -37,17 +37,17 @@ class Layout:
     propensity: str | None  # a column
     rule: str | float | None  # or "uniform", "estimate" or a number
     context: dict[str, str] | None  # each feature's column
-    features: tuple[Feature, ...] | None  # if their types are already known
-    actions: tuple[Any, ...] | None  # if they are known without reading the rows
-    probabilities: tuple[str | None, ...]  # each action's column
-    full_rewards: tuple[str | None, ...]
-    greedy: str | None
-    step: str | None
+    spare: tuple[str, ...]
     time: str | None
     adaptive: bool
-    estimated: bool
     allow_pending: bool
-    spare: tuple[str, ...]
+    actions: tuple[Any, ...] | None  # if they are known without reading the rows
+    features: tuple[Feature, ...] | None = None  # likewise
+    probabilities: tuple[str | None, ...] = ()  # each action's column
+    full_rewards: tuple[str | None, ...] = ()
+    greedy: str | None = None
+    step: str | None = None
+    estimated: bool = False
 
     @property
     def columns(self) -> list[str]:
@@ -56,15 +56,19 @@ class Layout:
         return list(dict.fromkeys(name for name in every if name is not None))
 
 
-def choose_columns(table: Table, names: str | Sequence[str], spare: Sequence[str]) -> list[str]:
-    """The columns that --context names: a list, "A,B,C", "all" (the spare ones) or "none"."""
+def choose_columns(table: Table, names: str | Sequence[str], spare: Sequence[str], prefix: str = "") -> list[str]:
+    """The columns that --context names: a list, "A,B,C", "all" (the spare ones) or "none".
+
+    A column that has the name behind `prefix` is preferred. The key of a nested value stands for all its columns.
+    """
     if isinstance(names, str):
         if names.strip().lower() in ("all", "none"):
             return list(spare) if names.strip().lower() == "all" else []
         names = [names] if table.has(names) else [name for name in names.split(",") if name.strip()]
     chosen = []
-    for name in map(str, names):
-        nested = [] if table.has(name) else [column for column in table.names if column.startswith(f"{name.strip()}.")]
+    for name in (str(name).strip() for name in names):
+        name = prefix + name if table.has(prefix + name) else name
+        nested = [] if table.has(name) else [column for column in table.names if column.startswith(f"{name}.")]
         chosen += nested or [table.find(name)]
     return list(dict.fromkeys(chosen))
 
@@ -72,6 +76,10 @@ def choose_columns(table: Table, names: str | Sequence[str], spare: Sequence[str
 def check_width(columns: Sequence[str], table: Table) -> None:
     way_forward = "Name the useful ones with --context (context=)."
     limits.check_limit(f"Context columns of {table.name}", len(columns), limits.ENCODED_FEATURES, way_forward)
+
+
+def _optional(table: Table, name: str) -> str | None:
+    return table.find(name) if table.has(name) else None
 
 
 def _required(table: Table, given: str | None, default: str, flags: str) -> str:
@@ -101,7 +109,7 @@ def _propensity(table: Table, request: Request) -> tuple[str | None, str | float
                 f"--propensity (propensity=): a column, {checks.PROPENSITY_CHOICES}. "
                 f"Its columns are: {listing(table.names, 60)}."
             )
-        return table.find("propensity") if table.has("propensity") else None, None
+        return _optional(table, "propensity"), None
     if not isinstance(given, str):
         return None, check_number("--propensity", given, above=0, at_most=1)
     if given.strip().lower() in ("uniform", "estimate"):
@@ -128,7 +136,9 @@ def _exported(table: Table) -> stored.Stamp | None:
     actions = [name.removeprefix(stored.PROBABILITY) for name in table.names if name.startswith(stored.PROBABILITY)]
     if not actions or not all(map(table.has, ("step", "action", "propensity"))):
         return None
-    return stored.Stamp(as_typed(actions), None, table.has("greedy"), False)
+    return stored.Stamp(
+        as_typed(actions), None, adaptive=table.has("greedy"), propensity_estimated=False, is_inferred=True
+    )
 
 
 def _by_action(table: Table, prefix: str, actions: Sequence[Any]) -> tuple[str | None, ...]:
@@ -137,71 +147,68 @@ def _by_action(table: Table, prefix: str, actions: Sequence[Any]) -> tuple[str |
     return found if any(found) else ()
 
 
-def _context(
-    table: Table, request: Request, marked: Sequence[str] | None, roles: Sequence[str | None]
-) -> list[str] | None:
-    if request.context is None:
-        return None if marked is None else [name for name in marked if name not in roles]
+def _marked(table: Table, own: stored.Stamp | None) -> Sequence[str] | None:
+    """The columns that the format says are context."""
+    if own is None:
+        return table.source.context
+    if own.is_inferred:
+        names = table.data_names
+        return [name for name in names if stored.context_column(name) == name or name.startswith(stored.CLASH)]
+    return None if own.features is None else [table.find(stored.context_column(item.name)) for item in own.features]
+
+
+def _context(table: Table, names: Names, own: stored.Stamp | None, roles: Sequence[str]) -> dict[str, str] | None:
+    marked, prefix = _marked(table, own), stored.CLASH if own else ""
+    if names is None and marked is None:
+        return None
     spare = [name for name in (table.data_names if marked is None else marked) if name not in roles]
-    names = request.context
-    if marked is not None and not (isinstance(names, str) and names.strip().lower() in ("all", "none")):
-        listed = names.split(",") if isinstance(names, str) and not table.has(names) else names
-        listed = [listed] if isinstance(listed, str) else listed
-        names = [clash if table.has(clash := stored.CLASH + str(name).strip()) else name for name in listed if name]
-    chosen = choose_columns(table, names, spare)
+    chosen = choose_columns(table, "all" if names is None else names, spare, prefix)
     if taken := [name for name in chosen if name in roles]:
         raise InputError(f"Column {taken[0]!r} is the log's action, outcome or propensity, so it cannot be context.")
-    return chosen
+    check_width(chosen, table)
+    return {name.removeprefix(prefix): name for name in chosen}
 
 
-def _marked(table: Table, stamp: stored.Stamp | None, own: stored.Stamp | None) -> Sequence[str] | None:
-    if stamp is not None:
-        return stamp.features and [table.find(stored.context_column(feature.name)) for feature in stamp.features]  # type: ignore[return-value]
-    if own is not None:
-        return [
-            name for name in table.data_names if stored.context_column(name) == name or name.startswith(stored.CLASH)
-        ]
-    return table.source.context
+def _with_own_columns(layout: Layout, table: Table, own: stored.Stamp) -> Layout:
+    """Add what a log of ours says, as far as the user has not pointed at other columns."""
+    known, wanted = {feature.name.strip(): feature for feature in own.features or ()}, layout.context or {}
+    features = tuple(known[name] for name in wanted) if wanted and set(wanted) <= set(known) else None
+    layout = replace(layout, features=features, step=_optional(table, "step"), allow_pending=True)
+    if layout.action != _optional(table, "action"):
+        return layout
+    logged = layout.propensity is not None and layout.propensity == _optional(table, "propensity")
+    same_outcome = layout.outcome == ("cost" if layout.is_cost else "reward")
+    return replace(
+        layout,
+        actions=own.actions,
+        greedy=_optional(table, "greedy"),
+        probabilities=_by_action(table, stored.PROBABILITY, own.actions) if logged else (),
+        full_rewards=_by_action(table, stored.FULL_REWARD, own.actions) if same_outcome else (),
+        estimated=own.propensity_estimated and logged,
+    )
 
 
 def plan(table: Table, request: Request) -> Layout:
     """Uses only the names of the columns."""
-    stamp = stored.read_stamps(table.source.stamps, table.name)
-    own = stamp or _exported(table)
+    own = stored.read_stamps(table.source.stamps, table.name) or _exported(table)
     action = _required(table, request.action, "action", "--action COL (action=)")
     outcome, is_cost = _outcome(table, request, own is not None or table.source.actions is not None)
     propensity, rule = _propensity(table, request)
-    roles = [action, outcome, propensity]
+    roles = [action, outcome] if propensity is None else [action, outcome, propensity]
     if len(set(roles)) < len(roles):
-        raise InputError(
-            f"The action, the outcome and the propensity need a column each, not {listing(filter(None, roles))}."
-        )
-    chosen = _context(table, request, _marked(table, stamp, own), roles)
-    check_width(chosen or (), table)
-    context = None if chosen is None else {name.removeprefix(stored.CLASH) if own else name: name for name in chosen}
-    known = {feature.name.strip(): feature for feature in (stamp and stamp.features) or ()}
-    as_logged = action.casefold() == "action"
-    actions = (own.actions if own else table.source.actions) if as_logged else None
-    ours = own is not None and as_logged
-    logged_propensity = propensity is not None and propensity.casefold() == "propensity"
-    return Layout(
+        raise InputError(f"The action, the outcome and the propensity need a column each, not {listing(roles)}.")
+    offered = table.source.actions if action == "action" else None
+    layout = Layout(
         action=action,
         outcome=outcome,
         is_cost=is_cost,
         propensity=propensity,
         rule=rule,
-        context=context,
-        features=tuple(known[name] for name in context) if context and set(context) <= set(known) else None,
-        actions=None if actions is None else tuple(actions),
-        probabilities=_by_action(table, stored.PROBABILITY, actions or ()) if ours and logged_propensity else (),
-        full_rewards=_by_action(table, stored.FULL_REWARD, actions or ())
-        if ours and outcome == ("cost" if is_cost else "reward")
-        else (),
-        greedy=table.find("greedy") if ours and table.has("greedy") else None,
-        step=table.find("step") if own and table.has("step") else None,
+        context=_context(table, request.context, own, roles),
+        spare=tuple(name for name in table.data_names if name not in roles),
         time=None if request.time is None else table.find(request.time),
         adaptive=bool(own and own.adaptive) if request.adaptive is None else request.adaptive,
-        estimated=bool(own and own.propensity_estimated and logged_propensity),
-        allow_pending=request.allow_pending or own is not None,
-        spare=tuple(name for name in table.data_names if name not in roles),
+        allow_pending=request.allow_pending,
+        actions=None if offered is None else tuple(offered),
     )
+    return layout if own is None else _with_own_columns(layout, table, own)

@@ -8,12 +8,12 @@ import numpy as np
 
 from banditsim.data import checks
 from banditsim.data.features import Context
-from banditsim.data.labels import Codes, lookalikes, relabel
+from banditsim.data.labels import Codes, relabel, spelling_notes
 from banditsim.data.layout import Layout, Names, Request, plan
 from banditsim.data.log import Floats, Log
 from banditsim.data.places import Place
 from banditsim.data.table import Table, as_table
-from banditsim.errors import InputError, listing
+from banditsim.errors import InputError
 
 
 def read_log(
@@ -47,10 +47,12 @@ def read_log(
         source = feedback_table(source)
     table = as_table(source, decimal=decimal)
     request = Request(action, reward, cost, propensity, context, time, adaptive, need_propensity, allow_pending)
-    log = build_log(table, plan(table, request), seed=seed)
+    layout = plan(table, request)
+    log = build_log(table, layout, seed=seed)
     if not len(log) + log.pending:
         raise InputError(f"{table.name} has no rows below its header.")
-    log.notes = (*table.source.notes, *log.notes)
+    categories = [] if log.context is None else [(item.name, item.categories) for item in log.context.features]
+    log.notes = (*table.source.notes, *spelling_notes([(layout.action, log.actions), *categories]), *log.notes)
     return log
 
 
@@ -78,9 +80,6 @@ def build_log(table: Table, layout: Layout, *, seed: int = 0) -> Log:
         table=table,
     )
     everything.reward, everything.spare_columns = 0.0 - outcome if layout.is_cost else outcome, layout.spare
-    if alike := lookalikes(actions):
-        names = listing(repr(str(label)) for label in alike)
-        everything.notes = (f"These look like spellings of one action, but are counted as different ones: {names}.",)
     _add_probabilities(everything, held, layout, seed)
     return everything.set_pending_aside()
 

@@ -13,7 +13,10 @@ from banditsim.data.arrow import from_numpy, to_numpy
 
 Text: TypeAlias = pa.Array | pa.ChunkedArray
 
-_MISSING = r"^(|na|n/a|n\.a\.|#n/a|<na>|nan|null|none|nil|missing|\\n|\?|\.|-+|\x{2013}|\x{2014})$"
+_MISSING = (
+    r"^(|na|n/a|n\.a\.|<na>|nan|null|none|nil|missing|\\n|\?|\.|-+|\x{2013}|\x{2014}"
+    r"|#(n/a|div/0!|value!|ref!|num!|null!|name\?))$"
+)
 _WORDS = {"1": "^(yes|true)$", "0": "^(no|false)$"}
 _LETTERS = {"1": "^[yt]$", "0": "^[nf]$"}
 _GAP = r"[ '\x{2019}\x{a0}\x{202f}\x{2009}]"

@@ -16,6 +16,7 @@ _FOLDS = 5
 _TRAINING_CELLS = 400_000  # rows times actions that a model is fitted on
 _PREDICTED_AT_ONCE = 100_000
 _SHRINKAGE = 0.02  # toward each action's share, which bounds a weight at 50 times its usual size
+_SHARES = "each action's share of the rows, as the context does not predict the action"
 _CAUTION = "They are right only if the action depended on nothing else that affects the outcome."
 
 
@@ -36,28 +37,28 @@ def _boosting(seed: int) -> Any:
     )  # fmt: skip
 
 
-def _cross_fit(make: Callable[[int], Any], context: Context, action: Codes, shares: Floats, seed: int) -> Floats:
-    """Each row's probability under a model that did not see the row."""
-    from banditsim.data.encoding import one_hot
+def _predict(model: Any, matrix: Floats, action: Codes, train: Any, test: Any, shares: Floats) -> Floats:
+    """The probability of each test row's action, under a model that did not see the row."""
+    usual = shares[action[test]]
+    if len(np.unique(action[train])) < 2:
+        return usual
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # a fit that has not converged loses on the held-out rows
+        model.fit(matrix[train], action[train])
+    fitted, known = usual.copy(), np.flatnonzero(np.isin(action[test], model.classes_))
+    for start in range(0, len(known), _PREDICTED_AT_ONCE):
+        part = known[start : start + _PREDICTED_AT_ONCE]
+        columns = np.searchsorted(model.classes_, action[test[part]])
+        fitted[part] = model.predict_proba(matrix[test[part]])[np.arange(len(part)), columns]
+    return (1 - _SHRINKAGE) * fitted + _SHRINKAGE * usual
 
-    matrix, rng = one_hot(context), np.random.default_rng(seed)
-    shuffled = rng.permutation(len(action))
-    fold = np.empty(len(action), np.int8)
-    fold[shuffled[np.argsort(action[shuffled], kind="stable")]] = np.arange(len(action)) % _FOLDS
-    fitted = shares[action]
-    for held_out in range(_FOLDS):
-        train = shuffled[fold[shuffled] != held_out][: max(_TRAINING_CELLS // len(shares), 10_000)]
-        if len(np.unique(action[train])) < 2:
-            continue
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # a fit that has not converged loses the comparison below
-            model = make(seed).fit(matrix[train], action[train])
-        test = np.flatnonzero((fold == held_out) & np.isin(action, model.classes_))
-        for start in range(0, len(test), _PREDICTED_AT_ONCE):
-            rows = test[start : start + _PREDICTED_AT_ONCE]
-            columns = np.searchsorted(model.classes_, action[rows])
-            fitted[rows] = model.predict_proba(matrix[rows])[np.arange(len(rows)), columns]
-    return (1 - _SHRINKAGE) * fitted + _SHRINKAGE * shares[action]
+
+def _contenders(fits: dict[str, Floats], rows: Any) -> dict[str, Floats]:
+    """The best model on these rows first, then those within two standard errors of it."""
+    scores = {name: np.log(fit[rows]) for name, fit in fits.items()}
+    ranked = sorted(scores, key=lambda name: -scores[name].sum())
+    gaps = {name: scores[ranked[0]] - scores[name] for name in ranked}
+    return {name: fits[name] for name, gap in gaps.items() if gap.sum() <= 2 * gap.std() * np.sqrt(len(gap))}
 
 
 def estimate_propensity(context: Context | None, action: Codes, actions: int, *, seed: int = 0) -> tuple[Floats, str]:
@@ -65,10 +66,21 @@ def estimate_propensity(context: Context | None, action: Codes, actions: int, *,
     shares = np.bincount(action, minlength=actions) / max(len(action), 1)
     if context is None or not context.features:
         return shares[action], f"Propensities are each action's share of the rows, with no context. {_CAUTION}"
-    fits = {
-        "each action's share of the rows, as the context does not predict the action": shares[action],
-        "cross-fitted logistic regression on the context": _cross_fit(_logistic, context, action, shares, seed),
-        "cross-fitted boosted trees on the context": _cross_fit(_boosting, context, action, shares, seed),
+    from banditsim.data.encoding import one_hot
+
+    models: dict[str, Callable[[int], Any]] = {
+        "cross-fitted logistic regression on the context": _logistic,
+        "cross-fitted boosted trees on the context": _boosting,
     }
-    best = max(fits, key=lambda name: np.log(fits[name]).sum())
+    fits = {name: shares.take(action) for name in (_SHARES, *models)}
+    matrix, shuffled = one_hot(context), np.random.default_rng(seed).permutation(len(action))
+    fold = np.empty(len(action), np.int8)
+    fold[shuffled[np.argsort(action[shuffled], kind="stable")]] = np.arange(len(action)) % _FOLDS
+    for held_out in range(min(_FOLDS, len(action))):
+        train = shuffled[fold[shuffled] != held_out][: max(_TRAINING_CELLS // actions, 10_000)]
+        test = np.flatnonzero(fold == held_out)
+        for name in fits.keys() & models.keys():
+            fits[name][test] = _predict(models[name](seed), matrix, action, train, test, shares)
+        fits = _contenders(fits, fold <= held_out)  # fitting a clear loser on every fold would take most of the time
+    best = next(iter(fits))
     return fits[best], f"Propensities are estimated by {best}. {_CAUTION}"

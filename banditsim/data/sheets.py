@@ -46,14 +46,12 @@ def read_sheet(path: Path, name: str) -> Source:
     except BaseException as error:
         # A panic in the Rust parser is not an Exception, and its class cannot be imported.
         if isinstance(error, CalamineError) or type(error).__name__ == "PanicException":
-            raise InputError(
-                f"{name} is damaged or is not a spreadsheet ({error}). Unpack a zip file first."
-            ) from error
+            raise InputError(f"{name} is damaged, too large or not a spreadsheet ({error}). Save it as CSV.") from error
         raise
     rows = [row for row in rows if any(cell != "" and _value(cell) is not None for cell in row)]
     sample = [_texts(row) for row in rows[: header.SAMPLE_ROWS]]
     at = header.find_header(sample, name)
-    body = [row for row in rows[at + 1 :] if row != rows[at]]
+    body = [row for row in rows[at + 1 :] if row != rows[at] or not header.is_wordy(sample[at])]
     header.refuse_totals(_texts(rows[-1]), sample[at + 1 :], name)
     used = [place for place, text in enumerate(sample[at]) if text or any(row[place] != "" for row in body)]
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import pyarrow as pa
@@ -22,5 +23,9 @@ class Source:
     notes: tuple[str, ...] = ()
 
 
+def _columns(table: pa.Table, places: Sequence[int]) -> list[pa.ChunkedArray]:
+    return [table.column(place) for place in places]
+
+
 def in_memory(table: pa.Table, **details: Any) -> Source:
-    return Source(table.column_names, lambda places: [table.column(at) for at in places], table.num_rows, **details)
+    return Source(table.column_names, partial(_columns, table), table.num_rows, **details)

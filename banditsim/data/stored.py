@@ -30,6 +30,7 @@ class Stamp:
     features: tuple[Feature, ...] | None
     adaptive: bool
     propensity_estimated: bool
+    is_inferred: bool = False  # from the names of the columns alone
 
 
 def context_column(feature: str) -> str:

@@ -1,5 +1,6 @@
 """Logs a piece at a time: Parquet that is too large for memory, and text files that are still growing."""
 
+import logging
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -12,7 +13,7 @@ import numpy as np
 from banditsim import limits
 from banditsim.data.features import Feature
 from banditsim.data.formats import cannot_read, is_parquet
-from banditsim.data.labels import match_labels, tidy
+from banditsim.data.labels import match_labels, spelling_notes, tidy
 from banditsim.data.layout import Layout, Request, plan
 from banditsim.data.log import Log
 from banditsim.data.logfiles import build_log, read_context
@@ -128,10 +129,13 @@ def follow_log(
                 sleep(poll_seconds)
                 yield None
                 continue
-            layout = _with_categories(_with_actions(layout, table), table)
+            known, layout = layout.actions, _with_categories(_with_actions(layout, table), table)
             offered = offered or layout.actions
             if layout.rule == "uniform" and layout.actions != offered:
                 raise InputError(f"A new action appeared in {path}, so uniform propensities were wrong. Give a number.")
+            if layout.actions != known:
+                for note in spelling_notes([(layout.action, layout.actions)]):
+                    logging.getLogger("banditsim").warning("Warning: %s", note)
             yield build_log(table, layout)
 
 

@@ -1,10 +1,11 @@
 """The one way in for tables. Cells stay as the file had them until a column is asked for as something."""
 
-import copy
 import functools
 import os
+import re
 import unicodedata
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -20,14 +21,21 @@ from banditsim.data.formats import open_source
 from banditsim.data.frames import frame_source
 from banditsim.data.labels import Codes
 from banditsim.data.places import Place
-from banditsim.data.source import Source
+from banditsim.data.source import Source, in_memory
 from banditsim.errors import InputError, listing, near_miss
 
-_COLUMNS_AT_ONCE = 32  # filling a row-major matrix one column at a time would miss the cache on every cell
+_COLUMNS_AT_ONCE = 16  # filling a row-major matrix one column at a time would miss the cache on every cell
 
 
 def _fold(name: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", name).replace("_", " ").removeprefix("'").split()).casefold()
+
+
+def _places(names: Sequence[str]) -> dict[str, list[int]]:
+    places: dict[str, list[int]] = {}
+    for at, name in enumerate(names):
+        places.setdefault(name, []).append(at)
+    return places
 
 
 class Table:
@@ -38,6 +46,7 @@ class Table:
             raise InputError(f"--decimal (decimal=) must be . or , and not {decimal!r}.")
         self.name, self.source, self.decimal = name, source, decimal
         self.names = [column.strip() or f"column{at + 1}" for at, column in enumerate(source.names)]
+        self._exact, self._folded = _places(self.names), _places(list(map(_fold, self.names)))
         self._rows_before = rows_before
         self._source_rows = source.rows
         self._taken: NDArray[np.int64] | None = None
@@ -70,7 +79,7 @@ class Table:
         """The same table with these columns in memory, fetched in one pass over the file."""
         places = list(dict.fromkeys(map(self._position, names)))
         columns = self._fetch(places)
-        table = copy.copy(self)
+        table = self._copy()
         table._held = self._held | dict(zip(places, columns, strict=True))
         return table
 
@@ -109,7 +118,7 @@ class Table:
 
     def take(self, rows: Any) -> "Table":
         picked = np.arange(len(self))[rows]
-        table = copy.copy(self)
+        table = self._copy()
         table._taken = picked if self._taken is None else self._taken[picked]
         table._held = {place: cells.take(from_numpy(picked)) for place, cells in self._held.items()}
         return table
@@ -118,16 +127,20 @@ class Table:
         """Cells as they were in the file."""
         return pa.Table.from_arrays(self._fetch(range(len(self.names))), names=self.names)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """An open file cannot go to another process, but its cells can."""
+        cells = in_memory(self.to_arrow())
+        source = replace(self.source, fetch=cells.fetch, rows=cells.rows)
+        return functools.partial(Table, decimal=self.decimal), (self.name, source)
+
+    def _copy(self) -> "Table":
+        table = object.__new__(Table)
+        vars(table).update(vars(self))
+        return table
+
     def _candidates(self, name: str) -> list[int]:
         wanted = str(name).strip()
-        return self._exact.get(wanted) or [at for at, own in enumerate(self.names) if _fold(own) == _fold(wanted)]
-
-    @functools.cached_property
-    def _exact(self) -> dict[str, list[int]]:
-        places: dict[str, list[int]] = {}
-        for at, name in enumerate(self.names):
-            places.setdefault(name, []).append(at)
-        return places
+        return self._exact.get(wanted) or self._folded.get(_fold(wanted), [])
 
     def _position(self, name: str) -> int:
         places = self._candidates(name)
@@ -142,7 +155,7 @@ class Table:
         return places[0]
 
     def _fetch(self, places: Sequence[int]) -> list[pa.ChunkedArray]:
-        columns = dict(self._held)
+        columns = {place: self._held[place] for place in places if place in self._held}
         absent = [place for place in places if place not in columns]
         for place, cells in zip(absent, self.source.fetch(absent) if absent else [], strict=True):
             if self._source_rows is None:
@@ -180,6 +193,8 @@ class Table:
 
 def read_table(source: str | os.PathLike[str], *, decimal: str | None = None) -> Table:
     """Read CSV and its kin, a spreadsheet, JSON Lines, ARFF, or a Parquet file or folder."""
+    if not str(source).strip() or re.match(r"\w+://", str(source)):
+        raise InputError(f"{str(source)!r} is not the path of a file. Nothing is downloaded: save the file first.")
     return Table(str(source), open_source(Path(source)), decimal=decimal)
 
 

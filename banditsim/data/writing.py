@@ -1,5 +1,6 @@
 """Tables out: Parquet, or CSV whose text stays text in a spreadsheet."""
 
+import io
 import os
 import sys
 from collections.abc import Iterator
@@ -48,6 +49,8 @@ def _csv(table: pa.Table) -> Iterator[str]:
 def write_table(table: pa.Table, path: str | os.PathLike[str] | None, *, overwrite: bool = True) -> None:
     """Parquet if the name says so, else CSV; to standard output for None."""
     if path is None:
+        if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.encoding.lower() != "utf-8":
+            sys.stdout.reconfigure(encoding="utf-8")  # the same bytes as in a file, whatever the locale
         sys.stdout.writelines(_csv(table))
         return
     with atomic(Path(path), overwrite=overwrite) as scratch:

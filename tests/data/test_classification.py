@@ -63,10 +63,10 @@ def test_a_plain_table_needs_a_target(file):
     assert read_classification(path, target="Region").labels == ("NA", "None", "São Paulo")
 
 
-def test_row_numbers_and_rows_without_a_class_stay_out(file):
+def test_row_numbers_and_rows_without_a_class_stay_out(file, caplog):
     data = read_classification(file(pd.DataFrame({"x": [5, 6, 7], "y": ["a", None, "b"]}).to_csv()), target="y")
     assert (data.context.values.tolist(), classes(data)) == ([[5], [7]], ["a", "b"])
-    assert "row 2" in data.notes[0]
+    assert "row 2" in caplog.text
 
 
 def test_river_sets():
@@ -83,12 +83,12 @@ def test_river_sets():
         read_classification("river:TrumpApproval")
 
 
-def test_endless_streams_are_cut(monkeypatch):
+def test_endless_streams_are_cut(monkeypatch, caplog):
     monkeypatch.setattr(river_sets, "_ENDLESS_ROWS", 50)
     monkeypatch.setattr(river_sets, "_STREAM_ROWS", 50)
     for source in ("river:SEA", (({"label": at}, at % 2) for at in itertools.count())):
         data = read_classification(source)
-        assert len(data.context) == 50 and "first 50 rows" in data.notes[0]
+        assert len(data.context) == 50 and "first 50 rows" in caplog.messages[-1]
 
 
 @pytest.fixture

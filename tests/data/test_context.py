@@ -32,6 +32,13 @@ def test_rows_are_conformed_to_known_features(data):
     assert_array_equal(context.values, [[30, 1], [np.nan, UNSEEN], [50, np.nan]])
 
 
+def test_pandas_rows_and_bins():
+    assert as_context(pd.Series({"city": "Rome", "age": 3}), FEATURES).values.tolist() == [[3, 1]]
+    context = as_context(pd.DataFrame({"bin": pd.cut([1, 3, 9], [0.5, 2.5, 4.5])}))
+    assert context.features[0].categories == ("(0.5, 2.5]", "(2.5, 4.5]")
+    assert_array_equal(context.values[:, 0], [0, 1, np.nan])
+
+
 def test_plain_arrays():
     context = as_context(np.arange(6, dtype=np.float32).reshape(2, 3).T)
     assert context.features == numbered(2)
@@ -59,6 +66,11 @@ def test_bad_context(data, message):
         as_context(data, FEATURES)
 
 
+def test_a_file_without_a_header_is_not_matched_by_position(file):
+    with pytest.raises(InputError, match="no column 'x0'"):
+        as_context(file("1.5,2.5\n3.5,4.5\n"), numbered(2))
+
+
 def test_labels_match_as_a_person_would():
     assert [find_label(("01", "02"), wanted) for wanted in (1, 1.0, "1", "2.0", np.int8(2))] == [0, 0, 0, 1, 1]
     assert (
@@ -66,7 +78,7 @@ def test_labels_match_as_a_person_would():
     )
     assert [find_label(("1.1", "1.10", "a", "A"), wanted) for wanted in ("1.10", "A")] == [1, 3]
     assert find_label((2**53, 2**53 + 1), str(2**53 + 1)) == 1
-    with pytest.raises(InputError, match="no action 'c'.*actions are: a, b"):
+    with pytest.raises(InputError, match=r"no action 'c'.*actions are: a, b"):
         label_indices(("a", "b"), ["a", "c"])
     assert label_array((1, "a")).tolist() == [1, "a"]
 

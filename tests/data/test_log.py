@@ -1,3 +1,4 @@
+import pickle
 import subprocess
 import sys
 
@@ -35,7 +36,7 @@ def test_impossible_propensities_name_their_rows(file):
 
 def test_without_a_propensity_column(file):
     path = file("action,reward\na,1\nb,0\nb,1\nb,1\n")
-    with pytest.raises(InputError, match="a number.*uniform.*estimate"):
+    with pytest.raises(InputError, match=r"a number.*uniform.*estimate"):
         read_log(path)
     assert read_log(path, need_propensity=False).propensity is None
     for given, first in [("uniform", 0.5), ("0.2", 0.2), ("1/3", 1 / 3), ("10%", 0.1), (0.3, 0.3), ("estimate", 0.25)]:
@@ -73,11 +74,11 @@ def test_costs_are_negated():
 
 def test_context_is_never_guessed(file):
     path = file(as_csv(campaign()))
-    with pytest.raises(InputError, match="Learning needs context.*--context.*are: age, region."):
+    with pytest.raises(InputError, match=r"Learning needs context.*--context.*are: age, region."):
         read_log(path).require_context("learning")
     with pytest.raises(InputError, match="Estimating propensities needs context"):
         read_log(path, propensity="estimate")
-    with pytest.raises(InputError, match="'reward'.*cannot be context"):
+    with pytest.raises(InputError, match=r"'reward'.*cannot be context"):
         read_log(path, context="age,reward")
     for given, names in [
         ("all", ["age", "region"]),
@@ -88,6 +89,11 @@ def test_context_is_never_guessed(file):
         assert read_log(path, context=given).context.names == names
 
 
+def test_a_log_can_go_to_another_process(file):
+    log = pickle.loads(pickle.dumps(read_log(file(as_csv(campaign()))).take([1, 0])))
+    assert log.table.numbers("age").tolist() == [55.25, 18.25]
+
+
 def test_a_nested_key_names_all_its_columns(file):
     path = file('{"action": 1, "reward": 0, "propensity": 1, "user": {"age": 3, "city": "Oslo"}}\n')
     assert read_log(path, context="user").context.names == ["user.age", "user.city"]
@@ -95,7 +101,7 @@ def test_a_nested_key_names_all_its_columns(file):
 
 def test_empty_rewards_are_an_error_unless_they_may_be_pending(file):
     path = file("when,action,reward,propensity\n3,a,1,0.5\n2,b,,0.5\n1,b,0,0.5\n")
-    with pytest.raises(InputError, match="column 'reward'.*row 2"):
+    with pytest.raises(InputError, match=r"column 'reward'.*row 2"):
         read_log(path)
     log = read_log(path, allow_pending=True, time="when")
     assert (log.pending, log.action.tolist(), log.table.numbers("when").tolist()) == (1, ["b", "a"], [1, 3])

@@ -79,6 +79,12 @@ def test_a_line_break_inside_a_half_written_cell(file):
     assert rewards(follower) == [2]
 
 
+def test_old_mac_line_ends_and_new_spellings(file, caplog):
+    path = file(HEADER.replace("\n", "\r") + "a,1,0.5\rA,2,0.5\rb")
+    assert rewards(follow_log(path, poll_seconds=0)) == [1, 2]
+    assert "'A', 'a'" in caplog.text
+
+
 def test_rotation_and_truncation_bring_new_rows(file):
     path = file(HEADER + "a,1,0.5\n")
     follower = follow_log(path, poll_seconds=0)

@@ -73,6 +73,29 @@ def test_an_accent_on_the_last_line_decides_the_encoding(file):
     assert read_table(file(text.encode("cp1252"))).labels("a")[1] == ("Zürich", "plain")
 
 
+@pytest.mark.parametrize(
+    "title", ["Export, May\n\n", "Export, May, 2024, final\n", "# made by x, today\n# v2\n", "Title\n" * 7, "Group,\n"]
+)
+@pytest.mark.parametrize("separator", ",; ")
+def test_titles_above_a_tiny_table(file, title, separator):
+    table = read_table(file(title + "action,reward\na,1\nb,0\n".replace(",", separator)))
+    assert table.to_arrow().to_pydict() == {"action": ["a", "b"], "reward": ["1", "0"]}
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("0,1\n0,1\n1,1\n", {"0": ["0", "1"], "1": ["1", "1"]}),
+        ('x\nx\n\n""\n', {"x": ["x", ""]}),
+        ("a,,c\nx,y,z\nu,v,w\n", {"a": ["x", "u"], "column2": ["y", "v"], "c": ["z", "w"]}),
+        ("a,b\n\nx,2\ny,1\n", {"a": ["x", "y"], "b": ["2", "1"]}),
+        ('{"id": 12345678901234567891}\n', {"id": [12345678901234567891]}),
+    ],
+)
+def test_no_row_is_lost_or_rounded(file, text, expected):
+    assert read_table(file(text)).to_arrow().to_pydict() == expected
+
+
 def test_a_pipe(tmp_path):
     os.mkfifo(path := tmp_path / "pipe")
     threading.Thread(target=path.write_bytes, args=(as_csv(campaign()).encode(),), daemon=True).start()
@@ -82,9 +105,9 @@ def test_a_pipe(tmp_path):
 def test_headers_are_matched_as_a_person_would(file):
     table = read_table(file(" Click Rate ,x,X,twice,twice\n1,2,3,4,5\n"))
     assert (table.find("click_rate"), table.find("x"), table.find("X")) == ("Click Rate", "x", "X")
-    with pytest.raises(InputError, match="Columns 4, 5 .* called 'twice'"):
+    with pytest.raises(InputError, match=r"Columns 4, 5 .* called 'twice'"):
         table.find("twice")
-    with pytest.raises(InputError, match="no column 'clicks'.*Click Rate, x, X"):
+    with pytest.raises(InputError, match=r"no column 'clicks'.*Click Rate, x, X"):
         table.find("clicks")
 
 
@@ -144,9 +167,9 @@ def test_a_typing_error_does_not_make_measurements_categories(file):
 @pytest.mark.parametrize("rows", [200, 60_000])
 def test_ids_are_refused_as_labels_and_categories(rows):
     table = as_table({"id": [f"user {at}" for at in range(rows)], "amount": np.arange(rows) / 7})
-    with pytest.raises(LimitError, match="column 'id'.*--context"):
+    with pytest.raises(LimitError, match=r"column 'id'.*--context"):
         table.context(["id"])
-    with pytest.raises(LimitError, match="column 'amount'.*id or a measurement"):
+    with pytest.raises(LimitError, match=r"column 'amount'.*id or a measurement"):
         table.labels("amount")
 
 
@@ -173,7 +196,7 @@ def test_broken_files_are_refused_by_name(file, content, message):
 
 
 def test_a_missing_file_suggests_its_neighbour(file):
-    with pytest.raises(InputError, match="Did you mean 'data.csv'"):
+    with pytest.raises(InputError, match=r"Did you mean 'data.csv'"):
         read_table(file("a\n1\n").with_name("dada.csv"))
 
 
@@ -182,6 +205,11 @@ def test_nested_json_becomes_columns(file, odd_line):
     lines = '{"u": {"day": "2024-01-01"}, "x": [1, 2.5]}\n' + odd_line + '{"x": [3, 4], "late": true}\n'
     expected = {"u.day": ["2024-01-01", None], "x.0": [1, 3], "x.1": [2.5, 4], "late": [None, True]}
     assert read_table(file(lines)).to_arrow().to_pydict() == expected
+
+
+def test_spellings_of_one_label_are_merged(file):
+    lines = ["// a comment", *(f'{{"c": "{text}"}}' for text in ("a é", " a\u00a0é", "a e\u0301", "a  é\\u0000"))]
+    assert cells(read_table(file("\n".join(lines))), "c") == ["a é"] * 4
 
 
 def test_json_columns_of_mixed_type(file):
