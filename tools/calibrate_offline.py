@@ -211,10 +211,10 @@ STUDIES = {
         (clicks, 2_000),
         (hard, 2_000),
         (adaptive, 1_000),
-        (adaptive_models, 150),
-        (covariate, 150),
-        (population, 150),
-        (estimated, 150),
+        (adaptive_models, 450),
+        (covariate, 400),
+        (population, 400),
+        (estimated, 300),
     )
 }
 
