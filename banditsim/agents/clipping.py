@@ -182,7 +182,11 @@ def clip(clipper: Clipper, ridge: Ridge, menu: Menu) -> bool:
     rate = decayed(clipper.rate, clipper.decay, step)
     for action in range(len(clipper.smallest)):
         suspect |= clipper.smallest[action] < rate * clipper.upper
-    if suspect and rate > 0 and clipper.forced + 1 <= clipper.budget * min(step, (_BUDGET_SHRINKS_AFTER * step) ** 0.5):
+    if (
+        suspect
+        and rate > 0
+        and clipper.forced + 1 <= clipper.budget * min(step, math.sqrt(_BUDGET_SHRINKS_AFTER * step))
+    ):
         needy = _neediest(clipper, ridge, menu, rate)
     if needy >= 0:
         for action in range(len(menu.probabilities)):

@@ -57,7 +57,9 @@ def survey(menu: Menu) -> None:
 def blend(menu: Menu, kept: float, greedy: float, uniform: float) -> None:
     """Mix the probabilities with the greedy choice and with the uniform one, in these shares."""
     means, top = menu.means, menu.means[np.uint64(menu.greedy)]
-    greedy, uniform = greedy / menu.ties, uniform / menu.available
+    uniform /= menu.available
+    if menu.ties > 1:
+        greedy /= menu.ties
     for action in range(len(means)):
         added = (greedy if means[action] == top else 0.0) + (uniform if means[action] > -math.inf else 0.0)
         menu.probabilities[action] = kept * menu.probabilities[action] + added

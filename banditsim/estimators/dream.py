@@ -20,7 +20,7 @@ DECISION = np.dtype(
         ("reward", "f8"),
         ("mean", "f8"),  # of the greedy action
         ("chance", "f8"),  # of playing the greedy action
-        ("headroom", "f4"),  # how much better another action could plausibly be, in units of `noise`
+        ("headroom", "f4"),  # how much better another action could plausibly be
         ("noise", "f4"),  # the standard deviation of rewards about the model
         ("variance", "f4"),  # the greedy action's own, for the published variance
         ("lead", "f4"),  # of the greedy action's mean over the baseline's
@@ -59,6 +59,7 @@ class Tally(Struct):
     at_highest: int
     at_zero: int
     challenges: int  # decisions that played the baseline when it was not greedy
+    gain_scatter: float  # what the gain's weights imply for its variance, which a few heavy rows cannot show
     truncation: float  # the rest serves the finite-sample sequence
     side_sums: Floats
     side_squares: Floats
@@ -127,10 +128,11 @@ def add_score(tally: Tally, decision: Any, baseline_weight: float) -> None:
         tally.residual_variance += decision.variance / decision.chance
     tally.count += 1
     tally.noise = decision.noise
+    tally.gain_scatter += ((weight - baseline_weight) * tally.noise) ** 2
 
     score = mean + weight * (reward - mean)
     gain = decision.lead + weight * (reward - mean) - baseline_weight * (reward - mean + decision.lead)
-    hope = score + decision.headroom * tally.noise
+    hope = score + decision.headroom
     values = v.pack((score, score, reward, weight * reward, mean, gain, hope, weight))
     step = float(tally.count)
     recent = step * step * step * step
@@ -157,6 +159,8 @@ def spread_of(tally: Tally, series: int) -> tuple[float, float]:
     weight, square = sums[_W, series], sums[_WW, series]
     shift = sums[_WY, series] / weight
     scatter = max(sums[_WWYY, series] - shift * (2 * sums[_WWY, series] - shift * square), 0.0)
+    if series == GAIN:
+        scatter = max(scatter, tally.gain_scatter)
     if tally.count < 2:
         return math.nan, 1.0
     return scatter / (weight * weight - square), weight * weight / square
@@ -175,6 +179,13 @@ def reward_range(tally: Tally) -> tuple[float, float]:
 
 
 @inner()
+def _student(z: float, freedom: float) -> float:
+    """Student's quantile from the normal one, by Fisher's expansion."""
+    square = z * z
+    return z * (1 + (square + 1) / (4 * freedom) + ((5 * square + 16) * square + 3) / (96 * freedom * freedom))
+
+
+@inner()
 def interval_of(tally: Tally, series: int) -> tuple[float, float, float, float]:
     """A series' value, standard error and bounds."""
     value = centre = mean_of(tally, series)
@@ -189,5 +200,6 @@ def interval_of(tally: Tally, series: int) -> tuple[float, float, float, float]:
     value = min(max(value, low), high) if tally.count else math.nan
     if not error > 0:
         return value, error, math.nan, math.nan
-    lower, upper = centre - tally.z * error, centre + tally.z * error
+    radius = _student(tally.z, max(rows - 1, 1.0)) * error
+    lower, upper = centre - radius, centre + radius
     return value, error, min(max(lower, low), value), max(min(upper, high), value)

@@ -187,7 +187,8 @@ def learn(ridge: Ridge, action: int, reward: float) -> None:
     if ridge.count == 0 and ridge.rescale:
         ridge.reward_anchor = reward
     else:  # later errors weigh more, so that those of the untrained model fade
-        ridge.noise += (error * error / inflation - ridge.noise) / (min(ridge.count / 2, ridge.half_life) + 1)
+        rate = 1 / (min(ridge.count / 2, ridge.half_life) + 1)
+        ridge.noise += (error * (error / inflation) - ridge.noise) * rate
     _update_root(ridge, action, error, inflation)
     _add_to_sums(ridge, action, reward - ridge.reward_anchor)
     ridge.count += 1

@@ -31,7 +31,7 @@ _STATE = {
     "clipper.": "forced scales_of unspanned lower upper direction smallest rows_at_solve",
     "exploration.": "seen greedy_seen weights gradients",
     "tally.": "count sums noise residual_variance matched lowest highest at_lowest at_highest at_zero challenges "
-    "side_sums side_squares",
+    "gain_scatter side_sums side_squares",
     "watch.": "armed fired fired_at bound",
 }
 _PATHS = [prefix + name for prefix, names in _STATE.items() for name in names.split()]

@@ -98,6 +98,7 @@ class Design:
             success=setting("success", "threshold"),
             precision=setting("precision", "radius"),
             baseline=baseline,
+            share=setting("baseline", "share"),
             margin=setting("baseline", "margin"),
         )
 

@@ -47,12 +47,18 @@ class Precision:
 
 @dataclass(frozen=True)
 class Baseline:
-    """Fires when the greedy policies have surely beaten always taking one action, by at least `margin`."""
+    """Fires when the greedy policies have surely beaten always taking one action, by at least `margin`.
+
+    An agent soon stops playing an action that looks worse, and the comparison would starve. So where banditsim makes
+    the decisions, it gives the baseline a `share` of them, as a trial keeps a control arm.
+    """
 
     action: Any
     margin: float = 0.0
+    share: float = 0.1
 
     def __post_init__(self) -> None:
+        check_number("share", self.share, at_least=0, at_most=0.5)
         check_number("margin", self.margin)
 
 

@@ -17,7 +17,7 @@ from banditsim.estimators.ridge import Ridge, learn, project, residual_variance,
 from banditsim.estimators.sequences import Sequence
 from banditsim.native.calls import Hook, call
 from banditsim.native.draws import uniform_at
-from banditsim.native.structs import Floats, Integers, Matrix, Struct, struct
+from banditsim.native.structs import Integers, Matrix, Struct, struct
 from banditsim.online.stopping import NO_BASELINE, Watch, check
 
 NOTHING = -1
@@ -61,7 +61,6 @@ class Engine(Struct):
     projected: int  # the step that the ridge model's projections are valid for
     forcing: int
     allowed: Integers
-    reaches: Floats  # each action's width, free of the rewards' units
 
 
 @inner(forceinline=True)
@@ -80,10 +79,12 @@ def appraise(engine: Engine, contexts: Matrix, row: int) -> None:
     encode(ridge.encoder, contexts, row)
     project(ridge, 0, len(menu.means))
     engine.projected, engine.forcing = engine.decided, 0
-    unit = math.sqrt(ridge.noise) if ridge.rescale else 1.0
+    unit = ridge.noise if ridge.rescale else 1.0
     for action in range(len(menu.means)):
-        engine.reaches[action] = math.sqrt(ridge.leverages[action])
-        menu.means[action], menu.widths[action] = ridge.projections[action, 0], unit * engine.reaches[action]
+        menu.means[action], menu.widths[action] = (
+            ridge.projections[action, 0],
+            math.sqrt(unit * ridge.leverages[action]),
+        )
     if engine.predict.address:
         call(engine.predict.address, engine)
     if menu.available < len(menu.means):
@@ -102,11 +103,18 @@ def choose(engine: Engine) -> int:
     else:
         call(engine.rule.address, menu)
         engine.forcing = clip(engine.clipper, engine.ridge, menu)
-    left, action = uniform_at(engine.key, engine.decided), 0
-    for other in range(len(menu.probabilities) - 1):
-        left -= menu.probabilities[other]
-        action += left >= 0
-    return action if menu.probabilities[np.uint64(action)] > 0 else highest(menu.probabilities)[0]  # rounding
+        share, baseline = engine.watch.share, engine.watch.baseline
+        if share > 0 and menu.means[baseline] > -math.inf:
+            for other in range(len(menu.probabilities)):
+                menu.probabilities[other] = (1 - share) * menu.probabilities[other] + share * (other == baseline)
+    # The greedy action is tried first. The processor guesses that branch, and starts on the reward before it is known.
+    left, action = uniform_at(engine.key, engine.decided) - menu.probabilities[np.uint64(menu.greedy)], menu.greedy
+    for other in range(len(menu.probabilities)):
+        if left < 0:
+            break
+        if other != menu.greedy and menu.probabilities[other] > 0:
+            left, action = left - menu.probabilities[other], other
+    return action
 
 
 @inner(forceinline=True)
@@ -115,10 +123,9 @@ def record(engine: Engine, action: int) -> None:
     menu, ridge, row = engine.menu, engine.ridge, np.uint64(engine.row)
     decision, greedy = engine.decisions[row], np.uint64(menu.greedy)
     top, noise, headroom = menu.means[greedy], math.sqrt(ridge.noise), 0.0
-    precision = 1 / noise if noise > 0 else 0.0
     for other in range(len(menu.means)):
         engine.probabilities[row, other] = menu.probabilities[other]
-        hope = (menu.means[other] - top) * precision + 2 * math.sqrt(ridge.leverages[other] + ridge.leverages[greedy])
+        hope = menu.means[other] - top + 2 * noise * math.sqrt(ridge.leverages[other] + ridge.leverages[greedy])
         headroom = hope if (hope > headroom) & (other != menu.greedy) else headroom
     decision.action, decision.greedy, decision.status, decision.forced = action, menu.greedy, PENDING, engine.forcing
     decision.reward, decision.mean, decision.chance = math.nan, top, menu.probabilities[greedy]

@@ -19,6 +19,7 @@ class Watch(Struct):
     success: float
     precision: float
     baseline: int
+    share: float  # of decisions that go to the baseline
     margin: float
     fired: int
     fired_at: int

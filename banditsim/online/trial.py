@@ -34,7 +34,9 @@ if TYPE_CHECKING:
     from banditsim.online.status import Status
 
 NEVER = 2**62
-_PAGE_BYTES = 2**24
+_KEPT_PAGE_BYTES = 2**27  # large enough for the system's huge pages, which halve the cost of fresh memory
+_WRITTEN_PAGE_BYTES = 2**24
+_DROPPED_PAGE_BYTES = 2**20
 
 
 def agent_key(seed: int, replication: int = 0) -> int:
@@ -89,7 +91,6 @@ class Trial:
             next_look=min((monitor.every for monitor in self.monitors), default=NEVER),
             projected=NOTHING,
             allowed=np.ones(count, dtype=np.int64),
-            reaches=np.zeros(count),
         )
         engine.explore = exploration_hook(design.exploration, lambda: engine.exploration, self._row_in_hand)
         self.open_page(Page.blank(0, 0, len(features), count))
@@ -138,7 +139,8 @@ class Trial:
 
     @property
     def page_rows(self) -> int:
-        return max(_PAGE_BYTES // self.row_bytes, 256)
+        size = _WRITTEN_PAGE_BYTES if self.archive.folder else _DROPPED_PAGE_BYTES
+        return max((_KEPT_PAGE_BYTES if self.archive.in_memory else size) // self.row_bytes, 256)
 
     @property
     def page(self) -> Page:
