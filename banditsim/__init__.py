@@ -3,11 +3,34 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from banditsim.errors import InputError
-from banditsim.version import __version__
+from banditsim.errors import InputError as InputError
+from banditsim.version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from banditsim import agents, events, monitors, worlds
+    from banditsim import worlds as worlds
+    from banditsim.agents.base import Agent as Agent
+    from banditsim.agents.base import Decay as Decay
+    from banditsim.agents.clipping import Clipping as Clipping
+    from banditsim.agents.conformance import check_agent as check_agent
+    from banditsim.agents.epsilon_greedy import EpsilonGreedy as EpsilonGreedy
+    from banditsim.agents.thompson import Thompson as Thompson
+    from banditsim.agents.ucb import UCB as UCB
+    from banditsim.data.log import Log as Log
+    from banditsim.data.logfiles import read_log as read_log
+    from banditsim.interval import Interval as Interval
+    from banditsim.offline.evaluation import evaluate as evaluate
+    from banditsim.offline.learning import learn_tree as learn_tree
+    from banditsim.online import monitors as monitors
+    from banditsim.online.events import Arrivals as Arrivals
+    from banditsim.online.events import Delay as Delay
+    from banditsim.online.experiment import Experiment as Experiment
+    from banditsim.online.following import monitor_log as monitor_log
+    from banditsim.online.rejection import replay_log as replay_log
+    from banditsim.online.simulator import simulate as simulate
+    from banditsim.policies.files import load_policy as load_policy
+    from banditsim.policies.search import search_tree as search_tree
+    from banditsim.studies.scenario import read_scenario as read_scenario
+    from banditsim.studies.study import replicate as replicate
 
 # Each name loads on first use, so that importing banditsim costs nothing.
 _MODULES = {"worlds": "worlds", "monitors": "online.monitors"}
@@ -35,6 +58,11 @@ _HOMES = {
     "evaluate": "offline.evaluation",
     "learn_tree": "offline.learning",
 }
+__all__ = ["InputError", *_MODULES, *_HOMES]
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)
 
 
 def __getattr__(name: str) -> Any:
@@ -42,4 +70,5 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module(f"banditsim.{_MODULES[name]}")
     if name not in _HOMES:
         raise AttributeError(f"module 'banditsim' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"banditsim.{_HOMES[name]}"), name)
+    found = globals()[name] = getattr(importlib.import_module(f"banditsim.{_HOMES[name]}"), name)
+    return found

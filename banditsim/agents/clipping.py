@@ -131,7 +131,7 @@ def _solve(ridge: Ridge, action: int) -> None:
 
 @inner()
 def _solve_all_contexts(clipper: Clipper, ridge: Ridge) -> None:
-    _solve(ridge, np.int64(_ALL_ACTIONS))
+    _solve(ridge, int(_ALL_ACTIONS))
     values, unspanned = ridge.solver.eigenvalues, 0
     while unspanned < len(values) - 1 and values[unspanned] <= _RANK_TOLERANCE * values[len(values) - 1]:
         unspanned += 1

@@ -22,7 +22,7 @@ class _Adapted(Agent):
         self.rule = rule
 
     @property
-    def probabilities(self) -> Any:  # type: ignore[override]
+    def probabilities(self) -> Any:
         return self.rule.probabilities
 
     @property

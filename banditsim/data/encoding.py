@@ -56,7 +56,7 @@ def new_encoder(features: Sequence[Feature], gappy: Sequence[bool]) -> Encoder:
 
 
 def gaps_in(context: Context) -> tuple[bool, ...]:
-    return tuple(np.isnan(context.values).any(axis=0).tolist())
+    return tuple(map(bool, np.isnan(context.values).sum(axis=0)))
 
 
 def numeric_columns(encoder: Encoder) -> NDArray[np.int64]:

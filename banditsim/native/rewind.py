@@ -25,7 +25,7 @@ class Rewind:
     def __init__(self, structs: Sequence[Struct], skip: Collection[str]) -> None:
         live = {}
         for _, owner, name in (leaf for root in structs for leaf in root.leaves()):
-            live[id(owner)] = np.frombuffer(owner, np.uint8)
+            live[id(owner)] = owner.raw()
             if isinstance(array := getattr(owner, name), np.ndarray) and name not in skip:
                 live[id(array)] = array
         self._pairs = [(array, array.copy()) for array in live.values()]

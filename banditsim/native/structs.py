@@ -41,6 +41,10 @@ class Struct(ctypes.Structure):
         for name, value in values.items():
             setattr(self, name, value)
 
+    def raw(self) -> NDArray[np.uint8]:
+        """The struct's own bytes, in place."""
+        return np.frombuffer(memoryview(self), np.uint8)
+
     def leaves(self, prefix: str = "") -> Iterator[tuple[str, "Struct", str]]:
         """Every number and array at any depth, as (dotted path, the struct that has it, field name)."""
         for name in self._numba_type_.fields:

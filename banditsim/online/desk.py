@@ -100,4 +100,4 @@ def objections(engine: Engine, steps: Integers, rewards: Floats, out: Integers) 
 @kernel()
 def observe_many(engine: Engine, steps: Integers, rewards: Floats) -> None:
     for index in range(len(steps)):
-        observe_one(engine, steps[index], rewards[index], np.bool_(False))
+        observe_one(engine, steps[index], rewards[index], bool(0))

@@ -74,7 +74,8 @@ class Experiment(Status):
         self._trial, self._engine, self._lock, self._window = trial, trial.engine, trial.lock, window
         self._labels, self._places = trial.actions, {label: place for place, label in enumerate(trial.actions)}
         self._label_array, self._chances = label_array(trial.actions), trial.engine.menu.probabilities
-        self._desk, self._journal = kernels.new_desk(trial.engine), None
+        self._desk = kernels.new_desk(trial.engine)
+        self._journal: Journal | None = None
         self._decide_row = entry_point(kernels.decide_row, self._desk, 0)
         self._observe_one = entry_point(kernels.observe_one, trial.engine, 0, 0.0, False)
         self._unjournaled: list[Any] = []

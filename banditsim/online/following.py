@@ -52,7 +52,7 @@ def _with_pending(log: "Log") -> Logged:
     rows = [logged(part, context_of(part, "Monitoring").values) for part in parts]
     if len(rows) == 1:
         return rows[0]
-    order = np.argsort(np.concatenate([part.step for part in parts]), kind="stable")  # type: ignore[arg-type]
+    order = np.argsort(np.concatenate([part.step for part in parts]), kind="stable")
     names = ("contexts", "actions", "rewards", "propensities")
     return Logged(**{name: np.concatenate([getattr(part, name) for part in rows])[order] for name in names})
 

@@ -62,7 +62,7 @@ class Baseline:
         check_number("margin", self.margin)
 
 
-BUILT_IN = {"futility": Futility, "success": Success, "precision": Precision, "baseline": Baseline}
+BUILT_IN: dict[str, Any] = {"futility": Futility, "success": Success, "precision": Precision, "baseline": Baseline}
 
 
 class Monitor:

@@ -3,8 +3,6 @@
 import copy
 from typing import Any
 
-import numpy as np
-
 from banditsim.online import checkpoints
 from banditsim.online import desk as kernels
 from banditsim.online.archive import Page
@@ -47,7 +45,7 @@ def look(trial: Trial, schema: Schema, context: Any, mask: list[int] | None, mod
         trial = _twin(trial, grown)
     engine, desk = trial.engine, kernels.new_desk(trial.engine)
     ledger, clipper = Page(engine.base, engine.decisions, engine.contexts, engine.probabilities), engine.clipper
-    bounds = [np.frombuffer(clipper, np.uint8), clipper.direction, clipper.smallest, clipper.rows_at_solve]
+    bounds = [clipper.raw(), clipper.direction, clipper.smallest, clipper.rows_at_solve]
     before, desk.inbox = [array.copy() for array in bounds], rows
     trial.open_page(Page.blank(engine.decided, 1, len(trial.features), len(trial.actions)))
     try:

@@ -51,7 +51,7 @@ class _Sheet:
 
     def columns(self) -> Columns:
         kinds = {**dict.fromkeys(_NOTED, np.float64), **dict.fromkeys(_COUNTS, np.int64), "stopped": np.str_}
-        noted = {name: np.array([row[at] for row in self.rows], kinds[name]) for at, name in enumerate(_NOTED)}
+        noted: Columns = {name: np.array([row[at] for row in self.rows], kinds[name]) for at, name in enumerate(_NOTED)}
         return noted | {name: self.readings[:, COLUMN[name]].copy() for name in FIGURES}
 
 

@@ -45,7 +45,8 @@ def plan(world: World, agent: Any, **options: Unpack[SimulationOptions]) -> tupl
     if given.get("bounds") is not None:
         raise InputError("A simulation takes the bounds of its rewards from the world.")
     timing = Timing.take_from(given, world.bounds)
-    return Design.of(agent, **given | {"bounds": world.bounds}), timing
+    given["bounds"] = world.bounds
+    return Design.of(agent, **given), timing
 
 
 def check_steps(world: World, steps: int | None) -> int:

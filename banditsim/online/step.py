@@ -147,7 +147,7 @@ def teach(engine: Engine, step: int) -> None:
     ridge = engine.ridge
     engine.row = step - engine.base
     decision = engine.decisions[np.uint64(engine.row)]
-    action = np.int64(decision.action)
+    action = int(decision.action)
     if ridge.unvaried or engine.projected != step:
         if ridge.unvaried:
             take_bearings(ridge, engine.contexts, engine.row)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,7 +11,7 @@ from banditsim.estimators.readings import COLUMN, new_readings, retrace
 from banditsim.online.trial import Trial
 from banditsim.outputs import atomic
 
-Columns = dict[str, NDArray[np.float64] | NDArray[np.int64]]
+Columns = dict[str, NDArray[Any]]
 
 _NAMES = (
     *(f"{name}{part}" for name in ("dream", "current") for part in ("", "_se", "_lower", "_upper")),

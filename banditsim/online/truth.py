@@ -44,9 +44,7 @@ def _shortfall(
         count, coefficients, part = min(math.ceil(probes * steps[model]), len(contexts)), models[model], 0.0
         for _ in range(count):
             row = row + 1 if row + 1 < len(contexts) else 0
-            part += shortfalls[
-                np.uint64(row), np.uint64(best_action(encoder, coefficients, contexts, np.uint64(row))[0])
-            ]
+            part += shortfalls[row, best_action(encoder, coefficients, contexts, row)[0]]
         total += part * steps[model] / max(count, 1)
     return total
 

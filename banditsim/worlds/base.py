@@ -119,8 +119,8 @@ class World(ABC):
                 return (logsumexp(-tilt * expected, b=1 / len(means)) + delta) / tilt
             return (logsumexp(self.noise.log_laplace(means, tilt)[used], b=shares) + delta) / tilt
 
-        centre = -np.log(expected.std() or 1.0)
-        return -float(minimize_scalar(loss, bounds=(centre - 20, centre + 20), options={"xatol": 1e-4}).fun)
+        centre = -np.log(expected.std() + (shift == "joint") * np.abs(self.noise.deviations).max() + 1e-9)
+        return -float(minimize_scalar(loss, bounds=(centre - 15, centre + 15), options={"xatol": 1e-4}).fun)
 
     def _probabilities(self, policy: Any, rows: Rows) -> Array:
         from banditsim.data.labels import label_indices
