@@ -13,6 +13,7 @@ from banditsim.policies.nodes import Leaf, Node, Path, Question
 
 INDENT = "    "
 PLAIN_DIGITS = 15
+_FLAGS = (("yes", "true", "1"), ("no", "false", "0"))
 
 
 def _number(number: float) -> str:
@@ -76,13 +77,21 @@ def _sql_number(number: float) -> str:
     return f"{written}e0" if len(written) > PLAIN_DIGITS and "e" not in written else written
 
 
+def _sql_is(column: str, category: str, categories: Sequence[str]) -> str:
+    """A database may hold a yes-or-no column as words, as booleans, or as 0 and 1."""
+    for alike in _FLAGS:
+        if category.lower() in alike[:2] and sum(other.lower() in alike for other in categories) == 1:
+            return f"LOWER(CAST({column} AS VARCHAR)) IN ({', '.join(map(_sql_text, alike))})"
+    return f"{column} = {_sql_text(category)}"
+
+
 def _sql_condition(question: Question, feature: Feature) -> str:
     column = '"' + feature.name.replace('"', '""') + '"'
     tests = []
     if question.at_most is not None:
         tests.append(f"{column} <= {_sql_number(question.at_most)}")
     if question.category is not None and feature.categories is not None:
-        tests.append(f"{column} = {_sql_text(feature.categories[question.category])}")
+        tests.append(_sql_is(column, feature.categories[question.category], feature.categories))
     if question.missing:
         tests.append(f"{column} IS NULL")
     return " OR ".join(tests)

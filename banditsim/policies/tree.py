@@ -58,7 +58,7 @@ class Tree(Policy):
 
         def branch(node: Node) -> Branch:
             if isinstance(node, Leaf):
-                return Branch(f"{self.actions[node.action]}\n{next(left, '')}".strip())
+                return Branch(f"choose {self.actions[node.action]}\n{next(left, '')}".strip())
             return Branch(rules.condition(node.question, self.features), branch(node.yes), branch(node.no))
 
         return TreeChart("The tree", branch(self.root))

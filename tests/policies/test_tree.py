@@ -103,6 +103,17 @@ def test_numeric_actions_are_numbers_in_sql(tree):
     assert duckdb.sql(query).fetchall() == [(30,)]
 
 
+@pytest.mark.parametrize("cells", [("'Yes'", "'No'"), ("TRUE", "FALSE"), ("1", "0")])
+def test_a_yes_or_no_category_matches_however_a_database_holds_it(cells):
+    root = Split(Question(0, category=1), Leaf(0), Leaf(1))
+    tree = Tree(root, actions=["a", "b"], features=[Feature("member", ("No", "Yes"))])
+    for engine in (sqlite3.connect(":memory:"), duckdb.connect()):
+        found = [engine.execute(f"SELECT {tree.to_sql()} FROM (SELECT {cell} AS member)").fetchone() for cell in cells]
+        assert found == [("a",), ("b",)]
+        engine.close()
+    assert tree.predict({"member": [True, False]}).tolist() == ["a", "b"]
+
+
 def test_a_leaf_is_described_by_its_tightest_conditions(tree):
     *_, (_, path, _) = leaves(tree.root, np.zeros((0, 3)), np.arange(0))
     assert path_text(path, tree.features, [False] * 3) == 'age > 60 and region is not "north"'
