@@ -6,7 +6,7 @@ from typer import Argument, Option
 
 from banditsim.cli import options as shared
 from banditsim.cli import simulating as sim
-from banditsim.cli.terminal import show
+from banditsim.cli.destination import Destination
 from banditsim.errors import InputError
 
 
@@ -53,13 +53,14 @@ def replay(
     """Turn classification data into a bandit stream, or replay an agent against a bandit log."""
     from banditsim.data.classification import names_its_target
 
-    to = sim.Destination(out, report, as_json, overwrite, resume, inputs=(data,))
+    to = Destination(out, report, as_json, overwrite, resume, inputs=(data,))
     options = sim.given(steps=steps, seed=seed, stop_below=stop_below, stop_above=stop_above, level=level)
     columns = sim.given(action=action, reward=reward, cost=cost, propensity=propensity)
     chosen = sim.named_agent(agent, settings)
     if target is None and (columns or not names_its_target(data)):
         simulated = {"order": order, "noise": noise, "delay": delay, "batch": batch, "replications": replications}
         _refuse("needs classification data: name the class column with --target", **simulated, resume=resume or None)
+        sim.Workers(jobs, scheduler).refuse_for_one_run()
         _replay_log(data, chosen, {**columns, "context": context, "decimal": decimal}, options, to)
         return
     from banditsim.worlds import Classification
@@ -68,21 +69,23 @@ def replay(
     reading = sim.given(target=target, context=context, decimal=decimal, openml_server=openml_server)
     world = Classification.read(data, **reading, **sim.given(order=order, noise=noise))
     options |= sim.given(delay=delay, batch=batch)
-    sim.simulate_once(world, chosen, options, to, no_log=no_log)
+    workers = sim.Workers(jobs, scheduler)
+    sim.simulate_or_replicate(world, chosen, options, to, replications=replications, workers=workers, no_log=no_log)
 
 
-def _replay_log(data: str, agent: Any, reading: dict[str, Any], options: dict[str, Any], to: sim.Destination) -> None:
+def _replay_log(data: str, agent: Any, reading: dict[str, Any], options: dict[str, Any], to: Destination) -> None:
     from banditsim.data.logfiles import read_log
     from banditsim.online.rejection import replay_log
-    from banditsim.online.run import RUN_FILES, save_run
+    from banditsim.online.run import save_run
 
-    to.claim(RUN_FILES)
+    to.claim()
     try:
         log = read_log(data, **reading)
     except InputError as error:
         hint = "" if "action" in reading else " If this is classification data, name its class column with --target."
         raise InputError(f"{error}{hint}") from error
     result = replay_log(log, agent, **options)
-    if to.out is not None:
-        save_run(result, to.out, overwrite=True)
-    show(result, as_json=to.as_json, report=to.report)
+    with to.replacing():
+        if to.out is not None:
+            save_run(result, to.out, overwrite=True)
+    to.show(result)

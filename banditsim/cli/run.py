@@ -1,14 +1,13 @@
 """`banditsim run`: simulate a built-in world or a scenario file."""
 
-from typing import Annotated
+from dataclasses import replace
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
 from banditsim.cli import options as shared
 from banditsim.cli import simulating as sim
-from banditsim.errors import InputError, check_choice
-
-_WORLDS = {"cosine": "Cosine", "regions": "Regions", "sea": "Sea", "linear": "Linear", "clicks": "Clicks"}
+from banditsim.cli.destination import Destination
 
 
 def run(
@@ -40,16 +39,31 @@ def run(
     resume: sim.Resume = False,
 ) -> None:
     """Simulate an agent in a built-in world, or run a scenario file."""
-    from banditsim import worlds
-
-    to = sim.Destination(out, report, as_json, overwrite, resume)
+    to, workers = Destination(out, report, as_json, overwrite, resume), sim.Workers(jobs, scheduler)
     options = sim.given(
         steps=steps, seed=seed, delay=delay, batch=batch, stop_below=stop_below, stop_above=stop_above, level=level
     )
     shape = sim.given(
         actions=actions, features=int(features) if features and features.isdecimal() else features, noise=noise
     )
-    build = getattr(worlds, _WORLDS[check_choice("The world", source, _WORLDS)])
-    for name in shape.keys() - build.__init__.__kwdefaults__.keys():
-        raise InputError(f"The {source} world does not take --{name}.")
-    sim.simulate_once(build(**shape), sim.named_agent(agent, settings), options, to, no_log=no_log)
+    if source.lower().endswith(".toml"):
+        from banditsim.studies.scenario import read_scenario
+
+        tables = {"world": shape, "agent": sim.given(name=agent) | sim.agent_options(settings)}
+        flags = options | sim.given(replications=replications) | {key: keys for key, keys in tables.items() if keys}
+        scenario = read_scenario(source, flags, allow_plugins=allow_plugins, openml_server=openml_server)
+        _run_scenario(scenario, workers, replace(to, inputs=tuple(scenario.inputs)), no_log=no_log)
+        return
+    from banditsim.studies.building import built_in_world
+
+    world, chosen = built_in_world(source, shape, prefix="--"), sim.named_agent(agent, settings)
+    sim.simulate_or_replicate(world, chosen, options, to, replications=replications, workers=workers, no_log=no_log)
+
+
+def _run_scenario(scenario: Any, workers: sim.Workers, to: Destination, *, no_log: bool) -> None:
+    if scenario.is_one_run:
+        workers.refuse_for_one_run()
+        only = scenario.settings[0]
+        sim.simulate_once(only.world, only.agent, {"steps": only.steps, **only.options}, to, no_log=no_log)
+    else:
+        sim.run_study(scenario, workers, to)

@@ -1,17 +1,18 @@
-"""What `run` and `replay` share: their options, and one simulated run from start to output."""
+"""What `run` and `replay` share: their options, and a run or a study from start to output."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 
 import typer
 from typer import Option
 
-from banditsim.cli.terminal import complain, progress_bar, show
-from banditsim.errors import InputError
-from banditsim.outputs import check_outputs
+from banditsim.cli.destination import RUN_CHECKPOINT, STUDY_CHECKPOINT, Destination
+from banditsim.cli.terminal import complain, progress_bar
+from banditsim.errors import InputError, check_count
 
 if TYPE_CHECKING:
+    from banditsim.studies.study import Study
     from banditsim.worlds import World
 
 AgentName = Annotated[
@@ -32,12 +33,13 @@ Noise = Annotated[float | None, Option(help="Standard deviation of the noise in 
 StopBelow = Annotated[float | None, Option(metavar="V", help="Stop for futility once V is out of reach.")]
 StopAbove = Annotated[float | None, Option(metavar="V", help="Stop for success once V is surely passed.")]
 RunLevel = Annotated[float | None, Option(help="Confidence level of every interval.  [default: 0.95]")]
-Out = Annotated[Path | None, Option(metavar="DIR", help="Folder for the summary, report, log, trace and policy.")]
+Out = Annotated[
+    Path | None, Option(metavar="DIR", help="Folder for the summary, the report and the tables behind them.")
+]
 NoLog = Annotated[bool, Option("--no-log", help="Keep no log or trace, so that memory stays flat.")]
 Resume = Annotated[bool, Option("--resume", help="Continue the results in --out.")]
 OpenMLServer = Annotated[str | None, Option("--openml-server", metavar="URL", help="An OpenML server to use.")]
 
-CHECKPOINT = "checkpoint.npz"
 INTERRUPTED = 130
 
 
@@ -72,45 +74,75 @@ def named_agent(name: str | None, settings: list[str] | None) -> Any:
 
 
 @dataclass(frozen=True)
-class Destination:
-    """Where a command's results go."""
+class Workers:
+    """Who runs replications."""
 
-    out: Path | None
-    report: Path | None
-    as_json: bool
-    overwrite: bool
-    resume: bool = False
-    inputs: tuple[str, ...] = ()
+    jobs: int | None
+    scheduler: str | None
 
-    def claim(self, names: tuple[str, ...]) -> None:
-        """Refuse, before any work, to write these files of `out` and the report if that would fail or lose results."""
-        if self.resume and (self.out is None or self.overwrite):
-            raise InputError("--resume continues the results in --out DIR, and cannot go with --overwrite.")
-        paths = [self.out / name for name in names] if self.out else []
-        if self.resume and not (self.out / CHECKPOINT).exists():  # type: ignore[operator]
-            check_outputs(paths, overwrite=False)
-        report = [] if self.report in paths else [self.report]
-        check_outputs([*paths, *report], overwrite=self.overwrite or self.resume, inputs=self.inputs)
+    def refuse_for_one_run(self) -> None:
+        if self.scheduler is not None:
+            raise InputError("--scheduler shares out replications. Add --replications.")
+        if self.jobs not in (None, -1):
+            check_count("jobs", self.jobs)
 
 
 def simulate_once(world: "World", agent: Any, options: dict[str, Any], to: Destination, *, no_log: bool) -> None:
     from banditsim.online.interrupts import Interrupted
-    from banditsim.online.run import RUN_FILES
     from banditsim.online.simulator import simulate
 
-    to.claim((*RUN_FILES, CHECKPOINT))
-    log = not no_log and (to.out is not None or to.report is not None)
-    saving = {"checkpoint": to.out / CHECKPOINT, "resume": to.resume, "overwrite": to.overwrite} if to.out else {}
+    to.claim(RUN_CHECKPOINT)
+    log = (not no_log and to.has_report) or options.get("variance") == "published"
     try:
         with progress_bar("Simulating") as progress:
-            run = simulate(world, agent, log=log, progress=progress, **saving, **options)
+            run = simulate(world, agent, log=log, progress=progress, **to.saving(RUN_CHECKPOINT), **options)
     except Interrupted as interruption:
         run = interruption.run
-    if to.out is not None:
-        run.save(to.out, overwrite=True)
-    show(run, as_json=to.as_json, report=to.report)
-    if to.out is not None:
-        complain(f"Results are in {to.out}; open {to.out / 'report.html'}.")
+    with to.replacing(RUN_CHECKPOINT):
+        if to.out is not None:
+            run.save(to.out, overwrite=True)
+    to.show(run)
     if run.interrupted:
-        complain(f"Interrupted after {run.steps:,} steps." + (" Add --resume to go on." if to.out else ""))
-        raise typer.Exit(INTERRUPTED)
+        _give_up(f"Interrupted after {run.steps:,} steps.", to)
+
+
+def _give_up(message: str, to: Destination) -> NoReturn:
+    complain(message + (" Add --resume to go on." if to.out else ""))
+    raise typer.Exit(INTERRUPTED)
+
+
+def run_study(study: "Study", workers: Workers, to: Destination) -> None:
+    from banditsim.studies.study import StudyInterrupted
+
+    to.claim(STUDY_CHECKPOINT)
+    if study.looks is None and not to.has_report:  # only charts and files show the earlier looks
+        study = replace(study, looks=())
+    try:
+        with progress_bar("Replicating") as progress:
+            result = study.run(**vars(workers), progress=progress, **to.saving(STUDY_CHECKPOINT))
+    except StudyInterrupted as interruption:
+        _give_up(str(interruption), to)
+    with to.replacing(STUDY_CHECKPOINT):
+        if to.out is not None:
+            result.save(to.out, overwrite=True)
+    to.show(result)
+
+
+def simulate_or_replicate(
+    world: "World",
+    agent: Any,
+    options: dict[str, Any],
+    to: Destination,
+    *,
+    replications: int | None,
+    workers: Workers,
+    no_log: bool,
+) -> None:
+    if replications is None:
+        workers.refuse_for_one_run()
+        simulate_once(world, agent, options, to, no_log=no_log)
+        return
+    from banditsim.studies.settings import Setting
+    from banditsim.studies.study import Study
+
+    run_study(Study([Setting.of({}, {"world": world, "agent": agent, **options})], replications), workers, to)
