@@ -109,6 +109,7 @@ def read_classification(
     if (codes < 0).any():
         notes = (*notes, f"Rows with no class are left out: {table.place(target).rows(np.flatnonzero(codes < 0))}.")
         table, codes = table.take(codes >= 0), codes[codes >= 0]
+    table.screen_context(names)
     typed = table.context(names)
     notes += spelling_notes([(target, labels), *((feature.name, feature.categories) for feature in typed.features)])
     for note in notes:

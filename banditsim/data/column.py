@@ -14,9 +14,9 @@ from banditsim.data.arrow import distinct, from_numpy, is_number, is_text, to_nu
 from banditsim.data.features import UNSEEN, Feature
 from banditsim.data.labels import Codes, as_typed, check_variety, is_missing, match_labels, recode, tidy
 from banditsim.data.places import Place
+from banditsim.data.source import GLANCE
 from banditsim.errors import InputError
 
-_GLANCE = 50_000  # rows that are enough to refuse a column of ids without hashing all of it
 _NOT_LABELS = "It looks like an id or a measurement. Name a column with a few labels, or group its values first."
 _NOT_CATEGORIES = (
     "It looks like an id, a time or free text. Leave it out by naming the other columns with --context (context=), "
@@ -54,7 +54,7 @@ class Column:
     def values(self, limit: int = limits.ACTIONS, way_forward: str = _NOT_LABELS) -> tuple[Codes, list[Any]]:
         """Codes (-1 for a null) and the distinct values, which may still hold several spellings of a label."""
         declared = pa.types.is_dictionary(self.cells.type)
-        for rows in (_GLANCE, None) if len(self.cells) > _GLANCE and not declared else (None,):
+        for rows in (GLANCE, None) if len(self.cells) > GLANCE and not declared else (None,):
             codes, values = self._distinct(rows)
             if declared:
                 used = np.bincount(codes + 1, minlength=len(values) + 1)[1:] > 0

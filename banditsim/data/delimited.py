@@ -14,7 +14,7 @@ import duckdb
 import pyarrow as pa
 
 from banditsim.data import header
-from banditsim.data.source import Source, in_memory
+from banditsim.data.source import GLANCE, Source, in_memory
 from banditsim.data.text import BLOCK, Scratch, blocks, is_gzip
 from banditsim.errors import InputError
 
@@ -110,7 +110,9 @@ def find_dialect(lines: Sequence[str], name: str) -> Dialect:
     return Dialect(separator, escape, names, numbered[at][0], [row for row in rows[at + 1 :] if row])
 
 
-def _parse(path: Path, dialect: Dialect, places: Sequence[int], name: str, lines_before: int) -> list[pa.ChunkedArray]:
+def _parse(
+    path: Path, dialect: Dialect, places: Sequence[int], name: str, lines_before: int, most: int | None = None
+) -> list[pa.ChunkedArray]:
     """Rows that are empty or repeat the header are left out."""
     every = range(len(dialect.names))
     columns = ", ".join(f"c{at}: 'VARCHAR'" for at in every)
@@ -126,7 +128,7 @@ def _parse(path: Path, dialect: Dialect, places: Sequence[int], name: str, lines
     kept += f" AND NOT ({repeats})" if header.is_wordy(dialect.names) else ""
     query = f"SELECT {', '.join(f'c{at}' for at in places)} FROM read_csv({_quoted(path)}, {options}) WHERE {kept}"
     try:
-        return _cursor().sql(query).to_arrow_table().columns
+        return _cursor().sql(query if most is None else f"{query} LIMIT {most}").to_arrow_table().columns
     except duckdb.OutOfMemoryException as error:
         raise MemoryError from error
     except (duckdb.Error, pa.ArrowException, OSError, UnicodeError) as error:
@@ -187,10 +189,13 @@ def read_delimited(path: Path, text: TextIO, name: str) -> Source:
     rows = path.absolute() if copy is None else copy.path
     header.refuse_totals(_last_row(rows, dialect), dialect.first_rows, name)
 
-    def fetch(places: Sequence[int]) -> list[pa.ChunkedArray]:
-        return _parse(rows, dialect, places, name, 0 if copy is None else dialect.lines_above)
+    def fetch(places: Sequence[int], most: int | None = None) -> list[pa.ChunkedArray]:
+        return _parse(rows, dialect, places, name, 0 if copy is None else dialect.lines_above, most)
 
-    if rows.stat().st_size >= _READ_WHOLE_BYTES:
-        return Source(dialect.names, fetch, **_details(dialect))
-    columns = fetch(range(len(dialect.names)))
-    return in_memory(pa.Table.from_arrays(columns, names=list(dialect.names)), **_details(dialect))
+    def load(places: Sequence[int], most: int | None = None) -> Source:
+        names = [dialect.names[place] for place in places]
+        return in_memory(pa.Table.from_arrays(fetch(places, most), names=names), **_details(dialect))
+
+    if rows.stat().st_size < _READ_WHOLE_BYTES:
+        return load(range(len(dialect.names)))
+    return Source(dialect.names, fetch, first_rows=functools.partial(load, most=GLANCE), **_details(dialect))

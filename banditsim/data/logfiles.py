@@ -48,6 +48,8 @@ def read_log(
     table = as_table(source, decimal=decimal)
     request = Request(action, reward, cost, propensity, context, time, adaptive, need_propensity, allow_pending)
     layout = plan(table, request)
+    if layout.features is None:
+        table.screen_context(list((layout.context or {}).values()))
     log = build_log(table, layout, seed=seed)
     if not len(log) + log.pending:
         raise InputError(f"{table.name} has no rows below its header.")

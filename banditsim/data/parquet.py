@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 
 from banditsim.data.arrow import from_numpy, from_values, join_parts
 from banditsim.data.labels import as_typed
-from banditsim.data.source import Source, in_memory
+from banditsim.data.source import GLANCE, Source, in_memory
 from banditsim.errors import InputError, listing
 
 STAMP_KEY = b"banditsim"
@@ -89,7 +89,8 @@ class Parts:
 
     def source(self) -> Source:
         rows = sum(part.rows for part in self._parts)
-        return Source(self._names, self._fetch, rows, stamps=[part.stamp for part in self._parts])
+        first = (lambda places: next(self.batches(places, GLANCE))) if rows > 10 * GLANCE else None
+        return Source(self._names, self._fetch, rows, first, stamps=[part.stamp for part in self._parts])
 
     def batches(self, places: Sequence[int], rows: int) -> Iterator[Source]:
         """About `rows` rows at a time. Small parts are gathered, since each batch has a fixed cost."""

@@ -60,4 +60,4 @@ def read_sheet(path: Path, name: str) -> Source:
 
     head = [[row[place] for row in body[: header.SAMPLE_ROWS] if isinstance(row[place], str)] for place in used]
     names = [sample[at][place] for place in used]
-    return Source(names, lambda places: list(map(column, places)), len(body), head, typed=False, notes=notes)
+    return Source(names, lambda places: list(map(column, places)), len(body), head=head, typed=False, notes=notes)

@@ -7,12 +7,15 @@ from typing import Any
 
 import pyarrow as pa
 
+GLANCE = 50_000  # rows that are enough to refuse a column of ids without reading all of it
+
 
 @dataclass(frozen=True)
 class Source:
     names: Sequence[str]
     fetch: Callable[[Sequence[int]], list[pa.ChunkedArray]]  # columns by position; large files are read only here
     rows: int | None = None  # None where only reading tells
+    first_rows: "Callable[[Sequence[int]], Source] | None" = None  # some columns of the start of a large file
     head: Sequence[Sequence[str]] = ()  # the first cells of each column of a text file, which show its decimal mark
     comma_locale: bool = False  # semicolons hint that 1.234 may mean 1234
     typed: bool = True  # False where the format cannot tell the number 1 from the text "1"

@@ -22,7 +22,7 @@ from banditsim.data.frames import frame_source
 from banditsim.data.labels import Codes
 from banditsim.data.places import Place
 from banditsim.data.source import Source, in_memory
-from banditsim.errors import InputError, listing, near_miss
+from banditsim.errors import InputError, LimitError, listing, near_miss
 
 _COLUMNS_AT_ONCE = 16  # filling a row-major matrix one column at a time would miss the cache on every cell
 
@@ -83,6 +83,20 @@ class Table:
         table._held = self._held | dict(zip(places, columns, strict=True))
         return table
 
+    def screen_context(self, names: Sequence[str]) -> None:
+        """Refuse ids and free text from the first rows of a large file, before they fill the memory."""
+        if self.source.first_rows is None or not names:
+            return
+        start = self.source.first_rows([self._position(name) for name in names])
+        table = Table(f"the start of {self.name}", replace(start, names=names), decimal=self.decimal)
+        for name in names:
+            try:
+                table.column(name).feature()
+            except LimitError:
+                raise
+            except InputError:
+                continue  # the whole column may settle it
+
     def place(self, name: str) -> Place:
         origin = self._rows_before if self._taken is None else self._taken + self._rows_before
         return Place(f"column {self.find(name)!r} of {self.name}", origin)
@@ -130,7 +144,7 @@ class Table:
     def __reduce__(self) -> tuple[Any, ...]:
         """An open file cannot go to another process, but its cells can."""
         cells = in_memory(self.to_arrow())
-        source = replace(self.source, fetch=cells.fetch, rows=cells.rows)
+        source = replace(self.source, fetch=cells.fetch, first_rows=None, rows=cells.rows)
         return functools.partial(Table, decimal=self.decimal), (self.name, source)
 
     def _copy(self) -> "Table":

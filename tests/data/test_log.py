@@ -9,6 +9,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from banditsim import InputError, Log, read_log
+from banditsim.data import delimited
 from tests.spellings import as_csv, campaign
 
 ROWS = {"action": ["a", "b", "b", "a"], "propensity": [0.5, 0.25, 0.5, 0.8], "reward": [1, 1, 0, 0]}
@@ -92,6 +93,15 @@ def test_context_is_never_guessed(file):
 def test_a_log_can_go_to_another_process(file):
     log = pickle.loads(pickle.dumps(read_log(file(as_csv(campaign()))).take([1, 0])))
     assert log.table.numbers("age").tolist() == [55.25, 18.25]
+
+
+def test_free_text_in_a_large_file_is_refused_from_its_start(file, monkeypatch):
+    monkeypatch.setattr(delimited, "_READ_WHOLE_BYTES", 0)
+    monkeypatch.setattr(delimited, "GLANCE", 2000)
+    path = file("action,reward,propensity,note,age\n" + "".join(f"a,1,1,note {at},{at}\n" for at in range(3000)))
+    with pytest.raises(InputError, match=r"column 'note' of the start of .*--context"):
+        read_log(path, context="all")
+    assert read_log(path, context="age").context.shape == (3000, 1)
 
 
 def test_a_nested_key_names_all_its_columns(file):
