@@ -51,11 +51,8 @@ def learn(
     cost: options.CostColumn = None,
     propensity: options.Propensity = None,
     context: options.ContextColumns = None,
-    time: Annotated[str | None, Option(metavar="COL", help="Column that puts the rows in order of decision.")] = None,
-    adaptive: Annotated[
-        bool | None,
-        Option(help="Whether propensities depended on earlier rows. banditsim's own logs say so themselves."),
-    ] = None,
+    time: options.TimeColumn = None,
+    adaptive: options.Adaptive = None,
     decimal: options.Decimal = None,
     level: options.Level = 0.95,
     seed: options.Seed = 0,

@@ -96,8 +96,8 @@ class _Turns:
         if objective.delta and self._best().value < math.inf:
             yield objective.standing(np.full(self.axes.rows, self.single))
             best = self._best()
-            if math.isfinite(best.value):
-                yield objective.at(choices(best.root, self.axes.values), best.value, best.alpha * _CAUTIOUS)
+            if math.isfinite(best.value) and math.isfinite(best.alpha):
+                yield objective.holding(choices(best.root, self.axes.values), best.alpha * _CAUTIOUS)
 
     def _is_repeat(self, standing: Standing) -> bool:
         return any(

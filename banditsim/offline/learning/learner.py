@@ -2,33 +2,23 @@
 
 import copy
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from banditsim.data.features import Context
 from banditsim.data.labels import find_label
 from banditsim.data.log import Log
 from banditsim.errors import InputError, check_choice, check_count, check_number, listing, near_miss
-from banditsim.offline.curves import JOINT_CURVES, CovariateCurve, Curve, StableCurve
 from banditsim.offline.density import read_population
 from banditsim.offline.evaluation import SHIFTS
 from banditsim.offline.learning.fitting import USUAL_SEARCHES, Rules
-from banditsim.offline.learning.judging import Judge
-from banditsim.offline.learning.objectives import ESTIMATORS, Augmented, Covariate, Objective
+from banditsim.offline.learning.objectives import ESTIMATORS
+from banditsim.offline.learning.plan import Plan
 from banditsim.offline.learning.result import Learned
-from banditsim.offline.learning.training import KeptModels, Trainer
-from banditsim.offline.learning.validation import Validation, validated
-from banditsim.offline.population import Population
 from banditsim.offline.radii import default_radius
-from banditsim.offline.rewards import RewardModels
-from banditsim.offline.sample import Sample
 from banditsim.offline.sources import open_log
 from banditsim.policies.effort import Effort, Progress
-from banditsim.policies.nodes import choices
 from banditsim.policies.search import check_search, settle_search
-from banditsim.policies.tree import Tree
 
 AUTO_DEPTH = 3
 _MATCHES_A_LEAF = 10
@@ -67,7 +57,7 @@ def learn_tree(
     min_leaf: the fewest rows in a leaf. By default ten for each action, and at most a twentieth of the log.
     estimator: "stable" is Algorithm 3 of Si et al., and "augmented" the same with a reward model to lower its noise.
         For comparison, "plain" is their Algorithm 2 (IPS at radius 0) and "full" knows every action's reward.
-    search, seconds, jobs: as in `search_tree`. The time budget is shared by all searches.
+    search, seconds, jobs: as in `search_tree`. All searches share the time budget.
     validate: False skips cross-validation, and with it the held-out value and the fallback to a single action.
     guards: False lets leaves be tiny or rest on a few rows, and keeps a tree that is no better than a single action.
     regressor: any scikit-learn regressor, for the reward models.
@@ -76,42 +66,21 @@ def learn_tree(
     depths = _depths(depth, validate, guards)
     check_search(depths[-1], 1 if min_leaf is None else min_leaf, search)
     level, seed = check_number("level", level, above=0, below=1), check_count("seed", seed, at_least=0)
-    Effort.allow(jobs=jobs, seconds=seconds, progress=None)
+    effort = Effort.allow(jobs=jobs, seconds=seconds, progress=progress)
     delta = None if delta is None else check_number("delta", delta, at_least=0)
+
     source = _checked(open_log(log, reading, in_pieces=False, seed=seed), estimator, shift)
-    context = source.require_context("learning a tree")
-    net = _net_of_costs(source, action_costs or {})
+    context, net = source.require_context("learning a tree"), _net_of_costs(source, action_costs or {})
     new = None if population is None else read_population(population, context, decimal=reading.get("decimal"))
     if delta is None:
         delta = default_radius(source.reward) if new is None else 0.0
-
-    def judge_of(models: KeptModels) -> Judge:
-        # The covariate ball is estimated best by models that learn only where the tree takes their action.
-        own = RewardModels(models.log, regressor=regressor, seed=seed) if shift == "covariate" and delta else models
-        there = None if new is None else Population.beside(own, new, level=level, seed=seed)
-        return Judge(there.models if there else own, _curve(context, estimator, shift, delta), delta, there)
-
-    models = KeptModels(net, regressor=regressor, seed=seed)
-    judge = judge_of(models)
     rules = _rules(net, depths[-1], min_leaf=min_leaf, search=search, guards=guards, validate=validate)
-    trainer = _trainer(models, judge, Covariate if shift == "covariate" else ESTIMATORS[estimator], rules)
-    fitter = trainer.on_all_rows()
-    single = int(choices(fitter.fit(0, Effort()).root, context.values[:1])[0])
-    effort = Effort.allow(jobs=jobs, seconds=seconds, progress=progress)
-    validation: Validation | None = None
-    if validate:
-        held, chosen = trainer.cross_validate(depths, effort.part(0, 0.8).rationed(0.8))
-        later = judge_of(KeptModels(net.take(held), regressor=regressor, seed=seed)) if net.adaptive else judge
-        validation = validated(later, chosen, single, level, guards=guards, frugal=depth == "auto")
-    fitted = fitter.fit(validation.depth if validation else depths[-1], effort.part(0.8 * validate, 1))
-    tree = Tree(fitted.root, actions=net.actions, features=context.features, optimal=fitted.optimal)
+    plan = Plan(delta, shift, estimator, depths, depth == "auto", rules, validate, new, regressor, level, seed)
 
-    scorer = replace(judge, kind=JOINT_CURVES["plain"]) if estimator == "plain" else judge
-    in_sample = scorer.curve(scorer.trial("the tree", choices(tree.root, context.values)), level).value(delta)
     settings = {"delta": delta, "shift": shift, "depth": depth, "min_leaf": rules.min_leaf, "estimator": estimator}
     settings |= {"search": rules.search, "context": listing(context.names, 60) or "none", "level": level, "seed": seed}
     settings |= {"action_costs": dict(action_costs)} if action_costs else {}
-    return Learned(tree, in_sample, validation, judge, single, settings)
+    return Learned(plan.carry_out(net, effort), settings)
 
 
 def _check_names(reading: Mapping[str, Any]) -> None:
@@ -141,6 +110,8 @@ def _checked(log: Any, estimator: str, shift: str) -> Log:
         raise InputError(f"Learning a tree needs at least 2 rows with a reward, and the log has {len(log)}.")
     if log.propensity is None:
         raise InputError("The log has no propensities. Give a column, a number, uniform or estimate.")
+    if shift == "covariate" and not log.require_context("the covariate ball").features:
+        raise InputError("The covariate ball moves the context, and this log has none. Name it, or use shift joint.")
     if estimator == "full" and log.full_rewards is None:
         raise InputError("The full estimator needs every action's reward on every row, which only a simulated log has.")
     return log
@@ -158,15 +129,6 @@ def _net_of_costs(log: Log, action_costs: Mapping[Any, float]) -> Log:
     return net
 
 
-def _curve(context: Context, estimator: str, shift: str, delta: float) -> type[Curve]:
-    """How trees are valued. At radius 0 the covariate ball's estimator is the doubly robust one."""
-    if estimator == "augmented" and context.features and (shift == "covariate" or not delta):
-        return CovariateCurve
-    if shift == "covariate" and not context.features:
-        raise InputError("The covariate ball moves the context, and this log has none. Name it, or use shift joint.")
-    return JOINT_CURVES["full"] if estimator == "full" else StableCurve
-
-
 def _rules(log: Log, depth: int, *, min_leaf: int | None, search: str, guards: bool, validate: bool) -> Rules:
     if min_leaf is None:
         usual = min(_MATCHES_A_LEAF * len(log.actions), int(_SMALLEST_LEAF_SHARE * len(log)))
@@ -176,10 +138,3 @@ def _rules(log: Log, depth: int, *, min_leaf: int | None, search: str, guards: b
     return Rules(
         min_leaf, settle_search(search, context, actions=len(log.actions), depth=depth, searches=searches), guards
     )
-
-
-def _trainer(models: KeptModels, judge: Judge, objective: type[Objective], rules: Rules) -> Trainer:
-    # With two possible rewards, every radius of the joint ball ranks trees as the mean does.
-    delta = 0.0 if objective is Augmented and Sample.of(models.log.reward).is_two_valued else judge.delta
-    ratios = 1.0 if judge.population is None else judge.population.density.ratios
-    return Trainer(models, objective, delta, rules, ratios)

@@ -13,8 +13,8 @@ from typing import ClassVar
 import numpy as np
 
 from banditsim.data.log import Log
-from banditsim.offline.dual import Dual, solve
-from banditsim.offline.sample import Floats
+from banditsim.offline.dual import Dual, moments, solve, solve_sample
+from banditsim.offline.sample import Floats, Sample
 from banditsim.policies.nodes import Rows
 
 _LARGEST_EXPONENT = 200.0
@@ -52,8 +52,18 @@ class Objective(ABC):
     def spread(self) -> float:
         return float(self.log.reward.std()) or 1.0
 
+    def sample(self, chosen: Rows) -> Sample:
+        """The weighted rewards of some choices."""
+        return Sample.of(self.log.reward, self.weights * (chosen == self.log.action_index))
+
     def dual(self, chosen: Rows) -> Dual:
-        return solve(self.log.reward, self.weights * (chosen == self.log.action_index), self.delta)
+        return solve_sample(self.sample(chosen), self.delta)
+
+    def holding(self, chosen: Rows, alpha: float) -> Standing:
+        """The standing at an alpha that is not the choices' own."""
+        sample = self.sample(chosen)
+        value = sample.totals.lowest - alpha * (math.log(moments(sample, 1 / alpha).mean) + self.delta)
+        return self.at(chosen, value, alpha)
 
     def standing(self, chosen: Rows) -> Standing:
         dual = self.dual(chosen)
@@ -121,8 +131,8 @@ class Full(Objective):
         assert self.log.full_rewards is not None
         return self.log.full_rewards
 
-    def dual(self, chosen: Rows) -> Dual:
-        return solve(self.table[self.rows, chosen], self.shares, self.delta)
+    def sample(self, chosen: Rows) -> Sample:
+        return Sample.of(self.table[self.rows, chosen], self.shares)
 
     def at(self, chosen: Rows, value: float, alpha: float) -> Standing:
         return Standing(value, alpha, self.worth(self.table, value, alpha) * self.shares[:, None])
@@ -183,8 +193,8 @@ class Covariate(Augmented):
     def spread(self) -> float:
         return float(self.means.std()) or 1.0
 
-    def dual(self, chosen: Rows) -> Dual:
-        return solve(self.means[self.rows, chosen], self.shares, self.delta)
+    def sample(self, chosen: Rows) -> Sample:
+        return Sample.of(self.means[self.rows, chosen], self.shares)
 
     def at(self, chosen: Rows, value: float, alpha: float) -> Standing:
         residuals = self.log.reward - self.means[self.logged]

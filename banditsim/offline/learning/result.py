@@ -11,13 +11,11 @@ from banditsim.interval import Interval, defined
 from banditsim.offline.cautions import cautions, percent
 from banditsim.offline.findings import Findings, Question
 from banditsim.offline.learning import wording
-from banditsim.offline.learning.judging import Judge
-from banditsim.offline.learning.validation import Validation
+from banditsim.offline.learning.plan import Outcome
 from banditsim.offline.sample import Sample
 from banditsim.policies import rules
 from banditsim.policies.files import policy_dict
 from banditsim.policies.nodes import Rows, leaves
-from banditsim.policies.tree import Tree
 from banditsim.report.document import Document
 from banditsim.report.result import Result
 
@@ -43,20 +41,12 @@ class Learned(Result):
     Values are robust ones at radius `delta`, in the log's own units: costs if it holds costs.
     """
 
-    def __init__(
-        self,
-        tree: Tree,
-        in_sample: float,
-        validation: Validation | None,
-        judge: Judge,
-        single: int,
-        settings: Mapping[str, Any],
-    ) -> None:
-        self.tree, self.settings, self.delta, self.level = tree, settings, judge.delta, settings["level"]
-        self._validation, self._judge, self._single, self._log = validation, judge, single, judge.models.log
-        self.rows, self.is_cost = len(self._log), self._log.is_cost
-        self.in_sample = 0.0 - in_sample if self.is_cost else in_sample
-        self.best_action = tree.actions[single]
+    def __init__(self, outcome: Outcome, settings: Mapping[str, Any]) -> None:
+        self.tree, self.settings, self.delta, self.level = outcome.tree, settings, settings["delta"], settings["level"]
+        self._validation, self._judge, self._single = outcome.validation, outcome.judge, outcome.single
+        self._log = outcome.judge.models.log
+        self.rows, self.is_cost, self.best_action = len(self._log), self._log.is_cost, self.tree.actions[self._single]
+        self.in_sample = 0.0 - outcome.in_sample if self.is_cost else outcome.in_sample
 
     @cached_property
     def _findings(self) -> Findings:
