@@ -63,6 +63,7 @@ CASES = {
     "regions-covariate": (REGIONS, 3000, {"delta": 0.1, "shift": "covariate"}, drawn),
     "regions-small": (REGIONS, 300, {"delta": 0.1}, drawn),
     "regions-adaptive": (REGIONS, 3000, {"delta": 0.1}, adaptive),
+    "cosine-adaptive": (bs.worlds.Cosine(), 2000, {"delta": 0.1}, adaptive),
     "noise": (flat([0.0] * 4, 20, 1.0), 400, {"delta": 0.1}, drawn),
     "noise-mean": (flat([0.0] * 2, 20, 1.0), 400, {"delta": 0}, drawn),
     "clicks": (flat([0.005] * 4, 5, "bernoulli"), 3000, {}, drawn),

@@ -19,6 +19,7 @@ from banditsim.policies.nodes import Rows
 
 # Each fold's tree learnt from the other folds, so their errors are correlated, and none is the tree that is returned.
 WIDENING = 1.2
+_BETTER_KNOWN = 2.0
 _GUARD_LEVEL = 0.8  # one-sided 90%, or about one widened standard error
 
 
@@ -89,6 +90,11 @@ class Judge:
         ours, theirs = (self.curve(each, _GUARD_LEVEL) for each in (trial, simpler))
         if not isinstance(ours, FullCurve) and not theirs.trial.evidence.gives_value:
             return ours.trial.evidence.gives_value
+        if ours.sample.totals.effective_rows > _BETTER_KNOWN * theirs.sample.totals.effective_rows:
+            # The log knows far less about the simpler rule, so falling back on it is not the safe course.
+            mine, other = (curve.interval(self.delta).lower for curve in (ours, theirs))
+            if mine is not None and (other is None or mine > other):
+                return True
         # Where both robust values are just the lowest reward, only the mean can tell the two apart.
         delta = 0.0 if ours.is_saturated(self.delta) and theirs.is_saturated(self.delta) else self.delta
         gain = lead(ours, theirs, delta)

@@ -175,6 +175,18 @@ def test_an_adaptive_log_is_judged_forward_in_time():
     assert learned.held_out.lower > 10
 
 
+def test_a_single_action_that_the_log_hardly_tried_is_no_fallback():
+    rng = np.random.default_rng(0)
+    x = rng.random((600, 3))
+    best = (x[:, 0] >= 0.5).astype(int)
+    explored = np.arange(600) % 100 == 0
+    reward = np.where(explored, 0.0, 1.0) + rng.normal(size=600)
+    log = bs.Log(context=x, action=best ^ explored, reward=reward, propensity=np.where(explored, 0.01, 0.99))
+    learned = bs.learn_tree(log, delta=0, depth=1)
+    assert learned.gain.lower < 0
+    assert agreement(learned, GRID[:, 0] >= 0.5) > 0.9
+
+
 def test_a_lucky_heavy_row_earns_no_leaf():
     log = trial(lambda x: (*two_halves(x), -1), rows=1500)
     lucky = np.flatnonzero(log.action_index == 2)[0]
