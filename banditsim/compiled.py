@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import numba
-from numba.core.caching import FunctionCache
+from numba.core.caching import FunctionCache, NullCache
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -38,8 +38,8 @@ def fingerprint(module: str) -> str:
 
 
 @functools.cache
-def _announce() -> None:
-    logging.getLogger("banditsim").info("Compiling for this machine. This happens once and takes some seconds.")
+def _announce(message: str) -> None:
+    logging.getLogger("banditsim").info(message)
 
 
 class _Cache(FunctionCache):
@@ -50,9 +50,14 @@ class _Cache(FunctionCache):
         self._cache_file._source_stamp = (self._cache_file._source_stamp, fingerprint(function.__module__))
 
     def load_overload(self, sig: Any, target_context: Any) -> Any:
-        found = super().load_overload(sig, target_context)
+        try:
+            found = super().load_overload(sig, target_context)
+        except Exception:  # a file cut short by a crash fails in many ways, and would do so on every later run
+            found = None
+            with contextlib.suppress(OSError):
+                self.flush()
         if found is None:
-            _announce()
+            _announce("Compiling for this machine. This happens once and takes some seconds.")
         return found
 
     def save_overload(self, sig: Any, data: Any) -> None:
@@ -60,9 +65,16 @@ class _Cache(FunctionCache):
             super().save_overload(sig, data)
 
 
+class _NoCache(NullCache):
+    def load_overload(self, sig: Any, target_context: Any) -> None:
+        _announce("Compiling. There is no writable folder to keep the result in; NUMBA_CACHE_DIR can name one.")
+
+
 def with_cache(compiled: Any, function: Callable[..., Any]) -> Any:
-    with contextlib.suppress(RuntimeError):  # no writable folder: compile in every process instead
+    try:
         compiled._cache = _Cache(function)
+    except RuntimeError:
+        compiled._cache = _NoCache()
     return compiled
 
 

@@ -1,5 +1,6 @@
 """The `banditsim` command. Command files import the library inside their function, which keeps `--help` quick."""
 
+import io
 import logging
 import sys
 from typing import Annotated
@@ -38,6 +39,8 @@ def _root(
 
 def main(arguments: list[str] | None = None) -> None:
     """Run a command and exit: with 2 and a message, never a traceback, when the input is at fault."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     logger, handler = logging.getLogger("banditsim"), logging.StreamHandler(sys.stderr)
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)

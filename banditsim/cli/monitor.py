@@ -43,9 +43,7 @@ def monitor(
     cost: shared.CostColumn = None,
     propensity: shared.Propensity = None,
     context: shared.ContextColumns = None,
-    time_column: Annotated[
-        str | None, Option("--time", metavar="COL", help="Take rows in this column's order.")
-    ] = None,
+    time_column: shared.TimeColumn = None,
     decimal: shared.Decimal = None,
     exploration: Annotated[
         str,

@@ -29,7 +29,9 @@ def show(result: "Result", *, as_json: bool, report: Path | None = None) -> None
     for warning in document.warnings:
         complain(f"Warning: {warning}")
     if report is not None:
-        write_text(report, result.to_html())
+        from banditsim.report.html import page
+
+        write_text(report, page(document))
 
 
 @contextmanager

@@ -107,6 +107,7 @@ def _propensity(table: Table, request: Request) -> tuple[str | None, str | float
             raise InputError(
                 f"{table.name} has no column called propensity. Say how likely each logged action was with "
                 f"--propensity (propensity=): a column, {checks.PROPENSITY_CHOICES}. "
+                "The monitor command can take --exploration logistic instead. "
                 f"Its columns are: {listing(table.names, 60)}."
             )
         return _optional(table, "propensity"), None
@@ -198,6 +199,7 @@ def plan(table: Table, request: Request) -> Layout:
     if len(set(roles)) < len(roles):
         raise InputError(f"The action, the outcome and the propensity need a column each, not {listing(roles)}.")
     offered = table.source.actions if action == "action" else None
+    time = None if request.time is None else table.find(request.time)
     layout = Layout(
         action=action,
         outcome=outcome,
@@ -205,8 +207,8 @@ def plan(table: Table, request: Request) -> Layout:
         propensity=propensity,
         rule=rule,
         context=_context(table, request.context, own, roles),
-        spare=tuple(name for name in table.data_names if name not in roles),
-        time=None if request.time is None else table.find(request.time),
+        spare=tuple(name for name in table.data_names if name not in (*roles, time)),
+        time=time,
         adaptive=bool(own and own.adaptive) if request.adaptive is None else request.adaptive,
         allow_pending=request.allow_pending,
         actions=None if offered is None else tuple(offered),

@@ -124,6 +124,12 @@ def project(ridge: Ridge, first: int, stop: int) -> None:
         ridge.leverages[np.uint64(other)] = v.total(other_length)
 
 
+@inner(forceinline=True)
+def rewards_seen(ridge: Ridge) -> tuple[float, float]:
+    """The lowest and highest reward so far."""
+    return ridge.reward_anchor + ridge.low[0], ridge.reward_anchor + ridge.high[0]
+
+
 @inner()
 def take_bearings(ridge: Ridge, rows: Matrix, row: int) -> None:
     """Anchor each number at its first value, and let the model use it once it has varied."""

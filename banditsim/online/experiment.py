@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from banditsim.data.log import Log
 
 _new_tuple = tuple.__new__
+_FLOATS = (float, np.floating, np.integer, np.bool_)
 _FIRST_PAGE = 256
 
 
@@ -199,7 +200,7 @@ class Experiment(Status):
     def observe(self, id: int, reward: float) -> None:
         """Report a decision's reward, once, at any later time. One that comes after the window is ignored."""
         with self._lock:
-            if self._plain and type(id) is int and 0 <= id < 2**62 and isinstance(reward, float | int):
+            if self._plain and type(id) is int and 0 <= id < 2**62 and _is_plain_number(reward):
                 outcome = self._observe_one(self._engine, id, reward, False)
                 if outcome == kernels.DONE:
                     return
@@ -365,6 +366,10 @@ class Experiment(Status):
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def _is_plain_number(reward: Any) -> bool:
+    return isinstance(reward, _FLOATS) or (isinstance(reward, int) and abs(reward) < 2**62)
 
 
 def _id_and_reward(id: Any, reward: Any) -> tuple[int, float]:

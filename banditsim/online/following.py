@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Unpack
 
 import numpy as np
+from numpy.typing import NDArray
 
 from banditsim import limits
 from banditsim.agents.base import Agent
@@ -20,6 +21,7 @@ from banditsim.online.trial import Trial
 if TYPE_CHECKING:
     from banditsim.data.log import Log
 
+_SORTED_ROWS = 20
 _THIN_SHARE = 0.02  # of rows that took the greedy action
 
 
@@ -57,6 +59,23 @@ def _with_pending(log: "Log") -> Logged:
     return Logged(**{name: np.concatenate([getattr(part, name) for part in rows])[order] for name in names})
 
 
+def _is_sorted(outcomes: NDArray[np.float64]) -> bool:
+    changes = np.diff(outcomes)
+    return (changes > 0).any() != (changes < 0).any()
+
+
+def _refuse_sorted(log: "Log") -> None:
+    """Randomised rows change action all the time. A file sorted by action would give a confident wrong answer."""
+    counts = np.bincount(log.action_index)
+    randomised = log.propensity is None or (1 - log.propensity).sum() > _SORTED_ROWS
+    changes = np.count_nonzero(np.diff(log.action_index))
+    if randomised and np.count_nonzero(counts > _SORTED_ROWS) > 1 and changes < np.count_nonzero(counts):
+        raise InputError(
+            "The log's rows are grouped by action, so they are not in the order of decision. Name a time column with "
+            "--time (time=), or use evaluate, which needs no order."
+        )
+
+
 class LogMonitor(Status):
     """Follows a log in order, and scores the greedy policy of a linear model fitted to the rows before each one.
 
@@ -81,6 +100,10 @@ class LogMonitor(Status):
         **options: Unpack[DesignOptions],
     ) -> None:
         self.sign, self._notes, self._growing = -1 if log.is_cost else 1, log.notes, growing
+        if len(log) > 2 * _SORTED_ROWS and _is_sorted(log.reward):
+            self._notes += (
+                "The outcomes only ever move one way. If the file was sorted by them, no figure here holds.",
+            )
         model = RidgeModel(half_life=half_life, clipping=Clipping(warmup=warmup and check_count("warmup", warmup)))
         self._design = design = Design.of(model, **in_cost_terms(dict(options), log.is_cost))
         if log.propensity is None and (design.exploration == "exact" or "baseline" in design.rules):
@@ -92,6 +115,7 @@ class LogMonitor(Status):
         self._silence = DISCARD if discard_pending else np.nan
         if default_reward is not None:
             self._silence = self.sign * check_number("default_reward", default_reward)
+        _refuse_sorted(log)
         self._pieces: list[Logged] = []
         self._start(log)
         self.extend(log)

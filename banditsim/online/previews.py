@@ -45,7 +45,7 @@ def look(trial: Trial, schema: Schema, context: Any, mask: list[int] | None, mod
         trial = _twin(trial, grown)
     engine, desk = trial.engine, kernels.new_desk(trial.engine)
     ledger, clipper = Page(engine.base, engine.decisions, engine.contexts, engine.probabilities), engine.clipper
-    bounds = [clipper.raw(), clipper.direction, clipper.smallest, clipper.rows_at_solve]
+    bounds: list[Any] = [clipper.raw(), clipper.direction, clipper.smallest, clipper.rows_at_solve]
     before, desk.inbox = [array.copy() for array in bounds], rows
     trial.open_page(Page.blank(engine.decided, 1, len(trial.features), len(trial.actions)))
     try:

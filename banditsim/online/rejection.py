@@ -3,6 +3,8 @@
 import math
 from typing import TYPE_CHECKING, Any, Unpack
 
+import numpy as np
+
 from banditsim.data.encoding import gaps_in
 from banditsim.errors import InputError, check_count
 from banditsim.native.draws import key_of
@@ -24,6 +26,8 @@ class Replay(Status):
     """The run that an agent would have had on the log's population. `rows` of the log gave its `steps`."""
 
     def __init__(self, log: "Log", design: Design, last_step: int) -> None:
+        if not log.adaptive:  # such rows have no order of their own, and files are often sorted by action or outcome
+            log = log.take(np.random.default_rng(key_of("order", design.seed)).permutation(len(log)))
         context = context_of(log, "Replaying an agent")
         self.title, self.sign = f"{design.agent.name} replayed on a log", -1 if log.is_cost else 1
         self._trial = trial = Trial(design, log.actions, context.features, gaps_in(context))
@@ -71,7 +75,10 @@ def _least_propensity(log: "Log") -> float:
 
 
 def replay_log(log: "Log", agent: Any = None, *, steps: int | None = None, **options: Unpack[DesignOptions]) -> Replay:
-    """Run an agent on a log's rows, in order, until they run out, `steps` are taken, or a monitor fires."""
+    """Run an agent on a log's rows, until they run out, `steps` are taken, or a monitor fires.
+
+    An adaptive log is taken in its own order, and any other is shuffled.
+    """
     if not len(log):
         raise InputError("The log has no rows with a reward.")
     design = Design.of(agent, **in_cost_terms(dict(options), log.is_cost))

@@ -13,7 +13,7 @@ from banditsim.compiled import inner
 from banditsim.data.encoding import encode
 from banditsim.estimators.dream import DISCARDED, OBSERVED, PENDING, Decisions, Tally, add_score
 from banditsim.estimators.exploration import Exploration
-from banditsim.estimators.ridge import Ridge, learn, project, residual_variance, take_bearings
+from banditsim.estimators.ridge import Ridge, learn, project, residual_variance, rewards_seen, take_bearings
 from banditsim.estimators.sequences import Sequence
 from banditsim.native.calls import Hook, call
 from banditsim.native.draws import uniform_at
@@ -130,6 +130,9 @@ def record(engine: Engine, action: int) -> None:
     decision.action, decision.greedy, decision.status, decision.forced = action, menu.greedy, PENDING, engine.forcing
     decision.reward, decision.mean, decision.chance = math.nan, top, menu.probabilities[greedy]
     decision.headroom, decision.noise, decision.lead = headroom, noise, 0.0
+    if ridge.rescale:  # an outlying context throws a linear mean far past any reward, and that only adds variance
+        low, high = rewards_seen(ridge)
+        decision.mean, decision.headroom = min(max(top, low), high), min(headroom, high - low)
     decision.variance = residual_variance(ridge, menu.greedy) if engine.tally.published else 0.0
     if engine.watch.baseline != NO_BASELINE and menu.means[engine.watch.baseline] > -math.inf:
         decision.lead = top - menu.means[engine.watch.baseline]

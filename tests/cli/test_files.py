@@ -153,6 +153,8 @@ def test_public_logs(cli, public_data, tmp_path, name, rows, options):
     assert cli("learn", *log, "--delta", "0", "--depth", "1", "--out", tree).json["rows"] == rows
     assert cli("evaluate", *log, "--policy", tree, "--delta", "0", "--context", "none").json["rows"] == rows
     assert cli("predict", tree, log[0], "--out", tmp_path / "out.parquet").code == 0
-    if "nsw" not in name:  # its rows are sorted by treatment, so they are no stream to replay
-        assert cli("replay", *log, "--steps", rows).json["rows"] == rows
-    assert cli("monitor", *log).json["steps"] == rows
+    assert cli("replay", *log, "--steps", rows).json["rows"] == rows
+    if "nsw" in name:
+        assert "grouped by action" in cli("monitor", *log).err
+    else:
+        assert cli("monitor", *log).json["steps"] == rows

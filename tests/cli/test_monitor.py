@@ -1,0 +1,65 @@
+import json
+import threading
+import time
+
+import numpy as np
+import pandas as pd
+import pytest
+
+
+@pytest.fixture(scope="module")
+def trial():
+    """Treatment pays 1 where x > 0 and control pays 0.5, so the best policy is worth 0.75."""
+    rng = np.random.default_rng(0)
+    x, treated = rng.normal(size=3000), rng.random(3000) < 0.5
+    reward = np.where(treated, x > 0, 0.5) + rng.normal(0, 0.2, 3000)
+    action = np.where(treated, "treat", "control")
+    return pd.DataFrame({"when": np.arange(3000), "x": x, "action": action, "reward": reward, "propensity": 0.5})
+
+
+def test_a_verdict_in_the_order_of_the_time_column(cli, trial, tmp_path):
+    trial.to_csv(tmp_path / "log.csv", index=False)
+    trial.sort_values("action").to_csv(tmp_path / "sorted.csv", index=False)
+    options = ["--context", "x", "--stop-above", 0.6, "--json"]
+    printed = cli("monitor", tmp_path / "log.csv", *options).json
+    assert (printed["steps"], printed["stopped"]) == (3000, "success")
+    assert printed["current"]["lower"] < 0.75 < printed["current"]["upper"]
+    assert cli("monitor", tmp_path / "sorted.csv", "--time", "when", *options).json == printed
+    assert "--time" in cli("monitor", tmp_path / "sorted.csv", *options).err
+    assert "when, x" in cli("monitor", tmp_path / "log.csv").err
+
+
+def test_a_time_column_is_no_candidate_for_context(cli, trial, tmp_path):
+    trial.drop(columns=["x", "propensity"]).to_csv(tmp_path / "log.csv", index=False)
+    assert "--exploration" in cli("monitor", tmp_path / "log.csv", "--time", "when").err
+    assert (
+        cli("monitor", tmp_path / "log.csv", "--time", "when", "--exploration", "share", "--json").json["context"] == []
+    )
+
+
+@pytest.mark.parametrize("name", ["log.csv", "log.jsonl"])
+@pytest.mark.parametrize(("rule", "code"), [(("--stop-above", 0.68), 10), (("--stop-below", 0.95), 11)])
+def test_following_a_file_written_in_ragged_pieces(cli, trial, tmp_path, name, rule, code):
+    text = trial.to_csv(index=False) if name.endswith("csv") else trial.to_json(orient="records", lines=True)
+    path, cuts = tmp_path / name, [0, 10, 150, 3001, 9002, len(text) // 2 + 3, len(text)]
+    path.touch()
+
+    def write():
+        for start, stop in zip(cuts, cuts[1:], strict=False):  # noqa: RUF007
+            with path.open("a") as file:
+                file.write(text[start:stop])
+            time.sleep(0.12)
+
+    writer = threading.Thread(target=write)
+    writer.start()
+    followed = cli("monitor", path, "--follow", "--idle", 20, "--context", "x", *rule, "--json")
+    writer.join()
+    assert followed.code == code, followed.err
+    whole = cli("monitor", path, "--context", "x", *rule, "--json").json
+    assert json.loads(followed.out)["verdict"] == pytest.approx(whole["verdict"])
+
+
+def test_following_ends_with_0_when_the_file_goes_quiet(cli, trial, tmp_path):
+    trial.to_csv(tmp_path / "log.csv", index=False)
+    printed = cli("monitor", tmp_path / "log.csv", "--follow", "--idle", 0.1, "--context", "x", "--json").json
+    assert (printed["steps"], printed["stopped"]) == (3000, None)

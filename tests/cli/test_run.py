@@ -1,0 +1,83 @@
+import json
+
+import pandas as pd
+import pytest
+
+import banditsim as bs
+
+
+def test_json_has_the_documented_keys_and_the_librarys_numbers(cli):
+    printed = cli("run", "cosine", "--agent", "ts", "--seed", 3, "--delay", 5, "--level", 0.9, "--json").json
+    run = bs.simulate(bs.worlds.Cosine(), bs.Thompson(), seed=3, delay=5, level=0.9)
+    assert {"steps", "pending", "actions", "mean_reward", "current", "ceiling", "stopped", "regret"} <= set(printed)
+    assert (printed["steps"], printed["dream"], printed["truth"]) == (2000, run.dream.to_dict(), vars(run.truth))
+
+
+def test_out_holds_the_run_and_is_not_replaced_unasked(cli, tmp_path):
+    command = ["run", "linear", "--actions", 3, "--features", 2, "--steps", 300, "--out", tmp_path, "--json"]
+    printed = cli(*command).json
+    log, trace = (pd.read_parquet(tmp_path / f"{name}.parquet") for name in ("log", "trace"))
+    assert list(log) == ["step", "action", "reward", "propensity", "greedy", "p:0", "p:1", "p:2", "x0", "x1"]
+    assert list(trace["step"]) == list(log["step"]) == list(range(1, 301))
+    assert trace["dream_lower"].iloc[-1] == printed["dream"]["lower"]
+    assert json.loads((tmp_path / "summary.json").read_text())["current"] == printed["current"]
+    assert (bs.load_policy(tmp_path / "policy.json").predict(log.tail(50)) == log["greedy"].tail(50)).mean() > 0.8
+    assert "<svg" in (tmp_path / "report.html").read_text()
+
+    refused = cli(*command)
+    assert (refused.code, "--overwrite" in refused.err) == (2, True)
+    assert "seed" in cli(*command, "--resume", "--seed", 1).err
+    assert cli(*command, "--resume", "--steps", 900).json == cli(*command, "--overwrite", "--steps", 900).json
+
+
+def test_an_agent_from_the_working_folder(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("sys.path", [*__import__("sys").path])
+    (tmp_path / "lazy_agent.py").write_text(
+        "class First:\n"
+        "    def __init__(self, share=1.0): self.share = share\n"
+        "    def probabilities(self, means, widths, step): return [self.share, 1 - self.share]\n"
+    )
+    command = ["run", "cosine", "--agent", "lazy_agent:First", "--set", "clipping=none", "--json"]
+    assert cli(*command).json["mean_reward"] == pytest.approx(2, abs=0.15)
+    assert cli(*command, "--set", "share=0").json["mean_reward"] == pytest.approx(1, abs=0.3)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "named"),
+    [
+        ("run cosin", "'cosine'"),
+        ("run cosine --agent ucbb", "'ucb'"),
+        ("run cosine --agent nowhere:Thing", "nowhere"),
+        ("run cosine --steps 0", "steps"),
+        ("run cosine --steps ten", "--steps"),
+        ("run cosine --seed -1", "seed"),
+        ("run cosine --level 95", "level"),
+        ("run cosine --delay -1", "delay"),
+        ("run cosine --batch 0", "batch"),
+        ("run cosine --stop-below nan", "stop_below"),
+        ("run cosine --actions 3", "--actions"),
+        ("run cosine --set ridge=0", "ridge"),
+        ("run linear --actions 100000", "limit"),
+        ("run cosine --resume", "--out"),
+        ("replay nowhere.csv --target y", "nowhere.csv"),
+    ],
+)
+def test_bad_input_exits_2_and_names_its_cause(cli, arguments, named):
+    outcome = cli(*arguments.split())
+    assert (outcome.code, outcome.out) == (2, "")
+    assert named in outcome.err
+
+
+def test_replay_learns_a_river_set(cli):
+    printed = cli("replay", "river:Phishing", "--json").json
+    assert printed["actions"] == [False, True]
+    assert printed["truth"]["current"] > 0.85
+
+
+def test_replay_reads_a_table_without_a_target_as_a_log(cli, tmp_path):
+    bs.worlds.Cosine().log(2000).save(tmp_path / "log.parquet")
+    printed = cli("replay", tmp_path / "log.parquet", "--json").json
+    assert (printed["rows"], printed["steps"]) == (2000, pytest.approx(1000, abs=80))
+    (tmp_path / "flowers.csv").write_text("size,kind\n1,a\n2,b\n")
+    assert "--target" in cli("replay", tmp_path / "flowers.csv").err

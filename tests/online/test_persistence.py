@@ -1,0 +1,177 @@
+import contextlib
+import json
+import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+from river import linear_model
+
+import banditsim as bs
+from tests.driving import AGENTS, Softmax, context_at, drive
+
+ROOT = Path(__file__).parents[2]
+STORED = ROOT / "tests" / "stored"
+
+
+def _python(code, *arguments):
+    return subprocess.Popen(
+        [sys.executable, "-c", code, *map(str, arguments)], cwd=ROOT, stdout=subprocess.PIPE, text=True
+    )
+
+
+def test_a_new_process_goes_on_exactly(tmp_path):
+    straight, halted = (bs.Experiment(bs.Thompson(), 3, seed=2, stop_above=0.5) for _ in range(2))
+    drive(straight, range(1000), lag=7)
+    drive(halted, range(500), lag=7)
+    halted.save(tmp_path / "half")
+    code = """import sys, banditsim as bs
+from tests.driving import drive
+experiment = bs.Experiment.load(sys.argv[1])
+drive(experiment, range(500, 1000), lag=7)
+experiment.save(sys.argv[1])"""
+    with _python(code, tmp_path / "half") as child:
+        assert child.wait() == 0
+    resumed = bs.Experiment.load(tmp_path / "half")
+    assert resumed.to_dict() == straight.to_dict()
+    assert resumed.log.to_arrow().equals(straight.log.to_arrow())
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        *({"agent": agent()} for agent in AGENTS),
+        {"agent": bs.UCB(half_life=50, optimism=bs.Decay(2, 0.1)), "exploration": "logistic", "variance": "published"},
+        {"monitors": [bs.monitors.Baseline(1, margin=0.1), bs.monitors.Drift()], "window": 2, "default_reward": 0},
+        {"agent": bs.EpsilonGreedy(model=linear_model.LinearRegression())},
+        {"agent": Softmax()},
+    ],
+)
+@pytest.mark.parametrize("way", ["checkpoint", "journal"])
+def test_every_kind_of_experiment_resumes_exactly(tmp_path, options, way):
+    def steps(experiment, span):
+        for step in span:
+            decision = experiment.decide(dict(zip("ab", context_at(step), strict=False)) | {"c": f"c{step // 70}"})
+            if step % 10:
+                experiment.observe(decision.id, decision.action * np.sin(step))
+            if step % 10 == 5:
+                experiment.observe(step - 5, 1.0)
+
+    straight, halted = bs.Experiment(**options), bs.Experiment(**options, journal=tmp_path / "journal")
+    steps(straight, range(400))
+    steps(halted, range(202))
+    halted.save(tmp_path / "checkpoint")
+    own = isinstance(agent := options.get("agent"), Softmax) or getattr(agent, "model", None)
+    reopen = bs.Experiment.load if way == "checkpoint" else bs.Experiment.recover
+    if own:
+        with pytest.raises(bs.InputError, match="agent="):
+            reopen(tmp_path / way)
+    with reopen(tmp_path / way, agent=agent if own else None) as resumed, halted:
+        steps(resumed, range(202, 400))
+    assert resumed.to_dict() == straight.to_dict()
+    assert resumed.log.to_arrow().equals(straight.log.to_arrow())
+
+
+def test_a_killed_process_loses_nothing_it_acknowledged(tmp_path):
+    code = """import sys, banditsim as bs
+from tests.driving import drive
+experiment = bs.Experiment(actions=3, journal=sys.argv[1] + "/journal")
+for step in range(10**6):
+    drive(experiment, [step], lag=2)
+    print(step, flush=True)
+    experiment.save(sys.argv[1] + "/checkpoint")"""
+    with _python(code, tmp_path) as child:
+        for _ in range(80):
+            child.stdout.readline()
+        child.kill()
+        acknowledged = 80 + len(child.stdout.readlines())
+    with (tmp_path / "journal").open("ab") as file:
+        file.write(b'0badc0de ["decis')
+    with bs.Experiment.recover(tmp_path / "journal") as recovered:
+        assert len(recovered.log) >= acknowledged - 2
+        straight = bs.Experiment(actions=3)
+        drive(straight, range(len(recovered.log) + 2), lag=2)
+        assert (recovered.dream, list(recovered.log.reward)) == (straight.dream, list(straight.log.reward))
+        recovered.decide([0, 0, 0])
+    with bs.Experiment.recover(tmp_path / "journal") as again:
+        assert again.steps == recovered.steps
+    assert bs.Experiment.load(tmp_path / "checkpoint").steps >= acknowledged - 1
+
+
+def test_a_journal_has_one_writer_and_is_never_replaced(tmp_path):
+    with bs.Experiment(journal=tmp_path / "journal") as first, bs.Experiment.recover(tmp_path / "journal") as second:
+        second.decide([1])
+        with pytest.raises(bs.InputError, match="Another experiment"):
+            first.decide([1])
+        with pytest.raises(bs.InputError, match="recover"):
+            bs.Experiment(journal=tmp_path / "journal")
+        with pytest.raises(bs.InputError, match="not a checkpoint"):
+            second.save(tmp_path / "journal")
+
+
+def test_going_back_to_a_checkpoint_keeps_the_later_log_aside(tmp_path):
+    with bs.Experiment(actions=3, log=tmp_path / "log") as experiment:
+        drive(experiment, range(50))
+        experiment.save(tmp_path / "checkpoint")
+        drive(experiment, range(50, 80))
+    with bs.Experiment.load(tmp_path / "checkpoint") as resumed:
+        drive(resumed, range(50, 60))
+    assert [len(bs.read_log(tmp_path / name)) for name in ("log", "log/_superseded-1")] == [60, 80]
+
+
+@pytest.mark.parametrize(("name", "reopen"), [("experiment-v1.npz", "load"), ("journal-v1.txt", "recover")])
+def test_stored_experiments_open(tmp_path, name, reopen):
+    with getattr(bs.Experiment, reopen)(shutil.copy(STORED / name, tmp_path)) as experiment:
+        assert (experiment.actions, experiment.steps, experiment.pending_ids) == (("mail", "call"), 60, [59])
+        assert experiment.log.reward.sum() == 29
+        assert experiment.dream.value == pytest.approx(json.loads((STORED / "experiment-v1.json").read_text())["dream"])
+        experiment.observe(59, 1.0)
+        assert experiment.decide({"age": 30, "region": "north"}).id == 60
+
+
+def test_a_stored_simulation_and_policy_open(tmp_path):
+    run = bs.simulate(
+        bs.worlds.Cosine(), steps=100, checkpoint=shutil.copy(STORED / "simulation-v1.npz", tmp_path), resume=True
+    )
+    assert len(run.log) == 100
+    assert list(bs.load_policy(STORED / "linear-v1.json").predict([[1, -1], [-1, 1]])) == [1, 0]
+
+
+def test_a_newer_checkpoint_is_refused_by_name(tmp_path):
+    with np.load(STORED / "experiment-v1.npz") as stored:
+        header = json.dumps(json.loads(stored["header"].tobytes()) | {"version": 2})
+        np.savez(tmp_path / "newer.npz", **{**stored, "header": np.frombuffer(header.encode(), np.uint8)})
+    with pytest.raises(bs.InputError, match=r"newer\.npz.*newer banditsim"):
+        bs.Experiment.load(tmp_path / "newer.npz")
+
+
+def test_a_checkpoint_never_unpickles_or_imports(tmp_path):
+    with np.load(STORED / "experiment-v1.npz") as stored:
+        np.savez(tmp_path / "pickled.npz", **{**stored, "key": np.array([print], dtype=object)})
+        header = json.loads(stored["header"].tobytes())
+        header["design"]["agent"] = "this:s"
+        np.savez(tmp_path / "named.npz", **{**stored, "header": np.frombuffer(json.dumps(header).encode(), np.uint8)})
+    for name in ("pickled.npz", "named.npz"):
+        with pytest.raises(bs.InputError, match=name):
+            bs.Experiment.load(tmp_path / name)
+    assert "this" not in sys.modules
+    assert all(name.endswith(".npy") for name in zipfile.ZipFile(STORED / "experiment-v1.npz").namelist())
+
+
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=150)
+@given(
+    st.sampled_from([("experiment-v1.npz", "load"), ("journal-v1.txt", "recover")]),
+    st.floats(0, 1),
+    st.binary(max_size=3),
+)
+def test_damage_gives_the_right_experiment_or_our_error(tmp_path, stored, place, junk):
+    content = (STORED / stored[0]).read_bytes()
+    at = int(place * (len(content) - 5))
+    (tmp_path / "damaged").write_bytes(content[:at] + junk + content[at + 2 :])
+    with contextlib.suppress(bs.InputError), getattr(bs.Experiment, stored[1])(tmp_path / "damaged") as experiment:
+        assert (experiment.steps, experiment.log.reward.sum()) == (60, 29)
