@@ -150,14 +150,15 @@ class Builder:
 
     def _monitors(self, table: "MonitorsTable") -> list[Any]:
         found: list[Any] = [self._plugin(name, {}, may_be_function=True) for name in table.plugins]
+        comparing = table.given("plugins", "precision", "baseline", "drift")
         if table.precision is not None:
             found.append(monitors.Precision(table.precision))
         if table.baseline is not None:
             if not isinstance(table.baseline, str | int | float):
                 raise InputError(f"baseline must be the label of an action, not {table.baseline!r}.")
-            found.append(monitors.Baseline(table.baseline, margin=table.margin or 0.0))
-        elif table.margin is not None:
-            raise InputError("margin needs a baseline: the action to beat.")
+            found.append(monitors.Baseline(table.baseline, **comparing))
+        elif comparing:
+            raise InputError("margin and share need a baseline: the action to beat.")
         return [*found, monitors.Drift()] if table.drift else found
 
     def choices(self, cell: "Cell") -> dict[str, Any]:

@@ -6,6 +6,7 @@ import logging
 import site
 import sys
 import sysconfig
+import threading
 import types
 import warnings
 from collections.abc import Callable, Iterator
@@ -84,21 +85,21 @@ def _outcome(future: Any) -> Any:
 
 
 def run_on(client: Any, bench: Bench, backlog: Backlog, between: Callable[[], None]) -> None:
-    from distributed import wait
-
     if not client.nthreads():
         logging.getLogger("banditsim").warning("The Dask scheduler has no workers yet. Waiting for some.")
     with warnings.catch_warnings():  # as a task, not scattered data, it survives the loss of the worker that holds it
         warnings.filterwarnings("ignore", "Sending large graph")
         parcel = client.submit(bytes, _pack(bench), pure=False)
     running: dict[Any, Task] = {}
+    news = threading.Event()
     try:
         while not backlog.finished:
             backlog.hands = max(sum(client.nthreads().values()), 1)
             while len(running) < 2 * backlog.hands and (task := backlog.take()):
-                running[client.submit(remote.work, task, parcel, pure=False)] = task
-            with contextlib.suppress(TimeoutError):
-                wait(list(running), _GLANCE_SECONDS, "FIRST_COMPLETED")
+                running[future := client.submit(remote.work, task, parcel, pure=False)] = task
+                future.add_done_callback(lambda _: news.set())
+            news.wait(_GLANCE_SECONDS)
+            news.clear()
             for future in [future for future in running if future.done()]:
                 backlog.finish(running.pop(future), *_outcome(future))
             between()

@@ -17,6 +17,7 @@ from banditsim.studies.settings import CASE, Axes, Changes, Setting, blaming, ce
 from banditsim.studies.study import Study
 
 GRID_REPLICATIONS = 100
+_DEEPEST = 20
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,13 @@ class Scenario(Study):
         return len(self.settings) == self.replications == 1
 
 
+def _is_deeper(value: Any, levels: int) -> bool:
+    if not isinstance(value, dict | list):
+        return False
+    items = value.items() if isinstance(value, dict) else (("", item) for item in value)
+    return any((left := levels - 1 - key.count(".")) < 0 or _is_deeper(item, left) for key, item in items)
+
+
 def _parse(path: Path) -> dict[str, Any]:
     try:
         with open_text(path, str(path)) as file:
@@ -36,9 +44,12 @@ def _parse(path: Path) -> dict[str, Any]:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
     limits.check_limit(f"Characters in {path}", len(text), limits.SCENARIO_CHARACTERS, "Is it a scenario file?")
     try:
-        return tomllib.loads(text)
+        table = tomllib.loads(text)
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is not valid TOML: {error}.") from error
+    if _is_deeper(table, _DEEPEST):
+        raise InputError(f"{path} nests its keys more than {_DEEPEST} deep, which no scenario does.")
+    return table
 
 
 def _label(value: Any) -> Any:

@@ -101,6 +101,7 @@ class MonitorsTable(Table):
     precision: float | None = None
     baseline: Checked = None
     margin: float | None = None
+    share: float | None = None
     drift: bool = False
     plugins: list[str] = []
 

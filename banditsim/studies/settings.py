@@ -87,10 +87,14 @@ def label_of(value: Any) -> Any:
     return "none" if value is None else getattr(value, "name", None) or getattr(value, "__name__", None) or str(value)
 
 
+def _check_size(count: int) -> None:
+    limits.check_limit("Settings in the grid", count, limits.GRID_CELLS, "Take fewer values, or split the study.")
+
+
 def labelled(labels: Sequence[Any], changes: Sequence[Changes]) -> list[tuple[Any, Changes]]:
     """Points that would share a label are numbered."""
+    _check_size(len(labels))
     texts = list(map(str, labels))
-    limits.check_limit("Values on one axis of the grid", len(texts), limits.GRID_CELLS, "Take fewer values.")
     return [
         (label if texts.count(text) == 1 else f"{text} #{texts[: at + 1].count(text)}", change)
         for at, (label, text, change) in enumerate(zip(labels, texts, changes, strict=True))
@@ -101,8 +105,7 @@ def cells(axes: Axes) -> Iterator[tuple[dict[str, Any], list[Changes]]]:
     """Every combination of one point from each axis: its labels, and its changes in the order of the axes."""
     for axis in (axis for axis, points in axes.items() if not points):
         raise InputError(f"The grid has no values for {axis}.")
-    count = math.prod(map(len, axes.values()))
-    limits.check_limit("Settings in the grid", count, limits.GRID_CELLS, "Take fewer values, or split the study.")
+    _check_size(math.prod(map(len, axes.values())))
     for points in itertools.product(*axes.values()):
         yield dict(zip(axes, (label for label, _ in points), strict=True)), [change for _, change in points]
 
@@ -115,6 +118,7 @@ def _axis(name: str, values: Any) -> list[tuple[Any, Changes]]:
         return labelled(list(values), [{name: value} for value in values.values()])
     if isinstance(values, str) or not hasattr(values, "__len__"):
         raise InputError(f"The grid needs a list of values for {name}, or a dict that names them, not {values!r}.")
+    _check_size(len(values))
     return labelled(list(map(label_of, values)), [{name: value} for value in values])
 
 

@@ -1,0 +1,119 @@
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+
+import numpy as np
+import pytest
+
+import banditsim as bs
+from banditsim.studies import cluster, local
+
+SIZE = {"steps": 60, "replications": 400, "looks": [45], "delay": 3}
+
+
+def parts(folder, lose=False):
+    """A world of lambdas and an agent of our own. Each process that draws rows leaves a note in `folder`."""
+    home = os.getpid()
+
+    def context(rng, rows):
+        note = folder / str(os.getpid())
+        if os.getpid() != home:
+            with note.open("a") as file:
+                file.write(".")
+            if lose and note.stat().st_size > 5 and not (folder / "lost").exists():
+                (folder / "lost").touch()
+                os.kill(os.getpid(), signal.SIGKILL)
+        return rng.random((rows, 2))
+
+    class Softmax:
+        def probabilities(self, means, widths, step):
+            weights = np.exp(3 * (means - means.max()))
+            return weights / weights.sum()
+
+    return bs.worlds.Function(context=context, mean=lambda x: x, noise=0.3), Softmax()
+
+
+def waiting_for(condition):
+    """A progress callback that holds this process back, so that workers get a share however slowly they start."""
+    deadline = time.monotonic() + 90
+
+    def progress(share):
+        while not condition() and time.monotonic() < deadline:
+            time.sleep(0.05)
+
+    return progress
+
+
+@pytest.fixture(scope="module")
+def alone(tmp_path_factory):
+    return bs.replicate(*parts(tmp_path_factory.mktemp("alone")), jobs=1, **SIZE)
+
+
+@pytest.fixture
+def eager(monkeypatch):
+    monkeypatch.setattr(local, "START_SECONDS", 0)
+
+
+def test_workers_give_the_same_rows_even_if_one_is_lost(alone, tmp_path, eager, caplog):
+    def second_worker_is_busy():
+        return sum(note.stat().st_size > 5 for note in tmp_path.iterdir()) >= 2
+
+    shared = bs.replicate(*parts(tmp_path, lose=True), jobs=2, progress=waiting_for(second_worker_is_busy), **SIZE)
+    assert second_worker_is_busy()
+    assert "A worker was lost" in caplog.text
+    assert shared.runs.equals(alone.runs)
+    assert shared.to_frame().equals(alone.to_frame())
+
+
+def test_a_small_study_starts_no_worker(tmp_path, monkeypatch):
+    monkeypatch.setattr(local._Crew, "_employ", lambda _: (tmp_path / "hired").touch())
+    bs.replicate(bs.worlds.Cosine(), steps=100, replications=20, jobs=8)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_study_that_cannot_be_sent_runs_here(eager, caplog):
+    world = bs.worlds.Cosine()
+    world.lock = threading.Lock()
+    result = bs.replicate(world, steps=100, replications=100, jobs=2, progress=waiting_for(lambda: caplog.text))
+    assert "runs on one core" in caplog.text
+    assert len(result.runs) == 100
+
+
+def test_an_error_in_a_plugin_is_raised():
+    class Late:
+        def probabilities(self, means, widths, step):
+            return [0.5, 0.5] if step < 250 else 1 / 0
+
+    with pytest.raises(ZeroDivisionError):
+        bs.replicate(bs.worlds.Cosine(), Late(), steps=300, replications=5, jobs=2)
+
+
+def test_dask_gives_the_same_rows_even_if_a_worker_is_lost(alone, tmp_path):
+    distributed = pytest.importorskip("distributed")
+    options = {"host": "127.0.0.1", "dashboard_address": None, "scheduler_kwargs": {"dashboard_address": "127.0.0.1:0"}}
+    with distributed.LocalCluster(n_workers=1, threads_per_worker=2, silence_logs=50, **options) as place:
+        shared = bs.replicate(*parts(tmp_path, lose=True), scheduler=place.scheduler_address, **SIZE)
+    assert (tmp_path / "lost").exists()
+    assert shared.to_frame().equals(alone.to_frame())
+    assert shared.runs.equals(alone.runs)
+
+
+def test_dask_gets_the_code_of_a_module_that_only_we_have(tmp_path, monkeypatch):
+    (tmp_path / "only_here.py").write_text("SHARE = 0.25\nclass Rule:\n    def share(self):\n        return SHARE\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    parcel = cluster._pack(__import__("only_here").Rule())
+    program = "import pickle, sys; print(pickle.load(sys.stdin.buffer).share())"
+    assert subprocess.run([sys.executable, "-c", program], input=parcel, capture_output=True).stdout.strip() == b"0.25"
+
+
+def test_a_scheduler_that_does_not_answer_is_named(monkeypatch):
+    import socket
+
+    monkeypatch.setattr(cluster, "CONNECT_SECONDS", 0.2)
+    with socket.socket() as ours:
+        ours.bind(("127.0.0.1", 0))
+        with pytest.raises(bs.InputError, match=r"Cannot reach the Dask scheduler tcp://127\.0\.0\.1"):
+            bs.replicate(bs.worlds.Cosine(), scheduler=f"tcp://127.0.0.1:{ours.getsockname()[1]}")
