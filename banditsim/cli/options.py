@@ -23,5 +23,7 @@ ContextColumns = Annotated[
 Decimal = Annotated[
     str | None, Option(metavar=".|,", help="Decimal mark, for a text file whose numbers could be read both ways.")
 ]
-TimeColumn = Annotated[str | None, Option(metavar="COL", help="Column that puts the rows in order of decision.")]
+TimeColumn = Annotated[
+    str | None, Option("--time", metavar="COL", help="Column that puts the rows in order of decision.")
+]
 Adaptive = Annotated[bool | None, Option(help="Whether propensities depended on earlier rows. Our own logs say so.")]
