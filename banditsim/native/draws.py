@@ -103,4 +103,6 @@ class EvenDraws(Draws):
         primes = (n for n in itertools.count(2) if all(n % factor for factor in range(2, math.isqrt(n) + 1)))
         roots = np.sqrt(list(itertools.islice(primes, self._used, self._used + columns)))
         object.__setattr__(self, "_used", self._used + columns)
-        return np.modf(np.outer(self.steps + 1.0, roots))[0]
+        multiples = np.outer(self.steps + 1.0, roots)
+        multiples -= np.floor(multiples)
+        return multiples

@@ -5,6 +5,7 @@ tuple is unpacked array by array on every call. A struct crosses into compiled c
 """
 
 import ctypes
+import math
 from collections.abc import Callable, Iterator
 from typing import Annotated, Any, ClassVar, TypeVar, get_args
 
@@ -101,7 +102,7 @@ def struct(cls: StructClass) -> StructClass:
 
 def aligned_zeros(*shape: int) -> NDArray[np.float64]:
     """Zeros that start on a cache line, so that no vector load straddles two."""
-    size = int(np.prod(shape))
+    size = math.prod(shape)
     spare = np.zeros(size + _CACHE_LINE // 8)
     skip = -spare.ctypes.data % _CACHE_LINE // 8
     return spare[skip : skip + size].reshape(shape)

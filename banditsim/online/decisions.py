@@ -1,16 +1,20 @@
-"""What a live experiment hands back, and the sets of actions that it takes in."""
+"""What a live experiment hands back, and the actions, ids and rewards that it takes in."""
 
+import operator
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from numbers import Integral
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from banditsim.data.labels import find_label, plain
 from banditsim.errors import InputError, listing
 from banditsim.worlds.base import check_actions
+
+_FLOATS = (float, np.floating, np.integer, np.bool_)
 
 
 class Decision(NamedTuple):
@@ -65,3 +69,27 @@ def availability(places: dict[Any, int], available: Any) -> list[int]:
     if 1 not in mask:
         raise InputError("available is empty: at least one action must be available.")
     return mask
+
+
+def is_plain_number(reward: Any) -> bool:
+    return isinstance(reward, _FLOATS) or (isinstance(reward, int) and abs(reward) < 2**62)
+
+
+def id_and_reward(id: Any, reward: Any) -> tuple[int, float]:
+    try:
+        step = operator.index(id)
+    except TypeError:
+        raise InputError(f"A decision's id is a whole number, not {id!r}.") from None
+    with suppress(TypeError, ValueError, OverflowError):
+        if not isinstance(reward, str | bytes):
+            return min(max(step, -(2**62)), 2**62), float(reward)
+    raise InputError(f"The reward of decision {step} must be a number, not {reward!r}.")
+
+
+def ids_and_rewards(ids: ArrayLike, rewards: ArrayLike) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
+    steps, values = np.asarray(ids), np.asarray(rewards)
+    if steps.ndim != 1 or steps.shape != values.shape:
+        raise InputError(f"Give one reward for each id, not shapes {values.shape} and {steps.shape}.")
+    if len(steps) and (steps.dtype.kind not in "iu" or values.dtype.kind not in "biuf"):
+        raise InputError("Ids must be whole numbers, and rewards numbers.")
+    return steps.astype(np.int64), values.astype(np.float64)

@@ -3,9 +3,10 @@
 import math
 
 import numpy as np
+from numpy.typing import NDArray
 
-from banditsim.compiled import kernel
-from banditsim.estimators.dream import PENDING
+from banditsim.compiled import inner, kernel
+from banditsim.estimators.dream import OBSERVED, PENDING
 from banditsim.native.structs import Floats, Integers, Matrix, Struct, struct
 from banditsim.online.step import NOTHING, Engine, appraise, choose, failed, observe, record
 
@@ -29,20 +30,13 @@ def new_desk(engine: Engine) -> Desk:
     return Desk(engine=engine, inbox=np.zeros((1, engine.contexts.shape[1])), dictated=np.zeros(len(engine.allowed)))
 
 
-@kernel()
-def decide_row(desk: Desk, row: int) -> tuple[int, int, int, float]:
-    """The action, or why there is none; then the decision's id, greedy action and propensity."""
+@inner()
+def _decide(desk: Desk, contexts: Matrix, row: int) -> int:
     engine, menu = desk.engine, desk.engine.menu
-    step = engine.decided
-    if step - engine.base >= len(engine.decisions):
-        return FULL, 0, 0, 0.0
-    for column in range(0 if desk.lenient else desk.inbox.shape[1]):
-        if not math.isfinite(desk.inbox[row, column]):
-            return NOT_FINITE, 0, 0, 0.0
-    appraise(engine, desk.inbox, row)
+    appraise(engine, contexts, row)
     action = 0 if desk.mode == APPRAISE else choose(engine)
     if failed(engine):
-        return FAILED, 0, 0, 0.0
+        return FAILED
     if desk.mode == DICTATE:
         action, engine.forcing = desk.dictated_action, desk.dictated_forced
         for other in range(len(desk.dictated)):
@@ -51,23 +45,40 @@ def decide_row(desk: Desk, row: int) -> tuple[int, int, int, float]:
         record(engine, action)
     else:
         engine.projected = NOTHING
-    return action, step, menu.greedy, menu.probabilities[action]
+    return action
 
 
 @kernel()
-def decide_rows(desk: Desk, allowed: Matrix) -> int:
-    """Decide every row of the inbox, for which the ledger must have room. `allowed` is empty, or a mask for each."""
-    engine = desk.engine
-    for row in range(len(desk.inbox)):
+def decide_inbox(desk: Desk) -> tuple[int, int, int, float]:
+    """The action, or why there is none; then the decision's id, greedy action and propensity."""
+    engine, step = desk.engine, desk.engine.decided
+    if step - engine.base >= len(engine.decisions):
+        return FULL, 0, 0, 0.0
+    for column in range(0 if desk.lenient else desk.inbox.shape[1]):
+        if not math.isfinite(desk.inbox[0, column]):
+            return NOT_FINITE, 0, 0, 0.0
+    action = _decide(desk, desk.inbox, len(desk.inbox) - 1)
+    return action, step, engine.menu.greedy, engine.menu.probabilities[max(action, 0)]
+
+
+@kernel()
+def decide_rows(desk: Desk, contexts: Matrix, allowed: Matrix, picks: NDArray[np.int64], propensities: Floats) -> None:
+    """Decide every row, until a user's code fails. The ledger must have room, and `allowed` is empty or a mask a row.
+
+    `picks` gets three rows: the ids, the actions and the greedy actions.
+    """
+    engine, menu = desk.engine, desk.engine.menu
+    for row in range(len(contexts)):
         if len(allowed):
-            engine.menu.available = 0
+            menu.available = 0
             for action in range(allowed.shape[1]):
                 engine.allowed[action] = allowed[row, action] > 0
-                engine.menu.available += engine.allowed[action]
-        outcome = decide_row(desk, row)[0]
-        if outcome < 0:
-            return outcome
-    return DONE
+                menu.available += engine.allowed[action]
+        picks[0, row], action = engine.decided, _decide(desk, contexts, row)
+        menu.available = len(engine.allowed)
+        if action == FAILED:
+            return
+        picks[1, row], picks[2, row], propensities[row] = action, menu.greedy, menu.probabilities[action]
 
 
 @kernel()
@@ -92,12 +103,14 @@ def observe_one(engine: Engine, step: int, reward: float, may_discard: bool) -> 
 
 
 @kernel()
-def objections(engine: Engine, steps: Integers, rewards: Floats, out: Integers) -> None:
-    for index in range(len(steps)):
-        out[index] = objection(engine, steps[index], rewards[index])
-
-
-@kernel()
-def observe_many(engine: Engine, steps: Integers, rewards: Floats) -> None:
-    for index in range(len(steps)):
+def observe_all(engine: Engine, steps: Integers, rewards: Floats) -> bool:
+    """Take every reward or, if there is an objection to any, none."""
+    claimed = 0
+    while claimed < len(steps) and objection(engine, steps[claimed], rewards[claimed]) == DONE:
+        engine.decisions[steps[claimed] - engine.base].status = OBSERVED  # so that a second reward meets an objection
+        claimed += 1
+    for index in range(claimed):
+        engine.decisions[steps[index] - engine.base].status = PENDING
+    for index in range(claimed if claimed == len(steps) else 0):
         observe_one(engine, steps[index], rewards[index], bool(0))
+    return claimed == len(steps)

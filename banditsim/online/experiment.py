@@ -2,10 +2,8 @@
 
 import io
 import math
-import operator
 import struct
 from collections.abc import Sequence
-from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, Unpack
@@ -15,11 +13,20 @@ from numpy.typing import ArrayLike, NDArray
 
 from banditsim.data.labels import label_array
 from banditsim.errors import InputError
+from banditsim.estimators.dream import PENDING
 from banditsim.native.calls import entry_point
 from banditsim.online import desk as kernels
 from banditsim.online import persistence, previews
 from banditsim.online.contexts import Schema
-from banditsim.online.decisions import Decision, Decisions, action_labels, availability
+from banditsim.online.decisions import (
+    Decision,
+    Decisions,
+    action_labels,
+    availability,
+    id_and_reward,
+    ids_and_rewards,
+    is_plain_number,
+)
 from banditsim.online.design import Design, DesignOptions
 from banditsim.online.journal import Journal
 from banditsim.online.status import Status
@@ -31,7 +38,7 @@ if TYPE_CHECKING:
     from banditsim.data.log import Log
 
 _new_tuple = tuple.__new__
-_FLOATS = (float, np.floating, np.integer, np.bool_)
+_ALL_ALLOWED = np.empty((0, 0))
 _FIRST_PAGE = 256
 
 
@@ -77,8 +84,9 @@ class Experiment(Status):
         self._label_array, self._chances = label_array(trial.actions), trial.engine.menu.probabilities
         self._desk = kernels.new_desk(trial.engine)
         self._journal: Journal | None = None
-        self._decide_row = entry_point(kernels.decide_row, self._desk, 0)
+        self._decide_row = entry_point(kernels.decide_inbox, self._desk)
         self._observe_one = entry_point(kernels.observe_one, trial.engine, 0, 0.0, False)
+        self._objection = entry_point(kernels.objection, trial.engine, 0, 0.0)
         self._unjournaled: list[Any] = []
         self._adopt(schema)
 
@@ -101,7 +109,7 @@ class Experiment(Status):
         """Choose an action for a sequence of numbers or a dict of named values, from all actions or those listed."""
         with self._lock:
             if self._plain and available is None and self._load_quickly(context):
-                action, step, greedy, propensity = self._decide_row(self._desk, 0)
+                action, step, greedy, propensity = self._decide_row(self._desk)
                 if action >= 0:
                     labels = self._labels
                     return _new_tuple(
@@ -178,12 +186,10 @@ class Experiment(Status):
             if masks is not None and len(masks) != len(rows):
                 raise InputError(f"available has {len(masks):,} lists of actions for {len(rows):,} contexts.")
             self._prepare(schema, len(rows))
-            first, desk = self.steps, self._desk
-            desk.inbox, desk.lenient = rows, 1
-            try:
-                kernels.decide_rows(desk, np.array(masks or np.empty((0, 0)), dtype=np.float64, ndmin=2))
-            finally:
-                desk.inbox, desk.lenient, self._engine.menu.available = self._inbox, 0, len(self._labels)
+            first, picks, propensities = self.steps, np.empty((3, len(rows)), np.int64), np.empty(len(rows))
+            allowed = np.array(masks, dtype=np.float64) if masks else _ALL_ALLOWED
+            kernels.decide_rows(self._desk, rows, allowed, picks, propensities)
+            chances = self._engine.probabilities[first - self._engine.base :][: len(rows)].copy()
             self._note_decisions(first, masks)
             try:
                 self._trial.raise_failure()
@@ -191,38 +197,33 @@ class Experiment(Status):
                 for step in range(first, self.steps):
                     self.discard(step)
                 raise
-            page, labels = self._trial.page.between(first, self.steps), self._label_array
-            ids, action, chances = np.arange(len(page)), page.decisions["action"], page.probabilities.copy()
-            return Decisions(
-                ids + first, labels[action], chances[ids, action], chances, labels[page.decisions["greedy"]]
-            )
+            return Decisions(picks[0], self._label_array[picks[1]], propensities, chances, self._label_array[picks[2]])
 
     def observe(self, id: int, reward: float) -> None:
         """Report a decision's reward, once, at any later time. One that comes after the window is ignored."""
         with self._lock:
-            if self._plain and type(id) is int and 0 <= id < 2**62 and _is_plain_number(reward):
+            if self._plain and type(id) is int and 0 <= id < 2**62 and is_plain_number(reward):
                 outcome = self._observe_one(self._engine, id, reward, False)
                 if outcome == kernels.DONE:
                     return
                 if outcome in (kernels.LOOK_DUE, kernels.FAILED):
                     self._after_rewards()
                     return
-            step, value = _id_and_reward(id, reward)
-            if self._accepts(step, value, kernels.objection(self._engine, step, value)):
+            step, value = id_and_reward(id, reward)
+            if self._accepts(step, value):
                 self._settle(step, value)
                 self._after_rewards()
 
     def observe_batch(self, ids: ArrayLike, rewards: ArrayLike) -> None:
         """`observe` for each pair. If any is refused, none is taken."""
-        steps, values = _ids_and_rewards(ids, rewards)
+        steps, values = ids_and_rewards(ids, rewards)
         with self._lock:
-            problems = np.empty(len(steps), dtype=np.int64)
-            kernels.objections(self._engine, steps, values, problems)
-            if not self._plain or problems.any():
-                rows = zip(steps.tolist(), values.tolist(), problems.tolist(), strict=True)
-                taken = np.array([self._accepts(*row) for row in rows], dtype=bool)
+            if not (self._plain and kernels.observe_all(self._engine, steps, values)):
+                pairs = zip(steps.tolist(), values.tolist(), strict=True)
+                taken = np.array([self._accepts(*pair) for pair in pairs], dtype=bool)
                 steps, values = steps[taken], values[taken]
-            kernels.observe_many(self._engine, steps, values)
+                if not kernels.observe_all(self._engine, steps, values):
+                    raise InputError("The batch has the same id twice. The duplicate is refused.")
             if self._journal is not None:
                 self._unjournaled += [["reward", *pair] for pair in zip(steps.tolist(), values.tolist(), strict=True)]
             self._after_rewards()
@@ -230,12 +231,12 @@ class Experiment(Status):
     def discard(self, id: int) -> None:
         """Give up on a decision's reward, so that it no longer holds the intervals back."""
         with self._lock:
-            step = _id_and_reward(id, 0)[0]
-            if self._accepts(step, 0.0, min(kernels.objection(self._engine, step, math.nan), 0), discarding=True):
+            step = id_and_reward(id, 0)[0]
+            if self._accepts(step, 0.0, discarding=True):
                 self._settle(step, math.nan)
                 self._after_rewards()
 
-    def _accepts(self, step: int, reward: float, problem: int, *, discarding: bool = False) -> bool:
+    def _accepts(self, step: int, reward: float, *, discarding: bool = False) -> bool:
         """False for a reward that is too late, and an error for one that is wrong."""
         if self._journal is not None:
             self._journal.check_sole_writer()
@@ -245,6 +246,7 @@ class Experiment(Status):
             raise InputError(f"The reward of decision {step} is {reward}, not a finite number.")
         if step < self._window.due(self.steps):
             return False
+        problem = self._objection(self._engine, step, reward)
         if problem == kernels.NOT_PENDING:
             raise InputError(f"Decision {step} already has its reward, or was discarded. The duplicate is refused.")
         if problem == kernels.OUT_OF_BOUNDS and not discarding:
@@ -280,8 +282,6 @@ class Experiment(Status):
     @property
     def pending_ids(self) -> list[int]:
         """The decisions that wait for a reward, oldest first."""
-        from banditsim.estimators.dream import PENDING
-
         with self._lock:
             page = self._trial.page
             return (page.first + np.flatnonzero(page.decisions["status"] == PENDING)).tolist()
@@ -366,29 +366,3 @@ class Experiment(Status):
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-
-def _is_plain_number(reward: Any) -> bool:
-    return isinstance(reward, _FLOATS) or (isinstance(reward, int) and abs(reward) < 2**62)
-
-
-def _id_and_reward(id: Any, reward: Any) -> tuple[int, float]:
-    try:
-        step = operator.index(id)
-    except TypeError:
-        raise InputError(f"A decision's id is a whole number, not {id!r}.") from None
-    with suppress(TypeError, ValueError, OverflowError):
-        if not isinstance(reward, str | bytes):
-            return min(max(step, -(2**62)), 2**62), float(reward)
-    raise InputError(f"The reward of decision {step} must be a number, not {reward!r}.")
-
-
-def _ids_and_rewards(ids: ArrayLike, rewards: ArrayLike) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
-    steps, values = np.asarray(ids), np.asarray(rewards)
-    if steps.ndim != 1 or steps.shape != values.shape:
-        raise InputError(f"Give one reward for each id, not shapes {values.shape} and {steps.shape}.")
-    if len(steps) and (steps.dtype.kind not in "iu" or values.dtype.kind not in "biuf"):
-        raise InputError("Ids must be whole numbers, and rewards numbers.")
-    if not (steps[1:] > steps[:-1]).all() and len(np.unique(steps)) < len(steps):
-        raise InputError("The batch has the same id twice. The duplicate is refused.")
-    return steps.astype(np.int64), values.astype(np.float64)

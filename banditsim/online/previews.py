@@ -18,7 +18,7 @@ def run_desk(trial: Trial, desk: kernels.Desk, mask: list[int] | None, mode: int
     if mask is not None:
         engine.allowed[:], engine.menu.available = mask, sum(mask)
     try:
-        outcome = kernels.decide_row(desk, 0)
+        outcome = kernels.decide_inbox(desk)
     finally:
         desk.mode, desk.lenient, engine.menu.available = kernels.DECIDE, 0, len(trial.actions)
     if outcome[0] < 0:

@@ -1,12 +1,14 @@
 """A trial set in a world: the blocks that are drawn for it, and the stage that plays them."""
 
+import functools
 import math
 from typing import Any, TypedDict, Unpack
 
 import numpy as np
 
-from banditsim.errors import InputError, check_choice, check_count
+from banditsim.errors import InputError, check_choice, check_count, check_number
 from banditsim.native.draws import Draws, key_of
+from banditsim.native.structs import Integers
 from banditsim.online.design import Design, DesignOptions
 from banditsim.online.events import Arrivals, Delay, Timing
 from banditsim.online.playback import Block, Stage
@@ -53,7 +55,8 @@ def check_steps(world: World, steps: int | None) -> int:
     """By default 2,000, or every row of a table that is replayed in file order."""
     if steps is None:
         return world.most_steps or DEFAULT_STEPS
-    if check_count("steps", steps) > (world.most_steps or NEVER):
+    check_number("steps", check_count("steps", steps), at_most=1e15)
+    if world.most_steps is not None and steps > world.most_steps:
         raise InputError(f"{world.name} has {world.most_steps:,} rows, so file order cannot give {steps:,} steps.")
     return int(steps)
 
@@ -78,18 +81,24 @@ def draw_block(world: World, timing: Timing, draws: Draws) -> Block:
     )
 
 
-def new_stage(trial: Trial, timing: Timing, steps: int) -> Stage:
+@functools.cache
+def _snapshot_steps() -> Integers:
     """The model is noted at every step at first, and then each time the run has grown by a thirty-second."""
     marks = [0]
-    while marks[-1] < steps:
+    while marks[-1] < NEVER:
         marks.append(marks[-1] + max(marks[-1] // _SNAPSHOT_SPACING, 1))
+    return np.array(marks, dtype=np.int64)
+
+
+def new_stage(trial: Trial, timing: Timing, steps: int) -> Stage:
+    marks = _snapshot_steps()[: _snapshot_steps().searchsorted(steps) + 1].copy()
     return Stage(
         batch=timing.batch,
         window=timing.window or math.inf,
         default_reward=math.nan if timing.default_reward is None else timing.default_reward,
         heap=np.zeros((1, 3)),
         totals=np.zeros(4),
-        snapshot_steps=np.array(marks, dtype=np.int64),
+        snapshot_steps=marks,
         snapshots=np.zeros((len(marks), len(trial.actions), trial.engine.ridge.encoder.width)),
         snapshot_totals=np.zeros((len(marks), 4)),
     )

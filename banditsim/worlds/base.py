@@ -17,7 +17,8 @@ from banditsim.worlds.noise import Array, Noise
 if TYPE_CHECKING:
     from banditsim.data.log import Log
 
-REFERENCE_ROWS = 2**17
+_REFERENCE_ROWS = 2**17
+_REFERENCE_CELLS = 2**23
 
 
 class Rows(NamedTuple):
@@ -49,10 +50,14 @@ class World(ABC):
         """The range of rewards, where whoever ran the experiment would know it."""
         return (0.0, 1.0) if self.noise.binary else None
 
+    @property
+    def reference_rows(self) -> int:
+        return min(_REFERENCE_CELLS // (len(self.features) + len(self.actions)) + 2**14, _REFERENCE_ROWS)
+
     @functools.cached_property
     def reference(self) -> Rows:
         """Rows that stand for the whole population. Any stretch of them is a fair sample too."""
-        return self.rows(EvenDraws([key_of("reference")], 0, REFERENCE_ROWS))
+        return self.rows(EvenDraws([key_of("reference")], 0, self.reference_rows))
 
     @functools.cached_property
     def shortfalls(self) -> Array:

@@ -10,7 +10,7 @@ from banditsim.data.encoding import gaps_in
 from banditsim.data.features import Context, Feature
 from banditsim.errors import InputError, check_choice, check_count, check_number, listing
 from banditsim.native.draws import Draws
-from banditsim.worlds.base import REFERENCE_ROWS, Rows, World, check_actions
+from banditsim.worlds.base import Rows, World, check_actions
 from banditsim.worlds.noise import Noise
 
 
@@ -80,7 +80,7 @@ class Classification(World):
 
     @functools.cached_property
     def reference(self) -> Rows:
-        return self._take(np.random.default_rng(0).permutation(len(self.table))[:REFERENCE_ROWS])
+        return self._take(np.random.default_rng(0).permutation(len(self.table))[: self.reference_rows])
 
     def settings(self) -> dict[str, object]:
         order = "sampled" if self.most_steps is None else "file"
