@@ -18,7 +18,7 @@ TIE = 1e-11  # totals closer than this share of all that is left to gain count a
 FIRST_PIECES = 8
 PIECES = 4
 CHEAP_RANGES = 120  # so few cost less than another round would
-GROWTH = 1.2
+GROWTH = 1.2  # of a round over the one before
 ROUND_CELLS = 8_000_000  # ranges times axes, which is what a round holds in memory
 
 

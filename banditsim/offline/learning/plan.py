@@ -10,12 +10,12 @@ from banditsim.offline.learning.fitting import Rules
 from banditsim.offline.learning.judging import Judge
 from banditsim.offline.learning.objectives import ESTIMATORS, Augmented, Covariate
 from banditsim.offline.learning.training import KeptModels, Trainer
-from banditsim.offline.learning.validation import Validation, validated
+from banditsim.offline.learning.validation import Validation, reconsidered, validated
 from banditsim.offline.population import Population
 from banditsim.offline.rewards import RewardModels
 from banditsim.offline.sample import Sample
 from banditsim.policies.effort import Effort
-from banditsim.policies.nodes import choices
+from banditsim.policies.nodes import Leaf, Node, choices
 from banditsim.policies.tree import Tree
 
 _FOLDS_SHARE = 0.8  # of the work
@@ -51,7 +51,8 @@ class Plan:
         judge = self._judge(models)
         trainer = self._trainer(models, judge)
         fitter = trainer.on_all_rows()
-        single = int(choices(fitter.fit(0, Effort()).root, context.values[:1])[0])
+        alone = fitter.fit(0, Effort())
+        single = int(choices(alone.root, context.values[:1])[0])
         validation, depth = None, self.depths[-1]
         if self.validate:
             held, chosen = trainer.cross_validate(self.depths, effort.part(0, _FOLDS_SHARE).rationed(_FOLDS_SHARE))
@@ -59,10 +60,17 @@ class Plan:
             validation = validated(later, chosen, single, self.level, guards=self.rules.guards, frugal=self.frugal)
             depth, effort = validation.depth, effort.part(_FOLDS_SHARE, 1)
         fitted = fitter.fit(depth, effort)
+        if validation is not None and log.adaptive:
+            own = (self._own_rows(judge, root).interval(self.delta) for root in (fitted.root, Leaf(single)))
+            validation = reconsidered(validation, *own, guards=self.rules.guards)
+            fitted = fitted if validation.depth else alone
         tree = Tree(fitted.root, actions=log.actions, features=context.features, optimal=fitted.optimal)
-        own = replace(judge, kind=PlainCurve) if self.estimator == "plain" else judge
-        in_sample = own.curve(own.trial("the tree", tree.action_index(context)), self.level).value(self.delta)
-        return Outcome(tree, in_sample, single, judge, validation)
+        scorer = replace(judge, kind=PlainCurve) if self.estimator == "plain" else judge
+        return Outcome(tree, self._own_rows(scorer, fitted.root).value(self.delta), single, judge, validation)
+
+    def _own_rows(self, judge: Judge, root: Node) -> Curve:
+        values = judge.models.log.require_context("learning a tree").values
+        return judge.curve(judge.trial("the tree", choices(root, values)), self.level)
 
     def _models(self, log: Log) -> KeptModels:
         return KeptModels(log, regressor=self.regressor, seed=self.seed)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -53,3 +53,17 @@ def validated(
         # A close contest is often won by luck, and the winner is then worth about what the single action is.
         values[depth] = spanning(values[depth], fixed)
     return Validation(judge, depth, curves, values, fixed, gain)
+
+
+def reconsidered(found: Validation, tree: Interval, single: Interval, *, guards: bool) -> Validation:
+    """Set the held-out half of an adaptive log against estimates from all of it, for the tree and the single action.
+
+    The earlier half explored more, and may show harm that the later one missed. Estimates from the rows of a fit err
+    on the high side, so where they are the lower ones they are believed.
+    """
+    depth, own = found.depth, tree
+    if guards and tree.value is not None and single.value is not None and tree.value <= single.value:
+        depth, own = 0, single
+    held = found.values[depth]
+    lower = None if own.lower is None or held.lower is None else min(own.lower, held.lower)
+    return replace(found, depth=depth, values={**found.values, depth: replace(held, lower=lower)})

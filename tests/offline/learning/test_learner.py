@@ -169,10 +169,11 @@ def test_held_out_choices_do_not_depend_on_their_own_rewards():
 
 def test_an_adaptive_log_is_judged_forward_in_time():
     log = trial(two_halves, adaptive=True)
-    log.reward[500:] += 10
+    log.reward[500:] += 3
     learned = bs.learn_tree(log, delta=0.1, depth=1)
     assert learned.held_out_rows == pytest.approx(500, abs=1)
-    assert learned.held_out.lower > 10
+    assert learned.held_out.value == pytest.approx(4 - 0.5 * 0.2**0.5, abs=0.1)
+    assert learned.held_out.lower < learned.in_sample < 2.5  # the earlier, poorer rows still bound it
 
 
 def test_a_single_action_that_the_log_hardly_tried_is_no_fallback():
