@@ -13,12 +13,14 @@ if TYPE_CHECKING:
 
 _POINTS = 600
 _SPANS = 40
+_SHORTEST_SPAN = 25
 
 
 def _intervals(status: "Status", trial: Trial) -> LineChart:
-    rules, stop = trial.design.rules, status.verdict
+    rules, stop = trial.design.rules, status.stopped
+    marks = {f"stop: {stop}": trial.engine.watch.fired_on} if stop else {}
     steps = np.linspace(trial.engine.warmup + 1, max(trial.engine.settled, trial.engine.warmup + 1), _POINTS)
-    trace = whole_trace(trial, status.sign, np.unique(np.append(steps, stop.step if stop else []).astype(np.int64)))
+    trace = whole_trace(trial, status.sign, np.unique(np.append(steps, list(marks.values())).astype(np.int64)))
     step = trace["step"]
     lines = [
         Line(name, step, trace[name], trace[f"{name}_lower"], trace[f"{name}_upper"]) for name in ("current", "dream")
@@ -34,14 +36,14 @@ def _intervals(status: "Status", trial: Trial) -> LineChart:
         "mean reward" if status.sign > 0 else "mean cost",
         lines,
         levels={name: status.sign * rules[name].threshold for name in ("futility", "success") if name in rules},
-        marks={f"stop: {stop.monitor}": stop.step} if stop else {},
+        marks=marks,
     )
 
 
 def of_trial(status: "Status", trial: Trial) -> list[Chart]:
     if not status.steps or (trial.engine.base and not trial.archive.in_memory):
         return []
-    span = -(-status.steps // _SPANS)
+    span = max(-(-status.steps // _SPANS), _SHORTEST_SPAN)
     totals, played = np.zeros((3, _SPANS)), np.zeros(len(trial.actions))
     for page in trial.pages():
         rows, spans = page.decisions, np.arange(page.first, page.first + len(page)) // span

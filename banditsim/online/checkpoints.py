@@ -32,7 +32,7 @@ _STATE = {
     "exploration.": "seen greedy_seen weights gradients",
     "tally.": "count sums noise residual_variance matched lowest highest at_lowest at_highest at_zero challenges "
     "gain_scatter side_sums side_squares",
-    "watch.": "armed fired fired_at bound",
+    "watch.": "armed fired fired_at fired_on bound",
 }
 _PATHS = [prefix + name for prefix, names in _STATE.items() for name in names.split()]
 _PAGE_PARTS = ("decisions", "contexts", "probabilities")

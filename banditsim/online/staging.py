@@ -91,6 +91,7 @@ def _snapshot_steps() -> Integers:
 
 
 def new_stage(trial: Trial, timing: Timing, steps: int) -> Stage:
+    trial.engine.watch.final = 1
     marks = _snapshot_steps()[: _snapshot_steps().searchsorted(steps) + 1].copy()
     return Stage(
         batch=timing.batch,

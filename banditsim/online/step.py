@@ -175,7 +175,7 @@ def observe(engine: Engine, step: int, reward: float) -> None:
     else:
         decision.status = DISCARDED
         engine.discarded += 1
-    while engine.settled < engine.decided:
+    while engine.settled < engine.decided and not (watch.final and watch.fired):
         row = np.uint64(engine.settled - engine.base)
         decision = engine.decisions[row]
         if decision.status == PENDING:
@@ -186,5 +186,5 @@ def observe(engine: Engine, step: int, reward: float) -> None:
             chance = decision.chance if decision.greedy == watch.baseline else engine.probabilities[row, watch.baseline]
             add_score(engine.tally, decision, 1 / chance if challenge else 0.0)
             if watch.armed:
-                watch.fired_at = engine.decided
+                watch.fired_at, watch.fired_on = engine.decided, engine.settled
                 check(watch, engine.sequence, engine.tally)

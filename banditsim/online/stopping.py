@@ -21,8 +21,10 @@ class Watch(Struct):
     baseline: int
     share: float  # of decisions that go to the baseline
     margin: float
+    final: int  # a stop ends the run, so no later score may move the bounds that it was based on
     fired: int
-    fired_at: int
+    fired_at: int  # decisions made by then
+    fired_on: int  # decisions settled by then
     bound: float
 
 

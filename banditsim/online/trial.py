@@ -243,4 +243,4 @@ class Trial:
         watch = self.engine.watch
         if not watch.fired:
             watch.fired, watch.fired_at, watch.bound, watch.armed = CUSTOM, self.engine.decided, math.nan, 0
-            self.stopped_by = name
+            watch.fired_on, self.stopped_by = self.engine.settled, name

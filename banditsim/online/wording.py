@@ -72,7 +72,7 @@ def verdict(status: "Status", trial: Trial) -> list[str]:
 def warnings(status: "Status", trial: Trial) -> list[str]:
     engine, found = trial.engine, []
     held, (least, share, most) = engine.decided - engine.settled - status.pending, _QUIET_BACKLOG
-    if held > min(max(least, share * engine.decided), most):
+    if not (engine.watch.final and status.stopped) and held > min(max(least, share * engine.decided), most):
         found.append(
             f"Decision {engine.settled} (counted from 0) still has no reward, and holds {held:,} later rewards out of "
             "the intervals, because scores enter in the order of decision. Set a window, with a default reward if "

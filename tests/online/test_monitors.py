@@ -24,6 +24,11 @@ def test_a_monitor_fires_at_the_first_crossing_and_shows_that_bound(options, nam
     assert f"Stop: {name} at step {run.steps:,}" in str(run)
 
 
+def test_a_stopped_simulation_reports_the_bound_that_stopped_it_despite_a_backlog():
+    run = bs.simulate(COSINE, stop_below=3.55, delay=30, batch=20)
+    assert run.ceiling == run.verdict.bound == run.trace["ceiling"].iloc[-1]
+
+
 @pytest.mark.parametrize("agent", AGENTS)
 def test_false_stops_are_rare_and_true_ones_quick(agent):
     assert _share_stopped(COSINE, agent(), stop_below=COSINE.optimal - 0.005, stop_above=COSINE.optimal + 0.002) < 0.05
