@@ -1,6 +1,6 @@
 """How good learned trees are, and how often the held-out interval covers the returned tree's true value.
 
-python tools/calibrate_trees.py [--logs 100] [--first-seed 0] [CASE ...]
+python tools/calibrate_trees.py [--logs 100] [--first-seed 2000] [CASE ...]
 """
 
 import argparse
@@ -94,6 +94,8 @@ def calibrate(name, seeds):
         covered = held.upper is not None and (held.lower is None or held.lower <= truth + 1e-6) and truth <= held.upper
         found.append((truth, held.value, learned.in_sample, covered, held.lower is None, learned.fell_back))
     truth, held, inside, covered, unbounded, single = np.array(found, dtype=float).T
+    if not options.get("validate", True):
+        return [name, f"{rows:,}", mean_and_error(truth), "", f"{inside.mean():.4g}", "", "", ""]
     cells = [mean_and_error(truth), f"{held.mean():.4g}", f"{inside.mean():.4g}"]
     return [name, f"{rows:,}", *cells, *(f"{share.mean():.2f}" for share in (covered, unbounded, single))]
 
@@ -118,7 +120,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", metavar="CASE", help=f"any of {', '.join(CASES)}, shifted")
     parser.add_argument("--logs", type=int, default=100)
-    parser.add_argument("--first-seed", type=int, default=0)
+    parser.add_argument("--first-seed", type=int, default=2000)
     asked = parser.parse_args()
     seeds = range(asked.first_seed, asked.first_seed + asked.logs)
     print("| Case | Rows | True value (error) | Held out | In sample | Coverage | No lower bound | Single action |")
