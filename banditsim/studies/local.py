@@ -7,6 +7,7 @@ them, and get work only once they are ready. Nobody therefore ever waits for a w
 import functools
 import logging
 import os
+import signal
 import threading
 from collections import deque
 from collections.abc import Callable
@@ -23,6 +24,15 @@ _LIVES = 3
 _THREAD_LIMITS = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
 
 _log = logging.getLogger("banditsim")
+
+
+def _shield_from_interrupts() -> None:
+    """A process inherits the signal mask of the thread that starts it, and so cannot be interrupted while it loads."""
+    if hasattr(signal, "pthread_sigmask"):
+        from multiprocessing import resource_tracker
+
+        resource_tracker.ensure_running()  # its start would lift the mask
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
 
 
 class _Crew:
@@ -69,9 +79,11 @@ class _Crew:
                 with self._lock:
                     if self._closed.is_set():
                         return
-                    start = {"initializer": remote.enter, "initargs": (self._parcel, os.getpid())}
+                    start = {"initializer": remote.enter, "initargs": (os.getpid(),)}
                     self._executors.append(executor := ProcessPoolExecutor(1, env=_THREAD_LIMITS, **start))
-                    ready = executor.submit(remote.get_ready)
+                    _shield_from_interrupts()
+                    # Not among the initargs: starting would then block for ever on a worker that died unread.
+                    ready = executor.submit(remote.get_ready, self._parcel)
                 ready.result()
                 return self._feed(executor, held)
             except Exception as error:  # if the study is at fault, the calling process meets the same error

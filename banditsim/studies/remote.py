@@ -6,6 +6,7 @@ import pickle
 import signal
 import threading
 import time
+from concurrent.futures import BrokenExecutor
 from typing import Any
 
 from banditsim.errors import InputError
@@ -20,10 +21,8 @@ def _leave_with(parent: int) -> None:
     os._exit(1)
 
 
-def enter(parcel: bytes, parent: int) -> None:
+def enter(parent: int) -> None:
     """Start a local worker. Ctrl-C is its parent's business, and it does not outlive a parent that is killed."""
-    global _given
-    _given = parcel
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=_leave_with, args=(parent,), daemon=True).start()
 
@@ -36,10 +35,13 @@ def _bench(parcel: bytes) -> Any:
     return bench
 
 
-def get_ready() -> None:
-    bench = _bench(_given)
+def get_ready(parcel: bytes) -> None:
+    global _given
+    _given, bench = parcel, _bench(parcel)
     bench.rehearse(bench.settings[0])
 
 
 def work(task: Any, parcel: bytes | None = None) -> Any:
+    if not (parcel or _given):
+        raise BrokenExecutor("joblib has replaced this worker")
     return _bench(parcel or _given).work(task)

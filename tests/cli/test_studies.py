@@ -84,6 +84,21 @@ def test_a_killed_study_keeps_its_finished_runs(cli, tmp_path, how, code):
     assert resumed == cli("run", "cosine", "--steps", 40, "--replications", 12_000, "--jobs", 1, "--json").json
 
 
+def test_ctrl_c_while_a_worker_starts():
+    psutil = pytest.importorskip("psutil")
+    program = "import signal; signal.signal(2, signal.default_int_handler); from banditsim.cli.app import main; main()"
+    command = [sys.executable, "-c", program, "run", "cosine", "--replications", "1000000", "--jobs", "2"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, start_new_session=True) as process:
+        while process.poll() is None and len(psutil.Process(process.pid).children()) < 3:  # two are joblib's trackers
+            time.sleep(0.005)
+        os.killpg(process.pid, signal.SIGINT)
+        try:
+            complaint = process.communicate(timeout=60)[1]
+        finally:
+            process.kill()
+    assert process.returncode == 130 and "Traceback" not in complaint
+
+
 def test_a_scenario_of_one_run_is_that_run(cli, tmp_path):
     (tmp_path / "one.toml").write_text('world = "linear"\nagent = "eg"\nsteps = 50\ndelay = 2')
     flags = ("--steps", 150, "--actions", 3, "--set", "epsilon=0.3", "--set", "clipping=none", "--json")
