@@ -11,9 +11,11 @@ TREE_DEPTH = 8
 POLICY_BYTES = 200_000_000
 GRID_CELLS = 1_000
 LOOKS = 1_000
-STUDY_ROWS = 4_000_000
+STUDY_ROWS = 2_000_000
 SCENARIO_CHARACTERS = 1_000_000
 LOG_BYTES = 3_000_000_000
+CONTEXT_SIZE = 1e50
+REWARD_SIZE = 1e18
 
 
 def check_limit(what: str, size: int, limit: int, way_forward: str) -> None:
