@@ -77,8 +77,8 @@ def _histories(outcomes: Sequence[Outcome], estimators: Sequence[str]) -> list[C
             _over_time(f"Coverage{name}", "share of runs", lines("coverage", some), _nominal(outcomes), is_share=True)
             for name, some in groups.items()
         ),
-        _over_time(f"Bias{of}", "estimate minus true value", lines("bias", first), {"none": 0}),
-        _over_time(f"Standard error over spread{of}", "ratio", lines("se_ratio", first), {"right": 1}),
+        _over_time(f"Bias{of}", "estimate minus true value", lines("bias", first), {"no bias": 0}),
+        _over_time(f"Standard error over spread{of}", "ratio", lines("se_ratio", first), {"ideal": 1}),
         _over_time(f"Width{of}", "upper minus lower bound", lines("width", first)),
         _over_time("Regret", "regret so far", regret),
         _over_time("Exploration", "chance since the last look", exploring, is_share=True, with_all_runs=False),

@@ -68,8 +68,6 @@ def _coverage(outcomes: Sequence[Outcome], estimator: str) -> str:
         degree += (
             f" in {len(short):,} of {len(outcomes):,} settings, most of all in {max(short, key=short.__getitem__)}"
         )
-    if estimator != "sequence" and any(o.stops.stopped[rule].value for o in judged for rule in o.design.rules):
-        degree += ". Runs tend to stop just when the estimate has strayed, and only the sequence allows for that"
     return f"{fact}: {degree}."
 
 
@@ -123,6 +121,9 @@ def _least_regret(outcomes: Sequence[Outcome], paired: Sequence[Contrast]) -> li
 def verdict(outcomes: Sequence[Outcome], estimators: Sequence[str], paired: Sequence[Contrast]) -> list[str]:
     monitors = dict.fromkeys(monitor for outcome in outcomes for monitor in outcome.stops.stopped)
     coverage = [_coverage(outcomes, estimator) for estimator in estimators]
+    stopped = any(outcome.stops.stopped[rule].value for outcome in outcomes for rule in outcome.design.rules)
+    if stopped and set(estimators) != {"sequence"}:
+        coverage.append("Runs tend to stop just when an estimate has strayed, and only the sequence allows for that.")
     if len(outcomes) == 1:
         return [*(_stop(outcomes[0], monitor) for monitor in monitors), *coverage, _learning(outcomes[0])]
     return [*(_stops(outcomes, monitor) for monitor in monitors), *coverage, *_least_regret(outcomes, paired)]
