@@ -1,9 +1,10 @@
-"""Eight floats at a time.
+"""Several floats at a time.
 
 Rows here are 3 to 60 numbers long. On such rows the compiler's own vector loops spend more on set-up and remainders
 than on arithmetic, so the kernels pad rows to whole vectors and use these operations, which LLVM fits to any processor.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
@@ -11,25 +12,24 @@ from numba.core import cgutils, types
 from numba.extending import intrinsic, models, register_model
 
 LANES = 8
-_VECTOR = ir.VectorType(ir.DoubleType(), LANES)
+Operation = Callable[[Any, Any, Any], Any]
 
 
 def padded(length: int) -> int:
     return -(-length // LANES) * LANES
 
 
-class _VectorType(types.Type):
-    def __init__(self) -> None:
-        super().__init__("vector")
+class _Vector(types.Type):
+    def __init__(self, lanes: int) -> None:
+        self.lanes = lanes
+        super().__init__(f"vector of {lanes}")
 
 
-_vector = _VectorType()
+def _layout(lanes: int) -> ir.VectorType:
+    return ir.VectorType(ir.DoubleType(), lanes)
 
 
-@register_model(_VectorType)
-class _Model(models.PrimitiveModel):
-    def __init__(self, manager: Any, kind: _VectorType) -> None:
-        super().__init__(manager, kind, _VECTOR)
+register_model(_Vector)(lambda manager, kind: models.PrimitiveModel(manager, kind, _layout(kind.lanes)))
 
 
 def _lane(index: int) -> ir.Constant:
@@ -37,94 +37,118 @@ def _lane(index: int) -> ir.Constant:
 
 
 def _shuffle(builder: Any, vector: Any, lanes: list[int]) -> Any:
-    return builder.shuffle_vector(vector, vector, ir.Constant(ir.VectorType(ir.IntType(32), LANES), lanes))
+    return builder.shuffle_vector(vector, vector, ir.Constant(ir.VectorType(ir.IntType(32), len(lanes)), lanes))
 
 
-def _address(context: Any, builder: Any, kind: Any, array: Any, offset: Any) -> Any:
-    data = context.make_array(kind)(context, builder, array).data
-    return builder.bitcast(builder.gep(data, [offset], inbounds=True), _VECTOR.as_pointer())
+def _address(context: Any, builder: Any, signature: Any, values: Any, lanes: int) -> Any:
+    """An index is a tuple, or a position in the flattened array."""
+    (kind, index), array = signature.args[:2], context.make_array(signature.args[0])(context, builder, values[0])
+    if isinstance(index, types.BaseTuple):
+        parts = zip(cgutils.unpack_tuple(builder, values[1]), index, strict=True)
+        place = [context.cast(builder, part, part_kind, types.intp) for part, part_kind in parts]
+        pointer = cgutils.get_item_pointer(context, builder, kind, array, place)
+    else:
+        pointer = builder.gep(array.data, [context.cast(builder, values[1], index, types.intp)], inbounds=True)
+    return builder.bitcast(pointer, _layout(lanes).as_pointer())
+
+
+def sources(lanes: int) -> tuple[Any, Any]:
+    """For vectors of this length: `load(array, index)`, and `splat(number)`, which fills every lane."""
+
+    def load(typing: Any, array: Any, index: Any) -> Any:
+        return _Vector(lanes)(array, index), lambda *call: call[1].load(_address(*call, lanes), align=8)
+
+    def splat(typing: Any, number: Any) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+            return _shuffle(builder, builder.insert_element(_layout(lanes)(None), values[0], _lane(0)), [0] * lanes)
+
+        return _Vector(lanes)(types.float64), generate
+
+    return intrinsic(load), intrinsic(splat)
+
+
+load, splat = sources(LANES)
 
 
 @intrinsic
-def load(typing: Any, array: Any, offset: Any) -> Any:
-    """The vector at a position of the flattened array."""
-
-    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return builder.load(_address(context, builder, array, *values), align=8)
-
-    return _vector(array, types.intp), generate
-
-
-@intrinsic
-def store(typing: Any, array: Any, offset: Any, vector: Any) -> Any:
+def store(typing: Any, array: Any, index: Any, vector: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        builder.store(values[2], _address(context, builder, array, *values[:2]), align=8)
+        builder.store(values[2], _address(context, builder, signature, values, vector.lanes), align=8)
 
-    return types.void(array, types.intp, _vector), generate
-
-
-@intrinsic
-def splat(typing: Any, number: Any) -> Any:
-    """One number in every lane."""
-
-    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return _shuffle(builder, builder.insert_element(_VECTOR(None), values[0], _lane(0)), [0] * LANES)
-
-    return _vector(types.float64), generate
+    return types.void(array, index, vector), generate
 
 
 @intrinsic
 def pack(typing: Any, numbers: Any) -> Any:
-    """A tuple of eight floats as a vector."""
+    """A tuple of floats as a vector."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        vector = _VECTOR(None)
+        vector = _layout(len(numbers))(None)
         for index, number in enumerate(cgutils.unpack_tuple(builder, values[0])):
             vector = builder.insert_element(vector, number, _lane(index))
         return vector
 
-    return _vector(types.UniTuple(types.float64, LANES)), generate
-
-
-@intrinsic
-def first(typing: Any, vector: Any) -> Any:
-    return types.float64(_vector), lambda _, builder, __, values: builder.extract_element(values[0], _lane(0))
+    return _Vector(len(numbers))(types.UniTuple(types.float64, len(numbers))), generate
 
 
 @intrinsic
 def with_first(typing: Any, vector: Any, number: Any) -> Any:
-    return _vector(_vector, types.float64), lambda _, builder, __, values: builder.insert_element(*values, _lane(0))
-
-
-@intrinsic
-def total(typing: Any, vector: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        folded = values[0]
-        for half in (4, 2, 1):
-            folded = builder.fadd(folded, _shuffle(builder, folded, [lane ^ half for lane in range(LANES)]))
-        return builder.extract_element(folded, _lane(0))
-
-    return types.float64(_vector), generate
+    return vector(vector, types.float64), lambda _, builder, __, values: builder.insert_element(*values, _lane(0))
 
 
 @intrinsic
 def multiply_add(typing: Any, left: Any, right: Any, addend: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        kind = ir.FunctionType(_VECTOR, [_VECTOR] * 3)
-        return builder.call(cgutils.get_or_insert_function(builder.module, kind, "llvm.fmuladd.v8f64"), values)
+        kind, name = ir.FunctionType(values[0].type, [values[0].type] * 3), f"llvm.fmuladd.v{left.lanes}f64"
+        return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), values)
 
-    return _vector(_vector, _vector, _vector), generate
+    return left(left, left, left), generate
 
 
-def _binary(operation: Any) -> Any:
+def _add(builder: Any, left: Any, right: Any) -> Any:
+    return builder.fadd(left, right)
+
+
+def _larger(builder: Any, left: Any, right: Any) -> Any:
+    return builder.select(builder.fcmp_ordered(">", left, right), left, right)
+
+
+def _swapped(builder: Any, vector: Any, distance: int) -> Any:
+    return _shuffle(builder, vector, [lane ^ distance for lane in range(vector.type.count)])
+
+
+def _lane_by_lane(operation: Operation) -> Any:
     def typed(typing: Any, left: Any, right: Any) -> Any:
-        return _vector(_vector, _vector), lambda _, builder, __, values: operation(builder, *values)
+        return left(left, left), lambda _, builder, __, values: operation(builder, *values)
 
     return intrinsic(typed)
 
 
-add = _binary(lambda builder, left, right: builder.fadd(left, right))
-subtract = _binary(lambda builder, left, right: builder.fsub(left, right))
-multiply = _binary(lambda builder, left, right: builder.fmul(left, right))
-smaller = _binary(lambda builder, left, right: builder.select(builder.fcmp_ordered("<", left, right), left, right))
-larger = _binary(lambda builder, left, right: builder.select(builder.fcmp_ordered(">", left, right), left, right))
+def _over_lanes(operation: Operation) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        folded, distance = values[0], values[0].type.count
+        while distance := distance // 2:
+            folded = operation(builder, folded, _swapped(builder, folded, distance))
+        return builder.extract_element(folded, _lane(0))
+
+    return intrinsic(lambda typing, vector: (types.float64(vector), generate))
+
+
+add, larger = _lane_by_lane(_add), _lane_by_lane(_larger)
+subtract = _lane_by_lane(lambda builder, left, right: builder.fsub(left, right))
+multiply = _lane_by_lane(lambda builder, left, right: builder.fmul(left, right))
+smaller = _lane_by_lane(
+    lambda builder, left, right: builder.select(builder.fcmp_ordered("<", left, right), left, right)
+)
+total, largest = _over_lanes(_add), _over_lanes(_larger)
+
+
+@intrinsic
+def largest_other(typing: Any, vector: Any) -> Any:
+    """In each of four lanes, the largest of the other three."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        neighbour = _swapped(builder, values[0], 1)
+        return _larger(builder, neighbour, _swapped(builder, _larger(builder, values[0], neighbour), 2))
+
+    return vector(vector), generate

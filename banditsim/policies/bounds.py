@@ -16,9 +16,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from banditsim.compiled import inner, kernel
+from banditsim.native.vectors import add, larger, largest, largest_other, multiply, sources, store, subtract
 from banditsim.policies.axes import Layout
-from banditsim.policies.lanes import LANES, larger, largest, load, minus, others, plus, spread, store, times
 from banditsim.policies.nodes import Floats, Integers
+
+LANES = 4  # actions in one vector
+load, splat = sources(LANES)
 
 FEW_BINS = 6
 
@@ -77,10 +80,10 @@ def aligned_zeros(shape: tuple[int, ...]) -> Floats:
 def _tally(histogram: Floats, line: int, gains: Floats, row: int) -> None:
     width = gains.shape[1]
     for lane in range(0, width, LANES):
-        both = load(gains, row, lane)
-        gain = larger(both, spread(0.0))
-        store(histogram, line, lane, plus(load(histogram, line, lane), gain))
-        store(histogram, line, width + lane, plus(load(histogram, line, width + lane), minus(both, gain)))
+        both = load(gains, (row, lane))
+        gain = larger(both, splat(0.0))
+        store(histogram, (line, lane), add(load(histogram, (line, lane)), gain))
+        store(histogram, (line, width + lane), add(load(histogram, (line, width + lane)), subtract(both, gain)))
     histogram[line, np.uint64(2 * width)] += 1.0
 
 
@@ -103,7 +106,7 @@ def _advance(histogram: Floats, bin_of: Any, order: Any, gains: Floats, first: i
 def _copy(target: Floats, source: Floats, bins: int, factor: float) -> None:
     for line in range(bins):
         for lane in range(0, target.shape[1], LANES):
-            store(target, line, lane, times(load(source, line, lane), spread(factor)))
+            store(target, (line, lane), multiply(load(source, (line, lane)), splat(factor)))
 
 
 @inner()
@@ -111,18 +114,18 @@ def _accumulate(work: Scratch, total: Floats, bins: int, side: int) -> None:
     """Running totals of one side, whose undecided rows bring their gains and leave their losses."""
     width = work.below.shape[1]
     for lane in range(0, width, LANES):
-        below, count = spread(0.0), 0.0
+        below, count = splat(0.0), 0.0
         for line in range(np.uint64(bins)):
             if side == 0:
-                gain, loss = load(work.to_high, line, lane), load(work.to_low, line, width + lane)
+                gain, loss = load(work.to_high, (line, lane)), load(work.to_low, (line, width + lane))
                 count += work.to_high[line, np.uint64(2 * width)]
             else:
-                gain = minus(load(total, line, lane), load(work.to_low, line, lane))
-                loss = minus(load(total, line, width + lane), load(work.to_high, line, width + lane))
+                gain = subtract(load(total, (line, lane)), load(work.to_low, (line, lane)))
+                loss = subtract(load(total, (line, width + lane)), load(work.to_high, (line, width + lane)))
                 count += total[line, np.uint64(2 * width)] - work.to_low[line, np.uint64(2 * width)]
-            below = plus(below, plus(gain, loss))
-            store(work.hope, line, lane, gain)
-            store(work.below, line + np.uint64(1), lane, below)
+            below = add(below, add(gain, loss))
+            store(work.hope, (line, lane), gain)
+            store(work.below, (line + np.uint64(1), lane), below)
             work.rows[line + np.uint64(1)] = count
 
 
@@ -131,14 +134,14 @@ def _bound_bins(work: Scratch, bins: int, min_leaf: int) -> int:
     """Bound the thresholds in each bin and return the most promising bin. The two leaves take different actions."""
     top, top_bound = 0, -np.inf
     for line in range(bins):
-        left = right = pairs = spread(-np.inf)
+        left = right = pairs = splat(-np.inf)
         for lane in range(0, work.below.shape[1], LANES):
-            hope = load(work.hope, line, lane)
-            yes = plus(load(work.below, line, lane), hope)
-            no = plus(minus(load(work.below, bins, lane), load(work.below, line + 1, lane)), hope)
-            pairs = larger(pairs, larger(plus(yes, right), plus(no, left)))  # same lane, different actions
+            hope = load(work.hope, (line, lane))
+            yes = add(load(work.below, (line, lane)), hope)
+            no = add(subtract(load(work.below, (bins, lane)), load(work.below, (line + 1, lane))), hope)
+            pairs = larger(pairs, larger(add(yes, right), add(no, left)))  # same lane, different actions
             left, right = larger(left, yes), larger(right, no)
-        bound = largest(larger(pairs, plus(left, others(right))))
+        bound = largest(larger(pairs, add(left, largest_other(right))))
         if work.rows[line + 1] < min_leaf or work.rows[bins] - work.rows[line] < min_leaf:
             bound = -np.inf
         work.bound[line] = bound
@@ -153,10 +156,10 @@ def _whole_bins(work: Scratch, bins: int, first: int, stop: int, min_leaf: int) 
     count = work.rows[stop] - work.rows[first]
     if count < min_leaf or work.rows[bins] - count < min_leaf:
         return -np.inf
-    left = right = spread(-np.inf)
+    left = right = splat(-np.inf)
     for lane in range(0, work.below.shape[1], LANES):
-        yes = minus(load(work.below, stop, lane), load(work.below, first, lane))
-        left, right = larger(left, yes), larger(right, minus(load(work.below, bins, lane), yes))
+        yes = subtract(load(work.below, (stop, lane)), load(work.below, (first, lane)))
+        left, right = larger(left, yes), larger(right, subtract(load(work.below, (bins, lane)), yes))
     return largest(left) + largest(right)
 
 
@@ -169,21 +172,21 @@ def _inside_bin(
     bins, count = layout.bins[axis], work.rows[line]
     order, place_of, cut_after = layout.order[axis], layout.place[root], layout.cut_after[axis]
     for lane in range(0, gains.shape[1], LANES):
-        store(work.running, 0, lane, load(work.below, line, lane))
+        store(work.running, (0, lane), load(work.below, (line, lane)))
     best, stop = -np.inf, 0
     for at in range(np.uint64(layout.edges[axis, line]), np.uint64(layout.edges[axis, line + 1])):
         place = place_of[order[at]]
         surely, perhaps = (start <= place) & (place < low), (start <= place) & (place < high)
         present, decided = (1.0 * perhaps, 1.0 * surely) if side == 0 else (1.0 - surely, 1.0 - perhaps)
         count += present
-        left = right = spread(-np.inf)
+        left = right = splat(-np.inf)
         for lane in range(0, gains.shape[1], LANES):
-            both = load(gains, place, lane)
-            gain = larger(both, spread(0.0))
-            step = plus(times(gain, spread(present)), times(minus(both, gain), spread(decided)))
-            yes = plus(load(work.running, 0, lane), step)
-            store(work.running, 0, lane, yes)
-            left, right = larger(left, yes), larger(right, minus(load(work.below, bins, lane), yes))
+            both = load(gains, (place, lane))
+            gain = larger(both, splat(0.0))
+            step = add(multiply(gain, splat(present)), multiply(subtract(both, gain), splat(decided)))
+            yes = add(load(work.running, (0, lane)), step)
+            store(work.running, (0, lane), yes)
+            left, right = larger(left, yes), larger(right, subtract(load(work.below, (bins, lane)), yes))
         value = largest(left) + largest(right)
         if value > best and cut_after[at] and min_leaf <= count <= work.rows[bins] - min_leaf:
             best, stop = value, int(np.int64(at)) + 1
@@ -202,7 +205,7 @@ def _best_split(
     bins, categorical = layout.bins[axis], layout.categorical[axis]
     best, stop = -np.inf, 0
     for lane in range(0, gains.shape[1], LANES):
-        best = max(best, largest(load(work.below, bins, lane)))
+        best = max(best, largest(load(work.below, (bins, lane))))
     top = 0 if categorical else _bound_bins(work, bins, min_leaf)
     bound, reads = best, 0
     for turn in range(bins):
@@ -229,10 +232,10 @@ def _best_split(
 
 @inner(inline="always")
 def _add_row(running: Floats, line: int, gains: Floats, place: int) -> float:
-    best = spread(-np.inf)
+    best = splat(-np.inf)
     for lane in range(0, gains.shape[1], LANES):
-        total = plus(load(running, line, lane), load(gains, place, lane))
-        store(running, line, lane, total)
+        total = add(load(running, (line, lane)), load(gains, (place, lane)))
+        store(running, (line, lane), total)
         best = larger(best, total)
     return largest(best)
 
@@ -253,20 +256,20 @@ def _own_axis(
         least, most = (
             (ranges.low[at], ranges.high[at]) if side == 0 else (rows - ranges.high[at], rows - ranges.low[at])
         )
-        best = spread(-np.inf)
+        best = splat(-np.inf)
         while least < most and grown < most:
             _add_row(running, total, gains, grown if side == 0 else rows - 1 - grown)
             grown += 1
             size = grown - min_leaf
             if size > 0:
-                leaf = spread(_add_row(running, outer, gains, size - 1 if side == 0 else rows - size))
+                leaf = splat(_add_row(running, outer, gains, size - 1 if side == 0 else rows - size))
                 if size >= min_leaf and cut_after[size - 1 if side == 0 else rows - 1 - size]:
                     for lane in range(0, gains.shape[1], LANES):
-                        extra = minus(leaf, load(running, outer, lane))
-                        store(running, bonus, lane, larger(load(running, bonus, lane), extra))
+                        extra = subtract(leaf, load(running, (outer, lane)))
+                        store(running, (bonus, lane), larger(load(running, (bonus, lane)), extra))
             if grown >= least:
                 for lane in range(0, gains.shape[1], LANES):
-                    best = larger(best, plus(load(running, total, lane), load(running, bonus, lane)))
+                    best = larger(best, add(load(running, (total, lane)), load(running, (bonus, lane))))
         bounds[at] = largest(best)
 
 

@@ -8,10 +8,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from banditsim.policies.axes import Axes, Splits
-from banditsim.policies.bounds import Bounds, Ranges, aligned_zeros, bound_ranges, bounds_for, scratch_for, tally_all
+from banditsim.policies.bounds import (
+    LANES,
+    Bounds,
+    Ranges,
+    aligned_zeros,
+    bound_ranges,
+    bounds_for,
+    scratch_for,
+    tally_all,
+)
 from banditsim.policies.effort import Effort
 from banditsim.policies.frontier import Frontier
-from banditsim.policies.lanes import LANES
 from banditsim.policies.nodes import Floats, Leaf, Node, Question, Split, best_leaf, earned
 
 TIE = 1e-11  # totals closer than this share of all that is left to gain count as equal
