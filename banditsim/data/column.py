@@ -65,12 +65,12 @@ class Column:
         return codes, _python_values(values)
 
     def feature(self) -> tuple[Feature, NDArray[np.float64]]:
-        """Numeric if every cell is a number or missing, else categorical."""
-        if is_number(self.cells.type):
+        """Numeric if every cell is a number or missing, else categorical. Yes and no are categories, not numbers."""
+        if is_number(self.cells.type) and not pa.types.is_boolean(self.cells.type):
             return Feature(self.name), self._finite(self._typed_numbers())
         if is_text(self.cells.type) and not self._plainly_words():
             reading = self._read(letters=False)
-            if not reading.bad.any() and not self._only_words_for_missing(reading):
+            if not reading.bad.any() and not self._only_words(reading):
                 return Feature(self.name), self._finite(reading.values)
             self._refuse_stray_text(reading)
         codes, labels = self.labels(limits.CATEGORIES, _NOT_CATEGORIES)
@@ -84,7 +84,7 @@ class Column:
         found = _python_values(values)
         places = match_labels(feature.categories, found).astype(np.float64)
         places[places < 0] = UNSEEN
-        places[[is_missing(value) for value in found] & (places == UNSEEN)] = np.nan
+        places[np.array([is_missing(value) for value in found], bool) & (places == UNSEEN)] = np.nan
         return np.append(places, np.nan)[codes]
 
     def text(self) -> pa.ChunkedArray:
@@ -107,9 +107,12 @@ class Column:
             reading.bad.mean() > 0.5 for reading in numerals.read_spelled(head, ".,").values()
         )
 
-    def _only_words_for_missing(self, reading: numerals.Reading) -> bool:
-        """With no number beside it, NA is a name like any other."""
-        return bool(np.isnan(reading.values).all() and numerals.matches(self.text(), r"\pL").any())
+    def _only_words(self, reading: numerals.Reading) -> bool:
+        """With no number beside them, NA, yes and no are names like any other."""
+        if not (np.isnan(reading.values) | (reading.values == 0) | (reading.values == 1)).all():
+            return False
+        spellings = distinct(self.text())[1]
+        return bool(numerals.matches(spellings, r"\pL").any() and not numerals.matches(spellings, r"^[^#]*\d").any())
 
     def _read(self, *, letters: bool) -> numerals.Reading:
         text = self.text()

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from banditsim import limits
 from banditsim.compiled import inner, kernel
 from banditsim.data.features import Context, Feature
+from banditsim.errors import LimitError
 from banditsim.native.structs import Floats, Integers, Struct, struct
 
 ZERO_COLUMN = -1
@@ -53,6 +54,17 @@ def new_encoder(features: Sequence[Feature], gappy: Sequence[bool]) -> Encoder:
         columns=np.zeros(len(features) + 1, dtype=np.int64),
         values=np.ones(len(features) + 1),
     )
+
+
+def check_size(what: str, values: NDArray[np.float64], limit: float, names: Sequence[str] = ()) -> None:
+    """Refuse numbers whose squares and cubes a model could not add up."""
+    if values.size and max(np.fmax.reduce(values, axis=None), -np.fmin.reduce(values, axis=None)) > limit:
+        place = tuple(np.argwhere(np.abs(values) > limit)[0])
+        column = f", column {names[place[-1]]!r}" if names else ""
+        raise LimitError(
+            f"{what} holds {values[place]:g} in row {place[0] + 1:,}{column}, past the limit of {limit:g}. "
+            "If that stands for a missing value, leave the cell empty; otherwise use larger units."
+        )
 
 
 def gaps_in(context: Context) -> tuple[bool, ...]:

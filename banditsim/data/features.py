@@ -47,6 +47,9 @@ class Context:
             if feature.categories is not None:
                 codes = np.nan_to_num(column, nan=UNSEEN).astype(np.int32)
                 columns[feature.name] = pd.Categorical.from_codes(codes, feature.categories)
+                words = np.char.lower(np.array(feature.categories, dtype=str))
+                if set(words) <= {"false", "true"} and (codes >= 0).all():
+                    columns[feature.name] = (words == "true")[codes]
         return pd.DataFrame(columns, index=pd.RangeIndex(len(self)))
 
     def __len__(self) -> int:

@@ -1,10 +1,10 @@
 """What is a policy worth, how sure is that, and what is left if the population shifts?"""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from banditsim.data.log import Log
-from banditsim.errors import InputError, check_choice, check_count, check_number, listing, near_miss
+from banditsim.errors import InputError, check_choice, check_count, check_number, listing
 from banditsim.offline.curves import JOINT_CURVES, CovariateCurve, Curve, StableCurve
 from banditsim.offline.density import read_population
 from banditsim.offline.findings import Question
@@ -12,7 +12,7 @@ from banditsim.offline.population import Population
 from banditsim.offline.radii import check_radii, radii_around, radius_for
 from banditsim.offline.results import Comparison, Evaluation
 from banditsim.offline.rewards import RewardModels
-from banditsim.offline.sources import open_log, scan_trials
+from banditsim.offline.sources import check_reading, log_notes, open_log, scan_trials
 from banditsim.offline.targets import as_target, as_targets
 from banditsim.offline.trial import Trial
 
@@ -48,9 +48,7 @@ def evaluate(
     estimator: "stable", "plain" (weights not normalised) or "full" (every action's reward is known).
     regressor: any scikit-learn regressor, for the reward models. They are fitted only when something needs them.
     """
-    for name in reading:
-        if name not in (known := _option_names()):
-            raise InputError(f"evaluate has no option {name!r}.{near_miss(name, known)}")
+    check_reading(evaluate, reading)
     radii = None if delta is None else check_radii(delta)
     level, seed = check_number("level", level, above=0, below=1), check_count("seed", seed, at_least=0)
     threshold = None if threshold is None else check_number("threshold", threshold)
@@ -83,16 +81,10 @@ def evaluate(
         baseline=curves.pop() if rivals else None,
         population=elsewhere,
         context="not used" if source.context is None else listing(source.context.names) or "none",
-        notes=tuple(_notes(source, pending)),
+        notes=tuple(log_notes(source, pending)),
     )
     results = [Evaluation(curve, question) for curve in curves]
     return Comparison(results) if several else results[0]
-
-
-def _option_names() -> list[str]:
-    from banditsim.data.logfiles import read_log
-
-    return [*(evaluate.__kwdefaults__ or ()), *(read_log.__kwdefaults__ or ())]
 
 
 def _curve_kind(shift: str, estimator: str) -> type[Curve]:
@@ -117,11 +109,3 @@ def _models(log: Log, shift: str, regressor: Any, seed: int) -> RewardModels:
 def _default_radii(curves: list[Curve], population: Population | None) -> tuple[float, ...]:
     radii = radii_around(min(radius_for(curve.sample) for curve in curves))
     return radii if population is None else tuple(sorted({*radii, population.density.suggested_radius}))
-
-
-def _notes(log: Log, pending: int) -> Iterator[str]:
-    yield from log.notes
-    if log.adaptive:
-        yield "The log is adaptive, so rows count less where the earlier rows' weights were heavy."
-    if pending:
-        yield f"{pending:,} decisions await a reward and are left out, so quick outcomes are over-represented."

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from banditsim.data.log import Log
-from banditsim.errors import InputError, listing
+from banditsim.errors import InputError, listing, near_miss
 from banditsim.offline.choices import Choices, importance_weights
 from banditsim.offline.evidence import Evidence, Tally
 from banditsim.offline.sample import Floats, weighted_rows
@@ -33,6 +33,16 @@ def _is_large(source: Any) -> bool:
     found = open_source(Path(source))
     rows = found.rows or 0
     return rows > ROWS_IN_MEMORY or rows * len(found.names) > CELLS_IN_MEMORY
+
+
+def check_reading(function: Callable[..., Any], reading: dict[str, Any]) -> None:
+    """Options that a function does not take itself must be those of `read_log`."""
+    if reading:
+        from banditsim.data.logfiles import read_log
+
+        known = [*(function.__kwdefaults__ or ()), *(read_log.__kwdefaults__ or ())]
+        for name in reading.keys() - known:
+            raise InputError(f"{function.__name__} has no option {name!r}.{near_miss(name, known)}")
 
 
 def open_log(source: Any, options: dict[str, Any], *, in_pieces: bool, seed: int) -> "Log | LogScan":
@@ -99,3 +109,11 @@ def scan_trials(
         raise InputError("The log has no rows with a reward.")
     parts = zip(targets, tallies, own, shared, strict=True)
     return [Trial(target, Evidence(tally, a.sample()), None, b.sample()) for target, tally, a, b in parts], example
+
+
+def log_notes(log: Log, pending: int) -> Iterator[str]:
+    yield from log.notes
+    if log.adaptive:
+        yield "The log is adaptive, so rows count less where the earlier rows' weights were heavy."
+    if pending:
+        yield f"{pending:,} decisions await a reward and are left out, so quick outcomes are over-represented."

@@ -16,7 +16,7 @@ def outcome(found: Findings) -> str:
     return "cost" if found.is_cost else "reward"
 
 
-def _figure(interval: Interval, level: float) -> str:
+def in_words(interval: Interval, level: float) -> str:
     value, lower, upper = (format_number(x, interval.se) for x in (interval.value, interval.lower, interval.upper))
     if interval.lower is None or interval.upper is None:
         return f"{'unknown' if interval.value is None else value}, with too little evidence for an interval"
@@ -28,7 +28,7 @@ def _figure(interval: Interval, level: float) -> str:
 def _comparison(found: Findings, lead: Interval) -> str:
     above, below = lead.lower is not None and lead.lower > 0, lead.upper is not None and lead.upper < 0
     words = "not clearly better or worse" if above == below else "better" if above != found.is_cost else "worse"
-    return f"{words}: the difference is {_figure(lead, found.question.level)}"
+    return f"{words}: the difference is {in_words(lead, found.question.level)}"
 
 
 def _break_even(found: Findings) -> Iterator[str]:
@@ -50,11 +50,11 @@ def verdict(found: Findings) -> Iterator[str]:
     question, featured = found.question, found.featured
     plain = found.in_units(found.curve.interval(0.0))
     if question.estimator != "plain" or not featured.delta:
-        yield f"With no shift, the mean {outcome(found)} of {found.name} is {_figure(plain, question.level)}."
+        yield f"With no shift, the mean {outcome(found)} of {found.name} is {in_words(plain, question.level)}."
     if featured.delta and featured.value is not None:
         yield (
             f"If {_SHIFTS[question.shift]} by up to radius {featured.delta:g}, the mean {outcome(found)} is at worst "
-            f"{_figure(featured, question.level)}."
+            f"{in_words(featured, question.level)}."
         )
     if question.baseline is not None and found.differences is not None:
         first = min(found.differences, key=lambda each: each.delta)
@@ -62,7 +62,7 @@ def verdict(found: Findings) -> Iterator[str]:
         yield f"Beside {question.baseline.trial.target.name} {where}, it is {_comparison(found, first)}."
     yield from _break_even(found)
     if (there := found.population) is not None:
-        yield f"In the new population its mean {outcome(found)} is {_figure(there, question.level)}."
+        yield f"In the new population its mean {outcome(found)} is {in_words(there, question.level)}."
 
 
 def _shown(interval: Interval) -> Interval:
@@ -137,7 +137,7 @@ def ranking(policies: Sequence[Findings]) -> Iterator[str]:
         if known:
             best = max(known, key=lambda each: each.curve.value(delta))
             where = f"At radius {delta:g}" if delta else "With no shift"
-            yield f"{where}, {best.name} looks best: {outcome(best)} {_figure(best.at(delta), level)}."
+            yield f"{where}, {best.name} looks best: {outcome(best)} {in_words(best.at(delta), level)}."
     if policies[0].question.baseline is None:
         yield "To see whether one policy's lead over another is more than chance, give the other as the baseline."
     for each in policies:

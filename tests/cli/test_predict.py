@@ -1,6 +1,7 @@
 import io
 from pathlib import Path
 
+import duckdb
 import numpy as np
 import pandas as pd
 import pytest
@@ -58,3 +59,16 @@ def test_a_linear_policy_is_applied_too(cli, tmp_path):
     applied = pd.read_csv(io.StringIO(cli("predict", tmp_path / "policy.json", tmp_path / "rows.csv").out))
     assert applied.action.nunique() > 1
     assert applied.action.tolist() == run.policy.predict(frame.to_numpy()).tolist()
+
+
+@pytest.mark.parametrize("spelling", [("no", "yes"), ("FALSE", "TRUE")])
+def test_a_yes_or_no_column_reads_as_such_in_rules_sql_and_predictions(cli, tmp_path, spelling):
+    rows = "".join(f"{spelling[n % 2]},{'ab'[n // 2 % 2]},{int(n % 2 == n // 2 % 2)},0.5\n" for n in range(400))
+    log, tree, sql = tmp_path / "log.csv", tmp_path / "tree.json", tmp_path / "tree.sql"
+    log.write_text("member,action,reward,propensity\n" + rows)
+    learned = cli("learn", log, "--context", "member", "--delta", 0, "--out", tree, "--sql", sql)
+    assert "0.5:" not in learned.out
+    assert duckdb.sql(f"SELECT {sql.read_text()} FROM '{log}' LIMIT 2").fetchall() == [("a",), ("b",)]
+    for cells, actions in (("0\n1\n", ["a", "b"]), ("", [])):
+        (tmp_path / "new.csv").write_text("member\n" + cells)
+        assert [line[-1] for line in cli("predict", tree, tmp_path / "new.csv").out.split()[1:]] == actions

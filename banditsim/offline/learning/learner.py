@@ -8,7 +8,7 @@ import numpy as np
 
 from banditsim.data.labels import find_label
 from banditsim.data.log import Log
-from banditsim.errors import InputError, check_choice, check_count, check_number, listing, near_miss
+from banditsim.errors import InputError, check_choice, check_count, check_number, listing
 from banditsim.offline.density import read_population
 from banditsim.offline.evaluation import SHIFTS
 from banditsim.offline.learning.fitting import USUAL_SEARCHES, Rules
@@ -16,7 +16,7 @@ from banditsim.offline.learning.objectives import ESTIMATORS
 from banditsim.offline.learning.plan import Plan
 from banditsim.offline.learning.result import Learned
 from banditsim.offline.radii import default_radius
-from banditsim.offline.sources import open_log
+from banditsim.offline.sources import check_reading, open_log
 from banditsim.policies.effort import Effort, Progress
 from banditsim.policies.search import check_search, settle_search
 
@@ -62,7 +62,7 @@ def learn_tree(
     guards: False lets leaves be tiny or rest on a few rows, and keeps a tree that is no better than a single action.
     regressor: any scikit-learn regressor, for the reward models.
     """
-    _check_names(reading)
+    check_reading(learn_tree, reading)
     depths = _depths(depth, validate, guards)
     check_search(depths[-1], 1 if min_leaf is None else min_leaf, search)
     level, seed = check_number("level", level, above=0, below=1), check_count("seed", seed, at_least=0)
@@ -81,15 +81,6 @@ def learn_tree(
     settings |= {"search": rules.search, "context": listing(context.names, 60) or "none", "level": level, "seed": seed}
     settings |= {"action_costs": dict(action_costs)} if action_costs else {}
     return Learned(plan.carry_out(net, effort), settings)
-
-
-def _check_names(reading: Mapping[str, Any]) -> None:
-    if reading:
-        from banditsim.data.logfiles import read_log
-
-        known = [*(learn_tree.__kwdefaults__ or ()), *(read_log.__kwdefaults__ or ())]
-        for name in reading.keys() - known:
-            raise InputError(f"learn_tree has no option {name!r}.{near_miss(name, known)}")
 
 
 def _depths(depth: int | str, validate: bool, guards: bool) -> tuple[int, ...]:

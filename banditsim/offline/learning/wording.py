@@ -7,9 +7,9 @@ import numpy as np
 
 from banditsim.data.log import Log
 from banditsim.interval import Interval, format_number
-from banditsim.offline.evaluation import _notes
 from banditsim.offline.radii import radius_in_words
-from banditsim.offline.wording import _figure
+from banditsim.offline.sources import log_notes
+from banditsim.offline.wording import in_words
 from banditsim.report.document import BarChart, Chart, Grid, Section
 
 if TYPE_CHECKING:
@@ -42,7 +42,7 @@ def verdict(learned: "Learned") -> Iterator[str]:
         )
         return
     where = "in the new population" if learned.distance else "on held-out rows"
-    figure = _figure(learned.held_out, level)
+    figure = in_words(learned.held_out, level)
     if learned.delta:
         yield (
             f"If {_MOVES[learned.settings['shift']]} by up to radius {learned.delta:g}, the rule's mean "
@@ -53,7 +53,7 @@ def verdict(learned: "Learned") -> Iterator[str]:
     if learned.tree.depth and gain.value is not None:
         clear = gain.lower is not None and gain.lower > 0
         words = "beats" if clear else "probably beats" if gain.value > 0 else "does not beat"
-        yield f"The tree {words} {always}: it {'saves' if learned.is_cost else 'gains'} {_figure(gain, level)}."
+        yield f"The tree {words} {always}: it {'saves' if learned.is_cost else 'gains'} {in_words(gain, level)}."
 
 
 def _compared(learned: "Learned") -> list[tuple[str, Interval]]:
@@ -80,7 +80,10 @@ def _values(learned: "Learned", log: Log) -> Section:
 
 
 def sections(learned: "Learned", log: Log) -> Iterator[Section]:
-    notes = [f"Learned from {learned.rows:,} rows. Context: {learned.settings['context']}.", *_notes(log, log.pending)]
+    notes = [
+        f"Learned from {learned.rows:,} rows. Context: {learned.settings['context']}.",
+        *log_notes(log, log.pending),
+    ]
     if learned.tree.depth:
         notes.append("Missing cells and unseen categories go to else, unless the condition says otherwise.")
         if learned.tree.optimal or learned.settings["search"] != "exact":
