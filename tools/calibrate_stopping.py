@@ -3,6 +3,8 @@
 A false stop is read off each run's trace, which holds the very bounds that the monitors check at every step.
 """
 
+import itertools
+
 import numpy as np
 from calibration import AGENTS, arguments, data_set, heading, row, runs
 
@@ -47,6 +49,54 @@ def false_stops(replications):
         row(name, *cells)
 
 
+def _outside_log(rng, shares, draw):
+    actions = rng.choice(len(shares), STEPS, p=shares)
+    return bs.Log(
+        context=rng.normal(size=(STEPS, 2)), action=actions, reward=draw(rng), propensity=np.take(shares, actions)
+    )
+
+
+def outside_logs(replications):
+    """All actions are alike, so every policy has the same known value."""
+    heading(
+        f"Monitored logs of {STEPS:,} rows",
+        "Outcomes; logging shares",
+        "false futility",
+        "false success",
+        "dream covers",
+        "current covers",
+    )
+    outcomes = {
+        "normal": (0.0, lambda rng: rng.normal(size=STEPS)),
+        "0/1 at 0.9": (0.9, lambda rng: rng.random(STEPS) < 0.9),
+        "log-normal costs": (-np.exp(0.5), lambda rng: -rng.lognormal(size=STEPS)),
+        "log-normal sales at rate 0.05": (
+            0.05 * np.exp(0.5),
+            lambda rng: rng.lognormal(size=STEPS) * (rng.random(STEPS) < 0.05),
+        ),
+        "log-normal losses at rate 0.05": (
+            -0.05 * np.exp(0.5),
+            lambda rng: -rng.lognormal(size=STEPS) * (rng.random(STEPS) < 0.05),
+        ),
+    }
+    for (name, (value, draw)), shares in itertools.product(
+        outcomes.items(), ([0.5, 0.5], [0.95, 0.05], [0.98, 0.01, 0.01])
+    ):
+        found = []
+        for seed in range(replications):
+            log = _outside_log(np.random.default_rng(seed), shares, draw)
+            status = bs.monitor_log(log, stop_below=value - 0.002, stop_above=value + 0.002)
+            found.append(
+                (
+                    status.stopped == "futility",
+                    status.stopped == "success",
+                    status.dream.covers(value),
+                    status.current.covers(value),
+                )
+            )
+        row(f"{name}; {shares}", *np.mean(found, axis=0))
+
+
 def power(replications):
     heading("Stopping when it is right to", "World and threshold", "share stopped", "median step")
     cosine, segments = bs.worlds.Cosine(), data_set("ImageSegments")
@@ -82,7 +132,10 @@ def other_monitors(replications):
         ("finite-sample success 0.1 below 0.4", apart, "yes", {"stop_above": 0.3, "sequence": "finite"}),
         ("drift, cosine", cosine, "no", {"monitors": [watch.Drift()]}),
         ("drift, banknote", banknote, "no", {"monitors": [watch.Drift()]}),
+        ("drift, ImageSegments", data_set("ImageSegments"), "no", {"monitors": [watch.Drift()]}),
     ]
+    collapsing = bs.worlds.Drift(apart, bs.worlds.Clicks([0, 0]), at=STEPS // 2)
+    cases.append(("drift, clicks that stop halfway", collapsing, "yes", {"monitors": [watch.Drift()]}))
     for name, world in (("cosine", cosine), ("banknote", banknote)):
         drifting = bs.worlds.Drift(world, bs.worlds.Rotated(world), at=STEPS // 2)
         cases.append(
@@ -94,7 +147,7 @@ def other_monitors(replications):
 
 
 if __name__ == "__main__":
-    tables = {table.__name__: table for table in (false_stops, power, other_monitors)}
+    tables = {table.__name__: table for table in (false_stops, outside_logs, power, other_monitors)}
     chosen = arguments(__doc__, tables)
     for name in chosen.tables:
         tables[name](chosen.replications)

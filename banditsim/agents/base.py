@@ -114,8 +114,9 @@ class Agent:
 @functools.cache
 def _compiled_rule(probabilities: Any) -> Rule:
     def rule(menu: Menu) -> None:
+        menu.invalid = 1  # stands if the rule raises: an exception cannot leave compiled code
         answer = probabilities(menu.means.copy(), menu.widths.copy(), int(menu.step))
-        accept(menu, answer.astype(np.float64))
+        accept(menu, np.asarray(answer).astype(np.float64))
 
     return rule
 

@@ -162,7 +162,7 @@ def _neediest(clipper: Clipper, ridge: Ridge, menu: Menu, rate: float) -> int:
         rows, smallest = ridge.sums[action, 0, 1], clipper.smallest[action]
         if clipper.scales_of != ridge.refitted_at:
             _solve_all_contexts(clipper, ridge)
-        elif smallest >= rate * clipper.upper:
+        elif not smallest < rate * clipper.upper:
             return -1
         elif rows != clipper.rows_at_solve[action] and rows >= len(clipper.direction) - clipper.unspanned:
             _solve(ridge, action)

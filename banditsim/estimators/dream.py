@@ -19,7 +19,7 @@ DECISION = np.dtype(
     [
         ("reward", "f8"),
         ("mean", "f8"),  # of the greedy action
-        ("chance", "f8"),  # of playing the greedy action
+        ("chance", "f8"),  # of playing the greedy action; where a log does not say, a guess that only the variance uses
         ("headroom", "f4"),  # how much better another action could plausibly be
         ("noise", "f4"),  # the standard deviation of rewards about the model
         ("variance", "f4"),  # the greedy action's own, for the published variance
@@ -36,7 +36,8 @@ PENDING, OBSERVED, DISCARDED = range(3)
 
 # Eight weighted means advance together, one in each lane of a vector.
 DREAM, CURRENT, MEAN_REWARD, IPW, DIRECT, GAIN, CEILING, SUPPORT = range(8)
-_ORIGIN, _W, _WW, _WY, _WWY, _WWYY = range(6)
+_ORIGIN, _W, _WW, _WY, _WWY, _WWYY, _WWW, _WWWY, _WWWYY, _WWWYYY, _WWH = range(11)
+_BORROWED = 0.9  # `current` takes its scores to vary at least this much, relative to those of the whole run
 
 
 @struct
@@ -53,13 +54,13 @@ class Tally(Struct):
     residual_variance: float  # the two terms of the published variance: a sum, and a value that its reader supplies
     model_variance: float
     matched: int  # decisions that were greedy, and below, the extremes among their rewards
+    surprise: float  # their mean squared residual, later ones weighing more
     lowest: float
     highest: float
     at_lowest: int
     at_highest: int
     at_zero: int
     challenges: int  # decisions that played the baseline when it was not greedy
-    gain_scatter: float  # what the gain's weights imply for its variance, which a few heavy rows cannot show
     truncation: float  # the rest serves the finite-sample sequence
     side_sums: Floats
     side_squares: Floats
@@ -72,7 +73,7 @@ def new_tally(*, level: float, published: bool, bounds: tuple[float, float] | No
         published=published,
         low=low,
         high=high,
-        sums=aligned_zeros(6, v.LANES),
+        sums=aligned_zeros(_WWH + 1, v.LANES),
         lowest=math.inf,
         highest=-math.inf,
         truncation=truncation,
@@ -117,9 +118,11 @@ def _note_bounded(tally: Tally, decision: Any, weight: float) -> None:
 def add_score(tally: Tally, decision: Any, baseline_weight: float) -> None:
     """Score one decision. `baseline_weight` is its inverse propensity if it played the baseline action, else 0."""
     reward, mean, weight = decision.reward, decision.mean, 0.0
+    inverse = 1 / decision.chance if decision.chance > 0 else 1.0
     if decision.action == decision.greedy:
-        weight = 1 / decision.chance
+        weight = inverse
         _note_reward(tally, reward)
+        tally.surprise += ((reward - mean) ** 2 - tally.surprise) * (2 / (tally.matched + 1))
     elif baseline_weight > 0:
         tally.challenges += 1
     if tally.high < math.inf:
@@ -128,7 +131,6 @@ def add_score(tally: Tally, decision: Any, baseline_weight: float) -> None:
         tally.residual_variance += decision.variance / decision.chance
     tally.count += 1
     tally.noise = decision.noise
-    tally.gain_scatter += ((weight - baseline_weight) * tally.noise) ** 2
 
     score = mean + weight * (reward - mean)
     gain = decision.lead + weight * (reward - mean) - baseline_weight * (reward - mean + decision.lead)
@@ -140,11 +142,19 @@ def add_score(tally: Tally, decision: Any, baseline_weight: float) -> None:
     if tally.count == 1:
         v.store(tally.sums, _ORIGIN, values)
     weighted = v.multiply(weights, v.subtract(values, v.load(tally.sums, _ORIGIN)))
+    ww, wwyy, heavy = v.multiply(weights, weights), v.multiply(weighted, weighted), inverse - 1
     _accumulate(tally.sums, _W, weights)
-    _accumulate(tally.sums, _WW, v.multiply(weights, weights))
+    _accumulate(tally.sums, _WW, ww)
     _accumulate(tally.sums, _WY, weighted)
     _accumulate(tally.sums, _WWY, v.multiply(weights, weighted))
-    _accumulate(tally.sums, _WWYY, v.multiply(weighted, weighted))
+    _accumulate(tally.sums, _WWYY, wwyy)
+    _accumulate(tally.sums, _WWW, v.multiply(ww, weights))
+    _accumulate(tally.sums, _WWWY, v.multiply(ww, weighted))
+    _accumulate(tally.sums, _WWWYY, v.multiply(weights, wwyy))
+    _accumulate(tally.sums, _WWWYYY, v.multiply(weighted, wwyy))
+    # H is the variance that a series' importance weights give to a residual of variance 1.
+    heaviness = v.pack((heavy, heavy, 0.0, 0.0, 0.0, (weight - baseline_weight) ** 2, heavy, 0.0))
+    _accumulate(tally.sums, _WWH, v.multiply(ww, heaviness))
 
 
 @inner(forceinline=True)
@@ -159,11 +169,30 @@ def spread_of(tally: Tally, series: int) -> tuple[float, float]:
     weight, square = sums[_W, series], sums[_WW, series]
     shift = sums[_WY, series] / weight
     scatter = max(sums[_WWYY, series] - shift * (2 * sums[_WWY, series] - shift * square), 0.0)
-    if series == GAIN:
-        scatter = max(scatter, tally.gain_scatter)
+    # Until the rare, heavily weighted rows have come, the scores look far steadier than they are.
+    scatter = max(scatter, sums[_WWH, series] * tally.surprise)
     if tally.count < 2:
         return math.nan, 1.0
     return scatter / (weight * weight - square), weight * weight / square
+
+
+@inner()
+def skew_of(tally: Tally, series: int) -> float:
+    """The skewness of a series' mean."""
+    sums = tally.sums
+    shift = sums[_WY, series] / sums[_W, series]
+    cubes = sums[_WWWYYY, series] - shift * (
+        3 * sums[_WWWYY, series] - shift * (3 * sums[_WWWY, series] - shift * sums[_WWW, series])
+    )
+    scale = math.sqrt(spread_of(tally, series)[0]) * sums[_W, series]
+    return min(max(cubes / (scale * scale * scale), -1.0), 1.0) if scale > 0 else 0.0
+
+
+@inner()
+def stretched(z: float, skew: float) -> float:
+    """How many standard errors to go towards a long tail, where a mean that is further out would also vary more."""
+    pull = z * z * max(skew, 0.0) / 2
+    return pull + math.sqrt(z * z + pull * pull)
 
 
 @inner()
@@ -191,15 +220,25 @@ def interval_of(tally: Tally, series: int) -> tuple[float, float, float, float]:
     value = centre = mean_of(tally, series)
     variance, rows = spread_of(tally, series)
     low, high = (-math.inf, math.inf) if series == GAIN else reward_range(tally)
+    skew = 0.0
     if tally.published and series == DREAM:
         variance = (tally.residual_variance / rows + tally.model_variance) / rows
     elif high < math.inf:  # near a bound the scores hardly vary, and one pseudo-score at each bound makes up for it
         centre = (rows * min(max(value, low), high) + low + high) / (rows + 2)
         variance = (rows * rows * variance + (centre - low) ** 2 + (high - centre) ** 2) / (rows + 2) ** 2
+    else:
+        skew = skew_of(tally, series)
+    if series == CURRENT:
+        # A short stretch can miss the rare large rewards that the whole run has seen. And scores grow steadier only
+        # while the policy changes, which is just when today's policy differs from those that were scored.
+        whole, count = spread_of(tally, DREAM)
+        if _BORROWED * whole * count / rows > variance:
+            variance = _BORROWED * whole * count / rows
+            skew = 0.0 if high < math.inf else skew_of(tally, DREAM) * math.sqrt(count / rows)
     error = math.sqrt(variance)
     value = min(max(value, low), high) if tally.count else math.nan
     if not error > 0:
         return value, error, math.nan, math.nan
-    radius = _student(tally.z, max(rows - 1, 1.0)) * error
-    lower, upper = centre - radius, centre + radius
+    z = _student(tally.z, max(rows - 1, 1.0))
+    lower, upper = centre - stretched(z, -skew) * error, centre + stretched(z, skew) * error
     return value, error, min(max(lower, low), value), max(min(upper, high), value)

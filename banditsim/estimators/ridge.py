@@ -13,6 +13,7 @@ import numpy as np
 
 from banditsim.compiled import inner, kernel
 from banditsim.data.encoding import Encoder, matching_columns, numeric_columns
+from banditsim.limits import CONTEXT_SIZE
 from banditsim.native import vectors as v
 from banditsim.native.lapack import Solver, invert_root, new_solver
 from banditsim.native.structs import Cube, Floats, Integers, Matrix, Struct, aligned_zeros, struct
@@ -140,7 +141,7 @@ def take_bearings(ridge: Ridge, rows: Matrix, row: int) -> None:
             continue
         if not ridge.anchored[index]:
             ridge.anchored[index], encoder.anchor[index] = 1, cell
-        elif cell != encoder.anchor[index]:
+        elif abs(cell - encoder.anchor[index]) > 1 / CONTEXT_SIZE:
             ridge.scale[column] = abs(cell - encoder.anchor[index]) / 2
             ridge.unvaried -= 1
             for action in range(len(ridge.root)):

@@ -3,7 +3,7 @@
 import math
 
 from banditsim.compiled import inner
-from banditsim.estimators.dream import CEILING, DREAM, GAIN, SUPPORT, Tally, mean_of, spread_of
+from banditsim.estimators.dream import CEILING, DREAM, GAIN, SUPPORT, Tally, mean_of, skew_of, spread_of, stretched
 from banditsim.native.structs import Struct, struct
 
 _TIGHTEST_AT = 300  # scores
@@ -28,13 +28,16 @@ def new_sequence(*, level: float, finite: bool, parameters: int) -> Sequence:
 
 
 @inner()
-def _normal_radius(sequence: Sequence, tally: Tally, series: int) -> float:
-    """The normal-mixture sequence. Weights t / t* add up in squares to t^3 / 3 t*^2, which replaces t."""
+def _normal_reach(sequence: Sequence, tally: Tally, series: int, sign: float) -> float:
+    """From the mean to one bound of the normal-mixture sequence.
+
+    Weights t / t* add up in squares to t^3 / 3 t*^2, which replaces t.
+    """
     information = sequence.mixture * tally.count
     if series == CEILING:
         information *= (tally.count / _TIGHTEST_AT) ** 2
     factor = (1 + 1 / information) * math.log((information + 1) / (sequence.error * sequence.error))
-    return math.sqrt(spread_of(tally, series)[0] * factor)
+    return sign * stretched(math.sqrt(factor), sign * skew_of(tally, series)) * math.sqrt(spread_of(tally, series)[0])
 
 
 @inner()
@@ -67,7 +70,7 @@ def value_bound(sequence: Sequence, tally: Tally, sign: float) -> float:
     if tally.count < _LEAST_SCORES or not is_supported(tally):
         return math.nan
     if _is_regular(tally) and not sequence.finite:
-        bound = mean_of(tally, DREAM) + sign * _normal_radius(sequence, tally, DREAM)
+        bound = mean_of(tally, DREAM) + _normal_reach(sequence, tally, DREAM, sign)
         return min(max(bound, tally.low), tally.high)
     if tally.high == math.inf:
         return math.nan
@@ -80,7 +83,7 @@ def ceiling(sequence: Sequence, tally: Tally) -> float:
     """An upper bound on what more learning could reach: scores plus headroom, plus an allowance for a wrong model."""
     bound = mean_of(tally, CEILING) + _ALLOWANCE * tally.noise * math.sqrt(sequence.parameters / tally.count)
     if _is_regular(tally) and not sequence.finite and is_supported(tally):
-        bound += _normal_radius(sequence, tally, CEILING)
+        bound += _normal_reach(sequence, tally, CEILING, 1.0)
     else:
         bound = value_bound(sequence, tally, 1.0) + max(bound - mean_of(tally, DREAM), 0.0)
     return tally.high if bound > tally.high else bound
@@ -91,4 +94,4 @@ def gain_bound(sequence: Sequence, tally: Tally) -> float:
     """The lower bound on the greedy policies' gain over the baseline action."""
     if not (_is_regular(tally) and tally.challenges >= _LEAST_UNUSUAL and is_supported(tally)):
         return math.nan
-    return mean_of(tally, GAIN) - _normal_radius(sequence, tally, GAIN)
+    return mean_of(tally, GAIN) + _normal_reach(sequence, tally, GAIN, -1.0)

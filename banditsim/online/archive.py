@@ -108,6 +108,18 @@ class Archive:
             for path in later:
                 path.rename(aside / path.name)
 
+    def read(self, latest: "Log", steps: int) -> "Log":
+        """The folder's log as it stood after so many steps, `latest` being the open page."""
+        from banditsim.data.logfiles import read_log
+
+        log = read_log(self.folder)
+        if self.resumed is None or log.step is None:
+            return log
+        waiting = () if latest.pending_rows is None else latest.pending_rows.step
+        log = log.take(np.flatnonzero((log.step <= steps) & ~np.isin(log.step, waiting)))  # type: ignore[arg-type]
+        log.pending_rows = latest.pending_rows
+        return log
+
     def add(self, page: Page, actions: Sequence[Any], features: Sequence[Feature]) -> None:
         if self.in_memory and len(page):
             self.pages.append(page)

@@ -31,7 +31,7 @@ _STATE = {
     "clipper.": "forced scales_of unspanned lower upper direction smallest rows_at_solve",
     "exploration.": "seen greedy_seen weights gradients",
     "tally.": "count sums noise residual_variance matched lowest highest at_lowest at_highest at_zero challenges "
-    "gain_scatter side_sums side_squares",
+    "surprise side_sums side_squares",
     "watch.": "armed fired fired_at fired_on bound",
 }
 _PATHS = [prefix + name for prefix, names in _STATE.items() for name in names.split()]
@@ -111,6 +111,7 @@ def restore(trial: Trial, header: dict[str, Any], arrays: Arrays) -> None:
     ):
         raise ValueError("its parts do not fit together")
     trial.open_page(last)
+    trial.flushed = trial.events
     trial.archive.pages, trial.archive.resumed = pages[:-1], (last.first, len(last))
     trial.stopped_by, trial.monitored, trial.looked_at = header["stopped_by"], engine.settled, engine.observed
     for page in pages if trial.monitors else ():

@@ -10,7 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from banditsim import limits
+from banditsim.data.encoding import check_size
 from banditsim.data.features import UNSEEN, Context, Feature, numbered
+from banditsim.data.labels import is_missing, match_labels, plain
 from banditsim.errors import InputError, check_count, listing, near_miss
 
 OPEN_DECISIONS = 100  # during which dicts may bring new names, unless features were declared
@@ -28,7 +30,7 @@ class Schema:
 
     def __post_init__(self) -> None:
         self._slots = {
-            feature.name: (index, None if feature.categories is None else _codes(feature.categories))
+            feature.name: (index, None if feature.categories is None else _codes_by_value(feature.categories))
             for index, feature in enumerate(self.features)
         }
         self.numeric = all(feature.categories is None for feature in self.features)
@@ -43,7 +45,7 @@ class Schema:
             found = numbered(check_count("features", features, at_least=0))
         elif isinstance(features, Mapping):
             found = tuple(_declare(str(name), kind) for name, kind in features.items())
-        elif isinstance(features, Sequence) and not isinstance(features, str) and len(set(features)) == len(features):
+        elif hasattr(features, "__len__") and not isinstance(features, str) and len(set(features)) == len(features):
             found = tuple(Feature(str(name)) for name in features)
         else:
             raise InputError("features must be a count, a list of different names, or a dict of names and kinds.")
@@ -67,11 +69,11 @@ class Schema:
                 index, codes = slots[name]
                 if codes is not None:
                     row[index] = codes[value]
-                elif value - value == 0:
+                elif -limits.CONTEXT_SIZE <= value <= limits.CONTEXT_SIZE:
                     row[index] = value
                 else:
                     return None
-        except (KeyError, TypeError):
+        except (KeyError, TypeError, ValueError):
             return None
         complete = len(context) == len(row) or all(
             gaps or feature.categories is not None or feature.name in context
@@ -81,7 +83,7 @@ class Schema:
 
     def read(self, context: Any, decided: int) -> tuple["Schema", NDArray[np.float64]]:
         """One context of any kind, as a table of one row."""
-        if hasattr(context, "to_dict") and np.ndim(context) == 1 and set(context.keys()) & self._slots.keys():
+        if hasattr(context, "to_dict") and np.ndim(context) == 1 and all(isinstance(n, str) for n in context.keys()):  # noqa: SIM118
             context = context.to_dict()  # a row of a data frame
         if isinstance(context, Mapping):
             return self.adopt(self._from_dicts([context]), decided)
@@ -111,8 +113,8 @@ class Schema:
         if rows.ndim != 2 or (one and len(rows) != 1):
             wanted = "A context is one row" if one else "A batch of contexts is a table"
             raise InputError(f"{wanted} of numbers, not an array of shape {rows.shape}.")
-        if not np.isfinite(rows).all():
-            row, column = np.argwhere(~np.isfinite(rows))[0]
+        if not (usable := np.abs(rows) <= limits.CONTEXT_SIZE).all():
+            row, column = np.argwhere(~usable)[0]
             raise InputError(
                 f"The context holds {rows[row, column]} at position {column}{'' if one else f' of row {row}'}. "
                 "To mark a value as missing, give the context as a dict."
@@ -128,26 +130,25 @@ class Schema:
     def _from_dicts(self, rows: Sequence[Mapping[Any, Any]]) -> Context:
         features, columns = [], []
         for name in dict.fromkeys(name for row in rows for name in row):
-            cells = [row.get(name) for row in rows]
-            present = [cell for cell in cells if not _is_missing(cell)]
+            cells = [plain(row.get(name)) for row in rows]
+            present = [cell for cell in cells if not is_missing(cell)]
             if not present:
                 continue
             codes = self._slots.get(str(name), (0, {} if isinstance(present[0], str) else None))[1]
             for cell in present:
-                if not isinstance(cell, Real | np.bool_ | str) or (isinstance(cell, str) and codes is None):
+                if not isinstance(cell, Real | str) or (isinstance(cell, str) and codes is None):
                     wanted = "a number" if codes is None else "a category"
                     raise InputError(f"The context's {name!r} must be {wanted}, not {cell!r}.")
-                if codes is None and math.isinf(cell):  # type: ignore[arg-type]
-                    raise InputError(f"The context's {name!r} is {cell}, not a finite number.")
             if codes is not None:
                 own = _codes(tuple(dict.fromkeys(map(str, present))))
-                cells = [None if _is_missing(cell) else own[str(cell)] for cell in cells]
+                cells = [None if is_missing(cell) else own[str(cell)] for cell in cells]
             features.append(Feature(str(name), None if codes is None else tuple(own)))
-            columns.append([math.nan if _is_missing(cell) else cell for cell in cells])
+            columns.append([math.nan if is_missing(cell) else cell for cell in cells])
         return Context(tuple(features), np.array(columns, dtype=np.float64).reshape(len(columns), len(rows)).T)
 
     def adopt(self, context: Context, decided: int) -> tuple["Schema", NDArray[np.float64]]:
         """Typed rows in this schema's columns and codes, with the schema grown to hold them."""
+        check_size("The context", context.values, limits.CONTEXT_SIZE, context.names)
         features, levels = list(self.features), dict(self.levels)
         rows = np.full((len(context), len(features) + len(context.features)), np.nan)
         for given, column in zip(context.features, context.values.T, strict=True):
@@ -174,12 +175,15 @@ def _codes(categories: Sequence[str]) -> dict[str, float]:
     return {label: float(code) for code, label in enumerate(categories)}
 
 
-def _is_missing(cell: Any) -> bool:
-    return cell is None or (isinstance(cell, float | np.floating) and cell != cell)
+def _codes_by_value(categories: Sequence[str]) -> dict[Any, float]:
+    """A category that was declared as a whole number or a truth value is found by that too."""
+    codes = _codes(categories)
+    values = {"False": False, "True": True} | {label: int(label) for label in codes if label.isdecimal()}
+    return {values[label]: code for label, code in codes.items() if label in values} | codes
 
 
 def _declare(name: str, kind: Any) -> Feature:
-    if kind in (float, int, bool, None):
+    if kind is None or (isinstance(kind, type) and issubclass(kind, Real | np.bool_)):
         return Feature(name)
     if isinstance(kind, str | type) or not hasattr(kind, "__iter__"):
         raise InputError(f"The feature {name!r} must be declared as float or as a list of categories, not {kind!r}.")
@@ -196,7 +200,10 @@ def _numbers(context: Any) -> NDArray[np.float64]:
 def _merge(ours: Feature, given: Feature, column: NDArray[np.float64]) -> tuple[Feature, NDArray[np.float64]]:
     """Past the limit on categories, a new one is logged as missing."""
     if ours.categories is None and given.categories is not None:
-        raise InputError(f"The context's {ours.name!r} must be a number, not one of {listing(given.categories)}.")
+        flags = match_labels((0, 1), given.categories)
+        if (flags < 0).any():
+            raise InputError(f"The context's {ours.name!r} must be a number, not one of {listing(given.categories)}.")
+        return ours, np.append(flags, np.nan)[np.nan_to_num(column, nan=UNSEEN).astype(np.int64)]
     if ours.categories is None:
         return ours, column
     labels = given.categories
@@ -206,7 +213,10 @@ def _merge(ours: Feature, given: Feature, column: NDArray[np.float64]) -> tuple[
             tuple(f"{value:.15g}" for value in values),
             np.where(np.isnan(column), np.nan, values.searchsorted(column)),
         )
-    merged = tuple(dict.fromkeys((*ours.categories, *labels)))[: max(limits.CATEGORIES, len(ours.categories))]
-    codes = _codes(merged)
-    lookup = np.array([*(codes.get(label, math.nan) for label in labels), math.nan])
+    known = match_labels(ours.categories, labels, loosely=given.categories is None)
+    new = [label for label, code in zip(labels, known, strict=True) if code < 0]
+    merged = (*ours.categories, *new)[: max(limits.CATEGORIES, len(ours.categories))]
+    lookup = np.append(known, np.nan)
+    lookup[np.flatnonzero(known < 0)] = np.arange(len(ours.categories), len(ours.categories) + len(new))
+    lookup[lookup >= len(merged)] = np.nan
     return Feature(ours.name, merged), lookup[np.nan_to_num(column, nan=UNSEEN).astype(np.int64)]

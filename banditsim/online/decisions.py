@@ -65,6 +65,8 @@ def availability(places: dict[Any, int], available: Any) -> list[int]:
         raise InputError(f"available must be a list of actions, not {available!r}.")
     mask = [0] * len(places)
     for label in available:
+        if isinstance(label, bool | np.bool_) and not any(isinstance(action, bool) for action in places):
+            raise InputError("available lists the actions that may be chosen. It is not a mask of true and false.")
         mask[places[label] if label in places else find_label(list(places), label)] = 1
     if 1 not in mask:
         raise InputError("available is empty: at least one action must be available.")

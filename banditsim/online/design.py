@@ -1,7 +1,7 @@
 """Everything that is decided about an experiment before it starts."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any, TypedDict, Unpack
 
@@ -56,7 +56,8 @@ class Design:
         given: dict[str, Any] = {
             check_choice("An option", name, DesignOptions.__annotations__): value for name, value in options.items()
         }
-        monitors = list(given.pop("monitors", ()))
+        monitors = given.pop("monitors", None) or []
+        monitors = list(monitors) if isinstance(monitors, Iterable) else [monitors]
         for name, kind in (("stop_below", Futility), ("stop_above", Success)):
             if (threshold := given.pop(name, None)) is not None:
                 monitors.append(kind(threshold))
@@ -128,10 +129,13 @@ class Design:
             raise InputError("It had monitors of your own, and files hold no code. Give them again as monitors=.")
         if monitors is None:
             monitors = [Drift(every=every) for every in stored["monitors"]]
+        rules = {name: BUILT_IN[name](**options) for name, options in stored["rules"].items()}
+        if any(type(monitor) in BUILT_IN.values() and monitor not in rules.values() for monitor in monitors):
+            raise InputError("Its thresholds are part of it, and monitors= cannot change them.")
         return cls(
             load_agent(stored["agent"], **stored["agent_options"]) if agent is None else as_agent(agent),
             **{name: stored[name] for name in ("seed", "level", "exploration", "variance", "sequence", "bounds")},
-            rules={name: BUILT_IN[name](**options) for name, options in stored["rules"].items()},
+            rules=rules,
             monitors=[monitor for monitor in monitors if type(monitor) not in BUILT_IN.values()],
         )
 

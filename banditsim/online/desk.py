@@ -1,12 +1,11 @@
 """The live experiment's kernels: decisions and rewards that Python hands in one at a time or in batches."""
 
-import math
-
 import numpy as np
 from numpy.typing import NDArray
 
 from banditsim.compiled import inner, kernel
 from banditsim.estimators.dream import OBSERVED, PENDING
+from banditsim.limits import CONTEXT_SIZE, REWARD_SIZE
 from banditsim.native.structs import Floats, Integers, Matrix, Struct, struct
 from banditsim.online.step import NOTHING, Engine, appraise, choose, failed, observe, record
 
@@ -55,7 +54,7 @@ def decide_inbox(desk: Desk) -> tuple[int, int, int, float]:
     if step - engine.base >= len(engine.decisions):
         return FULL, 0, 0, 0.0
     for column in range(0 if desk.lenient else desk.inbox.shape[1]):
-        if not math.isfinite(desk.inbox[0, column]):
+        if not abs(desk.inbox[0, column]) <= CONTEXT_SIZE:
             return NOT_FINITE, 0, 0, 0.0
     action = _decide(desk, desk.inbox, len(desk.inbox) - 1)
     return action, step, engine.menu.greedy, engine.menu.probabilities[max(action, 0)]
@@ -86,7 +85,7 @@ def objection(engine: Engine, step: int, reward: float) -> int:
     """Why this reward cannot be taken, or DONE."""
     if not engine.settled <= step < engine.decided or engine.decisions[step - engine.base].status != PENDING:
         return NOT_PENDING
-    if not math.isfinite(reward):
+    if not abs(reward) <= REWARD_SIZE:
         return NOT_FINITE
     return DONE if engine.tally.low <= reward <= engine.tally.high else OUT_OF_BOUNDS
 

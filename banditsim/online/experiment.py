@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Self, Unpack
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from banditsim import limits
 from banditsim.data.labels import label_array
 from banditsim.errors import InputError
 from banditsim.estimators.dream import PENDING
@@ -71,6 +72,7 @@ class Experiment(Status):
         **options: Unpack[DesignOptions],
     ) -> None:
         design, schema = Design.of(agent, **options), Schema.declared(features)
+        log = False if log is None else log
         trial = Trial(design, action_labels(actions), schema.features, schema.gappy, log=log, levels=schema.levels)
         trial.archive.claim()
         self._assemble(trial, schema, Window(window, default_reward, design.bounds))
@@ -82,7 +84,7 @@ class Experiment(Status):
         self._trial, self._engine, self._lock, self._window = trial, trial.engine, trial.lock, window
         self._labels, self._places = trial.actions, {label: place for place, label in enumerate(trial.actions)}
         self._label_array, self._chances = label_array(trial.actions), trial.engine.menu.probabilities
-        self._desk = kernels.new_desk(trial.engine)
+        self._desk, self._closed = kernels.new_desk(trial.engine), False
         self._journal: Journal | None = None
         self._decide_row = entry_point(kernels.decide_inbox, self._desk)
         self._observe_one = entry_point(kernels.observe_one, trial.engine, 0, 0.0, False)
@@ -139,7 +141,7 @@ class Experiment(Status):
     def _decide_with_care(self, context: Any, available: Sequence[Any] | None) -> Decision:
         mask = None if available is None else availability(self._places, available)
         schema = self._schema
-        if not (self._load_quickly(context) and math.isfinite(sum(self._row.tolist()))):
+        if not (self._load_quickly(context) and sum(map(abs, self._row.tolist())) <= limits.CONTEXT_SIZE):
             schema, rows = schema.read(context, self.steps)
             self._prepare(schema, 1)
             self._inbox[:] = rows
@@ -151,12 +153,17 @@ class Experiment(Status):
 
     def _prepare(self, schema: Schema, decisions: int) -> None:
         """Get ready to decide: check the journal, take on new features, close windows, and make room."""
-        if self._journal is not None:
-            self._journal.check_sole_writer()
+        self._check_open()
         if schema is not self._schema:
             self._adopt(schema)
         self._expire(self._window.due(self.steps))
         self._make_room(decisions)
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise InputError("The experiment was closed. Go on from its checkpoint or journal with load or recover.")
+        if self._journal is not None:
+            self._journal.check_sole_writer()
 
     def _make_room(self, decisions: int) -> None:
         trial = self._trial
@@ -238,12 +245,11 @@ class Experiment(Status):
 
     def _accepts(self, step: int, reward: float, *, discarding: bool = False) -> bool:
         """False for a reward that is too late, and an error for one that is wrong."""
-        if self._journal is not None:
-            self._journal.check_sole_writer()
+        self._check_open()
         if not 0 <= step < self.steps:
             raise InputError(f"There is no decision with id {step}.")
-        if not math.isfinite(reward):
-            raise InputError(f"The reward of decision {step} is {reward}, not a finite number.")
+        if not abs(reward) <= limits.REWARD_SIZE:
+            raise InputError(f"The reward of decision {step} is {reward}, not a number within ±{limits.REWARD_SIZE:g}.")
         if step < self._window.due(self.steps):
             return False
         problem = self._objection(self._engine, step, reward)
@@ -297,27 +303,21 @@ class Experiment(Status):
 
     @property
     def log(self) -> "Log":
-        folder = self._trial.archive.folder
-        if folder is None or not self.steps:
+        if self._trial.archive.folder is None or not self.steps:
             return super().log
-        from banditsim.data.logfiles import read_log
-
         with self._lock:
             self.flush()
-            return read_log(folder)
+            return self._trial.archive.read(self._trial.page.to_log(self.actions, self._trial.features), self.steps)
 
     def flush(self) -> None:
         """Write the latest decisions to the log's folder, if it has one."""
-        trial = self._trial
         with self._lock:
-            trial.archive.write(trial.page, trial.actions, trial.features)
+            self._trial.flush()
 
     def save(self, path: str | Path) -> None:
         """Write a checkpoint, atomically. It replaces an earlier checkpoint, but no other kind of file."""
-        with self._lock:
-            self.flush()
-            with atomic(path, overwrite=persistence.may_replace(path)) as scratch, scratch.open("wb") as file:
-                persistence.write(self, file)
+        with self._lock, atomic(path, overwrite=persistence.may_replace(path)) as scratch, scratch.open("wb") as file:
+            persistence.write(self, file)
 
     @classmethod
     def load(
@@ -355,9 +355,10 @@ class Experiment(Status):
         return experiment
 
     def close(self) -> None:
-        """Flush the log, and let go of the journal."""
+        """Flush the log and let go of the journal. The experiment can still be read."""
         with self._lock:
             self.flush()
+            self._closed, self._plain = True, False
             if self._journal is not None:
                 self._journal.close()
 

@@ -1,7 +1,7 @@
 """DREAM intervals and a verdict for an experiment that another system runs, from its log."""
 
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import Any, Unpack
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,14 +12,13 @@ from banditsim.agents.clipping import Clipping
 from banditsim.data.encoding import gaps_in
 from banditsim.data.features import Context
 from banditsim.data.labels import match_labels
+from banditsim.data.log import Log
+from banditsim.data.logfiles import read_log
 from banditsim.errors import InputError, check_count, check_number
 from banditsim.online.design import Design, DesignOptions
 from banditsim.online.intake import DISCARD, Logged, follow_rows, logged
 from banditsim.online.status import Status
 from banditsim.online.trial import Trial
-
-if TYPE_CHECKING:
-    from banditsim.data.log import Log
 
 _SORTED_ROWS = 20
 _THIN_SHARE = 0.02  # of rows that took the greedy action
@@ -29,7 +28,7 @@ class RidgeModel(Agent):
     """The reward model alone: the log's own system made the decisions."""
 
 
-def context_of(log: "Log", purpose: str) -> Context:
+def context_of(log: Log, purpose: str) -> Context:
     """A log that has no column to spare has no context, and nobody needs asking."""
     if log.context is None and not log.spare_columns:
         return Context((), np.empty((len(log), 0)))
@@ -48,7 +47,13 @@ def in_cost_terms(options: dict[str, Any], is_cost: bool) -> dict[str, Any]:
     }
 
 
-def _with_pending(log: "Log") -> Logged:
+def check_bounds(log: Log, design: Design) -> None:
+    if design.bounds and len(log) and not design.bounds[0] <= log.reward.min() <= log.reward.max() <= design.bounds[1]:
+        outcomes = -log.reward if log.is_cost else log.reward
+        raise InputError(f"The log's outcomes run from {outcomes.min():g} to {outcomes.max():g}, outside the bounds.")
+
+
+def _with_pending(log: Log) -> Logged:
     """All rows, with those that have no reward back in their places."""
     parts = [part for part in (log, log.pending_rows) if part is not None]
     rows = [logged(part, context_of(part, "Monitoring").values) for part in parts]
@@ -56,7 +61,9 @@ def _with_pending(log: "Log") -> Logged:
         return rows[0]
     order = np.argsort(np.concatenate([part.step for part in parts]), kind="stable")
     names = ("contexts", "actions", "rewards", "propensities")
-    return Logged(**{name: np.concatenate([getattr(part, name) for part in rows])[order] for name in names})
+    merged = {name: np.concatenate([getattr(part, name) for part in rows])[order] for name in names}
+    tables = np.concatenate([part.probabilities for part in rows])
+    return Logged(**merged, probabilities=tables[order] if len(tables) else tables)
 
 
 def _is_sorted(outcomes: NDArray[np.float64]) -> bool:
@@ -64,7 +71,7 @@ def _is_sorted(outcomes: NDArray[np.float64]) -> bool:
     return (changes > 0).any() != (changes < 0).any()
 
 
-def _refuse_sorted(log: "Log") -> None:
+def _refuse_sorted(log: Log) -> None:
     """Randomised rows change action all the time. A file sorted by action would give a confident wrong answer."""
     counts = np.bincount(log.action_index)
     randomised = log.propensity is None or (1 - log.propensity).sum() > _SORTED_ROWS
@@ -90,7 +97,7 @@ class LogMonitor(Status):
 
     def __init__(
         self,
-        log: "Log",
+        log: Log,
         *,
         warmup: int | None = None,
         half_life: float | None = None,
@@ -120,25 +127,26 @@ class LogMonitor(Status):
         self._start(log)
         self.extend(log)
 
-    def _start(self, log: "Log") -> None:
+    def _start(self, log: Log) -> None:
         features = context_of(log, "Monitoring").features
         design, baseline = self._design, self._design.rules.get("baseline")
         if self._growing and baseline is not None and match_labels(log.actions, [baseline.action])[0] < 0:
             design = replace(design, rules={name: rule for name, rule in design.rules.items() if rule is not baseline})
         self._trial = Trial(design, log.actions, features, [False] * len(features), chooses=False)
+        self._latest = np.zeros(len(log.actions))
 
-    def extend(self, log: "Log") -> None:
+    def extend(self, log: Log) -> None:
         """Take in the next rows. Their actions and categories must continue the lists of the earlier ones."""
-        rows, bounds = _with_pending(log), self._design.bounds
-        if bounds is not None and ((rows.rewards < bounds[0]) | (rows.rewards > bounds[1])).any():
-            found = sorted(self.sign * extreme(log.reward) for extreme in (np.min, np.max))
-            raise InputError(f"The log's outcomes run from {found[0]:g} to {found[1]:g}, outside the declared bounds.")
+        check_bounds(log, self._design)
+        rows = _with_pending(log)
         size = (self.steps + len(rows.actions)) * self._trial.row_bytes
         limits.check_limit("Bytes in the monitored log", size, limits.LOG_BYTES, "Use fewer context columns or rows.")
         self._pieces.append(rows)
         again = log.actions != self.actions  # a new action changes every earlier greedy choice
         if again:
             self._start(log)
+            for piece in self._pieces[:-1]:
+                piece.probabilities = np.empty((0, 0))  # they lack the new action's column
         features = context_of(log, "Monitoring").features
         for piece in self._pieces if again else [rows]:
             gaps = gaps_in(Context(features, piece.contexts))
@@ -147,7 +155,7 @@ class LogMonitor(Status):
 
     def _follow(self, rows: Logged) -> None:
         trial, row, rewards = self._trial, 0, rows.rewards
-        rows.rewards = np.where(np.isnan(rewards), self._silence, rewards)
+        rows.latest, rows.rewards = self._latest, np.where(np.isnan(rewards), self._silence, rewards)
         trial.engine.defaulted += int(np.isnan(rewards).sum() * np.isfinite(self._silence))
         while row < len(rewards):
             room = trial.make_room(max(len(rewards) - row, 4096))
@@ -171,6 +179,6 @@ class LogMonitor(Status):
         return found
 
 
-def monitor_log(log: "Log", **options: Any) -> LogMonitor:
-    """The intervals and verdict after the last row of a log. The options are those of `LogMonitor`."""
-    return LogMonitor(log, **options)
+def monitor_log(log: Any, **options: Any) -> LogMonitor:
+    """The intervals and verdict after the last row of a `Log` or file. The options are those of `LogMonitor`."""
+    return LogMonitor(read_log(log, need_propensity=False, allow_pending=True), **options)

@@ -5,7 +5,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from banditsim import limits
 from banditsim.compiled import kernel
+from banditsim.data.encoding import check_size
 from banditsim.estimators.dream import OBSERVED
 from banditsim.native.draws import uniform_at
 from banditsim.native.structs import Floats, Integers, Matrix, Struct, struct
@@ -23,6 +25,8 @@ class Logged(Struct):
     actions: Integers
     rewards: Floats
     propensities: Floats
+    probabilities: Matrix  # empty unless the log has every action's
+    latest: Floats  # each action's propensity when it was last played
     key: int  # the rest serves rejection sampling
     least_propensity: float
     ratio_sum: float
@@ -30,12 +34,15 @@ class Logged(Struct):
 
 
 def logged(log: "Log", contexts: Matrix) -> Logged:
+    check_size("The log's outcome", log.reward, limits.REWARD_SIZE)
+    check_size("The log's context", contexts, limits.CONTEXT_SIZE)
     propensities = np.full(len(log), np.nan) if log.propensity is None else log.propensity
     return Logged(
         contexts=np.ascontiguousarray(contexts),
         actions=log.action_index.astype(np.int64),
         rewards=np.array(log.reward, dtype=np.float64),
         propensities=np.array(propensities, dtype=np.float64),
+        probabilities=np.empty((0, 0)) if log.probabilities is None else np.ascontiguousarray(log.probabilities),
     )
 
 
@@ -51,6 +58,13 @@ def follow_rows(engine: Engine, rows: Logged, first: int, stop: int) -> int:
         for action in range(len(engine.allowed)):
             engine.menu.probabilities[action] = rows.propensities[row] if action == rows.actions[row] else math.nan
         record(engine, rows.actions[row])
+        decision = engine.decisions[engine.row]
+        if decision.chance != decision.chance and len(rows.probabilities):
+            decision.chance = rows.probabilities[row, decision.greedy]
+        elif decision.chance != decision.chance:
+            left, latest = 1 - rows.propensities[row], rows.latest[decision.greedy]
+            decision.chance = min(left, latest) if latest > 0 else left / (len(rows.latest) - 1)
+        rows.latest[decision.action] = rows.propensities[row]
         reward = rows.rewards[row]
         if reward == reward:
             observe(engine, engine.decided - 1, math.nan if reward == DISCARD else reward)

@@ -46,8 +46,6 @@ class Journal:
         return cls(path, len(head), sync=sync)
 
     def check_sole_writer(self) -> None:
-        if self._file.closed:
-            raise InputError(f"The experiment was closed. Go on from {self.path} with Experiment.recover.")
         if self._file.seek(0, os.SEEK_END) != self._size:
             raise InputError(f"Another experiment has written to {self.path}. Only one may use a journal.")
 

@@ -96,15 +96,22 @@ class Drift(Monitor):
 
             detector = ADWIN()
         self.detector, self._seen, self._found = detector, 0, False
+        # Errors shrink when clicks stop altogether, and only their sign shows it.
+        self._signed = copy.deepcopy(detector) if hasattr(detector, "estimation") else None
 
     def take_residuals(self, residuals: NDArray[np.float64]) -> None:
-        sizes = np.minimum(np.abs(residuals[max(self._SETTLING - self._seen, 0) :]), self._LARGEST)
+        errors = residuals[max(self._SETTLING - self._seen, 0) :].clip(-self._LARGEST, self._LARGEST)
         self._seen += len(residuals)
-        for size in sizes.tolist():
-            before = getattr(self.detector, "estimation", None)
-            self.detector.update(size)
+        self._watch(self.detector, np.abs(errors))
+        if self._signed is not None:
+            self._watch(self._signed, errors)
+
+    def _watch(self, detector: Any, values: NDArray[np.float64]) -> None:
+        for value in values.tolist():
+            before = getattr(detector, "estimation", None)
+            detector.update(value)
             # A detector also reports errors that shrink, which is learning.
-            if self.detector.drift_detected and (before is None or self.detector.estimation > before):
+            if detector.drift_detected and (before is None or abs(detector.estimation) > abs(before)):
                 self._found = True
 
     def check(self, status: "Status") -> bool:

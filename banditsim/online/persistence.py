@@ -39,6 +39,7 @@ def may_replace(path: str | Path) -> bool:
 
 
 def write(experiment: "Experiment", file: IO[bytes]) -> None:
+    experiment.flush()
     trial, window = experiment._trial, experiment._window
     header = {
         "design": trial.design.to_json(),

@@ -1,23 +1,22 @@
 """An agent replayed against a log, by rejection sampling that honours the logged propensities."""
 
 import math
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import Any, Unpack
 
 import numpy as np
 
 from banditsim.data.encoding import gaps_in
+from banditsim.data.log import Log
+from banditsim.data.logfiles import read_log
 from banditsim.errors import InputError, check_count
 from banditsim.native.draws import key_of
 from banditsim.native.lapack import one_thread
 from banditsim.online.design import Design, DesignOptions
-from banditsim.online.following import context_of, in_cost_terms
+from banditsim.online.following import check_bounds, context_of, in_cost_terms
 from banditsim.online.intake import logged, sample_rows
 from banditsim.online.status import Status
 from banditsim.online.trial import NEVER, Trial
 from banditsim.report.document import Section
-
-if TYPE_CHECKING:
-    from banditsim.data.log import Log
 
 _FEW_STEPS = 200
 
@@ -25,7 +24,7 @@ _FEW_STEPS = 200
 class Replay(Status):
     """The run that an agent would have had on the log's population. `rows` of the log gave its `steps`."""
 
-    def __init__(self, log: "Log", design: Design, last_step: int) -> None:
+    def __init__(self, log: Log, design: Design, last_step: int) -> None:
         if not log.adaptive:  # such rows have no order of their own, and files are often sorted by action or outcome
             log = log.take(np.random.default_rng(key_of("order", design.seed)).permutation(len(log)))
         context = context_of(log, "Replaying an agent")
@@ -70,16 +69,18 @@ class Replay(Status):
         return [*super()._sections(), Section("Replay", notes=[note])]
 
 
-def _least_propensity(log: "Log") -> float:
+def _least_propensity(log: Log) -> float:
     return float(log.propensity.min() if log.probabilities is None else log.probabilities[log.probabilities > 0].min())
 
 
-def replay_log(log: "Log", agent: Any = None, *, steps: int | None = None, **options: Unpack[DesignOptions]) -> Replay:
+def replay_log(log: Any, agent: Any = None, *, steps: int | None = None, **options: Unpack[DesignOptions]) -> Replay:
     """Run an agent on a log's rows, until they run out, `steps` are taken, or a monitor fires.
 
     An adaptive log is taken in its own order, and any other is shuffled.
     """
+    log = read_log(log)
     if not len(log):
         raise InputError("The log has no rows with a reward.")
     design = Design.of(agent, **in_cost_terms(dict(options), log.is_cost))
+    check_bounds(log, design)
     return Replay(log, design, NEVER if steps is None else check_count("steps", steps))

@@ -67,7 +67,7 @@ class Trial:
             raise InputError("The published variance looks back over all contexts, so it needs the log in memory.")
         self.monitors = [own_copy(monitor) for monitor in design.monitors]
         self.monitored = self.looked_at = 0  # settled steps and rewards that the monitors know of
-        self.stopped_by = ""
+        self.stopped_by, self.flushed = "", 0
         self.models = None if agent.model is None else RiverModels(agent.model, count)
 
         encoder = self._lay_out(features, gappy, levels or {})
@@ -163,10 +163,22 @@ class Trial:
         engine = self.engine
         if engine.decided + at_least > engine.base + len(engine.decisions):
             self._feed_monitors()
+            # Rows that a flush has written stay on disk, though the part that held them is about to be cut short.
+            self.archive.write(self.page.between(engine.settled, engine.decided), self.actions, self.features)
             self.archive.add(self.page.between(engine.base, engine.settled), self.actions, self.features)
             held = engine.decided - engine.settled
             self.rewrite_page(engine.settled, held + max(min(wanted, self.page_rows), held, at_least))
         return engine.base + len(engine.decisions) - engine.decided
+
+    @property
+    def events(self) -> int:
+        return self.engine.decided + self.engine.observed + self.engine.discarded
+
+    def flush(self) -> None:
+        """Write the open page, if it has changed. Looking at a loaded checkpoint must not touch a live log."""
+        if self.events != self.flushed:
+            self.archive.write(self.page, self.actions, self.features)
+            self.flushed = self.events
 
     def pages(self) -> Iterator[Page]:
         """Every decision so far."""

@@ -5,13 +5,16 @@ from collections import deque
 from datetime import timedelta
 from typing import Any
 
+import numpy as np
+
 from banditsim.online.events import check_window
 
 
 class Window:
     """A number of later decisions, or a span of the wall clock. Decisions before `closed` are past it."""
 
-    def __init__(self, length: float | timedelta | None, default_reward: float | None, bounds: Any) -> None:
+    def __init__(self, length: Any, default_reward: float | None, bounds: Any) -> None:
+        length = length.astype("m8[us]").item() if isinstance(length, np.timedelta64) else length
         self.by_clock = isinstance(length, timedelta)
         self.length = length.total_seconds() if isinstance(length, timedelta) else length
         check_window(self.length, default_reward, bounds)

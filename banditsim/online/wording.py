@@ -73,10 +73,12 @@ def warnings(status: "Status", trial: Trial) -> list[str]:
     engine, found = trial.engine, []
     held, (least, share, most) = engine.decided - engine.settled - status.pending, _QUIET_BACKLOG
     if not (engine.watch.final and status.stopped) and held > min(max(least, share * engine.decided), most):
+        ways_out = "Give such rows a --default-reward if silence means something, or else --discard-pending."
+        if trial.chooses:
+            ways_out = "Set a window, with a default reward if silence means something, or discard the decision."
         found.append(
             f"Decision {engine.settled} (counted from 0) still has no reward, and holds {held:,} later rewards out of "
-            "the intervals, because scores enter in the order of decision. Set a window, with a default reward if "
-            "silence means something, or discard the decisions that will never be answered."
+            f"the intervals, because scores enter in the order of decision. {ways_out}"
         )
     if engine.discarded:
         found.append(

@@ -6,7 +6,8 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from banditsim.data.encoding import gaps_in
+from banditsim import limits
+from banditsim.data.encoding import check_size, gaps_in
 from banditsim.data.features import Context, Feature
 from banditsim.errors import InputError, check_choice, check_count, check_number, listing
 from banditsim.native.draws import Draws
@@ -52,6 +53,7 @@ class Classification(World):
             raise InputError(f"Labels are missing in rows {listing(np.flatnonzero(index < 0) + 1)} (counted from 1).")
         if len(labels) < 2:
             raise InputError("The labels must have at least two classes.")
+        check_size(name, context.values, limits.CONTEXT_SIZE, context.names)
         self.name, self.table, self.label_index = name, context, index
         self.actions, self.features = tuple(labels), context.features
         self.noise = Noise.of(check_number("noise", noise, at_least=0), check_actions(len(labels)))

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from banditsim.compiled import inner, kernel
 from banditsim.errors import InputError, check_number
+from banditsim.limits import REWARD_SIZE
 from banditsim.native.draws import Draws
 
 Array = NDArray[np.float64]
@@ -43,7 +44,10 @@ class Noise:
     def of(cls, option: NoiseOption, actions: int) -> "Noise":
         if isinstance(option, str) and option == "bernoulli":
             return cls(np.full(actions, _BERNOULLI))
-        given = [check_number("noise", size, at_least=0) for size in np.ravel(np.array(option, dtype=object))]
+        given = [
+            check_number("noise", size, at_least=0, at_most=REWARD_SIZE)
+            for size in np.ravel(np.array(option, dtype=object))
+        ]
         if len(given) not in (1, actions):
             raise InputError(
                 f"noise must be one standard deviation, one for each of {actions} actions, or 'bernoulli'."

@@ -8,6 +8,7 @@ import numpy as np
 
 from banditsim import limits
 from banditsim.compiled import kernel
+from banditsim.data.encoding import check_size
 from banditsim.data.features import Feature, numbered
 from banditsim.errors import InputError, check_choice, check_count, check_number
 from banditsim.native.draws import Draws, cosine_of_turns, key_of
@@ -178,6 +179,8 @@ class Function(World):
         means = np.array(self._mean(context.copy()), dtype=np.float64, order="C")
         if means.shape != (len(context), len(self.actions)) or not np.isfinite(means).all():
             raise InputError(f"mean must return a finite number for each row and each of {len(self.actions)} actions.")
+        check_size("The drawn context", context, limits.CONTEXT_SIZE)
+        check_size("The table of means", means, limits.REWARD_SIZE)
         if self.noise.binary and not (means.min() >= 0 and means.max() <= 1):
             raise InputError("With noise='bernoulli', mean must return probabilities between 0 and 1.")
         return Rows(context, means)

@@ -143,6 +143,18 @@ def test_an_agents_own_exception_comes_through():
         bs.simulate(bs.worlds.Cosine(), Broken())
 
 
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+def test_a_compiled_rule_that_raises_ends_the_run():
+    @numba.njit
+    def rule(means, widths, step):
+        if step > 50:
+            raise ValueError
+        return [0.5, 0.5]
+
+    with pytest.raises(bs.InputError, match=r"Raising\.probabilities"):
+        bs.simulate(bs.worlds.Cosine(), type("Raising", (bs.Agent,), {"probabilities": staticmethod(rule)})())
+
+
 def test_conformance_passes_good_agents_and_names_what_bad_ones_do():
     class Drawing(bs.Agent):
         def probabilities(self, means, widths, step):

@@ -36,6 +36,12 @@ def _transcribed(log, exploration):
     return *np.array(terms).T, (rows[WARMUP:] @ np.transpose(final)).max(axis=1)
 
 
+def _reach(z, scores):
+    """The d that solves d^2 = z^2 (variance + d third cumulant / variance) for the mean, where that widens."""
+    variance, third = stats.sem(scores) ** 2, max(stats.moment(scores, 3), 0) / len(scores) ** 2
+    return np.roots([1, -z * z * third / variance, -z * z * variance]).max()
+
+
 @pytest.mark.parametrize("agent", AGENTS)
 @pytest.mark.parametrize("exploration", ["exact", "share", "constant"])
 def test_dream_equals_a_literal_transcription(agent, exploration):
@@ -46,7 +52,7 @@ def test_dream_equals_a_literal_transcription(agent, exploration):
     count = len(scores)
 
     assert (run.dream.value, run.dream.se) == pytest.approx((scores.mean(), stats.sem(scores)))
-    assert run.dream.upper == pytest.approx(scores.mean() + stats.t.ppf(0.975, count - 1) * stats.sem(scores))
+    assert run.dream.upper == pytest.approx(scores.mean() + _reach(stats.t.ppf(0.975, count - 1), scores))
     assert published.dream.se == pytest.approx(np.sqrt((variances.mean() + best_means.var()) / count))
     for name, terms in {"mean_reward": run.log.reward[WARMUP:], "ipw": ipw, "direct": direct}.items():
         assert (run.baselines[name].value, run.baselines[name].se) == pytest.approx((terms.mean(), stats.sem(terms)))
@@ -54,13 +60,12 @@ def test_dream_equals_a_literal_transcription(agent, exploration):
     weights = np.arange(1.0, count + 1) ** 8
     current = np.average(scores, weights=weights)
     error = np.sqrt(np.sum((weights * (scores - current)) ** 2) / (weights.sum() ** 2 - weights @ weights))
+    error = max(error, np.sqrt(0.9 * scores.var(ddof=1) * (weights @ weights)) / weights.sum())
     assert (run.current.value, run.current.se) == pytest.approx((current, error))
 
     mixture = (-2 * math.log(0.05) + math.log(1 - 2 * math.log(0.05))) / 300 * count
-    radius = scores.std(ddof=1) * math.sqrt(
-        2 * (mixture + 1) / (count * mixture) * math.log(math.sqrt(mixture + 1) / 0.05)
-    )
-    assert run.sequence.lower == pytest.approx(scores.mean() - radius)
+    z = math.sqrt(2 * (mixture + 1) / mixture * math.log(math.sqrt(mixture + 1) / 0.05))
+    assert run.sequence.lower == pytest.approx(scores.mean() - _reach(z, -scores))
     assert run.trace["dream"].to_numpy()[WARMUP:] == pytest.approx(scores.cumsum() / np.arange(1, count + 1))
 
 

@@ -28,6 +28,10 @@ from tests.driving import AGENTS, TEXTBOOK, context_at, drive
         (lambda e: e.decide(np.ones(1)), "length 1"),
         (lambda e: e.decide([1.0, np.nan, 3.0]), "nan at position 1"),
         (lambda e: e.decide(np.array([1.0, 2.0, np.inf])), "inf at position 2"),
+        (lambda e: e.decide([1.0, 1e300, 3.0]), "at position 1"),
+        (lambda e: e.decide({"x0": 1e300, "x1": 0, "x2": 0}), "'x0', past the limit"),
+        (lambda e: e.observe(49, 1e200), "1e\\+200"),
+        (lambda e: e.decide([1, 2, 3], available=[False, False, True]), "not a mask"),
         (lambda e: e.decide(["a", "b", "c"]), "sequence of numbers"),
         (lambda e: e.decide({"age": 3}), "new feature, 'age'"),
         (lambda e: e.decide_batch([[1, 2, 3], [1, 2, np.nan]]), "row 1"),
@@ -119,6 +123,18 @@ def test_dict_contexts_with_categories_and_gaps(features):
         experiment.decide({"agee": 3})
     with pytest.raises(bs.InputError, match="'age' must be a number"):
         experiment.decide({"age": "old"})
+
+
+@pytest.mark.parametrize("labels", [["yes", "no"], ["01", "02"], [True, False], [1, 2]])
+def test_a_category_is_itself_in_a_dict_a_frame_and_a_frames_row(labels):
+    experiment = bs.Experiment(actions=2, features={"group": labels, "flag": bool})
+    for step in range(200):
+        decision = experiment.decide({"group": labels[step % 2], "flag": step % 3 == 0})
+        experiment.observe(decision.id, decision.action == step % 2)
+    frame = pd.DataFrame({"flag": [True, False], "group": labels})
+    assert list(experiment.decide_batch(frame).greedy) == [0, 1]
+    assert [experiment.decide(row).greedy for _, row in frame.iterrows()] == [0, 1]
+    assert len(experiment.log.context.features[0].categories) == 2
 
 
 def test_an_id_in_the_context_does_not_grow_the_model_without_end():

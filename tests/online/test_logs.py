@@ -61,3 +61,21 @@ def test_replay_follows_the_agent_and_the_population_not_the_logger():
     assert replay.log.action.mean() == pytest.approx(0.75, abs=0.015)
     assert replay.mean_reward == pytest.approx(0.25 * 2 + 0.75 * 1, abs=0.1)
     assert bs.replay_log(log, bs.UCB(), steps=500).steps == 500
+
+
+@pytest.mark.parametrize(("shares", "skewed"), [([0.95, 0.05], False), ([0.98, 0.01, 0.01], False), ([0.5, 0.5], True)])
+def test_rare_heavy_rows_and_rare_large_costs_seldom_cause_a_success(shares, skewed):
+    stops = 0
+    for seed in range(200):
+        rng = np.random.default_rng(seed)
+        action = rng.choice(len(shares), 2000, p=shares)
+        reward = np.exp(0.5) - rng.lognormal(size=2000) if skewed else rng.normal(size=2000)
+        log = bs.Log(action=action, reward=reward, propensity=np.take(shares, action))
+        stops += bs.monitor_log(log, stop_above=0.002).stopped is not None
+    assert stops <= 16  # 5% of 200, and two standard errors
+
+
+def test_outcomes_must_keep_to_declared_bounds():
+    for read in (bs.monitor_log, bs.replay_log):
+        with pytest.raises(bs.InputError, match="outside the bounds"):
+            read(COSINE.log(100), bounds=(0, 1))

@@ -81,6 +81,11 @@ def test_drift_is_found_after_it_happens(detector):
     assert 1500 < run.steps <= 1800
 
 
+def test_drift_is_found_when_clicks_stop():
+    world = bs.worlds.Drift(bs.worlds.Clicks([0.2, 0.3]), bs.worlds.Clicks([0, 0]), at=2000)
+    assert 2000 < bs.simulate(world, steps=4000, monitors=watch.Drift()).steps < 2600
+
+
 def test_a_users_monitor_stops_a_run_and_an_experiment_alike():
     def narrow(status):
         return status.scored > 10 and status.dream.se < 0.1

@@ -124,6 +124,28 @@ def test_going_back_to_a_checkpoint_keeps_the_later_log_aside(tmp_path):
     assert [len(bs.read_log(tmp_path / name)) for name in ("log", "log/_superseded-1")] == [60, 80]
 
 
+def test_looking_at_a_checkpoint_leaves_the_live_log_alone(tmp_path):
+    with bs.Experiment(actions=3, log=tmp_path / "log") as live:
+        drive(live, range(50), lag=2)
+        live.save(tmp_path / "checkpoint")
+        drive(live, range(50, 80), lag=2)
+        live.flush()
+        with bs.Experiment.load(tmp_path / "checkpoint") as earlier:
+            assert (len(earlier.log), earlier.log.pending) == (48, 2)
+        assert len(bs.read_log(tmp_path / "log")) == 78
+    with pytest.raises(bs.InputError, match="closed"):
+        live.observe(79, 1.0)
+
+
+def test_rows_on_disk_stay_there_behind_an_unanswered_decision(tmp_path):
+    with bs.Experiment(actions=2, log=tmp_path / "log") as experiment:
+        ids = experiment.decide_batch(np.ones((100, 1))).id
+        experiment.observe_batch(np.delete(ids, 10), np.ones(99))
+        experiment.save(tmp_path / "checkpoint")
+    bs.Experiment.load(tmp_path / "checkpoint").decide([1.0])
+    assert len(bs.read_log(tmp_path / "log")) == 99
+
+
 @pytest.mark.parametrize(("name", "reopen"), [("experiment-v1.npz", "load"), ("journal-v1.txt", "recover")])
 def test_stored_experiments_open(tmp_path, name, reopen):
     with getattr(bs.Experiment, reopen)(shutil.copy(STORED / name, tmp_path)) as experiment:
