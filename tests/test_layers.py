@@ -12,12 +12,11 @@ LAYERS = [
     {"cli"},
     {"studies"},
     {"online", "offline"},
-    {"report"},
     {"worlds"},
     {"agents"},
     {"estimators"},
     {"policies"},
-    {"data"},
+    {"report", "data"},
     {"native"},
     {"interval", "outputs", "limits", "compiled"},
     {"errors", "version"},
@@ -42,7 +41,7 @@ def test_imports_point_down():
             root, other, *_ = [*name.split("."), ""]
             if root == "banditsim" and other != own and DEPTH[other] <= DEPTH[own]:
                 upward.add((path.relative_to(PACKAGE).as_posix(), other))
-    assert upward == {("policies/tree.py", "report")}  # a tree draws itself, with a late import
+    assert not upward
 
 
 def test_the_help_loads_nothing_heavy():

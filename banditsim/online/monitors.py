@@ -83,7 +83,7 @@ class Monitor:
 
 
 class Drift(Monitor):
-    """Fires when a river drift detector sees the reward model's errors grow. The default detector is ADWIN."""
+    """Fires when a river drift detector sees the reward model's errors grow or lean. The default detector is ADWIN."""
 
     name = "drift"
     _SETTLING = 200  # residuals of the untrained model, which are no sign of drift

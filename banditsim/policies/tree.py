@@ -9,12 +9,12 @@ from banditsim.errors import listing
 from banditsim.policies import rules
 from banditsim.policies.base import Policy, stored_label
 from banditsim.policies.nodes import Leaf, Node, Question, Rows, Split, choices, depth_of, features_of, renumbered
+from banditsim.report.document import Branch, TreeChart
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
     from banditsim.policies.schema import StoredLeaf, StoredSplit
-    from banditsim.report.document import TreeChart
 
 
 class Tree(Policy):
@@ -50,10 +50,8 @@ class Tree(Policy):
         """A CASE expression in standard SQL that gives each row's action. NULL is a missing cell."""
         return rules.sql(self.root, self.features, self.actions)
 
-    def chart(self, captions: Sequence[str] = ()) -> "TreeChart":
+    def chart(self, captions: Sequence[str] = ()) -> TreeChart:
         """The tree as a diagram, with an optional caption for each leaf in printed order."""
-        from banditsim.report.document import Branch, TreeChart
-
         left = iter(captions)
 
         def branch(node: Node) -> Branch:

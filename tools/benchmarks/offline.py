@@ -4,9 +4,8 @@ Each side gets its input ready in its own form: a `Log` and a policy for us, lis
 propensities under the policy are looked up beforehand. We are timed for the whole call of `evaluate`.
 """
 
-import time
-
 import numpy as np
+from benchmarks.timing import timed
 
 import banditsim as bs
 
@@ -18,15 +17,6 @@ class Bands:
 
     def predict(self, context):
         return (context[:, 0] * ACTIONS).astype(np.int32)
-
-
-def best_seconds(work, repeats):
-    times = []
-    for _ in range(repeats):
-        started = time.process_time()
-        work()
-        times.append(time.process_time() - started)
-    return min(times)
 
 
 def peer_interval(propensities, rewards, shares):
@@ -43,8 +33,8 @@ def compare(work, log, policy, shares):
     columns = log.propensity.tolist(), log.reward.tolist(), shares.astype(float).tolist()
     plain = bs.evaluate(log, policy, delta=0)
     assert np.isclose(plain.value * plain.evidence.mean_weight, np.mean(peer_interval(*columns))), "IPS differs"
-    peer_seconds = best_seconds(lambda: peer_interval(*columns), 3)
-    our_seconds = best_seconds(lambda: bs.evaluate(log, policy, delta=0.1).upper, 7)
+    peer_seconds = timed(lambda: peer_interval(*columns), 3)[0]
+    our_seconds = timed(lambda: bs.evaluate(log, policy, delta=0.1).upper, 7)[0]
     return f"Robust value, 1,000,000 rows, {work}", "vw-estimators", peer_seconds, our_seconds, TARGET
 
 
@@ -62,9 +52,3 @@ def rows():
         yield compare(f"{kind}, a probability table", log, table, table[np.arange(ROWS), action])
     log = bs.Log(context=context, action=action, reward=normal, propensity=chances[action])
     yield compare("normal rewards, .predict", log, Bands(), picks == action)
-
-
-if __name__ == "__main__":
-    for work, peer, peer_seconds, our_seconds, target in rows():
-        ratio = peer_seconds / our_seconds
-        print(f"{work}: {our_seconds:.4f} s, {peer} {peer_seconds:.3f} s, {ratio:.1f}x (target {target:g}x)")

@@ -1,23 +1,12 @@
-"""Exact depth-2 search beside econml's greedy tree and pystreed, on one thread. Run it where both are installed."""
-
-import time
+"""Exact depth-2 search beside econml's greedy tree and pystreed, on one thread."""
 
 import numpy as np
+from benchmarks.timing import timed
 
 import banditsim as bs
 
 STREED_SECONDS = 20
 STREED_MOST_ROWS = 30_000  # beyond this it runs into its time limit
-
-
-def timed(work, repeats):
-    """The least processor time of some runs, and the answer."""
-    seconds = []
-    for _ in range(repeats):
-        started = time.process_time()
-        answer = work()
-        seconds.append(time.process_time() - started)
-    return min(seconds), answer
 
 
 def regions(rows):
@@ -103,9 +92,3 @@ def rows():
     others |= {"50 features": wide, "20 actions": many_actions, "6 values a feature": few_values}
     for name, make in others.items():
         yield from compare(f"exact depth 2, {name}, 30,000 rows", make(30_000), [("econml greedy", econml_tree, None)])
-
-
-if __name__ == "__main__":
-    for work, peer, theirs, ours, target in rows():
-        wanted = f" (target {target:.2f})" if target else ""
-        print(f"{work}: {ours:.4f} s; {peer}: {theirs:.4f} s; ratio {theirs / ours:.2f}{wanted}", flush=True)
