@@ -57,7 +57,10 @@ def study(options):
     return Document(
         "The probability of exploring, beside Theorem 1",
         [
-            *(f"For {agent} it falls about as the step to the power {power:.2f}." for agent, power in powers.items()),
+            *(
+                f"{agent} explores with a chance that falls about as step^{power:.2f}."
+                for agent, power in powers.items()
+            ),
             "For epsilon-greedy the theorem gives epsilon / 2, a power of -0.4. For the others it gives upper bounds.",
         ],
         sections=[Section("Probability of a non-greedy action", grid, notes=notes)],

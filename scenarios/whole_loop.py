@@ -46,10 +46,10 @@ def study(options):
     return Document(
         "From a bandit's log to a tree that survives a downturn",
         [
-            f"After {steps:,} customers the bandit's policy is worth {run.current} a customer.",
-            f"In the same market the robust tree earns {first['robust tree']:.3f} and the plain tree "
+            f"In an unchanged market the robust tree earns {first['robust tree']:.3f} and the plain tree "
             f"{first['plain tree']:.3f}. In the deepest downturn they earn {last['robust tree']:.3f} and "
             f"{last['plain tree']:.3f}.",
+            f"After {steps:,} customers the bandit's policy is worth {run.current} a customer.",
         ],
         sections=[Section("True profit a customer after deployment", grid), *trees],
         charts=lambda: [

@@ -100,12 +100,17 @@ def _stop(outcome: Outcome, monitor: str) -> str:
 
 
 def _stops(outcomes: Sequence[Outcome], monitor: str) -> str:
-    shares = [outcome.stops.stopped[monitor].value for outcome in outcomes if monitor in outcome.stops.stopped]
+    shares = {o.setting.name: o.stops.stopped[monitor].value for o in outcomes if monitor in o.stops.stopped}
     wrong = [outcome.stops.false_stop[monitor].value for outcome in outcomes if monitor in outcome.stops.false_stop]
-    sentence = f"The {monitor} monitor stopped {_between(min(shares), max(shares))} of runs"
+    fewest, most = (pick(shares, key=shares.__getitem__) for pick in (min, max))
+    sentence = f"The {monitor} monitor stopped {percent(shares[most])} of runs"
+    if shares[fewest] < shares[most]:
+        sentence += f" with {most}, down to {percent(shares[fewest])} with {fewest}"
+    elif len(shares) < len(outcomes):
+        sentence += f" with {listing(shares, 3)}"
     if not wrong:
         return f"{sentence}."
-    return sentence + (f", and at most {percent(max(wrong))} falsely." if max(wrong) else ", and none falsely.")
+    return f"{sentence}. " + (f"At most {percent(max(wrong))} stopped falsely." if max(wrong) else "None falsely.")
 
 
 def _least_regret(outcomes: Sequence[Outcome], paired: Sequence[Contrast]) -> list[str]:
