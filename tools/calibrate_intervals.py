@@ -1,5 +1,7 @@
 """How often the 95% intervals of simulated runs cover, and how well the agents learn. Cells are ucb / ts / eg."""
 
+import itertools
+
 import numpy as np
 from calibration import AGENTS, OPENML, arguments, coverage, data_set, heading, row, runs, width
 
@@ -50,24 +52,17 @@ def learning(replications):
 
 
 def lateness(replications):
-    heading(
-        "Coverage of dream with late rewards, 2,000 steps",
-        "World",
-        "mean delay 50",
-        "batches of 100",
-        "successes sooner",
-    )
-    sooner = bs.Delay(100, success_mean=5)
+    heading("Late rewards, 2,000 steps", "World and timing", "dream", "current")
+    timings = {
+        "mean delay 50": {"delay": 50},
+        "batches of 100": {"batch": 100},
+        "successes after 5, the rest after 100": {"delay": bs.Delay(100, success_mean=5)},
+    }
     worlds = {"cosine": bs.worlds.Cosine(), "sea": bs.worlds.Sea()}
-    for name, world in (worlds | {name: data_set(name) for name in ("banknote", "cmc", "ImageSegments")}).items():
-        cells = [
-            [
-                coverage(runs(world, agent(), replications, 2000, **options), "dream", "dream")
-                for agent in AGENTS.values()
-            ]
-            for options in ({"delay": 50}, {"batch": 100}, {"delay": sooner})
-        ]
-        row(name, *cells)
+    worlds |= {name: data_set(name) for name in ("banknote", "cmc", "ImageSegments")}
+    for (name, world), (timing, options) in itertools.product(worlds.items(), timings.items()):
+        tables = [runs(world, agent(), replications, 2000, **options) for agent in AGENTS.values()]
+        row(f"{name}, {timing}", *([coverage(table, each, each) for table in tables] for each in ("dream", "current")))
 
 
 if __name__ == "__main__":

@@ -50,7 +50,9 @@ class Tally(Struct):
     high: float
     count: int
     sums: Matrix
+    stopped_on: int  # the count at which a monitor fired on the scores' own level
     noise: float
+    headroom: float  # of the latest decisions
     residual_variance: float  # the two terms of the published variance: a sum, and a value that its reader supplies
     model_variance: float
     matched: int  # decisions that were greedy, and below, the extremes among their rewards
@@ -131,6 +133,7 @@ def add_score(tally: Tally, decision: Any, baseline_weight: float) -> None:
         tally.residual_variance += decision.variance / decision.chance
     tally.count += 1
     tally.noise = decision.noise
+    tally.headroom += (decision.headroom - tally.headroom) * (9 / (tally.count + 8))
 
     score = mean + weight * (reward - mean)
     gain = decision.lead + weight * (reward - mean) - baseline_weight * (reward - mean + decision.lead)
@@ -215,8 +218,8 @@ def _student(z: float, freedom: float) -> float:
 
 
 @inner()
-def interval_of(tally: Tally, series: int) -> tuple[float, float, float, float]:
-    """A series' value, standard error and bounds."""
+def interval_of(tally: Tally, series: int, z: float, gain: float) -> tuple[float, float, float, float]:
+    """A series' value, standard error and bounds. The upper one allows for a `gain` that the scores have not seen."""
     value = centre = mean_of(tally, series)
     variance, rows = spread_of(tally, series)
     low, high = (-math.inf, math.inf) if series == GAIN else reward_range(tally)
@@ -239,6 +242,6 @@ def interval_of(tally: Tally, series: int) -> tuple[float, float, float, float]:
     value = min(max(value, low), high) if tally.count else math.nan
     if not error > 0:
         return value, error, math.nan, math.nan
-    z = _student(tally.z, max(rows - 1, 1.0))
-    lower, upper = centre - stretched(z, -skew) * error, centre + stretched(z, skew) * error
+    z = _student(z, max(rows - 1, 1.0))
+    lower, upper = centre - stretched(z, -skew) * error, centre + stretched(z, skew) * error + gain
     return value, error, min(max(lower, low), value), max(min(upper, high), value)

@@ -4,7 +4,18 @@ import numpy as np
 
 from banditsim.compiled import kernel
 from banditsim.estimators import sequences
-from banditsim.estimators.dream import GAIN, OBSERVED, SUPPORT, Decisions, Tally, add_score, interval_of, mean_of
+from banditsim.estimators.dream import (
+    CURRENT,
+    DREAM,
+    GAIN,
+    OBSERVED,
+    SUPPORT,
+    Decisions,
+    Tally,
+    add_score,
+    interval_of,
+    mean_of,
+)
 from banditsim.estimators.sequences import Sequence
 from banditsim.native.structs import Integers, Matrix
 
@@ -21,12 +32,16 @@ def new_readings(rows: int) -> Matrix:
 
 
 @kernel()
-def read(sequence: Sequence, tally: Tally, out: Matrix, row: int) -> None:
+def read(sequence: Sequence, tally: Tally, out: Matrix, row: int, unscored: float) -> None:
+    """`unscored` is the share of the model's rewards that wait in the backlog."""
     if tally.count == 0:
         return
+    # A monitor picks the moment at which the scores have strayed furthest, and only a sequence's radius holds there.
+    z = sequences.anytime_z(sequence, tally, DREAM) if tally.count == tally.stopped_on else tally.z
     for series in range(GAIN + 1):
         at = 4 * series
-        out[row, at], out[row, at + 1], out[row, at + 2], out[row, at + 3] = interval_of(tally, series)
+        gain = unscored * tally.headroom if series == CURRENT else 0.0  # today's policy has learnt from the backlog
+        out[row, at], out[row, at + 1], out[row, at + 2], out[row, at + 3] = interval_of(tally, series, z, gain)
     at = 4 * (GAIN + 1)
     out[row, at] = sequences.value_bound(sequence, tally, -1.0)
     out[row, at + 1] = sequences.value_bound(sequence, tally, 1.0)
@@ -44,5 +59,5 @@ def retrace(sequence: Sequence, tally: Tally, decisions: Decisions, skip: int, l
         if index >= skip and decisions[index].status == OBSERVED:
             add_score(tally, decisions[index], 0.0)
         if look < len(looks) and looks[look] == index:
-            read(sequence, tally, out, look)
+            read(sequence, tally, out, look, 0.0)
             look += 1

@@ -28,16 +28,19 @@ def new_sequence(*, level: float, finite: bool, parameters: int) -> Sequence:
 
 
 @inner()
-def _normal_reach(sequence: Sequence, tally: Tally, series: int, sign: float) -> float:
-    """From the mean to one bound of the normal-mixture sequence.
-
-    Weights t / t* add up in squares to t^3 / 3 t*^2, which replaces t.
-    """
+def anytime_z(sequence: Sequence, tally: Tally, series: int) -> float:
+    """The normal-mixture sequence's radius, in standard errors."""
     information = sequence.mixture * tally.count
-    if series == CEILING:
+    if series == CEILING:  # weights t / t* add up in squares to t^3 / 3 t*^2, which replaces t
         information *= (tally.count / _TIGHTEST_AT) ** 2
-    factor = (1 + 1 / information) * math.log((information + 1) / (sequence.error * sequence.error))
-    return sign * stretched(math.sqrt(factor), sign * skew_of(tally, series)) * math.sqrt(spread_of(tally, series)[0])
+    return math.sqrt((1 + 1 / information) * math.log((information + 1) / (sequence.error * sequence.error)))
+
+
+@inner()
+def _normal_reach(sequence: Sequence, tally: Tally, series: int, sign: float) -> float:
+    """From a series' mean to its lower (sign -1) or upper (sign 1) bound."""
+    errors = stretched(anytime_z(sequence, tally, series), sign * skew_of(tally, series))
+    return sign * errors * math.sqrt(spread_of(tally, series)[0])
 
 
 @inner()

@@ -30,7 +30,7 @@ _STATE = {
     "low high encoder.anchor",
     "clipper.": "forced scales_of unspanned lower upper direction smallest rows_at_solve",
     "exploration.": "seen greedy_seen weights gradients",
-    "tally.": "count sums noise residual_variance matched lowest highest at_lowest at_highest at_zero challenges "
+    "tally.": "count stopped_on sums noise headroom residual_variance matched lowest highest at_lowest at_highest at_zero challenges "
     "surprise side_sums side_squares",
     "watch.": "armed fired fired_at fired_on bound",
 }

@@ -249,7 +249,7 @@ class Status(Result):
     def _sections(self) -> list[Section]:
         from banditsim.online import wording
 
-        return [wording.estimates(self), wording.counts(self, self._trial)]
+        return [wording.estimates(self, self._trial), wording.counts(self, self._trial)]
 
     def _charts(self) -> list[Chart]:
         from banditsim.online import charts

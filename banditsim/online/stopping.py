@@ -29,7 +29,8 @@ class Watch(Struct):
 
 
 @inner(forceinline=True)
-def _fire(watch: Watch, rule: int, bound: float) -> None:
+def _fire(watch: Watch, tally: Tally, rule: int, bound: float) -> None:
+    tally.stopped_on = 0 if rule == PRECISION else tally.count
     watch.fired, watch.bound, watch.armed = rule, bound, 0
 
 
@@ -39,17 +40,17 @@ def check(watch: Watch, sequence: Sequence, tally: Tally) -> None:
     if mean_of(tally, DREAM) > watch.success:
         bound = sequences.value_bound(sequence, tally, -1.0)
         if bound > watch.success:
-            return _fire(watch, SUCCESS, bound)
+            return _fire(watch, tally, SUCCESS, bound)
     if min(mean_of(tally, CEILING), tally.high) < watch.futility:
         bound = sequences.ceiling(sequence, tally)
         if bound < watch.futility:
-            return _fire(watch, FUTILITY, bound)
+            return _fire(watch, tally, FUTILITY, bound)
     if mean_of(tally, GAIN) > watch.margin:
         bound = sequences.gain_bound(sequence, tally)
         if bound > watch.margin:
-            return _fire(watch, BASELINE, bound)
+            return _fire(watch, tally, BASELINE, bound)
     if watch.precision > 0:
         bound = (sequences.value_bound(sequence, tally, 1.0) - sequences.value_bound(sequence, tally, -1.0)) / 2
         if bound <= watch.precision:
-            return _fire(watch, PRECISION, bound)
+            return _fire(watch, tally, PRECISION, bound)
     return None

@@ -29,6 +29,7 @@ def _column(readings: NDArray[np.float64], name: str, sign: int) -> NDArray[np.f
 def trace_parts(trial: Trial, sign: int = 1, steps: NDArray[np.int64] | None = None) -> Iterator[Columns]:
     """The trace a page at a time: for every settled step, or for the given ones (rising, counted from 1)."""
     engine, tally = trial.engine, trial.new_tally()
+    tally.stopped_on = engine.tally.stopped_on
     tally.published = False  # its second term would cost a pass over all contexts at every step
     for whole in trial.pages():
         page = whole.between(0, engine.settled)

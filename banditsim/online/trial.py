@@ -199,7 +199,8 @@ class Trial:
         if engine.tally.published and engine.tally.count:
             scored = join([page.between(engine.warmup, engine.settled) for page in self.pages()])
             engine.tally.model_variance = self.policy().best(Context(self.features, scored.contexts))[1].var()
-        read(engine.sequence, engine.tally, readings, row)
+        scored = engine.tally.count + min(engine.warmup, engine.settled)
+        read(engine.sequence, engine.tally, readings, row, max(1 - scored / max(engine.observed, 1), 0.0))
 
     def _row_in_hand(self) -> dict[str, float]:
         return named(self.features, self.engine.contexts[self.engine.row])

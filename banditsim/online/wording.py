@@ -98,7 +98,7 @@ def _row(name: str, meaning: str, interval: Interval) -> list[object]:
     return [name, *cells, meaning]
 
 
-def estimates(status: "Status") -> Section:
+def estimates(status: "Status", trial: Trial) -> Section:
     ceiling, sequence = status.ceiling, status.sequence
     reach = Interval(upper=ceiling) if status.sign > 0 else Interval(lower=ceiling)
     rows = [
@@ -113,6 +113,10 @@ def estimates(status: "Status") -> Section:
         "current is approximate while the policy still improves quickly. ceiling rests on the linear model, and is a "
         "calibrated heuristic where that is wrong."
     ]
+    if status.scored and status.scored == trial.engine.tally.stopped_on:
+        notes.append(
+            "A stop comes when the estimates have strayed, so at this one all intervals are widened to allow for it."
+        )
     columns = ["estimate", "value", "lower", "upper", "of what"]
     return Section(
         f"Mean {'reward' if status.sign > 0 else 'cost'}, at {status.level * 100:g}%", Grid(columns, rows), notes=notes

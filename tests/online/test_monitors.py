@@ -29,6 +29,16 @@ def test_a_stopped_simulation_reports_the_bound_that_stopped_it_despite_a_backlo
     assert run.ceiling == run.verdict.bound == run.trace["ceiling"].iloc[-1]
 
 
+@pytest.mark.parametrize("rules", [{"stop_above": 3.1}, {"stop_below": 3.5, "stop_above": 3.2}])
+def test_intervals_cover_at_a_stop(rules):
+    table = run_replications(COSINE, bs.UCB(), range(500), **rules)
+    for name in ("dream", "current"):
+        assert (
+            np.mean((table[f"{name}_lower"] < table[f"true_{name}"]) & (table[f"true_{name}"] < table[f"{name}_upper"]))
+            > 0.93
+        )
+
+
 @pytest.mark.parametrize("agent", AGENTS)
 def test_false_stops_are_rare_and_true_ones_quick(agent):
     assert _share_stopped(COSINE, agent(), stop_below=COSINE.optimal - 0.005, stop_above=COSINE.optimal + 0.002) < 0.05
