@@ -23,10 +23,10 @@ if TYPE_CHECKING:
     from banditsim.online import monitors as monitors
     from banditsim.online.events import Arrivals as Arrivals
     from banditsim.online.events import Delay as Delay
-    from banditsim.online.experiment import Experiment as Experiment
-    from banditsim.online.following import monitor_log as monitor_log
-    from banditsim.online.rejection import replay_log as replay_log
-    from banditsim.online.simulator import simulate as simulate
+    from banditsim.online.live.experiment import Experiment as Experiment
+    from banditsim.online.logs.following import monitor_log as monitor_log
+    from banditsim.online.logs.rejection import replay_log as replay_log
+    from banditsim.online.simulation.simulator import simulate as simulate
     from banditsim.policies.files import load_policy as load_policy
     from banditsim.policies.search import search_tree as search_tree
     from banditsim.studies.scenario import read_scenario as read_scenario
@@ -44,12 +44,12 @@ _HOMES = {
     "check_agent": "agents.conformance",
     "Arrivals": "online.events",
     "Delay": "online.events",
-    "simulate": "online.simulator",
+    "simulate": "online.simulation.simulator",
     "replicate": "studies.study",
     "read_scenario": "studies.scenario",
-    "Experiment": "online.experiment",
-    "monitor_log": "online.following",
-    "replay_log": "online.rejection",
+    "Experiment": "online.live.experiment",
+    "monitor_log": "online.logs.following",
+    "replay_log": "online.logs.rejection",
     "Interval": "interval",
     "Log": "data.log",
     "read_log": "data.logfiles",

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 import banditsim as bs
-from banditsim.online.replicate import run_replications
+from banditsim.online.simulation.replicate import run_replications
 
 AGENTS = {"ucb": bs.UCB, "ts": bs.Thompson, "eg": bs.EpsilonGreedy}
 OPENML = {"credit-g": 31, "banknote": 1462, "electricity": 151, "pc1": 1068, "cmc": 23, "anneal": 2}

@@ -75,8 +75,7 @@ def replay(
 
 def _replay_log(data: str, agent: Any, reading: dict[str, Any], options: dict[str, Any], to: Destination) -> None:
     from banditsim.data.logfiles import read_log
-    from banditsim.online.rejection import replay_log
-    from banditsim.online.run import save_run
+    from banditsim.online.logs.rejection import replay_log
 
     to.claim()
     try:
@@ -87,5 +86,5 @@ def _replay_log(data: str, agent: Any, reading: dict[str, Any], options: dict[st
     result = replay_log(log, agent, **options)
     with to.replacing():
         if to.out is not None:
-            save_run(result, to.out, overwrite=True)
+            result.write_files(to.out, overwrite=True)
     to.show(result)

@@ -89,7 +89,7 @@ class Workers:
 
 def simulate_once(world: "World", agent: Any, options: dict[str, Any], to: Destination, *, no_log: bool) -> None:
     from banditsim.online.interrupts import Interrupted
-    from banditsim.online.simulator import simulate
+    from banditsim.online.simulation.simulator import simulate
 
     to.claim(RUN_CHECKPOINT)
     log = (not no_log and to.has_report) or options.get("variance") == "published"

@@ -56,7 +56,10 @@ def sources(lanes: int) -> tuple[Any, Any]:
     """For vectors of this length: `load(array, index)`, and `splat(number)`, which fills every lane."""
 
     def load(typing: Any, array: Any, index: Any) -> Any:
-        return _Vector(lanes)(array, index), lambda *call: call[1].load(_address(*call, lanes), align=8)
+        def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+            return builder.load(_address(context, builder, signature, values, lanes), align=8)
+
+        return _Vector(lanes)(array, index), generate
 
     def splat(typing: Any, number: Any) -> Any:
         def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from banditsim.online.replicate import Columns
+from banditsim.online.simulation.replicate import Columns
 from banditsim.studies.sheets import Sheet
 
 _LONGEST, _SHORTEST = 0.5, 0.04  # seconds for a piece; they shrink near the end, so that all hands finish together

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from banditsim.online.replicate import Columns, run_replications
+from banditsim.online.simulation.replicate import Columns, run_replications
 from banditsim.studies.backlog import Task
 from banditsim.studies.settings import Setting, blaming
 from banditsim.version import __version__

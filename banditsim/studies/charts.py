@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
-from banditsim.online.replicate import Columns
+from banditsim.online.simulation.replicate import Columns
 from banditsim.report.document import BarChart, Chart, Line, LineChart
 from banditsim.studies import measures
 from banditsim.studies.measures import Figure

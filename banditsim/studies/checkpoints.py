@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from banditsim.errors import InputError
-from banditsim.online.simulator import Simulation
+from banditsim.online.simulation.simulator import Simulation
 from banditsim.outputs import atomic, strict_json
 from banditsim.studies.backlog import Backlog
 from banditsim.studies.settings import Setting

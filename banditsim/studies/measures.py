@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from banditsim.online.replicate import Columns
+from banditsim.online.simulation.replicate import Columns
 from banditsim.studies.settings import Setting
 from banditsim.worlds import Drift, World
 

@@ -13,9 +13,9 @@ from banditsim.agents.base import Agent
 from banditsim.agents.clipping import Clipping
 from banditsim.agents.loading import as_agent
 from banditsim.errors import InputError, check_choice, near_miss
-from banditsim.online import staging
-from banditsim.online.design import Design
+from banditsim.online.core.design import Design
 from banditsim.online.events import Timing
+from banditsim.online.simulation import staging
 from banditsim.worlds.base import World
 
 Changes = Mapping[str, Any]

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from banditsim.errors import InputError, check_count
 from banditsim.limits import LOOKS, check_limit
-from banditsim.online.replicate import Columns
+from banditsim.online.simulation.replicate import Columns
 
 FOLLOWED = 1_000  # unless looks are asked for, this many runs draw the curves over time: a look costs as much as a run
 _HALVINGS, _EARLIEST_LOOK = 6, 40

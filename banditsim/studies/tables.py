@@ -10,7 +10,7 @@ from banditsim.studies.wording import give_or_take, percent
 _MEANINGS = {
     "dream": "dream estimates the average value of the greedy policies used so far",
     "current": "current estimates the value of the last greedy policy",
-    "sequence": "sequence is dream with bounds that hold however often you look, and so also at a stop",
+    "sequence": "sequence is dream with bounds that hold however often you look",
     "mean_reward": "mean_reward is the plain average reward, judged like dream",
     "ipw": "ipw is inverse weighting, judged like dream",
     "direct": "direct is the model alone, judged like dream",
@@ -61,8 +61,7 @@ def _stopping(outcomes: Sequence[Outcome]) -> list[Section]:
             rows.append((outcome, [name, give_or_take(share, as_share=True), give_or_take(steps[name]), wrong]))
     notes = [
         "Shares are of all runs. A stop is false if the true values contradict it; for futility, if the best possible "
-        "policy reaches the threshold, even where the model could not learn that policy. Only the sequence is built "
-        "to keep its coverage at a stop."
+        "policy reaches the threshold, even where the model could not learn that policy."
     ]
     grid = _grid(["monitor", "stopped", "mean step", "false stops"], rows, labelled=len(outcomes) > 1)
     return [Section("Stopping", grid, notes=notes)] if rows else []

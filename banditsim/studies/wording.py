@@ -128,7 +128,7 @@ def verdict(outcomes: Sequence[Outcome], estimators: Sequence[str], paired: Sequ
     coverage = [_coverage(outcomes, estimator) for estimator in estimators]
     stopped = any(outcome.stops.stopped[rule].value for outcome in outcomes for rule in outcome.design.rules)
     if stopped and set(estimators) != {"sequence"}:
-        coverage.append("Runs tend to stop just when an estimate has strayed, and only the sequence allows for that.")
+        coverage.append("Runs tend to stop just when an estimate has strayed, so intervals are widened at a stop.")
     if len(outcomes) == 1:
         return [*(_stop(outcomes[0], monitor) for monitor in monitors), *coverage, _learning(outcomes[0])]
     return [*(_stops(outcomes, monitor) for monitor in monitors), *coverage, *_least_regret(outcomes, paired)]

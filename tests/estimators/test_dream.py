@@ -6,7 +6,7 @@ from river import linear_model
 from scipy import stats
 
 import banditsim as bs
-from banditsim.online.replicate import run_replications
+from banditsim.online.simulation.replicate import run_replications
 from tests.driving import AGENTS, TEXTBOOK, teach
 
 WARMUP = 30

@@ -3,7 +3,7 @@ import pytest
 from river import drift
 
 import banditsim as bs
-from banditsim.online.replicate import run_replications
+from banditsim.online.simulation.replicate import run_replications
 from tests.driving import AGENTS
 
 COSINE, watch = bs.worlds.Cosine(), bs.monitors

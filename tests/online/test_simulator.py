@@ -7,8 +7,8 @@ import pytest
 
 import banditsim as bs
 from banditsim.native.draws import Draws
-from banditsim.online import staging
-from banditsim.online.replicate import run_replications
+from banditsim.online.simulation import staging
+from banditsim.online.simulation.replicate import run_replications
 from tests.driving import AGENTS, Softmax
 
 COSINE = bs.worlds.Cosine()
@@ -62,7 +62,7 @@ def test_the_clock_delivers_rewards_as_a_plain_event_queue_would(timing):
 def test_blocks_and_pages_change_nothing(monkeypatch, options):
     usual = bs.simulate(COSINE, bs.Thompson(), steps=3000, **options)
     monkeypatch.setattr(staging, "block_rows", lambda world: 37)
-    monkeypatch.setattr("banditsim.online.trial._KEPT_PAGE_BYTES", 1)
+    monkeypatch.setattr("banditsim.online.core.trial._KEPT_PAGE_BYTES", 1)
     chopped = bs.simulate(COSINE, bs.Thompson(), steps=3000, **options)
     assert _same(usual, chopped)
     assert usual.trace.equals(chopped.trace)
@@ -72,7 +72,7 @@ def test_blocks_and_pages_change_nothing(monkeypatch, options):
 @pytest.mark.parametrize("options", [{}, EVENTFUL, {"stop_above": 2.9, "exploration": "logistic"}])
 def test_a_replication_depends_on_its_number_alone(monkeypatch, options):
     together = run_replications(COSINE, bs.UCB(), range(6), steps=300, looks=[100], **options)
-    monkeypatch.setattr("banditsim.online.replicate._SHORT_RUN", 0)
+    monkeypatch.setattr("banditsim.online.simulation.replicate._SHORT_RUN", 0)
     alone = run_replications(COSINE, bs.UCB(), range(4, 6), steps=300, looks=[100], **options)
     for name, column in alone.items():
         np.testing.assert_array_equal(column, together[name][8:], name)

@@ -12,15 +12,15 @@ from banditsim.estimators.readings import COLUMN, FIGURES, new_readings
 from banditsim.native.draws import Draws
 from banditsim.native.lapack import one_thread
 from banditsim.native.rewind import Rewind
-from banditsim.online import staging
-from banditsim.online.design import Design
+from banditsim.online.core.design import Design
+from banditsim.online.core.trial import Trial, agent_key
 from banditsim.online.events import Timing
-from banditsim.online.playback import EXPLORATION, REGRET, Stage, play
-from banditsim.online.simulator import Simulation
-from banditsim.online.staging import SimulationOptions
-from banditsim.online.status import RULE_NAMES
-from banditsim.online.trial import Trial, agent_key
-from banditsim.online.truth import Oracle
+from banditsim.online.readout.status import RULE_NAMES
+from banditsim.online.simulation import staging
+from banditsim.online.simulation.playback import EXPLORATION, REGRET, Stage, play
+from banditsim.online.simulation.simulator import Simulation
+from banditsim.online.simulation.staging import SimulationOptions
+from banditsim.online.simulation.truth import Oracle
 from banditsim.worlds.base import World
 
 Columns = dict[str, NDArray[Any]]

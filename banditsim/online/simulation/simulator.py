@@ -13,16 +13,17 @@ from banditsim import limits
 from banditsim.errors import InputError
 from banditsim.native.draws import Draws
 from banditsim.native.lapack import one_thread
-from banditsim.online import staging
-from banditsim.online.design import Design
+from banditsim.online.core.design import Design
+from banditsim.online.core.river_models import RiverPolicy
+from banditsim.online.core.trial import Trial, agent_key
 from banditsim.online.events import Timing
 from banditsim.online.interrupts import Interrupted, deferred_interrupts
-from banditsim.online.playback import Block, play
-from banditsim.online.river_models import RiverPolicy
-from banditsim.online.run import Run
-from banditsim.online.staging import SimulationOptions
-from banditsim.online.status import Status
-from banditsim.online.trial import Trial, agent_key
+from banditsim.online.readout.status import Status
+from banditsim.online.simulation import staging
+from banditsim.online.simulation.playback import Block, play
+from banditsim.online.simulation.resuming import resume_simulation, save_simulation
+from banditsim.online.simulation.run import Run
+from banditsim.online.simulation.staging import SimulationOptions
 from banditsim.outputs import check_outputs, strict_json
 from banditsim.worlds.base import World
 from banditsim.worlds.shifts import Drift
@@ -169,13 +170,11 @@ def _checkpointer(
         if resume:
             raise InputError("resume needs the checkpoint to resume from.")
         return lambda: None
-    from banditsim.online import checkpoints
-
     if processes:
         raise InputError("A SimPy process cannot be saved, so a run that has processes cannot have a checkpoint.")
     check_outputs([path], overwrite=resume or overwrite)
     trial, stage, identity = simulation._trial, simulation._stage, simulation.identity()
     if resume and Path(path).exists():
-        checkpoints.resume_simulation(path, trial, stage, identity, simulation._last_step)
+        resume_simulation(path, trial, stage, identity, simulation._last_step)
         simulation.env = simpy.Environment(stage.clock)
-    return lambda: checkpoints.save_simulation(path, trial, stage, identity)
+    return lambda: save_simulation(path, trial, stage, identity)

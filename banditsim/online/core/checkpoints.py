@@ -13,12 +13,10 @@ from numpy.typing import NDArray
 
 from banditsim.errors import InputError
 from banditsim.native.structs import Struct
-from banditsim.online.archive import Page
-from banditsim.online.playback import Stage
-from banditsim.online.river_models import named
-from banditsim.online.stopping import CUSTOM
-from banditsim.online.trial import Trial
-from banditsim.outputs import atomic
+from banditsim.online.core.archive import Page
+from banditsim.online.core.river_models import named
+from banditsim.online.core.stopping import CUSTOM
+from banditsim.online.core.trial import Trial
 
 VERSION = 1
 Arrays = dict[str, NDArray[Any]]
@@ -30,8 +28,8 @@ _STATE = {
     "low high encoder.anchor",
     "clipper.": "forced scales_of unspanned lower upper direction smallest rows_at_solve",
     "exploration.": "seen greedy_seen weights gradients",
-    "tally.": "count stopped_on sums noise headroom residual_variance matched lowest highest at_lowest at_highest at_zero challenges "
-    "surprise side_sums side_squares",
+    "tally.": "count stopped_on sums noise headroom residual_variance matched lowest highest at_lowest at_highest "
+    "at_zero challenges surprise side_sums side_squares",
     "watch.": "armed fired fired_at fired_on bound",
 }
 _PATHS = [prefix + name for prefix, names in _STATE.items() for name in names.split()]
@@ -122,34 +120,3 @@ def restore(trial: Trial, header: dict[str, Any], arrays: Arrays) -> None:
             page = pages[np.searchsorted(firsts, step, side="right") - 1].between(step, step + 1)
             row = named(trial.features, page.contexts[0])
             trial.models.learn(step, row, int(page.decisions["action"][0]), float(page.decisions["reward"][0]))
-
-
-def save_simulation(path: str | Path, trial: Trial, stage: Stage, identity: dict[str, Any]) -> None:
-    arrays = {
-        "clock": np.asarray(stage.clock),
-        "heap": stage.heap[: stage.waiting],
-        "totals": stage.totals,
-        "snapshots": stage.snapshots[: stage.taken],
-        "snapshot_totals": stage.snapshot_totals[: stage.taken],
-    }
-    with atomic(path) as scratch, scratch.open("wb") as file:
-        write(file, "simulation", trial, {"settings": identity}, arrays)
-
-
-def resume_simulation(path: str | Path, trial: Trial, stage: Stage, identity: dict[str, Any], steps: int) -> None:
-    with opened(path, path, "simulation") as (header, arrays):
-        for name, stored in header["settings"].items():
-            if identity.get(name) != stored:
-                change = "differs" if name == "data" else f"was {stored}, not {identity.get(name)}"
-                raise InputError(f"It belongs to another run: its {name} {change}.")
-        if arrays["decided"] > steps:
-            raise InputError(f"It has {int(arrays['decided']):,} steps already, more than the {steps:,} asked for.")
-        restore(trial, header, arrays)
-        heap, stage.taken = arrays["heap"], len(arrays["snapshots"])
-        if heap.shape[1] != 3 or not ((heap[:, 1] >= trial.engine.settled) & (heap[:, 1] < trial.engine.decided)).all():
-            raise ValueError("its waiting rewards do not fit its decisions")
-        if stage.taken != np.searchsorted(stage.snapshot_steps, trial.engine.decided):
-            raise ValueError("its snapshots do not fit its decisions")
-        stage.clock, stage.waiting, stage.heap = float(arrays["clock"]), len(heap), np.vstack([heap, stage.heap])
-        stage.totals[:], stage.snapshots[: stage.taken] = arrays["totals"], arrays["snapshots"]
-        stage.snapshot_totals[: stage.taken] = arrays["snapshot_totals"]

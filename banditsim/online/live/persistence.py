@@ -12,19 +12,17 @@ import numpy as np
 
 from banditsim.data.labels import relabel
 from banditsim.errors import InputError
-from banditsim.online import checkpoints
-from banditsim.online import desk as kernels
-from banditsim.online.archive import Page
-from banditsim.online.contexts import Schema
-from banditsim.online.design import Design
-from banditsim.online.intake import learn_rows, logged
-from banditsim.online.journal import Journal, JournalReader
-from banditsim.online.trial import Trial
-from banditsim.online.windows import Window
+from banditsim.online.core import checkpoints
+from banditsim.online.core.contexts import Schema
+from banditsim.online.core.design import Design
+from banditsim.online.core.intake import learn_rows, logged
+from banditsim.online.core.trial import Trial
+from banditsim.online.live.journal import Journal, JournalReader
+from banditsim.online.live.runner import Runner
+from banditsim.online.live.windows import Window
 
 if TYPE_CHECKING:
     from banditsim.data.log import Log
-    from banditsim.online.experiment import Experiment
 
 
 def may_replace(path: str | Path) -> bool:
@@ -38,20 +36,20 @@ def may_replace(path: str | Path) -> bool:
     raise InputError(f"{path} already exists and is not a checkpoint. Choose another name.")
 
 
-def write(experiment: "Experiment", file: IO[bytes]) -> None:
-    experiment.flush()
-    trial, window = experiment._trial, experiment._window
+def write(runner: Runner, file: IO[bytes]) -> None:
+    runner.trial.flush()
+    trial, window = runner.trial, runner.window
     header = {
         "design": trial.design.to_json(),
         "actions": trial.actions,
-        "schema": experiment._schema.to_json(),
+        "schema": runner.schema.to_json(),
         "log": str(trial.archive.folder) if trial.archive.folder else trial.archive.in_memory,
         "window": {name: getattr(window, name) for name in ("length", "by_clock", "default_reward", "closed")},
     }
     checkpoints.write(file, "live experiment", trial, header, {"times": np.array(window.times, dtype=np.float64)})
 
 
-def read(experiment: "Experiment", source: Any, name: str | Path, *, log: str | Path | None, **code: Any) -> None:
+def read(source: Any, name: str | Path, *, log: str | Path | None, **code: Any) -> Runner:
     with checkpoints.opened(source, name, "live experiment") as (header, arrays):
         design, schema = Design.from_json(header["design"], **code), Schema.from_json(header["schema"])
         stored, where = header["window"], header["log"]
@@ -65,67 +63,48 @@ def read(experiment: "Experiment", source: Any, name: str | Path, *, log: str | 
         window = Window(length, stored["default_reward"], design.bounds)
         window.closed = stored["closed"]
         window.times.extend(arrays["times"].tolist())
-        experiment._assemble(trial, schema, window)
+        return Runner(trial, schema, window)
 
 
-def decision_events(page: Page, masks: Any, now: float | None) -> list[Any]:
-    rows = zip(
-        page.decisions[["action", "forced"]].tolist(), page.contexts.tolist(), page.probabilities.tolist(), strict=True
-    )
-    return [
-        ["decision", page.first + row, action, chances, forced, context, masks and masks[row], now]
-        for row, ((action, forced), context, chances) in enumerate(rows)
-    ]
+def with_journal(runner: Runner, path: str | Path | None, *, sync: bool) -> Runner:
+    if path is not None:
+        write(runner, checkpoint := io.BytesIO())
+        runner.keep(Journal.create(path, checkpoint.getvalue(), sync=sync))
+    return runner
 
 
-def _redo_decision(experiment: "Experiment", event: list[Any]) -> None:
-    """The journal's action and probabilities stand, whatever today's agent would choose."""
-    step, action, chances, forced, context, mask, now = event
-    if step != experiment.steps or not 0 <= action < len(experiment.actions):
-        raise ValueError("a decision is out of place")
-    desk = experiment._desk
-    experiment._inbox[0], desk.dictated[:], desk.dictated_action, desk.dictated_forced = (
-        context,
-        chances,
-        action,
-        forced,
-    )
-    experiment._make_room(1)
-    experiment._decide_inbox(mask, kernels.DICTATE)
-    experiment._window.stamp(1, now)
-
-
-def recover(experiment: "Experiment", path: str | Path, sync: bool, **options: Any) -> None:
+def recover(path: str | Path, sync: bool, **options: Any) -> Runner:
     reader = JournalReader(path)
-    read(experiment, io.BytesIO(reader.checkpoint), path, **options)
+    runner = read(io.BytesIO(reader.checkpoint), path, **options)
     for kind, *event in reader.events:
         try:
             if kind == "decision":
-                _redo_decision(experiment, event)
+                runner.redo(*event)
             elif kind == "reward":
-                experiment._settle(int(event[0]), math.nan if event[1] is None else float(event[1]))
+                runner.settle(int(event[0]), math.nan if event[1] is None else float(event[1]))
             elif kind == "expire":
-                experiment._expire(min(event[0], experiment.steps))
+                runner.expire(min(event[0], runner.engine.decided))
             elif kind == "features":
-                experiment._adopt(Schema.from_json(event[0]))
+                runner.adopt(Schema.from_json(event[0]))
             elif kind == "stop":
-                experiment._trial.stop(event[0])
+                runner.trial.stop(event[0])
             else:
                 raise ValueError(f"unknown event {kind!r}")
         except (ValueError, TypeError, LookupError) as error:
             raise InputError(f"{path} is damaged at line {reader.line:,}: {error}.") from error
-    experiment._journal, experiment._plain = Journal(path, reader.size, sync=sync), False
+    runner.keep(Journal(path, reader.size, sync=sync))
+    return runner
 
 
-def warm_start(experiment: "Experiment", log: "Log") -> None:
+def warm_start(runner: Runner, log: "Log") -> None:
     from banditsim.data.logfiles import read_log
 
-    log, trial = read_log(log, need_propensity=False), experiment._trial
-    schema, contexts = experiment._schema.adopt(log.require_context("A warm start"), 0)
+    log, trial = read_log(log, need_propensity=False), runner.trial
+    schema, contexts = runner.schema.adopt(log.require_context("A warm start"), 0)
     rows = logged(log, contexts)
     rows.actions[:] = relabel(trial.actions, log.action_index, log.actions)
-    experiment._adopt(schema)
-    experiment._make_room(1)
+    runner.adopt(schema)
+    runner.make_room(1)
     learn_rows(trial.engine, rows)
     trial.raise_failure()
     trial.engine.head_start, trial.engine.warmup = len(log), max(trial.engine.warmup - len(log), 0)

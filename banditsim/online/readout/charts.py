@@ -4,12 +4,12 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from banditsim.online.trace import whole_trace
-from banditsim.online.trial import Trial
+from banditsim.online.core.trial import Trial
+from banditsim.online.readout.trace import whole_trace
 from banditsim.report.document import BarChart, Chart, Line, LineChart
 
 if TYPE_CHECKING:
-    from banditsim.online.status import Status
+    from banditsim.online.readout.status import Status
 
 _POINTS = 600
 _SPANS = 40

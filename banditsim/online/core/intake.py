@@ -11,7 +11,7 @@ from banditsim.data.encoding import check_size
 from banditsim.estimators.dream import OBSERVED
 from banditsim.native.draws import uniform_at
 from banditsim.native.structs import Floats, Integers, Matrix, Struct, struct
-from banditsim.online.step import Engine, appraise, choose, failed, observe, record, teach
+from banditsim.online.core.step import Engine, appraise, choose, failed, observe, record, teach
 
 if TYPE_CHECKING:
     from banditsim.data.log import Log

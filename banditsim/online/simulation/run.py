@@ -9,32 +9,14 @@ from typing import Any
 import numpy as np
 
 from banditsim.interval import Interval, format_number
+from banditsim.online.core.river_models import RiverPolicy
+from banditsim.online.core.trial import Trial
 from banditsim.online.events import Timing
-from banditsim.online.playback import REGRET, Stage
-from banditsim.online.river_models import RiverPolicy
-from banditsim.online.status import Status
-from banditsim.online.trial import Trial
-from banditsim.online.truth import Oracle, Truth
-from banditsim.outputs import check_outputs, strict_json, write_text
-from banditsim.policies.linear import LinearPolicy
+from banditsim.online.readout.status import Status
+from banditsim.online.simulation.playback import REGRET, Stage
+from banditsim.online.simulation.truth import Oracle, Truth
 from banditsim.report.document import Chart, Grid, Line, LineChart, Section
 from banditsim.worlds.base import World
-
-RUN_FILES = ("summary.json", "report.html", "log.parquet", "trace.parquet", "policy.json")
-
-
-def save_run(status: Status, folder: str | Path, *, overwrite: bool) -> None:
-    from banditsim.online.trace import save_trace
-
-    summary, report, log, trace, policy_file = paths = [Path(folder) / name for name in RUN_FILES]
-    check_outputs(paths, overwrite=overwrite)
-    if status._trial.archive.in_memory:
-        status.log.save(log, overwrite=True)
-        save_trace(status._trial, trace)
-    if isinstance(policy := status.policy, LinearPolicy):
-        policy.save(policy_file, overwrite=True)
-    write_text(report, status.to_html())
-    write_text(summary, strict_json(status.to_dict() | {"settings": status.settings()}) + "\n")
 
 
 class Run(Status):
@@ -58,8 +40,8 @@ class Run(Status):
         return Oracle(self.world).measure(self._trial, self._stage, self._policies)
 
     def save(self, folder: str | Path, *, overwrite: bool = False) -> None:
-        """Write the summary, report, log, trace and greedy policy."""
-        save_run(self, folder, overwrite=overwrite)
+        """Write the files of `--out`."""
+        self.write_files(folder, overwrite=overwrite)
 
     def to_dict(self) -> dict[str, Any]:
         return super().to_dict() | {"regret": self.regret, "truth": vars(self.truth), "interrupted": self.interrupted}

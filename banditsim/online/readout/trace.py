@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from banditsim.estimators.readings import COLUMN, new_readings, retrace
-from banditsim.online.trial import Trial
+from banditsim.online.core.trial import Trial
 from banditsim.outputs import atomic
 
 Columns = dict[str, NDArray[Any]]
@@ -46,12 +46,12 @@ def whole_trace(trial: Trial, sign: int = 1, steps: NDArray[np.int64] | None = N
     return {name: np.concatenate([part.pop(name) for part in parts]) for name in list(parts[0])}
 
 
-def save_trace(trial: Trial, path: Path) -> None:
+def save_trace(trial: Trial, path: Path, sign: int) -> None:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
     schema = pa.schema([(name, pa.from_numpy_dtype(column.dtype)) for name, column in next(trace_parts(trial)).items()])
     options = {"use_dictionary": False, "compression": "none", "write_statistics": ["step"]}
     with atomic(path) as scratch, pq.ParquetWriter(scratch, schema, **options) as writer:
-        for part in trace_parts(trial):
+        for part in trace_parts(trial, sign):
             writer.write_table(pa.table({name: pa.array(column, from_pandas=True) for name, column in part.items()}))

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -10,12 +11,13 @@ from numpy.typing import NDArray
 from banditsim.estimators.readings import COLUMN, new_readings
 from banditsim.estimators.ridge import residual_variance
 from banditsim.interval import Interval, defined
-from banditsim.online import stopping
-from banditsim.online.archive import join
-from banditsim.online.contexts import Schema
-from banditsim.online.river_models import RiverPolicy
-from banditsim.online.step import Engine
-from banditsim.online.trial import Trial
+from banditsim.online.core import stopping
+from banditsim.online.core.archive import join
+from banditsim.online.core.contexts import Schema
+from banditsim.online.core.river_models import RiverPolicy
+from banditsim.online.core.step import Engine
+from banditsim.online.core.trial import Trial
+from banditsim.outputs import check_outputs, strict_json, write_text
 from banditsim.policies.linear import LinearPolicy
 from banditsim.report.document import Chart, Document, Section
 from banditsim.report.result import Result
@@ -25,6 +27,7 @@ if TYPE_CHECKING:
 
     from banditsim.data.log import Log
 
+RUN_FILES = ("summary.json", "report.html", "log.parquet", "trace.parquet", "policy.json")
 RULE_NAMES = {
     stopping.FUTILITY: "futility",
     stopping.SUCCESS: "success",
@@ -181,7 +184,7 @@ class Status(Result):
         """The intervals after each decision, up to the oldest pending one."""
         import pandas as pd
 
-        from banditsim.online.trace import whole_trace
+        from banditsim.online.readout.trace import whole_trace
 
         with self._trial.lock:
             return pd.DataFrame(whole_trace(self._trial, self.sign), copy=False)
@@ -190,7 +193,7 @@ class Status(Result):
         return Schema(self._trial.features, self._trial.gappy, self._trial.levels, closed=True)
 
     def _appraised(self, context: Any) -> Engine:
-        from banditsim.online import desk, previews
+        from banditsim.online.core import desk, previews
 
         return previews.look(self._trial, self._context_schema(), context, None, desk.APPRAISE)
 
@@ -239,7 +242,7 @@ class Status(Result):
 
     @property
     def warnings(self) -> list[str]:
-        from banditsim.online import wording
+        from banditsim.online.readout import wording
 
         return wording.warnings(self, self._trial)
 
@@ -247,22 +250,36 @@ class Status(Result):
         return self._trial.design.settings()
 
     def _sections(self) -> list[Section]:
-        from banditsim.online import wording
+        from banditsim.online.readout import wording
 
         return [wording.estimates(self, self._trial), wording.counts(self, self._trial)]
 
     def _charts(self) -> list[Chart]:
-        from banditsim.online import charts
+        from banditsim.online.readout import charts
 
         with self._trial.lock:
             return charts.of_trial(self, self._trial)
 
     def document(self) -> Document:
-        from banditsim.online import wording
+        from banditsim.online.readout import wording
 
         with self._trial.lock:
             verdict = wording.verdict(self, self._trial)
             return Document(self.title, verdict, self.warnings, self._sections(), self._charts, self.settings())
+
+    def write_files(self, folder: str | Path, *, overwrite: bool = False) -> None:
+        """Write the summary, the report, the greedy policy and, if they were kept in memory, the log and the trace."""
+        from banditsim.online.readout.trace import save_trace
+
+        summary, report, log, trace, policy_file = paths = [Path(folder) / name for name in RUN_FILES]
+        check_outputs(paths, overwrite=overwrite)
+        if self._trial.archive.in_memory:
+            self.log.save(log, overwrite=True)
+            save_trace(self._trial, trace, self.sign)
+        if isinstance(policy := self.policy, LinearPolicy):
+            policy.save(policy_file, overwrite=True)
+        write_text(report, self.to_html())
+        write_text(summary, strict_json(self.to_dict() | {"settings": self.settings()}) + "\n")
 
     def __repr__(self) -> str:
         figures = f"steps={self.steps}, dream={self.dream}, current={self.current}, stopped={self.stopped!r}"

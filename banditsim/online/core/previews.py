@@ -3,12 +3,12 @@
 import copy
 from typing import Any
 
-from banditsim.online import checkpoints
-from banditsim.online import desk as kernels
-from banditsim.online.archive import Page
-from banditsim.online.contexts import Schema
-from banditsim.online.step import Engine
-from banditsim.online.trial import Trial
+from banditsim.online.core import checkpoints
+from banditsim.online.core import desk as kernels
+from banditsim.online.core.archive import Page
+from banditsim.online.core.contexts import Schema
+from banditsim.online.core.step import Engine
+from banditsim.online.core.trial import Trial
 
 
 def run_desk(trial: Trial, desk: kernels.Desk, mask: list[int] | None, mode: int) -> tuple[int, int, int, float]:

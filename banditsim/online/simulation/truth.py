@@ -14,9 +14,9 @@ from banditsim.compiled import kernel
 from banditsim.data.encoding import Encoder
 from banditsim.data.features import Context
 from banditsim.native.structs import Cube, Floats, Matrix
-from banditsim.online.playback import GREEDY_MEAN, Stage
-from banditsim.online.river_models import RiverPolicy
-from banditsim.online.trial import Trial
+from banditsim.online.core.river_models import RiverPolicy
+from banditsim.online.core.trial import Trial
+from banditsim.online.simulation.playback import GREEDY_MEAN, Stage
 from banditsim.policies.linear import best_action
 from banditsim.worlds.base import World
 

@@ -4,11 +4,11 @@ from typing import TYPE_CHECKING
 
 from banditsim.errors import listing
 from banditsim.interval import Interval, format_number
-from banditsim.online.trial import Trial
+from banditsim.online.core.trial import Trial
 from banditsim.report.document import Grid, Section
 
 if TYPE_CHECKING:
-    from banditsim.online.status import Status, Stop
+    from banditsim.online.readout.status import Status, Stop
 
 _QUIET_BACKLOG = 20, 0.2, 5_000  # held-back rewards are worth a warning past both the first two, or past the third
 

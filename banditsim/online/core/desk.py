@@ -7,7 +7,7 @@ from banditsim.compiled import inner, kernel
 from banditsim.estimators.dream import OBSERVED, PENDING
 from banditsim.limits import CONTEXT_SIZE, REWARD_SIZE
 from banditsim.native.structs import Floats, Integers, Matrix, Struct, struct
-from banditsim.online.step import NOTHING, Engine, appraise, choose, failed, observe, record
+from banditsim.online.core.step import NOTHING, Engine, appraise, choose, failed, observe, record
 
 # What a kernel returns in place of an action or of DONE.
 DONE, FULL, NOT_FINITE, FAILED, NOT_PENDING, OUT_OF_BOUNDS, LOOK_DUE = 0, -1, -2, -3, -4, -5, -6

@@ -15,10 +15,10 @@ from banditsim.data.labels import match_labels
 from banditsim.data.log import Log
 from banditsim.data.logfiles import read_log
 from banditsim.errors import InputError, check_count, check_number
-from banditsim.online.design import Design, DesignOptions
-from banditsim.online.intake import DISCARD, Logged, follow_rows, logged
-from banditsim.online.status import Status
-from banditsim.online.trial import Trial
+from banditsim.online.core.design import Design, DesignOptions
+from banditsim.online.core.intake import DISCARD, Logged, follow_rows, logged
+from banditsim.online.core.trial import Trial
+from banditsim.online.readout.status import Status
 
 _SORTED_ROWS = 20
 _THIN_SHARE = 0.02  # of rows that took the greedy action

@@ -6,7 +6,7 @@ import numpy as np
 
 from banditsim.compiled import inner, kernel
 from banditsim.native.structs import Cube, Floats, Integers, Matrix, Struct, struct
-from banditsim.online.step import NOTHING, Engine, appraise, choose, failed, observe, record
+from banditsim.online.core.step import NOTHING, Engine, appraise, choose, failed, observe, record
 from banditsim.worlds.noise import reward_of
 
 REGRET, GREEDY_MEAN, EXPLORATION, FORCED = range(4)

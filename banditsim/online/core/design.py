@@ -11,8 +11,8 @@ from banditsim.agents.loading import as_agent, built_in_name, load_agent
 from banditsim.errors import InputError, check_choice, check_count, check_number
 from banditsim.estimators.exploration import check_exploration, is_river_model
 from banditsim.interval import z_score
+from banditsim.online.core.stopping import NO_BASELINE, Watch
 from banditsim.online.monitors import BUILT_IN, Drift, Futility, Success
-from banditsim.online.stopping import NO_BASELINE, Watch
 
 
 class DesignOptions(TypedDict, total=False):

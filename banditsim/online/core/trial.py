@@ -22,16 +22,16 @@ from banditsim.estimators.sequences import new_sequence
 from banditsim.native.calls import Hook, python_hook, raise_failure
 from banditsim.native.draws import key_of
 from banditsim.native.structs import Matrix
-from banditsim.online.archive import Archive, Page, join
-from banditsim.online.design import Design
+from banditsim.online.core.archive import Archive, Page, join
+from banditsim.online.core.design import Design
+from banditsim.online.core.river_models import RiverModels, RiverPolicy, named
+from banditsim.online.core.step import NOTHING, Engine
+from banditsim.online.core.stopping import CUSTOM
 from banditsim.online.monitors import own_copy
-from banditsim.online.river_models import RiverModels, RiverPolicy, named
-from banditsim.online.step import NOTHING, Engine
-from banditsim.online.stopping import CUSTOM
 from banditsim.policies.linear import LinearPolicy
 
 if TYPE_CHECKING:
-    from banditsim.online.status import Status
+    from banditsim.online.readout.status import Status
 
 NEVER = 2**62
 _KEPT_PAGE_BYTES = 2**27  # large enough for the system's huge pages, which halve the cost of fresh memory
@@ -199,8 +199,8 @@ class Trial:
         if engine.tally.published and engine.tally.count:
             scored = join([page.between(engine.warmup, engine.settled) for page in self.pages()])
             engine.tally.model_variance = self.policy().best(Context(self.features, scored.contexts))[1].var()
-        scored = engine.tally.count + min(engine.warmup, engine.settled)
-        read(engine.sequence, engine.tally, readings, row, max(1 - scored / max(engine.observed, 1), 0.0))
+        settled = engine.tally.count + min(engine.warmup, engine.settled)
+        read(engine.sequence, engine.tally, readings, row, max(1 - settled / max(engine.observed, 1), 0.0))
 
     def _row_in_hand(self) -> dict[str, float]:
         return named(self.features, self.engine.contexts[self.engine.row])

@@ -18,7 +18,7 @@ from banditsim.estimators.sequences import Sequence
 from banditsim.native.calls import Hook, call
 from banditsim.native.draws import uniform_at
 from banditsim.native.structs import Integers, Matrix, Struct, struct
-from banditsim.online.stopping import NO_BASELINE, Watch, check
+from banditsim.online.core.stopping import NO_BASELINE, Watch, check
 
 NOTHING = -1
 

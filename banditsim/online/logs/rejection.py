@@ -11,11 +11,11 @@ from banditsim.data.logfiles import read_log
 from banditsim.errors import InputError, check_count
 from banditsim.native.draws import key_of
 from banditsim.native.lapack import one_thread
-from banditsim.online.design import Design, DesignOptions
-from banditsim.online.following import check_bounds, context_of, in_cost_terms
-from banditsim.online.intake import logged, sample_rows
-from banditsim.online.status import Status
-from banditsim.online.trial import NEVER, Trial
+from banditsim.online.core.design import Design, DesignOptions
+from banditsim.online.core.intake import logged, sample_rows
+from banditsim.online.core.trial import NEVER, Trial
+from banditsim.online.logs.following import check_bounds, context_of, in_cost_terms
+from banditsim.online.readout.status import Status
 from banditsim.report.document import Section
 
 _FEW_STEPS = 200

@@ -9,10 +9,10 @@ import numpy as np
 from banditsim.errors import InputError, check_choice, check_count, check_number
 from banditsim.native.draws import Draws, key_of
 from banditsim.native.structs import Integers
-from banditsim.online.design import Design, DesignOptions
+from banditsim.online.core.design import Design, DesignOptions
+from banditsim.online.core.trial import NEVER, Trial
 from banditsim.online.events import Arrivals, Delay, Timing
-from banditsim.online.playback import Block, Stage
-from banditsim.online.trial import NEVER, Trial
+from banditsim.online.simulation.playback import Block, Stage
 from banditsim.worlds.base import World
 
 DEFAULT_STEPS = 2_000

@@ -1,0 +1,1 @@
+"""The step, its state, and what Python keeps around it."""

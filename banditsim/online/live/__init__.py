@@ -1,0 +1,1 @@
+"""The live experiment, with its window, journal and checkpoints."""

@@ -1,0 +1,220 @@
+"""The moving parts of a live experiment: its trial, features, window and journal. The caller holds the lock."""
+
+import math
+import struct
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from banditsim import limits
+from banditsim.data.labels import label_array
+from banditsim.errors import InputError
+from banditsim.native.calls import entry_point
+from banditsim.online.core import desk as kernels
+from banditsim.online.core.contexts import Schema
+from banditsim.online.core.previews import run_desk
+from banditsim.online.core.trial import Trial
+from banditsim.online.live.decisions import Decision, Decisions, availability
+from banditsim.online.live.journal import Journal
+from banditsim.online.live.windows import Window
+
+_new_tuple = tuple.__new__
+_ALL_ALLOWED = np.empty((0, 0))
+_FIRST_PAGE = 256
+
+
+class Runner:
+    """While it is `plain`, with no window or journal, an everyday call goes straight to its kernel."""
+
+    def __init__(self, trial: Trial, schema: Schema, window: Window) -> None:
+        self.trial, self.engine, self.window, self.desk = trial, trial.engine, window, kernels.new_desk(trial.engine)
+        self.places = {label: place for place, label in enumerate(trial.actions)}
+        self.plain, self.closed = window.length is None, False
+        self.observe_one = entry_point(kernels.observe_one, self.engine, 0, 0.0, False)
+        self._objection = entry_point(kernels.objection, self.engine, 0, 0.0)
+        self._decide_inbox = entry_point(kernels.decide_inbox, self.desk)
+        self._labels, self._label_array = trial.actions, label_array(trial.actions)
+        self._chances = self.engine.menu.probabilities
+        self._journal: Journal | None = None
+        self._events: list[Any] = []  # not yet in the journal
+        self.adopt(schema)
+
+    def adopt(self, schema: Schema) -> None:
+        self.trial.widen(schema.features, schema.gappy, schema.levels)
+        self.schema, self.desk.inbox = schema, np.zeros((1, len(schema.features)))
+        self._row, self._pack = self.desk.inbox[0], struct.Struct(f"{len(schema.features)}d").pack_into
+        self._shape = self._row.shape if schema.numeric and (schema.features or schema.closed) else None
+        self._note("features", schema.to_json())
+
+    def keep(self, journal: Journal) -> None:
+        self._journal, self.plain = journal, False
+
+    def close(self) -> None:
+        self.trial.flush()
+        self.closed, self.plain = True, False
+        if self._journal is not None:
+            self._journal.close()
+
+    def _note(self, *event: Any) -> None:
+        if self._journal is not None:
+            self._events.append(event)
+
+    def _write_journal(self) -> None:
+        if self._journal is not None and self._events:
+            events, self._events = self._events, []
+            self._journal.append(events)
+
+    def _check_open(self) -> None:
+        if self.closed:
+            raise InputError("The experiment was closed. Go on from its checkpoint or journal with load or recover.")
+        if self._journal is not None:
+            self._journal.check_sole_writer()
+
+    def _load_quickly(self, context: Any) -> bool:
+        """Fill the inbox, if the context is of an everyday kind and fits."""
+        kind = type(context)
+        try:
+            if kind is np.ndarray:
+                if context.shape != self._shape:
+                    return False
+                self._row[...] = context
+            elif kind is dict:
+                self._pack(self._row, 0, *self.schema.cells(context))  # type: ignore[misc]
+            elif (kind is list or kind is tuple) and self._shape is not None:
+                self._pack(self._row, 0, *context)
+            else:
+                return False
+        except (struct.error, TypeError, ValueError):
+            return False
+        return True
+
+    def decide(self, context: Any, available: Sequence[Any] | None) -> Decision:
+        loaded, action = self._load_quickly(context), kernels.FULL
+        if loaded and self.plain and available is None:
+            action, step, greedy, propensity = self._decide_inbox(self.desk)
+        if action < 0:
+            self.trial.raise_failure()
+            action, step, greedy, propensity = self._decide_with_care(context, available, loaded)
+        labels = self._labels
+        return _new_tuple(Decision, (step, labels[action], propensity, self._chances.copy(), labels[greedy]))
+
+    def _decide_with_care(
+        self, context: Any, available: Sequence[Any] | None, loaded: bool
+    ) -> tuple[int, int, int, float]:
+        mask = None if available is None else availability(self.places, available)
+        if loaded and (type(context) is dict or sum(map(abs, self._row.tolist())) <= limits.CONTEXT_SIZE):
+            self._prepare(self.schema, 1)
+        else:
+            schema, rows = self.schema.read(context, self.engine.decided)
+            self._prepare(schema, 1)
+            self.desk.inbox[:] = rows
+        outcome = run_desk(self.trial, self.desk, mask, kernels.DECIDE)
+        self._after_decisions(outcome[1], None if mask is None else [mask])
+        return outcome
+
+    def decide_batch(self, contexts: Any, available: Sequence[Sequence[Any]] | None) -> Decisions:
+        engine = self.engine
+        schema, rows = self.schema.read_many(contexts, engine.decided)
+        masks = None if available is None else [availability(self.places, one) for one in available]
+        if masks is not None and len(masks) != len(rows):
+            raise InputError(f"available has {len(masks):,} lists of actions for {len(rows):,} contexts.")
+        self._prepare(schema, len(rows))
+        first, picks, propensities = engine.decided, np.empty((3, len(rows)), np.int64), np.empty(len(rows))
+        allowed = np.array(masks, dtype=np.float64) if masks else _ALL_ALLOWED
+        kernels.decide_rows(self.desk, rows, allowed, picks, propensities)
+        chances = engine.probabilities[first - engine.base :][: len(rows)].copy()
+        self._after_decisions(first, masks)
+        try:
+            self.trial.raise_failure()
+        except BaseException:  # the caller never sees these ids, so they must not hold the intervals back
+            for step in range(first, engine.decided):
+                self.settle(step, math.nan)
+            self._write_journal()
+            raise
+        return Decisions(picks[0], self._label_array[picks[1]], propensities, chances, self._label_array[picks[2]])
+
+    def _prepare(self, schema: Schema, decisions: int) -> None:
+        self._check_open()
+        if schema is not self.schema:
+            self.adopt(schema)
+        self.expire(self.window.due(self.engine.decided))
+        self.make_room(decisions)
+
+    def make_room(self, decisions: int) -> None:
+        engine, trial = self.engine, self.trial
+        if engine.decided + decisions > engine.base + len(engine.decisions):
+            trial.make_room(trial.page_rows if trial.archive.folder else max(engine.decided, _FIRST_PAGE), decisions)
+
+    def _after_decisions(self, first: int, masks: Any) -> None:
+        now = self.window.stamp(self.engine.decided - first)
+        if self._journal is not None:
+            page = self.trial.page.between(first, self.engine.decided)
+            tables = page.decisions["action"], page.probabilities, page.decisions["forced"], page.contexts
+            for row, cells in enumerate(zip(*(table.tolist() for table in tables), strict=True)):
+                self._note("decision", first + row, *cells, masks and masks[row], now)
+        self.expire(self.window.due(self.engine.decided))
+        self._write_journal()
+
+    def redo(self, step: int, action: int, chances: Any, forced: int, context: Any, mask: Any, now: Any) -> None:
+        """Make a journal's decision again. Its action and probabilities stand, whatever today's agent would choose."""
+        if step != self.engine.decided or not 0 <= action < len(self._labels):
+            raise ValueError("a decision is out of place")
+        desk = self.desk
+        desk.inbox[0], desk.dictated[:], desk.dictated_action, desk.dictated_forced = context, chances, action, forced
+        self.make_room(1)
+        run_desk(self.trial, desk, mask, kernels.DICTATE)
+        self.window.stamp(1, now)
+
+    def accepts(self, step: int, reward: float, *, discarding: bool = False) -> bool:
+        """False for a reward that is too late, and an error for one that is wrong."""
+        self._check_open()
+        if not 0 <= step < self.engine.decided:
+            raise InputError(f"There is no decision with id {step}.")
+        if not abs(reward) <= limits.REWARD_SIZE:
+            raise InputError(f"The reward of decision {step} is {reward}, not a number within ±{limits.REWARD_SIZE:g}.")
+        if step < self.window.due(self.engine.decided):
+            return False
+        problem = self._objection(self.engine, step, reward)
+        if problem == kernels.NOT_PENDING:
+            raise InputError(f"Decision {step} already has its reward, or was discarded. The duplicate is refused.")
+        if problem == kernels.OUT_OF_BOUNDS and not discarding:
+            raise InputError(
+                f"The reward of decision {step} is {reward:g}, outside the bounds {self.trial.design.bounds}."
+            )
+        return True
+
+    def settle(self, step: int, reward: float) -> None:
+        """Give a decision its reward, or discard it on NaN."""
+        self.observe_one(self.engine, step, reward, True)
+        self._note("reward", step, reward if reward == reward else None)
+
+    def settle_all(self, steps: NDArray[np.int64], rewards: NDArray[np.float64]) -> None:
+        if self.plain and kernels.observe_all(self.engine, steps, rewards):
+            return
+        taken = np.array([self.accepts(*pair) for pair in zip(steps.tolist(), rewards.tolist(), strict=True)], bool)
+        if not kernels.observe_all(self.engine, steps[taken], rewards[taken]):
+            raise InputError("The batch has the same id twice. The duplicate is refused.")
+        for pair in zip(steps[taken].tolist(), rewards[taken].tolist(), strict=True):
+            self._note("reward", *pair)
+
+    def after_rewards(self, status: Any) -> None:
+        """Close windows, write the journal, and let Python's monitors look at the status."""
+        self.expire(self.window.due(self.engine.decided))
+        self._write_journal()
+        self.trial.raise_failure()
+        running = not self.engine.watch.fired
+        self.trial.consult_monitors(status)
+        if running and self.engine.watch.fired:
+            self._note("stop", self.trial.stopped_by)
+            self._write_journal()
+
+    def expire(self, until: int) -> None:
+        window, engine = self.window, self.engine
+        if until > window.closed:
+            reward = math.nan if window.default_reward is None else float(window.default_reward)
+            for step in window.close(until):
+                if self.observe_one(engine, step, reward, True) != kernels.NOT_PENDING:
+                    engine.defaulted += reward == reward
+            self._note("expire", until)

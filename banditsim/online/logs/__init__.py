@@ -1,0 +1,1 @@
+"""Other systems' logs: monitored, or used to replay an agent."""

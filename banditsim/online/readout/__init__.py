@@ -1,0 +1,1 @@
+"""How an experiment stands: intervals, the trace, words and charts."""
