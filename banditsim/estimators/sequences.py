@@ -30,10 +30,11 @@ def new_sequence(*, level: float, finite: bool, parameters: int) -> Sequence:
 @inner()
 def anytime_z(sequence: Sequence, tally: Tally, series: int) -> float:
     """The normal-mixture sequence's radius, in standard errors."""
-    information = sequence.mixture * tally.count
+    information, error = sequence.mixture * tally.count, sequence.error
     if series == CEILING:  # weights t / t* add up in squares to t^3 / 3 t*^2, which replaces t
         information *= (tally.count / _TIGHTEST_AT) ** 2
-    return math.sqrt((1 + 1 / information) * math.log((information + 1) / (sequence.error * sequence.error)))
+        error = min(2 * error, 1.0)  # it has only one side
+    return math.sqrt((1 + 1 / information) * math.log((information + 1) / (error * error)))
 
 
 @inner()
