@@ -16,6 +16,8 @@ SCENARIO_CHARACTERS = 1_000_000
 LOG_BYTES = 3_000_000_000
 CONTEXT_SIZE = 1e50
 REWARD_SIZE = 1e18
+OUTCOME_SIZE = 1e50
+LEAST_PROPENSITY = 1e-30
 
 
 def check_limit(what: str, size: int, limit: int, way_forward: str) -> None:

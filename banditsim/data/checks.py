@@ -82,10 +82,11 @@ def present(codes: NDArray[Any], place: Place) -> None:
 
 
 def outcomes(values: Floats, place: Place, *, allow_pending: bool = False) -> Floats:
-    if not np.isfinite(values).all():
+    if len(values) and not (values.min() >= -limits.OUTCOME_SIZE and values.max() <= limits.OUTCOME_SIZE):
         way_forward = "Fill it in (with 0, if it means that nothing happened) or remove the row."
         bad = np.isinf(values) if allow_pending else ~np.isfinite(values)
         place.refuse(bad, "Missing or infinite outcome", way_forward, values)
+        place.refuse(np.abs(values) > limits.OUTCOME_SIZE, "Too large an outcome", "Use larger units.", values)
     return values
 
 
@@ -95,9 +96,10 @@ def steps(values: Floats, place: Place) -> NDArray[np.int64]:
 
 
 def propensities(values: Floats, place: Place) -> Floats:
-    if len(values) and not (values.min() > 0 and values.max() <= 1):
+    if len(values) and not (values.min() >= limits.LEAST_PROPENSITY and values.max() <= 1):
         way_forward = "Each must be above 0 and at most 1 (write 25% or 0.25, not 25)."
         place.refuse(~((values > 0) & (values <= 1 + _ROUNDING)), "Impossible propensity", way_forward, values)
+        place.refuse(values < limits.LEAST_PROPENSITY, "Too small a propensity", "Correct or remove the row.", values)
         return np.minimum(values, 1.0)
     return values
 

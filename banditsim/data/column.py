@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from banditsim import limits
@@ -15,7 +16,7 @@ from banditsim.data.features import UNSEEN, Feature
 from banditsim.data.labels import Codes, as_typed, check_variety, is_missing, match_labels, recode, tidy
 from banditsim.data.places import Place
 from banditsim.data.source import GLANCE
-from banditsim.errors import InputError
+from banditsim.errors import InputError, listing
 
 _NOT_LABELS = "It looks like an id or a measurement. Name a column with a few labels, or group its values first."
 _NOT_CATEGORIES = (
@@ -98,6 +99,10 @@ class Column:
         return to_numpy(self.text() if pa.types.is_decimal(self.cells.type) else self.cells, np.float64, np.nan)
 
     def _distinct(self, rows: int | None = None) -> tuple[Codes, pa.Array]:
+        if pa.types.is_timestamp(self.cells.type):  # spelt as a text file would: no empty fraction, no midnight alone
+            text = pc.replace_substring_regex(self.text()[:rows], r"\.0+$", "")
+            days = pc.all(pc.ends_with(text, " 00:00:00")).as_py()
+            return distinct(pc.replace_substring(text, " 00:00:00", "") if days else text)
         usable = is_number(self.cells.type) or pa.types.is_dictionary(self.cells.type)
         return distinct((self.cells if usable and self.cells.type != pa.float16() else self.text())[:rows])
 
@@ -121,6 +126,8 @@ class Column:
             return numerals.Reading(values, np.zeros(len(values), bool))
         codes, spellings = distinct(text)
         reading = self._choose(numerals.read_spelled(spellings, self.decimal or ".,", letters=letters), codes)
+        if not reading.bad.any() and len(signs := numerals.currencies(spellings)) > 1:
+            raise InputError(f"{self.place.what} mixes the currencies {listing(signs)}. Convert them to one.")
         return numerals.Reading(np.append(reading.values, np.nan)[codes], np.append(reading.bad, False)[codes])
 
     def _choose(self, readings: dict[str, numerals.Reading], codes: Codes) -> numerals.Reading:

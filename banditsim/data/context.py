@@ -20,6 +20,8 @@ def as_context(data: Any, features: Sequence[Feature] | None = None) -> Context:
         return data if wanted is None or wanted == data.features else _conform(data, wanted)
     if wanted and hasattr(data, "iloc") and data.ndim == 1 and all(isinstance(key, str) for key in data.index[:1000]):
         data = data.to_dict() if any(feature.name in data.index for feature in wanted) else data  # a row of a frame
+    if wanted is None and len(getattr(data, "shape", ())) == 1 and isinstance(getattr(data, "name", None), str):
+        data = {data.name or "x0": data}  # a column of a frame
     if _has_names(data):
         return _from_named(data, wanted)
     array = _matrix(data, wanted)

@@ -92,6 +92,11 @@ def _read(text: Text, mark: str, missing: NDArray[np.bool_], percent: NDArray[np
     return Reading(values, ~good & ~missing)
 
 
+def currencies(text: Text) -> list[str]:
+    priced = text.filter(from_numpy(matches(text, r"\p{Sc}")))
+    return sorted(pc.replace_substring_regex(priced, r"\P{Sc}", "").unique().to_pylist())
+
+
 def marks_shown(text: Text) -> set[str]:
     """The decimal mark of a column of numbers that can be read in only one way."""
     readable = {mark for mark, reading in read_spelled(text, ".,").items() if not reading.bad.any()}

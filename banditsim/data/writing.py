@@ -10,9 +10,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from banditsim.data.arrow import from_texts, from_values, is_number, is_text
+from banditsim.errors import InputError
 from banditsim.outputs import atomic
 
 PARQUET_SUFFIXES = (".parquet", ".pq")
+_OTHER_FORMATS = (".xlsx", ".xls", ".ods", ".json", ".jsonl", ".tsv", ".arff", ".gz", ".zip")
 _FORMULA = r"^(\s*[=@+-]|[\t\r])"
 _HARMLESS = r"^\s*[+-]([\d.,]*([eE][+-]?\d+)?%?|inf)\s*$"
 
@@ -53,6 +55,8 @@ def write_table(table: pa.Table, path: str | os.PathLike[str] | None, *, overwri
             sys.stdout.reconfigure(encoding="utf-8")  # the same bytes as in a file, whatever the locale
         sys.stdout.writelines(_csv(table))
         return
+    if Path(path).suffix.lower() in _OTHER_FORMATS:
+        raise InputError(f"Cannot write {path}: tables are written as .csv or .parquet, not {Path(path).suffix}.")
     with atomic(Path(path), overwrite=overwrite) as scratch:
         if Path(path).suffix.lower() in PARQUET_SUFFIXES:
             import pyarrow.parquet as pq

@@ -22,6 +22,8 @@ def count(rows: float) -> str:
 
 def _support(curve: Curve) -> Iterator[str]:
     evidence, name = curve.trial.evidence, curve.trial.target.name
+    if curve.trial.rows is not None:
+        yield from curve.trial.target.cautions(curve.trial.rows.log)
     if not evidence.sample.totals.count:
         yield f"No support: no row of the log took the action that {name} takes, so the log says nothing about it."
     elif share := evidence.unsupported:

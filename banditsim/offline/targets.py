@@ -15,7 +15,7 @@ from banditsim.data.labels import find_label, label_indices, match_labels
 from banditsim.data.log import Log
 from banditsim.errors import InputError, listing
 from banditsim.offline.choices import Choices, Picks, Shares, always, check_shares, fixed_shares, uniform
-from banditsim.policies.base import Policy
+from banditsim.policies.base import Policy, unseen_categories
 
 _FORMS = "always:ACTION, uniform, column:COL or a saved policy file"
 
@@ -48,6 +48,11 @@ class Target:
         if predicts(self.policy):
             return self.choices_at(log.require_context("a policy that predicts from context"), log.actions)
         return _fixed(self.policy, log.actions, len(log))
+
+    def cautions(self, log: Log) -> list[str]:
+        if not isinstance(self.policy, Policy) or all(feature.categories is None for feature in self.policy.features):
+            return []
+        return unseen_categories(as_context(_context_for(self.policy, log), self.policy.features))
 
     def choices_at(self, context: Context, actions: Sequence[Any]) -> Choices:
         """What a rule does in these contexts."""

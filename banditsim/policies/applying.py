@@ -5,9 +5,8 @@ import pyarrow as pa
 
 from banditsim.data.arrow import from_numpy, from_values
 from banditsim.data.context import as_context
-from banditsim.data.features import UNSEEN
 from banditsim.data.table import Table
-from banditsim.policies.base import Policy
+from banditsim.policies.base import Policy, unseen_categories
 
 
 def with_actions(policy: Policy, table: Table) -> tuple[pa.Table, list[str]]:
@@ -15,12 +14,7 @@ def with_actions(policy: Policy, table: Table) -> tuple[pa.Table, list[str]]:
     policy = policy.narrowed(table.has)
     context = as_context(table, policy.features)
     actions = from_values(policy.actions).take(from_numpy(np.asarray(policy.action_index(context), np.int64)))
-    warnings = [
-        f"{count:,} of {len(context):,} rows have a category of {feature.name!r} that the policy has never seen. "
-        "They count as none of the known ones."
-        for feature, column in zip(policy.features, context.values.T, strict=True)
-        if feature.categories is not None and (count := np.count_nonzero(column == UNSEEN))
-    ]
+    warnings = unseen_categories(context)
     rows, spare = table.to_arrow(), "input:action"
     if "action" in rows.column_names:
         while spare in rows.column_names:

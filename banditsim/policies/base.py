@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from banditsim.data.context import as_context
-from banditsim.data.features import Context, Feature
+from banditsim.data.features import UNSEEN, Context, Feature
 from banditsim.data.labels import label_array, plain
 
 
@@ -58,3 +58,13 @@ class Policy(ABC):
         from banditsim.policies.files import save_policy
 
         save_policy(self, path, overwrite=overwrite)
+
+
+def unseen_categories(context: Context) -> list[str]:
+    """A warning for each of a policy's features that has rows outside its categories."""
+    return [
+        f"{count:,} of {len(context):,} rows have a category of {feature.name!r} that the policy has never seen. "
+        "They count as none of the known ones."
+        for feature, column in zip(context.features, context.values.T, strict=True)
+        if feature.categories is not None and (count := np.count_nonzero(column == UNSEEN))
+    ]

@@ -82,7 +82,8 @@ def _sql_is(column: str, category: str, categories: Sequence[str]) -> str:
     for alike in _FLAGS:
         if category.lower() in alike[:2] and sum(other.lower() in alike for other in categories) == 1:
             return f"LOWER(CAST({column} AS VARCHAR)) IN ({', '.join(map(_sql_text, alike))})"
-    return f"{column} = {_sql_text(category)}"
+    trimmed = f"TRIM({column})" if any(character.isalpha() for character in category) else column  # not for numbers
+    return f"{trimmed} = {_sql_text(category)}"
 
 
 def _sql_condition(question: Question, feature: Feature) -> str:
@@ -93,7 +94,8 @@ def _sql_condition(question: Question, feature: Feature) -> str:
     if question.category is not None and feature.categories is not None:
         tests.append(_sql_is(column, feature.categories[question.category], feature.categories))
     if question.missing:
-        tests.append(f"{column} IS NULL")
+        blank = "" if feature.categories is None else f" OR TRIM(CAST({column} AS VARCHAR)) = ''"
+        tests.append(f"{column} IS NULL{blank}")
     return " OR ".join(tests)
 
 

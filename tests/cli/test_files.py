@@ -3,6 +3,7 @@
 import csv
 import io
 
+import pandas as pd
 import pytest
 
 from tests.openml_server import serving
@@ -158,3 +159,25 @@ def test_public_logs(cli, public_data, tmp_path, name, rows, options):
         assert "grouped by action" in cli("monitor", *log).err
     else:
         assert cli("monitor", *log).json["steps"] == rows
+
+
+def test_a_policy_meets_the_same_dates_in_csv_and_parquet_and_says_when_it_meets_others(cli, tmp_path):
+    days = pd.to_datetime(["2024-01-01", "2024-01-02"] * 200)
+    frame = pd.DataFrame({"day": days, "action": ["a", "a", "b", "b"] * 100, "reward": [1, 0, 0, 1] * 100})
+    frame.to_csv(tmp_path / "log.csv", index=False)
+    frame.to_parquet(tmp_path / "log.parquet")
+    frame.assign(day=days + pd.Timedelta(days=9)).to_parquet(tmp_path / "later.parquet")
+    options, tree = ["--propensity", "uniform", "--delta", 0, "--json"], tmp_path / "tree.json"
+    cli("learn", tmp_path / "log.csv", "--context", "day", "--out", tree, *options)
+    assert cli("evaluate", tmp_path / "log.parquet", "--policy", tree, *options).json["values"][0]["value"] == 1
+    assert "never seen" in cli("evaluate", tmp_path / "later.parquet", "--policy", tree, *options).err
+    assert "not .xlsx" in cli("predict", tree, tmp_path / "log.csv", "--out", tmp_path / "out.xlsx").err
+
+
+@pytest.mark.parametrize(
+    ("row", "named"), [("a,€5,0.5", "currencies"), ("a,$5,1e-300", "Too small"), ("a,1e160,0.5", "Too large")]
+)
+def test_numbers_that_cannot_be_added_up_are_refused(cli, tmp_path, row, named):
+    (tmp_path / "log.csv").write_text(f"action,reward,propensity\nb,$4,0.5\n{row}\n", encoding="utf-8")
+    outcome = cli("evaluate", tmp_path / "log.csv", "--policy", "uniform")
+    assert (outcome.code, named in outcome.err) == (2, True)

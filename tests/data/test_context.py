@@ -98,3 +98,7 @@ def test_factorize_loses_nothing(values):
 def test_a_label_that_first_occurs_late(usual, rare):
     codes, found = factorize(np.array([usual] * 70_000 + [rare]))
     assert (found, codes[0], codes[-1]) == ([rare, usual], 1, 0)
+
+
+def test_a_frames_column_keeps_its_name():
+    assert as_context(pd.Series([1.0, 2.0], name="age")).names == ["age"]
