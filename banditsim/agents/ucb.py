@@ -13,7 +13,9 @@ def _rule(menu: Menu) -> None:
     for action in range(len(scores)):
         scores[action] = menu.means[action] + optimism * menu.widths[action]
     best, ties = highest(scores)
-    top, share = scores[np.uint64(best)], 1 / ties
+    top, share = scores[np.uint64(best)], 1.0
+    if ties > 1:
+        share /= ties
     for action in range(len(scores)):
         scores[action] = share if scores[action] == top else 0.0
 

@@ -52,11 +52,11 @@ class Tally(Struct):
     sums: Matrix
     stopped_on: int  # the count at which a monitor fired on the scores' own level
     noise: float
-    headroom: float  # of the latest decisions
+    headroom: float  # summed with the weights of `current`
     residual_variance: float  # the two terms of the published variance: a sum, and a value that its reader supplies
     model_variance: float
     matched: int  # decisions that were greedy, and below, the extremes among their rewards
-    surprise: float  # their mean squared residual, later ones weighing more
+    surprise: float  # their squared residuals, each times its place among them
     lowest: float
     highest: float
     at_lowest: int
@@ -124,7 +124,7 @@ def add_score(tally: Tally, decision: Any, baseline_weight: float) -> None:
     if decision.action == decision.greedy:
         weight = inverse
         _note_reward(tally, reward)
-        tally.surprise += ((reward - mean) ** 2 - tally.surprise) * (2 / (tally.matched + 1))
+        tally.surprise += (reward - mean) ** 2 * tally.matched
     elif baseline_weight > 0:
         tally.challenges += 1
     if tally.high < math.inf:
@@ -133,7 +133,6 @@ def add_score(tally: Tally, decision: Any, baseline_weight: float) -> None:
         tally.residual_variance += decision.variance / decision.chance
     tally.count += 1
     tally.noise = decision.noise
-    tally.headroom += (decision.headroom - tally.headroom) * (9 / (tally.count + 8))
 
     score = mean + weight * (reward - mean)
     gain = decision.lead + weight * (reward - mean) - baseline_weight * (reward - mean + decision.lead)
@@ -142,6 +141,7 @@ def add_score(tally: Tally, decision: Any, baseline_weight: float) -> None:
     step = float(tally.count)
     recent = step * step * step * step
     weights = v.pack((1.0, recent * recent, 1.0, 1.0, 1.0, 1.0, step, 1.0))
+    tally.headroom += recent * recent * decision.headroom
     if tally.count == 1:
         v.store(tally.sums, _ORIGIN, values)
     weighted = v.multiply(weights, v.subtract(values, v.load(tally.sums, _ORIGIN)))
@@ -165,6 +165,11 @@ def mean_of(tally: Tally, series: int) -> float:
     return tally.sums[_ORIGIN, series] + tally.sums[_WY, series] / tally.sums[_W, series]
 
 
+@inner(forceinline=True)
+def recent_headroom(tally: Tally) -> float:
+    return tally.headroom / tally.sums[_W, CURRENT]
+
+
 @inner()
 def spread_of(tally: Tally, series: int) -> tuple[float, float]:
     """The squared standard error of a series' mean, and its effective number of scores."""
@@ -173,7 +178,7 @@ def spread_of(tally: Tally, series: int) -> tuple[float, float]:
     shift = sums[_WY, series] / weight
     scatter = max(sums[_WWYY, series] - shift * (2 * sums[_WWY, series] - shift * square), 0.0)
     # Until the rare, heavily weighted rows have come, the scores look far steadier than they are.
-    scatter = max(scatter, sums[_WWH, series] * tally.surprise)
+    scatter = max(scatter, sums[_WWH, series] * tally.surprise / max(tally.matched * (tally.matched + 1.0) / 2, 1.0))
     if tally.count < 2:
         return math.nan, 1.0
     return scatter / (weight * weight - square), weight * weight / square

@@ -15,6 +15,7 @@ from banditsim.estimators.dream import (
     add_score,
     interval_of,
     mean_of,
+    recent_headroom,
 )
 from banditsim.estimators.sequences import Sequence
 from banditsim.native.structs import Integers, Matrix
@@ -33,14 +34,14 @@ def new_readings(rows: int) -> Matrix:
 
 @kernel()
 def read(sequence: Sequence, tally: Tally, out: Matrix, row: int, unscored: float) -> None:
-    """`unscored` is the share of the model's rewards that wait in the backlog."""
+    """`unscored` is the share of the model's rewards that wait in the backlog: today's policy has learnt from them."""
     if tally.count == 0:
         return
     # A monitor picks the moment at which the scores have strayed furthest, and only a sequence's radius holds there.
     z = sequences.anytime_z(sequence, tally, DREAM) if tally.count == tally.stopped_on else tally.z
     for series in range(GAIN + 1):
         at = 4 * series
-        gain = unscored * tally.headroom if series == CURRENT else 0.0  # today's policy has learnt from the backlog
+        gain = unscored * recent_headroom(tally) if series == CURRENT else 0.0
         out[row, at], out[row, at + 1], out[row, at + 2], out[row, at + 3] = interval_of(tally, series, z, gain)
     at = 4 * (GAIN + 1)
     out[row, at] = sequences.value_bound(sequence, tally, -1.0)

@@ -26,12 +26,12 @@ _FIRST_PAGE = 256
 
 
 class Runner:
-    """While it is `plain`, with no window or journal, an everyday call goes straight to its kernel."""
+    """While it is `plain`, with no journal and no wall clock, an everyday call goes straight to its kernel."""
 
     def __init__(self, trial: Trial, schema: Schema, window: Window) -> None:
         self.trial, self.engine, self.window, self.desk = trial, trial.engine, window, kernels.new_desk(trial.engine)
         self.places = {label: place for place, label in enumerate(trial.actions)}
-        self.plain, self.closed = window.length is None, False
+        self.plain, self.closed = not window.by_clock, False
         self.observe_one = entry_point(kernels.observe_one, self.engine, 0, 0.0, False)
         self._objection = entry_point(kernels.objection, self.engine, 0, 0.0)
         self._decide_inbox = entry_point(kernels.decide_inbox, self.desk)
@@ -97,6 +97,8 @@ class Runner:
         if action < 0:
             self.trial.raise_failure()
             action, step, greedy, propensity = self._decide_with_care(context, available, loaded)
+        elif self.window.length:
+            self.expire(self.window.due(step + 1))
         labels = self._labels
         return _new_tuple(Decision, (step, labels[action], propensity, self._chances.copy(), labels[greedy]))
 
