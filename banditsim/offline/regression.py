@@ -1,6 +1,7 @@
 """A regression fitted once in each fold."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,8 @@ from banditsim.offline.sample import Floats, spans
 Model = Callable[[Floats], Floats]
 
 _FEWEST_ROWS = 8
+_PENALTIES = np.logspace(-1, 4, 6)
+_BOOSTED_COLUMNS = 32
 _CELLS_AT_ONCE = 2_000_000
 
 
@@ -22,25 +25,65 @@ def check_regressor(regressor: Any) -> None:
         raise InputError(f"regressor must be a scikit-learn regressor such as Ridge(), not {regressor!r}.")
 
 
+# Models are partial applications of these functions, because results that held lambdas could not be pickled.
+def _level(value: float, design: Floats) -> Floats:
+    return np.full(len(design), value)
+
+
+def _line(centre: Floats, slopes: Floats, level: float, design: Floats) -> Floats:
+    return (design - centre) @ slopes + level
+
+
+def _rescaled(fitted: Any, columns: Rows | slice, centre: float, spread: float, design: Floats) -> Floats:
+    return centre + spread * np.ravel(fitted.predict(design[:, columns]))
+
+
+def _mixed(used: list[tuple[float, Model]], design: Floats) -> Floats:
+    return np.sum([share * model(design) for share, model in used], axis=0)
+
+
 def _constant(value: float) -> Model:
-    return lambda design: np.full(len(design), value)
+    return partial(_level, value)
+
+
+def _scaled(design: Floats) -> tuple[Floats, Floats, Floats]:
+    """Standardised columns, with their centres and spreads."""
+    centre, spread = design.mean(axis=0), design.std(axis=0)
+    spread[spread <= 1e-12 * np.abs(centre)] = np.inf  # a constant column drops out
+    return (design - centre) / spread, centre, spread
 
 
 def _ridge(design: Floats, target: Floats) -> Model:
-    from sklearn.linear_model import RidgeCV
+    """The penalty with the least leave-one-out error. RidgeCV finds the same, but far slower on many columns."""
+    scaled, centre, spread = _scaled(design)
+    level = float(target.mean())
+    if scaled.shape[1] > len(scaled):
+        _, roots, turned = np.linalg.svd(scaled, full_matrices=False)
+        sizes, directions = roots**2, turned.T
+    else:
+        sizes, directions = np.linalg.eigh(scaled.T @ scaled)
+    parts, shrinkage = scaled @ directions, 1 / (sizes[:, None] + _PENALTIES)
+    slopes = shrinkage * (parts.T @ (target - level))[:, None]
+    errors = ((target - level)[:, None] - parts @ slopes) / (1 - 1 / len(target) - np.square(parts) @ shrinkage)
+    return partial(_line, centre, directions @ slopes[:, np.square(errors).sum(axis=0).argmin()] / spread, level)
 
-    centre, spread = design.mean(axis=0), design.std(axis=0)
-    spread[spread <= 1e-12 * np.abs(centre)] = np.inf  # a constant column drops out
-    fitted = RidgeCV(alphas=np.logspace(-1, 4, 6)).fit((design - centre) / spread, target)
-    return lambda rows: (rows - centre) @ (fitted.coef_ / spread) + fitted.intercept_
+
+def _telling_columns(design: Floats, target: Floats) -> Rows | slice:
+    """Of many columns, those that follow the target best as a line or a parabola. The ridge still sees them all."""
+    if design.shape[1] <= 2 * _BOOSTED_COLUMNS:
+        return slice(None)
+    scaled, centred = _scaled(design)[0], target - target.mean()
+    squares = np.square(scaled)
+    strength = np.maximum(np.abs(centred @ scaled), np.abs(centred @ squares) / np.maximum(squares.std(axis=0), 1.0))
+    return np.sort(np.argsort(-strength, kind="stable")[:_BOOSTED_COLUMNS])
 
 
 def _boosted(design: Floats, target: Floats) -> Model:
     from sklearn.ensemble import HistGradientBoostingRegressor
 
     centre, spread = target.mean(), target.std()  # the trees work in single precision
-    fitted = HistGradientBoostingRegressor(**boosting_options(len(target))).fit(design, (target - centre) / spread)
-    return lambda rows: centre + spread * fitted.predict(rows)
+    columns, trees = _telling_columns(design, target), HistGradientBoostingRegressor(**boosting_options(len(target)))
+    return partial(_rescaled, trees.fit(design[:, columns], (target - centre) / spread), columns, centre, spread)
 
 
 def _candidates(design: Floats, target: Floats) -> list[Model]:
@@ -65,7 +108,7 @@ def _blend_shares(predictions: Floats, target: Floats) -> Floats:
 
 def _blend(models: list[Model], shares: Floats) -> Model:
     used = [(share, model) for share, model in zip(shares, models, strict=True) if share]
-    return lambda design: np.sum([share * model(design) for share, model in used], axis=0)
+    return partial(_mixed, used)
 
 
 def _users_model(regressor: Any, design: Floats, target: Floats) -> Model:
@@ -77,7 +120,7 @@ def _users_model(regressor: Any, design: Floats, target: Floats) -> Model:
         fitted = clone(regressor, safe=False).fit(design, target)
     except ValueError as error:
         raise InputError(f"regressor could not be fitted on {len(target):,} rows of one action: {error}") from error
-    return lambda rows: np.ravel(fitted.predict(rows))
+    return partial(_rescaled, fitted, slice(None), 0.0, 1.0)
 
 
 def fit_in_folds(design: Floats, target: Floats, folds: Folds, rows: Rows, regressor: Any = None) -> dict[int, Model]:

@@ -1,7 +1,7 @@
 """One policy set against one log. Row-by-row figures, and the models behind them, are made only when asked for."""
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -74,7 +74,9 @@ class Trial:
         log, tally = models.log, Tally()
         choices = target.choices(log)
         block = tally.add(log, choices)
-        return cls(target, Evidence(tally, Sample(lambda: [block])), Rows(log, choices, models, tally.stabilisers))
+        return cls(
+            target, Evidence(tally, Sample(partial(list, [block]))), Rows(log, choices, models, tally.stabilisers)
+        )
 
     @cached_property
     def sample(self) -> Sample:
