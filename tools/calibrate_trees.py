@@ -52,6 +52,31 @@ def adaptive(world, rows, seed):
     return bs.simulate(world, bs.Thompson(), steps=rows, seed=seed).log
 
 
+def favouring(table):
+    """Logs that hold only the taken action's propensity. `table` gives every action's probability from the context."""
+
+    def make(world, rows, seed):
+        full, at = world.log(rows, seed=seed), np.arange(rows)
+        chances = table(full.context.values)
+        action = (np.random.default_rng([seed, 1]).random((rows, 1)) > chances.cumsum(axis=1)[:, :-1]).sum(axis=1)
+        reward, propensity = full.full_rewards[at, action], chances[at, action]
+        return bs.Log(context=full.context, action=action, reward=reward, propensity=propensity, actions=full.actions)
+
+    return make
+
+
+def by_halves(x):
+    """Of ten actions, the first where x0 < 0.5 and the second elsewhere."""
+    return np.eye(10)[(x[:, 0] >= 0.5).astype(int)]
+
+
+def main_effect(x):
+    return 10 * x[:, :1] + np.sign(x[:, 1:2]) * [0, 1]
+
+
+HALVES = bs.worlds.Function(context=uniform(4), mean=lambda x: 0.3 * by_halves(x), noise=1.0)
+MAIN_EFFECT = bs.worlds.Function(context=lambda rng, rows: rng.normal(size=(rows, 4)), mean=main_effect, noise=1.0)
+MOSTLY_FIRST = favouring(lambda x: np.tile([0.94] + [0.01] * 6, (len(x), 1)))
 REGIONS = bs.worlds.Regions()
 PAPER = {"search": "greedy", "validate": False, "guards": False}
 EXACT = {"validate": False, "guards": False}
@@ -72,6 +97,10 @@ CASES = {
     "weak": (planted(0.0, 0.15, 1.0), 1000, {"delta": 0.1}, drawn),
     "weak-auto": (planted(0.0, 0.15, 1.0), 1000, {"delta": 0.1, "depth": "auto"}, drawn),
     "risky": (flat([1.0, 0.75], 5, (1.0, 0.1)), 2000, {"delta": 0.1}, drawn),
+    "favourite": (HALVES, 3000, {"delta": 0.1}, favouring(lambda x: 0.01 + 0.9 * by_halves(x))),
+    "rare-worse": (flat([0.3] + [0.0] * 6, 4, 1.0), 2000, {"delta": 0.1}, MOSTLY_FIRST),
+    "rare-better": (flat([0.0, 1.0] + [0.0] * 5, 4, 1.0), 2000, {"delta": 0.1}, MOSTLY_FIRST),
+    "main-effect": (MAIN_EFFECT, 2000, {"delta": 0.1}, drawn),
     "stable-exact": (REGIONS, 3000, {"delta": 0.1, "estimator": "stable", **EXACT}, drawn),
     "stable-greedy": (REGIONS, 3000, {"delta": 0.1, "estimator": "stable", **PAPER}, drawn),
     "plain-exact": (REGIONS, 3000, {"delta": 0.1, "estimator": "plain", **EXACT}, drawn),

@@ -48,9 +48,11 @@ def exact(axes: Axes, scores: Floats, depth: int, min_leaf: int, effort: Effort)
 def exact_seconds(context: Context, actions: int, depth: int) -> float:
     """A rough worst case for `exact` beyond depth 2. It depends on sizes alone, so results repeat on any machine."""
     splits = sum(len(np.unique(column)) - 1 for column in context.values.T) + 1
-    return (2.0 * splits) ** (depth - 2) * (
-        1e-3 + 1e-8 * len(context) * len(context.features) ** 2 * max(actions, 4) / 4
-    )
+    return (2.0 * splits) ** (depth - 2) * depth_two_seconds(context, actions)
+
+
+def depth_two_seconds(context: Context, actions: int) -> float:
+    return 1e-3 + 1e-8 * len(context) * len(context.features) ** 2 * max(actions, 4) / 4
 
 
 class _Deep:

@@ -9,9 +9,10 @@ from banditsim.data.context import as_context
 from banditsim.data.features import Context
 from banditsim.errors import InputError, check_choice, check_count
 from banditsim.policies.axes import Axes
-from banditsim.policies.deep import exact, exact_seconds, top_down
+from banditsim.policies.deep import depth_two_seconds, exact, exact_seconds, top_down
 from banditsim.policies.effort import Effort, Progress
-from banditsim.policies.nodes import Floats, Node, earned
+from banditsim.policies.nodes import Floats, Node, earned, renumbered
+from banditsim.policies.screening import KEPT_FEATURES, narrowed, screen
 from banditsim.policies.tidy import tidy
 from banditsim.policies.tree import Tree
 
@@ -73,10 +74,21 @@ def settle_search(search: str, context: Context, *, actions: int, depth: int, se
     )
 
 
+def needs_screening(context: Context, *, actions: int, depth: int, searches: int) -> bool:
+    """Whether so many searches of all features would be too dear, and searches of a few much cheaper."""
+    wide = depth >= 2 and len(context.features) >= 2 * KEPT_FEATURES
+    return wide and searches * depth_two_seconds(context, actions) > AFFORDABLE_SECONDS
+
+
 def best_tree(
     axes: Axes, scores: Floats, *, depth: int, min_leaf: int, search: str, effort: Effort
 ) -> tuple[Node, bool]:
     """`search_tree` for checked input and a settled search: the root, and whether it is proven optimal."""
+    if search == "screened" and depth >= 2 and (kept := screen(axes, scores, min_leaf)):
+        root, _ = best_tree(
+            narrowed(axes, kept), scores, depth=depth, min_leaf=min_leaf, search="lookahead", effort=effort
+        )
+        return renumbered(root, dict(enumerate(kept))), False
     if search == "exact":
         root, optimal = exact(axes, scores, depth, min_leaf, effort)
     else:

@@ -9,10 +9,11 @@ from numpy.typing import NDArray
 
 from banditsim.data.log import Log
 from banditsim.offline.learning.objectives import Objective, Standing
+from banditsim.offline.learning.pessimism import Handicap
 from banditsim.offline.sample import Floats, Sample
 from banditsim.policies.axes import Axes
 from banditsim.policies.effort import Effort
-from banditsim.policies.nodes import Node, Rows, choices, leaves
+from banditsim.policies.nodes import Leaf, Node, Rows, choices, leaves
 from banditsim.policies.search import best_tree
 
 USUAL_SEARCHES = 5
@@ -36,7 +37,7 @@ class Rules:
 class Fitted:
     root: Node
     optimal: bool  # for its table of scores
-    value: float
+    value: float  # less the handicap of its rarely tried actions
     alpha: float
 
 
@@ -57,10 +58,15 @@ class Fitter:
         self.axes = Axes(log.require_context("learning a tree"))
         self.guarded = rules.guards and objective.needs_matches
         self.untried = _untried(log) & self.guarded
+        self.handicap = Handicap(log, objective.shares, objective.noise if self.guarded else 0.0)
         self.single = max(range(len(log.actions)), key=self._single_value)
 
     def _single_value(self, action: int) -> float:
-        value = self.objective.dual(np.full(self.axes.rows, action)).value
+        chosen = np.full(self.axes.rows, action)
+        if self.handicap.applies:
+            value = self.objective.weighted_value(chosen) - self.handicap.of(chosen, 0)
+        else:
+            value = self.objective.dual(chosen).value
         return -math.inf if math.isnan(value) else value
 
     def fit(self, depth: int, effort: Effort) -> Fitted:
@@ -78,12 +84,15 @@ class _Turns:
             fitter.guarded,
         )
         self.single, self._depth, self._effort, self._barred = fitter.single, depth, effort, fitter.untried.copy()
+        self._handicap = fitter.handicap
         self._found: list[Fitted] = []
         self._tried: list[tuple[float, float]] = []
 
     def run(self) -> Fitted:
         for start in self._starts():
             self._climb(start)
+        if self._handicap.applies and not self._barred[:, self.single].any():
+            self._found.append(self._judged(Leaf(self.single), self._best().optimal)[0])
         self._effort.report(1.0)
         return self._best()
 
@@ -112,12 +121,26 @@ class _Turns:
             if self._is_repeat(standing) or (self._found and self._effort.spent):
                 return
             self._tried.append((standing.alpha, standing.value))
-            root, optimal = self._search(standing.scores)
-            standing = self.objective.standing(choices(root, self.axes.values))
-            self._found.append(Fitted(root, optimal, standing.value, standing.alpha))
-            if not reached < standing.value < math.inf:
+            tables = self._handicap.tables(standing.scores, self._depth)
+            fitted, standing = max(map(self._turn, tables), key=lambda found: found[0].value)
+            self._found.append(fitted)
+            if not reached < fitted.value < math.inf:
                 return
-            reached = standing.value
+            reached = fitted.value
+
+    def _turn(self, scores: Floats) -> tuple[Fitted, Standing]:
+        return self._judged(*self._search(scores))
+
+    def _judged(self, root: Node, optimal: bool) -> tuple[Fitted, Standing]:
+        chosen = choices(root, self.axes.values)
+        standing = self.objective.standing(chosen)
+        value = standing.value
+        if self._handicap.applies:
+            # A model is too kind to an action where it was seldom tried, so the rows alone must bear the value out.
+            value = float(np.fmin(value, self.objective.weighted_value(chosen))) - self._handicap.of(
+                chosen, self._depth
+            )
+        return Fitted(root, optimal, value, standing.alpha), standing
 
     def _search(self, scores: Floats) -> tuple[Node, bool]:
         """A leaf that rests on a few matching rows has its action barred on its rows, and the search runs again."""

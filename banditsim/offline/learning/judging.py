@@ -20,6 +20,8 @@ from banditsim.policies.nodes import Rows
 # Each fold's tree learnt from the other folds, so their errors are correlated, and none is the tree that is returned.
 WIDENING = 1.2
 _BETTER_KNOWN = 2.0
+_WORTH_A_MODEL = 0.8  # of the standard error; a smaller saving is not worth resting on a model
+_FLOOR_LEVEL = 0.99  # strict, because a rule that is little known was often picked for its luck
 _GUARD_LEVEL = 0.8  # one-sided 90%, or about one widened standard error
 
 
@@ -57,6 +59,7 @@ class Judge:
     kind: type[Curve]
     delta: float
     population: Population | None
+    modelled: bool = False  # whether comparisons may use the reward models
 
     def trial(self, name: str, chosen: Rows) -> Trial:
         trial = Trial.in_memory(Target(name, label_array(self.models.log.actions)[chosen]), self.models)
@@ -85,27 +88,57 @@ class Judge:
         judge = Judge(models, kind, self.delta, population)
         return judge.curve(judge.trial("the logging policy", only.astype(np.intp)), level).interval(self.delta)
 
+    def floor(self, trial: Trial) -> float | None:
+        """The lower bound by which rules are compared, whatever level the user reports at."""
+        return self.curve(trial, _FLOOR_LEVEL).interval(self.delta).lower
+
     def beats(self, trial: Trial, simpler: Trial) -> bool:
         """Whether held-out choices are better than simpler ones by more than chance."""
         ours, theirs = (self.curve(each, _GUARD_LEVEL) for each in (trial, simpler))
         if not isinstance(ours, FullCurve) and not theirs.trial.evidence.gives_value:
             return ours.trial.evidence.gives_value
-        if ours.sample.totals.effective_rows > _BETTER_KNOWN * theirs.sample.totals.effective_rows:
+        if is_better_known(ours, theirs):
             # The log knows far less about the simpler rule, so falling back on it is not the safe course.
-            mine, other = (curve.interval(self.delta).lower for curve in (ours, theirs))
+            mine, other = self.floor(trial), self.floor(simpler)
             if mine is not None and (other is None or mine > other):
                 return True
         # Where both robust values are just the lowest reward, only the mean can tell the two apart.
         delta = 0.0 if ours.is_saturated(self.delta) and theirs.is_saturated(self.delta) else self.delta
-        gain = lead(ours, theirs, delta)
+        gain = self.lead(ours, theirs, delta)
         if gain.value is None:
             return False
         lower = gain.value - z_score(_GUARD_LEVEL) * (gain.se or 0.0) if gain.lower is None else gain.lower
         return lower > 0
 
+    def lead(self, curve: Curve, baseline: Curve, delta: float) -> Interval:
+        """The paired difference. Where the context drives the reward, a control variate takes out most of its noise."""
+        plain = difference(curve.interval(delta), baseline.interval(delta), curve.covariance(baseline, delta))
+        if not self.modelled or type(curve) is not StableCurve or plain.value is None or not plain.se:
+            return plain
+        luck = _luck(curve, delta) - _luck(baseline, delta)
+        se = float(np.linalg.norm(curve.influence(delta) - baseline.influence(delta) - luck))
+        if not se < _WORTH_A_MODEL * plain.se:
+            return plain
+        value = plain.value - float(luck.sum())
+        reach = np.nan if plain.width is None else plain.width / 2 * se / plain.se
+        return Interval(value, se, value - reach, value + reach)
 
-def lead(curve: Curve, baseline: Curve, delta: float) -> Interval:
-    return difference(curve.interval(delta), baseline.interval(delta), curve.covariance(baseline, delta))
+
+def is_better_known(curve: Curve, other: Curve) -> bool:
+    return curve.sample.totals.effective_rows > _BETTER_KNOWN * other.sample.totals.effective_rows
+
+
+def _luck(curve: Curve, delta: float) -> Floats:
+    """Each row's part of the error that comes of matching rows whose predicted rewards are not typical."""
+    rows, dual = curve.rows, curve.dual(delta)
+    if not dual.alpha:
+        return np.zeros(len(rows.log))
+    foreseen = rows.predictions.expected
+    if dual.tilt:
+        ratios = dual.ratios(foreseen)
+        foreseen = -dual.alpha * ratios / (ratios @ rows.shares or 1.0)
+    weights = rows.weights * rows.shares
+    return (weights / weights.sum() - rows.shares) * (foreseen - foreseen @ rows.shares)
 
 
 def widened(interval: Interval, curve: Curve | None = None) -> Interval:

@@ -18,7 +18,7 @@ from banditsim.offline.learning.result import Learned
 from banditsim.offline.radii import default_radius
 from banditsim.offline.sources import check_reading, open_log
 from banditsim.policies.effort import Effort, Progress
-from banditsim.policies.search import check_search, settle_search
+from banditsim.policies.search import check_search, needs_screening, settle_search
 
 AUTO_DEPTH = 3
 _MATCHES_A_LEAF = 10
@@ -57,7 +57,8 @@ def learn_tree(
     min_leaf: the fewest rows in a leaf. By default ten for each action, and at most a twentieth of the log.
     estimator: "stable" is Algorithm 3 of Si et al., and "augmented" the same with a reward model to lower its noise.
         For comparison, "plain" is their Algorithm 2 (IPS at radius 0) and "full" knows every action's reward.
-    search, seconds, jobs: as in `search_tree`. All searches share the time budget.
+    search, seconds, jobs: as in `search_tree`. All searches share the time budget, and "auto" first screens the
+        features if there are too many for an exact search.
     validate: False skips cross-validation, and with it the held-out value and the fallback to a single action.
     guards: False lets leaves be tiny or rest on a few rows, and keeps a tree that is no better than a single action.
     regressor: any scikit-learn regressor, for the reward models.
@@ -126,6 +127,8 @@ def _rules(log: Log, depth: int, *, min_leaf: int | None, search: str, guards: b
         min_leaf = max(usual, 1) if guards else 1
     searches = USUAL_SEARCHES * (6 if validate else 1)
     context = log.require_context("learning a tree")
+    if search == "auto" and needs_screening(context, actions=len(log.actions), depth=depth, searches=searches):
+        return Rules(min_leaf, "screened", guards)
     return Rules(
         min_leaf, settle_search(search, context, actions=len(log.actions), depth=depth, searches=searches), guards
     )

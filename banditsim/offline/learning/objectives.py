@@ -52,12 +52,23 @@ class Objective(ABC):
     def spread(self) -> float:
         return float(self.log.reward.std()) or 1.0
 
+    @property
+    def noise(self) -> float:
+        """The spread of the part of the rewards that the scores do not foresee."""
+        return float((self.log.reward - (self.means[self.logged] if self.needs_models else 0.0)).std())
+
     def sample(self, chosen: Rows) -> Sample:
         """The weighted rewards of some choices."""
         return Sample.of(self.log.reward, self.weights * (chosen == self.log.action_index))
 
     def dual(self, chosen: Rows) -> Dual:
         return solve_sample(self.sample(chosen), self.delta)
+
+    def weighted_value(self, chosen: Rows) -> float:
+        """The robust value of the matching rows, with no weight truncated."""
+        return solve(
+            self.log.reward, self.shares / self.log.propensity * (chosen == self.log.action_index), self.delta
+        ).value
 
     def holding(self, chosen: Rows, alpha: float) -> Standing:
         """The standing at an alpha that is not the choices' own."""
@@ -192,6 +203,9 @@ class Covariate(Augmented):
     @cached_property
     def spread(self) -> float:
         return float(self.means.std()) or 1.0
+
+    def weighted_value(self, chosen: Rows) -> float:
+        return self.standing(chosen).value
 
     def sample(self, chosen: Rows) -> Sample:
         return Sample.of(self.means[self.rows, chosen], self.shares)

@@ -61,8 +61,8 @@ class Plan:
             depth, effort = validation.depth, effort.part(_FOLDS_SHARE, 1)
         fitted = fitter.fit(depth, effort)
         if validation is not None and log.adaptive:
-            own = (self._own_rows(judge, root).interval(self.delta) for root in (fitted.root, Leaf(single)))
-            validation = reconsidered(validation, *own, guards=self.rules.guards)
+            own = (self._own_rows(judge, root) for root in (fitted.root, Leaf(single)))
+            validation = reconsidered(validation, judge, *own, guards=self.rules.guards)
             fitted = fitted if validation.depth else alone
         tree = Tree(fitted.root, actions=log.actions, features=context.features, optimal=fitted.optimal)
         scorer = replace(judge, kind=PlainCurve) if self.estimator == "plain" else judge
@@ -78,15 +78,18 @@ class Plan:
     def _judge(self, models: RewardModels) -> Judge:
         if self.shift == "covariate" and self.delta:  # it needs models that learn only where the tree acts
             models = RewardModels(models.log, regressor=self.regressor, seed=self.seed)
+        kind, modelled = self._curve(models.log), self._is_modelled(models.log)
         if self.population is None:
-            return Judge(models, self._curve(models.log), self.delta, None)
+            return Judge(models, kind, self.delta, None, modelled)
         there = Population.beside(models, self.population, level=self.level, seed=self.seed)
-        return Judge(there.models, self._curve(models.log), self.delta, there)
+        return Judge(there.models, kind, self.delta, there, modelled)
+
+    def _is_modelled(self, log: Log) -> bool:
+        return self.estimator == "augmented" and bool(log.require_context("learning a tree").features)
 
     def _curve(self, log: Log) -> type[Curve]:
         """At radius 0 the covariate ball's estimator is the doubly robust one."""
-        modelled = self.estimator == "augmented" and log.require_context("learning a tree").features
-        if modelled and (self.shift == "covariate" or not self.delta):
+        if self._is_modelled(log) and (self.shift == "covariate" or not self.delta):
             return CovariateCurve
         return FullCurve if self.estimator == "full" else StableCurve
 

@@ -12,6 +12,7 @@ from banditsim.offline.cautions import cautions, percent
 from banditsim.offline.findings import Findings, Question
 from banditsim.offline.learning import wording
 from banditsim.offline.learning.plan import Outcome
+from banditsim.offline.paired import difference
 from banditsim.offline.sample import Sample
 from banditsim.policies import rules
 from banditsim.policies.files import policy_dict
@@ -129,8 +130,19 @@ class Learned(Result):
                 f"{percent(population.density.uncovered)} of the new population has categories or values outside "
                 "anything in the log. The tree acts on those rows, but the log says nothing about them."
             )
+        if self._trails_the_log():
+            yield (
+                "The rule does clearly worse than the logging policy, which may use more than a tree of this depth "
+                "can. Keep that policy, or try a deeper tree or more context."
+            )
         if self.settings["search"] == "exact" and not self.tree.optimal:
             yield "The time budget ran out, so the search was cut short. A larger one may find a better tree."
+
+    def _trails_the_log(self) -> bool:
+        """The two estimates share rows, so taking them as independent errs towards silence."""
+        better, worse = (self.held_out, self.logging_policy) if self.is_cost else (self.logging_policy, self.held_out)
+        lower = difference(better, worse, 0.0).lower
+        return lower is not None and lower > 0
 
     def document(self) -> Document:
         return Document(

@@ -7,16 +7,20 @@ from functools import cached_property
 import numpy as np
 
 from banditsim.offline.adaptive import stabilising_weights
+from banditsim.offline.choices import Choices
 from banditsim.offline.crossfit import one_thread
 from banditsim.offline.learning.fitting import Fitter, Rules
 from banditsim.offline.learning.objectives import Objective
 from banditsim.offline.regression import Model, predict_rows
-from banditsim.offline.rewards import RewardModels
+from banditsim.offline.rewards import Predictions, RewardModels
 from banditsim.offline.sample import Floats
 from banditsim.policies.effort import Effort
 from banditsim.policies.nodes import Rows, choices
 
 _FORWARD_SHARE = 0.45  # trees from less of an adaptive log would say little about the one from all of it
+_LEAKLESS_ROWS = 100_000
+_FOLD_ROWS = 250_000
+_FOLD_EVENTS = 5_000  # for each action, where most rewards are alike, as with clicks
 
 
 class KeptModels(RewardModels):
@@ -31,6 +35,18 @@ class KeptModels(RewardModels):
             self._kept[action] = super().fit(action, np.arange(len(self.log)))
         return self._kept[action]
 
+    @cached_property
+    def _table(self) -> Floats:
+        return super().table()
+
+    def table(self) -> Floats:
+        return self._table
+
+    def under(self, choices: Choices) -> Predictions:
+        table = self.table()
+        logged = table[np.arange(len(table)), self.log.action_index]
+        return Predictions(choices.average(table), logged, self._kept)
+
 
 @dataclass(frozen=True)
 class Trainer:
@@ -44,19 +60,33 @@ class Trainer:
     def shares(self) -> Floats:
         return stabilising_weights(self.models.log) * self.density_ratios
 
+    @cached_property
+    def _fold_rows(self) -> int:
+        """A fold's tree only stands in for the returned one, so in a huge log part of the rows will do."""
+        log = self.models.log
+        unusual = max(int(np.count_nonzero(log.reward != np.median(log.reward))), 1)
+        return max(_FOLD_ROWS, len(log) // 10, _FOLD_EVENTS * len(log.actions) * len(log) // unusual)
+
     def on_all_rows(self) -> Fitter:
         means = self.models.table() if self.objective.needs_models else np.empty(0)
         return Fitter(self.objective(self.models.log, self.shares / self.shares.mean(), means, self.delta), self.rules)
 
     def _without(self, fold: int) -> Fitter:
         rows = self.models.folds.training(fold)
+        if len(rows) > self._fold_rows:
+            rows = np.sort(np.random.default_rng(fold).choice(rows, self._fold_rows, replace=False))
         means = self._means_without(fold, rows) if self.objective.needs_models else np.empty(0)
         shares = self.shares[rows] / self.shares[rows].mean()
         return Fitter(self.objective(self.models.log.take(rows), shares, means, self.delta), self.rules)
 
     def _means_without(self, fold: int, rows: Rows) -> Floats:
-        """The cross-fitted table would leak: the models behind its other rows have seen this fold's rewards."""
+        """The cross-fitted table would leak: the models behind its other rows have seen this fold's rewards.
+
+        They are only control variates, so in a large log the leak is too small to be worth predicting all rows again.
+        """
         log = self.models.log
+        if len(log) > _LEAKLESS_ROWS:
+            return self.models.table()[rows]
         rewards = log.reward[rows]
         means = np.full((len(rows), len(log.actions)), rewards.mean())
         with one_thread():

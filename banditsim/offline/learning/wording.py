@@ -6,19 +6,26 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from banditsim.data.log import Log
+from banditsim.errors import listing
 from banditsim.interval import Interval, format_number
 from banditsim.offline.radii import radius_in_words
 from banditsim.offline.sources import log_notes
 from banditsim.offline.wording import in_words
+from banditsim.policies.screening import KEPT_FEATURES
 from banditsim.report.document import BarChart, Chart, Grid, Section
 
 if TYPE_CHECKING:
     from banditsim.offline.learning.result import Learned
 
+_MANY_CATEGORIES = 10
 _MOVES = {"joint": "contexts and outcomes shift", "covariate": "the mix of contexts shifts"}
 _SEARCHES = {
     "exact": "The search was exact: it proved this tree the best for its table of scores.",
     "lookahead": "The search looked two levels ahead, so the tree is not proven the best of its depth.",
+    "screened": (
+        f"With so many features, only the {KEPT_FEATURES} most promising were searched, so the tree is not proven the "
+        "best of its depth. Search exact tries them all."
+    ),
     "greedy": "The search was greedy, so the tree is not proven the best of its depth.",
 }
 
@@ -79,11 +86,25 @@ def _values(learned: "Learned", log: Log) -> Section:
     return Section("Held-out value", Grid(["Policy", _measure(learned), "Std. error"], rows), notes=notes)
 
 
+def _category_notes(log: Log) -> Iterator[str]:
+    features = log.require_context("a tree").features
+    many = [f"{each.name} ({count:,})" for each in features if (count := len(each.categories or ())) > _MANY_CATEGORIES]
+    if many:
+        yield (
+            f"A split sets one category against the rest, so a tree can make little of a column with many: "
+            f"{listing(many)}. Group them into a few, or replace the column with numbers that describe each category "
+            "and do not come from this log's rewards."
+        )
+
+
 def sections(learned: "Learned", log: Log) -> Iterator[Section]:
     notes = [
         f"Learned from {learned.rows:,} rows. Context: {learned.settings['context']}.",
         *log_notes(log, log.pending),
+        *_category_notes(log),
     ]
+    if not learned.tree.depth and learned.settings["search"] == "screened":
+        notes.append(_SEARCHES["screened"])
     if learned.tree.depth:
         notes.append("Missing cells and unseen categories go to else, unless the condition says otherwise.")
         if learned.tree.optimal or learned.settings["search"] != "exact":

@@ -280,3 +280,36 @@ def test_bad_options_are_named(options, words):
     log = bs.Log(context=[1, 2, 3, 4], action=list("abab"), reward=[0, 1, 1, 0], propensity=0.5)
     with pytest.raises(InputError, match=words):
         bs.learn_tree(log, **options)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_large_main_effect_does_not_hide_the_gain(seed):
+    log = trial(lambda x: (35 * x[:, 1], 35 * x[:, 1] + np.sign(x[:, 0] - 0.5)), rows=2000, noise=1.0, seed=seed)
+    learned = bs.learn_tree(log, delta=0.1, depth=1)
+    assert agreement(learned, GRID[:, 0] > 0.5) > 0.9
+    assert learned.gain.lower > 0
+    assert learned.gain.value == pytest.approx(0.5, abs=0.2)
+
+
+def test_many_features_are_screened_and_the_result_says_so():
+    log = trial(lambda x: two_halves(np.maximum(x[:, [170]], x[:, [30]] - 0.2)), rows=3000, features=300)
+    learned = bs.learn_tree(log, delta=0, estimator="stable")
+    x = log.context.values
+    assert (learned.tree.predict(x) == ((x[:, 170] >= 0.5) | (x[:, 30] >= 0.7))).mean() > 0.95
+    assert (learned.settings["search"], learned.tree.optimal, learned.warnings) == ("screened", False, [])
+    assert "most promising" in " ".join(str(learned).split())
+
+
+def test_folds_of_a_huge_log_learn_from_part_of_it(monkeypatch):
+    for name, small in {"_FOLD_ROWS": 500, "_FOLD_EVENTS": 10, "_LEAKLESS_ROWS": 100}.items():
+        monkeypatch.setattr(f"banditsim.offline.learning.training.{name}", small)
+    learned = bs.learn_tree(trial(two_halves, rows=3000), delta=0, depth=1)
+    assert learned.held_out_rows == 3000
+    assert learned.held_out.value == pytest.approx(1, abs=0.05)
+
+
+@pytest.mark.parametrize("levels", [3, 40])
+def test_a_column_of_many_categories_gets_a_note(levels):
+    rows = np.arange(200)
+    log = bs.Log(context={"shop": [f"s{row % levels}" for row in rows]}, action=rows % 2, reward=rows, propensity=0.5)
+    assert ("shop (" in " ".join(str(bs.learn_tree(log, validate=False)).split())) == (levels == 40)
