@@ -90,6 +90,11 @@ class Agent:
         clipping = asdict(Clipping.of(self.clipping))
         return {"ridge": self.ridge, "clipping": clipping, "rescale": self.rescale, "half_life": self.half_life}
 
+    def own_options(self) -> dict[str, Any]:
+        """The plain attributes of a user's agent, so that a report shows them and a resumed run can check them."""
+        attributes = getattr(getattr(self.probabilities, "__self__", self), "__dict__", {})
+        return {name: value for name, value in attributes.items() if isinstance(value, int | float | str)}
+
     def attach(self, menu: Menu) -> Hook:
         """The hook through which the step kernel asks this agent about the menu."""
         if is_jitted(self.probabilities):

@@ -40,6 +40,8 @@ def test_an_agent_from_the_working_folder(cli, tmp_path, monkeypatch):
     )
     command = ["run", "cosine", "--agent", "lazy_agent:First", "--set", "clipping=none", "--json"]
     assert cli(*command).json["mean_reward"] == pytest.approx(2, abs=0.15)
+    assert cli(*command, "--out", "run").code == 0
+    assert "share was 1.0, not 0" in cli(*command, "--out", "run", "--resume", "--set", "share=0").err
     assert cli(*command, "--set", "share=0").json["mean_reward"] == pytest.approx(1, abs=0.3)
 
 

@@ -146,5 +146,6 @@ class Design:
             name: str(Decay(**value)) if isinstance(value, dict) and "power" in value else value
             for name, value in stored["agent_options"].items()
         }
+        options = self.agent.own_options() | options
         shown = ("seed", "level", "exploration", "variance", "sequence", "bounds")
         return {"agent": self.agent.name, **options, **{name: stored[name] for name in shown}, **stored["rules"]}
