@@ -88,23 +88,26 @@ class Judge:
         judge = Judge(models, kind, self.delta, population)
         return judge.curve(judge.trial("the logging policy", only.astype(np.intp)), level).interval(self.delta)
 
-    def floor(self, trial: Trial) -> float | None:
+    def floor(self, trial: Trial, level: float = _FLOOR_LEVEL) -> float | None:
         """The lower bound by which rules are compared, whatever level the user reports at."""
-        return self.curve(trial, _FLOOR_LEVEL).interval(self.delta).lower
+        return self.curve(trial, level).interval(self.delta).lower
+
+    def _has_higher_floor(self, trial: Trial, other: Trial) -> bool:
+        floors = ((self.floor(trial, level), self.floor(other, level)) for level in (_GUARD_LEVEL, _FLOOR_LEVEL))
+        return any(ours is not None and (theirs is None or ours > theirs) for ours, theirs in floors)
 
     def beats(self, trial: Trial, simpler: Trial) -> bool:
         """Whether held-out choices are better than simpler ones by more than chance."""
         ours, theirs = (self.curve(each, _GUARD_LEVEL) for each in (trial, simpler))
         if not isinstance(ours, FullCurve) and not theirs.trial.evidence.gives_value:
             return ours.trial.evidence.gives_value
-        if is_better_known(ours, theirs):
-            # The log knows far less about the simpler rule, so falling back on it is not the safe course.
-            mine, other = self.floor(trial), self.floor(simpler)
-            if mine is not None and (other is None or mine > other):
-                return True
         # Where both robust values are just the lowest reward, only the mean can tell the two apart.
         delta = 0.0 if ours.is_saturated(self.delta) and theirs.is_saturated(self.delta) else self.delta
         gain = self.lead(ours, theirs, delta)
+        # If the log knows far less about the simpler rule, falling back on it is not the safe course.
+        outdone = gain.value is not None and gain.value < -z_score(_FLOOR_LEVEL) * (gain.se or np.inf)
+        if is_better_known(ours, theirs) and not outdone and self._has_higher_floor(trial, simpler):
+            return True
         if gain.value is None:
             return False
         lower = gain.value - z_score(_GUARD_LEVEL) * (gain.se or 0.0) if gain.lower is None else gain.lower
