@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Self
 
 import numpy as np
@@ -57,7 +57,7 @@ class Sample:
     def of(cls, rewards: ArrayLike, weights: ArrayLike | None = None) -> Self:
         values = np.asarray(rewards, dtype=np.float64)
         block = weighted_rows(values, np.ones(len(values)) if weights is None else np.asarray(weights, np.float64))
-        return cls(lambda: [block])
+        return cls(partial(list, [block]))
 
     def __iter__(self) -> Iterator[Block]:
         for rewards, weights in self._parts():

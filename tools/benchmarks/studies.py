@@ -2,6 +2,8 @@
 
 import time
 
+from benchmarks.timing import timed
+
 import banditsim as bs
 
 WORLD = bs.worlds.Cosine()
@@ -9,12 +11,7 @@ LARGE = 500_000  # replications of 200 steps
 
 
 def best_seconds(work, repeats):
-    times = []
-    for _ in range(repeats):
-        started = time.perf_counter()
-        work()
-        times.append(time.perf_counter() - started)
-    return min(times)
+    return timed(work, repeats, time.perf_counter)[0]
 
 
 def study(replications, jobs):
@@ -33,9 +30,3 @@ def rows():
     yield short_runs()
     one_core, two_cores = (best_seconds(lambda jobs=jobs: study(LARGE, jobs), 1) for jobs in (1, 2))
     yield f"{LARGE:,} replications of 200 cosine steps, two cores", "one core", one_core, two_cores, 1.7
-
-
-if __name__ == "__main__":
-    for work, peer, peer_seconds, our_seconds, target in rows():
-        ratio = peer_seconds / our_seconds
-        print(f"{work}: {our_seconds:.3f} s, {peer} {peer_seconds:.3f} s, {ratio:.2f}x (target {target:g}x)")
