@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import hashlib
 import logging
 import re
@@ -11,6 +12,8 @@ from typing import Any, TypeVar
 
 import numba
 from numba.core.caching import FunctionCache, NullCache
+from numba.core.codegen import JITCodeLibrary
+from numba.core.compiler import Compiler
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -78,6 +81,43 @@ def with_cache(compiled: Any, function: Callable[..., Any]) -> Any:
     return compiled
 
 
+class _Compiler(Compiler):
+    """Compiling makes millions of short-lived objects, and the garbage collector would take an eighth of its time."""
+
+    def compile_extra(self, func: Callable[..., Any]) -> Any:
+        collecting = gc.isenabled()
+        gc.disable()
+        try:
+            return super().compile_extra(func)
+        finally:
+            if collecting:
+                gc.enable()
+
+
+class _RoughLibrary(JITCodeLibrary):
+    def _optimize_final_module(self) -> None:
+        passes, builder = self._codegen._module_pass_manager(opt=1, loop_vectorize=False, slp_vectorize=False)
+        passes.run(self._final_module, builder)
+
+    def _finalize_final_module(self) -> None:
+        """Callers link in a copy of the code, so this one needs no machine code."""
+        self._finalized = True
+        self._shared_module = self._get_module_for_linking().clone()
+        for function in self._final_module.functions:
+            if not function.is_declaration:
+                function.linkage = "available_externally"
+        super()._finalize_final_module()
+
+
+class _InnerCompiler(_Compiler):
+    """numba would fully optimise a function again at every level that calls it. Once, in the kernel, is enough."""
+
+    def compile_extra(self, func: Callable[..., Any]) -> Any:
+        self.state.library = _RoughLibrary(self.state.targetctx.codegen(), func.__qualname__)
+        self.state.library.enable_object_caching()
+        return super().compile_extra(func)
+
+
 def _options(allocates: bool, options: dict[str, Any]) -> dict[str, Any]:
     return {"error_model": "numpy", "no_cfunc_wrapper": True, "_nrt": allocates, **options}
 
@@ -87,9 +127,11 @@ def kernel(*, allocates: bool = False, **options: Any) -> Callable[[Function], F
 
     Without `allocates` the function cannot create or return arrays, and in exchange pays for no reference counting.
     """
-    return lambda function: with_cache(numba.njit(**_options(allocates, options))(function), function)
+    return lambda function: with_cache(
+        numba.njit(pipeline_class=_Compiler, **_options(allocates, options))(function), function
+    )
 
 
 def inner(*, allocates: bool = False, **options: Any) -> Callable[[Function], Function]:
     """Compile a function that only other compiled functions call. It is cached as part of them."""
-    return numba.njit(no_cpython_wrapper=True, **_options(allocates, options))
+    return numba.njit(pipeline_class=_InnerCompiler, no_cpython_wrapper=True, **_options(allocates, options))
