@@ -62,17 +62,18 @@ def test_other_settings_are_refused_by_name(saved, change, words):
     assert saved.read_bytes() == before
 
 
-def test_a_changed_plugin_is_refused(tmp_path):
+@pytest.mark.parametrize(("kept_as", "named"), [(float, "share was 0.5"), (np.array, "plug-in")])
+def test_a_changed_plugin_is_refused(tmp_path, kept_as, named):
     class Leaning:
         def __init__(self, share):
-            self.share = share
+            self.share = kept_as(share)
 
         def probabilities(self, means, widths, step):
             return [self.share, 1 - self.share]
 
     options = {"steps": 60, "replications": 2, "checkpoint": tmp_path / "study.npz", "resume": True}
     bs.replicate(COSINE, Leaning(0.5), **options)
-    with pytest.raises(bs.InputError, match="plug-in"):
+    with pytest.raises(bs.InputError, match=named):
         bs.replicate(COSINE, Leaning(0.6), **options)
 
 
