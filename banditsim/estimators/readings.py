@@ -46,6 +46,8 @@ def read(sequence: Sequence, tally: Tally, out: Matrix, row: int, unscored: floa
     at = 4 * (GAIN + 1)
     out[row, at] = sequences.value_bound(sequence, tally, -1.0)
     out[row, at + 1] = sequences.value_bound(sequence, tally, 1.0)
+    if tally.count == tally.stopped_on:  # `dream` then shows the very bounds that the monitors saw
+        out[row, 4 * DREAM + 2], out[row, 4 * DREAM + 3] = out[row, at], out[row, at + 1]
     out[row, at + 2] = sequences.ceiling(sequence, tally)
     out[row, at + 3] = sequences.gain_bound(sequence, tally)
     out[row, at + 4] = mean_of(tally, SUPPORT)

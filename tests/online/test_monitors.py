@@ -21,6 +21,7 @@ def test_a_monitor_fires_at_the_first_crossing_and_shows_that_bound(options, nam
     run, trace = bs.simulate(COSINE, **options), bs.simulate(COSINE).trace
     crossed = trace[trace[column] < 3.55 if name == "futility" else trace[column] > 3.0].iloc[0]
     assert (run.stopped, run.steps, run.verdict.bound) == (name, crossed["step"], crossed[column])
+    assert run.dream == run.sequence
     assert f"Stop: {name} at step {run.steps:,}" in str(run)
 
 

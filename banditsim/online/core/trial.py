@@ -4,7 +4,7 @@ import math
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
@@ -94,6 +94,9 @@ class Trial:
         )
         engine.explore = exploration_hook(design.exploration, lambda: engine.exploration, self._row_in_hand)
         self.open_page(Page.blank(0, 0, len(features), count))
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("A run or experiment cannot be pickled or copied. Use its save(), to_dict(), log or policy.")
 
     def _lay_out(self, features: Sequence[Feature], gappy: Sequence[bool], levels: Mapping[str, int]) -> Encoder:
         modelled = tuple(Feature(f.name, f.categories and f.categories[: levels.get(f.name)]) for f in features)
