@@ -52,6 +52,11 @@ class Interval:
     def covers(self, truth: float) -> bool:
         return self.lower is not None and self.upper is not None and self.lower <= truth <= self.upper
 
+    def __neg__(self) -> "Interval":
+        """A reward's interval as that of the cost, or the reverse."""
+        value, lower, upper = (None if x is None else 0.0 - x for x in (self.value, self.upper, self.lower))
+        return Interval(value, self.se, lower, upper)
+
     def to_dict(self) -> dict[str, float | None]:
         return {"value": self.value, "se": self.se, "lower": self.lower, "upper": self.upper}
 

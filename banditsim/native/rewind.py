@@ -24,7 +24,7 @@ class Rewind:
 
     def __init__(self, structs: Sequence[Struct], skip: Collection[str]) -> None:
         live = {}
-        for _, owner, name in (leaf for root in structs for leaf in root.leaves()):
+        for owner, name in (leaf for root in structs for leaf in root.leaves()):
             live[id(owner)] = owner.raw()
             if isinstance(array := getattr(owner, name), np.ndarray) and name not in skip:
                 live[id(array)] = array

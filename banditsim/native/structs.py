@@ -46,14 +46,14 @@ class Struct(ctypes.Structure):
         """The struct's own bytes, in place."""
         return np.frombuffer(memoryview(self), np.uint8)
 
-    def leaves(self, prefix: str = "") -> Iterator[tuple[str, "Struct", str]]:
-        """Every number and array at any depth, as (dotted path, the struct that has it, field name)."""
+    def leaves(self) -> Iterator[tuple["Struct", str]]:
+        """Every number and array at any depth, as the struct that has it and the field's name."""
         for name in self._numba_type_.fields:
             value = getattr(self, name)
             if isinstance(value, Struct):
-                yield from value.leaves(f"{prefix}{name}.")
+                yield from value.leaves()
             else:
-                yield prefix + name, self, name
+                yield self, name
 
 
 StructClass = TypeVar("StructClass", bound=type[Struct])

@@ -75,10 +75,7 @@ class Findings:
         return difference(self.curve.interval(delta), baseline.interval(delta), self.curve.covariance(baseline, delta))
 
     def in_units(self, found: Interval) -> Interval:
-        if not self.is_cost:
-            return found
-        value, lower, upper = (None if x is None else 0.0 - x for x in (found.value, found.upper, found.lower))
-        return Interval(value, found.se, lower, upper)
+        return -found if self.is_cost else found
 
     def _at(self, delta: float, found: Interval) -> RobustValue:
         found = self.in_units(found)

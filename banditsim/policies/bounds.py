@@ -9,13 +9,13 @@ A histogram has a line a bin: the sums of gains for each action, then the sums o
 Tables of actions are padded to a multiple of LANES.
 """
 
-import math
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from banditsim.compiled import inner, kernel
+from banditsim.native.structs import aligned_zeros
 from banditsim.native.vectors import add, larger, largest, largest_other, multiply, sources, store, subtract
 from banditsim.policies.axes import Layout
 from banditsim.policies.nodes import Floats, Integers
@@ -65,15 +65,7 @@ def bounds_for(ranges: Ranges) -> Bounds:
 def scratch_for(layout: Layout, width: int) -> Scratch:
     room = int(layout.bins.max()) + 1
     shapes = [(room, 2 * width + LANES)] * 2 + [(room, width)] * 2 + [(room,)] * 2 + [(3, width)]
-    return Scratch(*(aligned_zeros(shape) for shape in shapes))
-
-
-def aligned_zeros(shape: tuple[int, ...]) -> Floats:
-    """A vector that straddles two cache lines is several times slower to update."""
-    size = math.prod(shape)
-    memory = np.zeros(size + 8)
-    skip = -memory.ctypes.data % 64 // 8
-    return memory[skip : skip + size].reshape(shape)
+    return Scratch(*(aligned_zeros(*shape) for shape in shapes))
 
 
 @inner(inline="always")

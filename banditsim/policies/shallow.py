@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from banditsim.native.structs import aligned_zeros
 from banditsim.policies.axes import Axes, Splits
 from banditsim.policies.bounds import (
     LANES,
     Bounds,
     Ranges,
-    aligned_zeros,
     bound_ranges,
     bounds_for,
     scratch_for,
@@ -63,7 +63,7 @@ class Shallow:
         self.gains = (
             gains if width == actions else np.pad(gains, [(0, 0), (0, width - actions)], constant_values=-2 * hope)
         )
-        self.totals = aligned_zeros((len(self.axes), int(self.axes.layout.bins.max()), 2 * width + LANES))
+        self.totals = aligned_zeros(len(self.axes), int(self.axes.layout.bins.max()), 2 * width + LANES)
         tally_all(self.axes.layout, self.gains, self.totals)
 
     def _bound(self, root: int, ranges: Ranges, found: Bounds) -> Bounds:

@@ -7,6 +7,7 @@ from banditsim.estimators.sequences import Sequence
 from banditsim.native.structs import Struct, struct
 
 RUNNING, FUTILITY, SUCCESS, PRECISION, BASELINE, CUSTOM = range(6)
+RULE_NAMES = {FUTILITY: "futility", SUCCESS: "success", PRECISION: "precision", BASELINE: "baseline"}
 NO_BASELINE = -1
 
 

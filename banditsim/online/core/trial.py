@@ -26,7 +26,7 @@ from banditsim.online.core.archive import Archive, Page, join
 from banditsim.online.core.design import Design
 from banditsim.online.core.river_models import RiverModels, RiverPolicy, named
 from banditsim.online.core.step import NOTHING, Engine
-from banditsim.online.core.stopping import CUSTOM
+from banditsim.online.core.stopping import CUSTOM, RULE_NAMES
 from banditsim.online.monitors import own_copy
 from banditsim.policies.linear import LinearPolicy
 
@@ -172,6 +172,19 @@ class Trial:
             held = engine.decided - engine.settled
             self.rewrite_page(engine.settled, held + max(min(wanted, self.page_rows), held, at_least))
         return engine.base + len(engine.decisions) - engine.decided
+
+    @property
+    def pending(self) -> int:
+        return self.engine.decided - self.engine.observed - self.engine.discarded
+
+    @property
+    def mean_reward(self) -> float | None:
+        return self.engine.reward_sum / self.engine.observed if self.engine.observed else None
+
+    @property
+    def stopped(self) -> str | None:
+        fired = self.engine.watch.fired
+        return RULE_NAMES.get(fired, self.stopped_by) if fired else None
 
     @property
     def events(self) -> int:

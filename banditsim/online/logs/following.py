@@ -14,7 +14,7 @@ from banditsim.data.features import Context
 from banditsim.data.labels import match_labels
 from banditsim.data.log import Log
 from banditsim.data.logfiles import read_log
-from banditsim.errors import InputError, check_count, check_number
+from banditsim.errors import InputError, check_number
 from banditsim.online.core.design import Design, DesignOptions
 from banditsim.online.core.intake import DISCARD, Logged, follow_rows, logged
 from banditsim.online.core.trial import Trial
@@ -111,7 +111,7 @@ class LogMonitor(Status):
             self._notes += (
                 "The outcomes only ever move one way. If the file was sorted by them, no figure here holds.",
             )
-        model = RidgeModel(half_life=half_life, clipping=Clipping(warmup=warmup and check_count("warmup", warmup)))
+        model = RidgeModel(half_life=half_life, clipping=Clipping(warmup=warmup))
         self._design = design = Design.of(model, **in_cost_terms(dict(options), log.is_cost))
         if log.propensity is None and (design.exploration == "exact" or "baseline" in design.rules):
             raise InputError("The log has no propensities. Name them, or an exploration model and no baseline.")

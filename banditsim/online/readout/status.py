@@ -28,12 +28,6 @@ if TYPE_CHECKING:
     from banditsim.data.log import Log
 
 RUN_FILES = ("summary.json", "report.html", "log.parquet", "trace.parquet", "policy.json")
-RULE_NAMES = {
-    stopping.FUTILITY: "futility",
-    stopping.SUCCESS: "success",
-    stopping.PRECISION: "precision",
-    stopping.BASELINE: "baseline",
-}
 
 
 @dataclass(frozen=True)
@@ -69,8 +63,7 @@ class Status(Result):
     def pending(self) -> int:
         """Decisions that wait for their reward."""
         with self._trial.lock:
-            engine = self._trial.engine
-            return engine.decided - engine.observed - engine.discarded
+            return self._trial.pending
 
     @property
     def scored(self) -> int:
@@ -85,8 +78,8 @@ class Status(Result):
     @property
     def mean_reward(self) -> float | None:
         with self._trial.lock:
-            engine = self._trial.engine
-            return self.sign * engine.reward_sum / engine.observed if engine.observed else None
+            mean = self._trial.mean_reward
+        return None if mean is None else self.sign * mean
 
     def _reading(self) -> list[float]:
         readings = new_readings(1)
@@ -95,7 +88,8 @@ class Status(Result):
         return readings[0].tolist()
 
     def _signed(self, value: float, se: float, lower: float, upper: float) -> Interval:
-        return Interval(value, se, lower, upper) if self.sign > 0 else Interval(0 - value, se, 0 - upper, 0 - lower)
+        found = Interval(value, se, lower, upper)
+        return found if self.sign > 0 else -found
 
     def _interval(self, name: str) -> Interval:
         reading = self._reading()
@@ -152,8 +146,7 @@ class Status(Result):
     @property
     def stopped(self) -> str | None:
         """The name of the first monitor that fired."""
-        fired = self._trial.engine.watch.fired
-        return RULE_NAMES.get(fired, self._trial.stopped_by) if fired else None
+        return self._trial.stopped
 
     @property
     def verdict(self) -> Stop | None:

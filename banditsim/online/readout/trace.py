@@ -17,6 +17,7 @@ _NAMES = (
     *(f"{name}{part}" for name in ("dream", "current") for part in ("", "_se", "_lower", "_upper")),
     *("sequence_lower", "sequence_upper", "ceiling", "reward"),
 )
+_COLUMNS = {name.replace("reward", "mean_reward"): name for name in _NAMES}
 
 
 def _column(readings: NDArray[np.float64], name: str, sign: int) -> NDArray[np.float64]:
@@ -37,7 +38,7 @@ def trace_parts(trial: Trial, sign: int = 1, steps: NDArray[np.int64] | None = N
         looks = looks[(looks >= 0) & (looks < len(page))]
         readings = new_readings(len(looks))
         retrace(engine.sequence, tally, page.decisions, engine.warmup - page.first, looks, readings)
-        columns = {name.replace("reward", "mean_reward"): _column(readings, name, sign) for name in _NAMES}
+        columns = {column: _column(readings, name, sign) for column, name in _COLUMNS.items()}
         yield {"step": looks + page.first + 1, **columns}
 
 
@@ -50,7 +51,7 @@ def save_trace(trial: Trial, path: Path, sign: int) -> None:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
-    schema = pa.schema([(name, pa.from_numpy_dtype(column.dtype)) for name, column in next(trace_parts(trial)).items()])
+    schema = pa.schema([("step", pa.int64()), *((name, pa.float64()) for name in _COLUMNS)])
     options = {"use_dictionary": False, "compression": "none", "write_statistics": ["step"]}
     with atomic(path) as scratch, pq.ParquetWriter(scratch, schema, **options) as writer:
         for part in trace_parts(trial, sign):

@@ -15,7 +15,6 @@ from banditsim.native.rewind import Rewind
 from banditsim.online.core.design import Design
 from banditsim.online.core.trial import Trial, agent_key
 from banditsim.online.events import Timing
-from banditsim.online.readout.status import RULE_NAMES
 from banditsim.online.simulation import staging
 from banditsim.online.simulation.playback import EXPLORATION, REGRET, Stage, play
 from banditsim.online.simulation.simulator import Simulation
@@ -40,12 +39,10 @@ class _Sheet:
     def note(self, replication: int, look: int, trial: Trial, stage: Stage, policies: Sequence[Any] = ()) -> None:
         engine, totals = trial.engine, stage.totals.tolist()
         trial.read_into(self.readings, len(self.rows))
-        truth, fired = self.oracle.measure(trial, stage, policies), engine.watch.fired
+        truth = self.oracle.measure(trial, stage, policies)
         self.rows.append((
-            *(replication, look, engine.decided, engine.decided - engine.observed - engine.discarded),
-            engine.clipper.forced,
-            RULE_NAMES.get(fired, trial.stopped_by),
-            engine.reward_sum / engine.observed if engine.observed else None,
+            *(replication, look, engine.decided, trial.pending, engine.clipper.forced),
+            *(trial.stopped or "", trial.mean_reward),
             *(totals[REGRET], totals[EXPLORATION], truth.dream, truth.current, truth.optimal),
         ))  # fmt: skip
 
