@@ -16,5 +16,5 @@ check: .venv/ready
 
 .venv/ready: pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install -q -r requirements-dev.txt -e .
+	$(BIN)/pip install -q -r requirements-dev.txt -e ".[serve]"
 	touch $@

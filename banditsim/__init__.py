@@ -3,7 +3,11 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from banditsim.errors import DuplicateError as DuplicateError
 from banditsim.errors import InputError as InputError
+from banditsim.errors import LimitError as LimitError
+from banditsim.errors import StorageError as StorageError
+from banditsim.errors import UnknownIdError as UnknownIdError
 from banditsim.version import __version__ as __version__
 
 if TYPE_CHECKING:
@@ -16,17 +20,17 @@ if TYPE_CHECKING:
     from banditsim.agents.thompson import Thompson as Thompson
     from banditsim.agents.ucb import UCB as UCB
     from banditsim.data.log import Log as Log
-    from banditsim.data.logfiles import read_log as read_log
+    from banditsim.data.logs.reading import read_log as read_log
     from banditsim.interval import Interval as Interval
     from banditsim.offline.evaluation import evaluate as evaluate
     from banditsim.offline.learning import learn_tree as learn_tree
     from banditsim.online import monitors as monitors
-    from banditsim.online.events import Arrivals as Arrivals
-    from banditsim.online.events import Delay as Delay
     from banditsim.online.live.experiment import Experiment as Experiment
-    from banditsim.online.logs.following import monitor_log as monitor_log
-    from banditsim.online.logs.rejection import replay_log as replay_log
+    from banditsim.online.logs.monitor import monitor_log as monitor_log
+    from banditsim.online.logs.replay import replay_log as replay_log
     from banditsim.online.simulation.simulator import simulate as simulate
+    from banditsim.online.timing import Arrivals as Arrivals
+    from banditsim.online.timing import Delay as Delay
     from banditsim.policies.files import load_policy as load_policy
     from banditsim.policies.search import search_tree as search_tree
     from banditsim.studies.scenario import read_scenario as read_scenario
@@ -42,23 +46,23 @@ _HOMES = {
     "Clipping": "agents.clipping",
     "Decay": "agents.base",
     "check_agent": "agents.conformance",
-    "Arrivals": "online.events",
-    "Delay": "online.events",
+    "Arrivals": "online.timing",
+    "Delay": "online.timing",
     "simulate": "online.simulation.simulator",
     "replicate": "studies.study",
     "read_scenario": "studies.scenario",
     "Experiment": "online.live.experiment",
-    "monitor_log": "online.logs.following",
-    "replay_log": "online.logs.rejection",
+    "monitor_log": "online.logs.monitor",
+    "replay_log": "online.logs.replay",
     "Interval": "interval",
     "Log": "data.log",
-    "read_log": "data.logfiles",
+    "read_log": "data.logs.reading",
     "load_policy": "policies.files",
     "search_tree": "policies.search",
     "evaluate": "offline.evaluation",
     "learn_tree": "offline.learning",
 }
-__all__ = ["InputError", *_MODULES, *_HOMES]
+__all__ = ["DuplicateError", "InputError", "LimitError", "StorageError", "UnknownIdError", *_MODULES, *_HOMES]
 
 
 def __dir__() -> list[str]:

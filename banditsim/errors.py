@@ -14,6 +14,18 @@ class LimitError(InputError):
     """The input is past one of the limits in `banditsim.limits`."""
 
 
+class UnknownIdError(InputError):
+    """No decision of this experiment has that id."""
+
+
+class DuplicateError(InputError):
+    """The decision already has its reward, or its id was already used for another request."""
+
+
+class StorageError(InputError):
+    """A file could not be written or read, or another writer holds it. Nothing was changed."""
+
+
 def listing(items: Iterable[object], most: int = 20) -> str:
     """Join names for a message, cutting a long list short."""
     names = [str(item) for item in items]

@@ -20,6 +20,6 @@ OUTCOME_SIZE = 1e50
 LEAST_PROPENSITY = 1e-30
 
 
-def check_limit(what: str, size: int, limit: int, way_forward: str) -> None:
+def check_limit(what: str, size: int, limit: int, hint: str) -> None:
     if size > limit:
-        raise LimitError(f"{what}: {size:,} is past the limit of {limit:,}. {way_forward}")
+        raise LimitError(f"{what}: {size:,} is past the limit of {limit:,}. {hint}")

@@ -9,13 +9,13 @@ import pytest
 import banditsim
 
 CALLER = """from banditsim.callee import constant
-from banditsim.compiled import kernel
+from banditsim.jit.compile import kernel
 
 @kernel()
 def answer():
     return constant()
 """
-CALLEE = "from banditsim.compiled import inner\n\n@inner()\ndef constant():\n    return {}\n"
+CALLEE = "from banditsim.jit.compile import inner\n\n@inner()\ndef constant():\n    return {}\n"
 SCRIPT = "import logging; logging.basicConfig(level='INFO'); from banditsim.caller import answer; print(answer())"
 
 
@@ -23,8 +23,8 @@ SCRIPT = "import logging; logging.basicConfig(level='INFO'); from banditsim.call
 def package(tmp_path):
     """A package with our compile cache, and a kernel that calls into another file."""
     folder = tmp_path / "banditsim"
-    folder.mkdir()
-    shutil.copy(Path(banditsim.__file__).with_name("compiled.py"), folder)
+    shutil.copytree(Path(banditsim.__file__).with_name("jit"), folder / "jit", ignore=shutil.ignore_patterns("__*e__"))
+    shutil.copy(Path(banditsim.__file__).with_name("errors.py"), folder)
     for name, text in {"__init__": "", "caller": CALLER, "callee": CALLEE.format(1)}.items():
         (folder / f"{name}.py").write_text(text)
     return folder

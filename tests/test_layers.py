@@ -10,15 +10,17 @@ import banditsim
 LAYERS = [
     {"__init__", "__main__"},
     {"cli"},
+    {"planning", "service"},
     {"studies"},
     {"online", "offline"},
     {"worlds"},
     {"agents"},
-    {"estimators"},
+    {"models"},
     {"policies"},
     {"report", "data"},
-    {"native"},
-    {"interval", "outputs", "limits", "compiled"},
+    {"stats", "jit"},
+    {"storage"},
+    {"interval", "outputs", "limits", "tuning"},
     {"errors", "version"},
 ]
 DEPTH = {name: depth for depth, names in enumerate(LAYERS) for name in names}

@@ -11,9 +11,9 @@ from numba.extending import is_jitted
 from numpy.typing import ArrayLike, NDArray
 
 from banditsim.agents.clipping import Clipping
-from banditsim.agents.menu import Menu, accept, new_menu, survey
+from banditsim.agents.scores import Menu, accept, new_menu, survey
 from banditsim.errors import InputError, check_choice, check_number
-from banditsim.native.calls import Hook, compiled_hook, python_hook, run_hook
+from banditsim.jit.calls import Hook, compiled_hook, python_hook, run_hook
 
 Rule = Callable[[Menu], None]
 

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from banditsim.agents.menu import Menu, blend, decayed
-from banditsim.compiled import inner
+from banditsim.agents.scores import Menu, blend, decayed
 from banditsim.errors import InputError, check_choice, check_count, check_number
-from banditsim.estimators.ridge import Ridge
-from banditsim.native.lapack import solve_eigenvalues
-from banditsim.native.structs import Floats, Struct, struct
+from banditsim.jit.compile import inner
+from banditsim.jit.lapack import solve_eigenvalues
+from banditsim.jit.structs import Floats, Struct, struct
+from banditsim.models.ridge import Ridge
 
 _BUDGET_SHRINKS_AFTER = 2_500  # steps
 _RANK_TOLERANCE = 1e-9

@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 
 from banditsim.agents.loading import as_agent
-from banditsim.agents.menu import new_menu, survey
+from banditsim.agents.scores import new_menu, survey
 from banditsim.errors import InputError
-from banditsim.native.calls import run_hook
+from banditsim.jit.calls import run_hook
 
 
 def _situations() -> list[tuple[str, list[float], list[float]]]:

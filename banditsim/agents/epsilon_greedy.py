@@ -3,7 +3,7 @@
 from typing import Unpack
 
 from banditsim.agents.base import AgentOptions, BuiltInAgent, Decay
-from banditsim.agents.menu import Menu, blend, decayed
+from banditsim.agents.scores import Menu, blend, decayed
 
 
 def _rule(menu: Menu) -> None:

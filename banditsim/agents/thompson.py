@@ -7,8 +7,8 @@ from typing import Unpack
 import numpy as np
 
 from banditsim.agents.base import AgentOptions, BuiltInAgent, Decay
-from banditsim.agents.menu import Menu, blend, decayed
-from banditsim.compiled import inner
+from banditsim.agents.scores import Menu, blend, decayed
+from banditsim.jit.compile import inner
 
 _REACH = 4.5  # deviations; a score strays further once in 150,000 draws
 _PANEL = 4.6  # deviations of the narrowest score that one quadrature rule may span

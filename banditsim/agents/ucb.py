@@ -5,7 +5,7 @@ from typing import Unpack
 import numpy as np
 
 from banditsim.agents.base import AgentOptions, BuiltInAgent, Decay
-from banditsim.agents.menu import Menu, decayed, highest
+from banditsim.agents.scores import Menu, decayed, highest
 
 
 def _rule(menu: Menu) -> None:

@@ -16,7 +16,7 @@ from banditsim.outputs import check_outputs
 
 if TYPE_CHECKING:
     from banditsim.data.log import Log
-    from banditsim.online.logs.following import LogMonitor
+    from banditsim.online.logs.monitor import LogMonitor
 
 EXIT_CODES = {None: 0, "success": 10, "futility": 11, "baseline": 12, "precision": 13, "drift": 14}
 _NEWS_SECONDS = 2.0
@@ -72,10 +72,10 @@ def monitor(
     overwrite: shared.Overwrite = False,
 ) -> None:
     """Give DREAM intervals and a stop-or-continue verdict from an experiment's log."""
-    from banditsim.data.logfiles import read_log
+    from banditsim.data.logs.reading import read_log
     from banditsim.data.streaming import follow_log
     from banditsim.online import monitors
-    from banditsim.online.logs.following import LogMonitor
+    from banditsim.online.logs.monitor import LogMonitor
 
     check_outputs([report], overwrite=overwrite, inputs=[log])
     reading = given(action=action, reward=reward, cost=cost, propensity=propensity, context=context, time=time_column)
@@ -103,7 +103,7 @@ def _follow(
     pieces: Iterator["Log | None"], options: dict[str, Any], idle: float | None
 ) -> tuple["LogMonitor | None", bool]:
     from banditsim.online.interrupts import deferred_interrupts
-    from banditsim.online.logs.following import LogMonitor
+    from banditsim.online.logs.monitor import LogMonitor
 
     status, told, told_at, fed_at = None, 0, 0.0, time.monotonic()
     with deferred_interrupts() as interrupt:

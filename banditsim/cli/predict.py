@@ -20,8 +20,8 @@ def predict(
     overwrite: options.Overwrite = False,
 ) -> None:
     """Apply a saved policy to new rows, and print them as CSV with an action column added."""
-    from banditsim.data.table import read_table
-    from banditsim.data.writing import write_table
+    from banditsim.data.tables.table import read_table
+    from banditsim.data.tables.writing import write_table
     from banditsim.policies.applying import with_actions
     from banditsim.policies.files import load_policy
 

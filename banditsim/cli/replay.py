@@ -51,7 +51,7 @@ def replay(
     resume: sim.Resume = False,
 ) -> None:
     """Turn classification data into a bandit stream, or replay an agent against a bandit log."""
-    from banditsim.data.classification import names_its_target
+    from banditsim.data.datasets.classification import names_its_target
 
     to = Destination(out, report, as_json, overwrite, resume, inputs=(data,))
     options = sim.given(steps=steps, seed=seed, stop_below=stop_below, stop_above=stop_above, level=level)
@@ -74,8 +74,8 @@ def replay(
 
 
 def _replay_log(data: str, agent: Any, reading: dict[str, Any], options: dict[str, Any], to: Destination) -> None:
-    from banditsim.data.logfiles import read_log
-    from banditsim.online.logs.rejection import replay_log
+    from banditsim.data.logs.reading import read_log
+    from banditsim.online.logs.replay import replay_log
 
     to.claim()
     try:

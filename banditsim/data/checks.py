@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from banditsim import limits
 from banditsim.data import labels
-from banditsim.data.places import Place
+from banditsim.data.tables.locations import Place
 from banditsim.errors import InputError, check_number, listing
 
 Floats = NDArray[np.float64]
@@ -35,7 +35,7 @@ def numbers(name: str, values: Any, rows: int) -> Floats:
     if array.ndim != 1 or array.dtype.kind == "c":
         raise InputError(f"{name} must hold one number for each row, not {array.dtype} of shape {array.shape}.")
     if array.dtype.kind not in "biuf":
-        from banditsim.data.table import as_table
+        from banditsim.data.tables.table import as_table
 
         array = as_table({name: array}).numbers(name)
     return same_length(name, np.require(array, np.float64, ["C", "W", "E"]), rows)
@@ -63,8 +63,8 @@ def actions(
     if not len(codes):
         raise InputError("The log has no rows.")
     if given is None:
-        way_forward = "It looks like an id or a measurement. Group its values, or list the labels with actions=."
-        labels.check_variety("action", len(found), len(codes), limits.ACTIONS, way_forward)
+        hint = "It looks like an id or a measurement. Group its values, or list the labels with actions=."
+        labels.check_variety("action", len(found), len(codes), limits.ACTIONS, hint)
     if empty := [at for at, label in enumerate(found) if labels.is_missing(label)]:
         present(np.where(np.isin(codes, empty), -1, 0), Place("action"))
     widths = {np.shape(table)[1] for table in tables.values() if getattr(table, "ndim", 0) == 2}
@@ -83,9 +83,9 @@ def present(codes: NDArray[Any], place: Place) -> None:
 
 def outcomes(values: Floats, place: Place, *, allow_pending: bool = False) -> Floats:
     if len(values) and not (values.min() >= -limits.OUTCOME_SIZE and values.max() <= limits.OUTCOME_SIZE):
-        way_forward = "Fill it in (with 0, if it means that nothing happened) or remove the row."
+        hint = "Fill it in (with 0, if it means that nothing happened) or remove the row."
         bad = np.isinf(values) if allow_pending else ~np.isfinite(values)
-        place.refuse(bad, "Missing or infinite outcome", way_forward, values)
+        place.refuse(bad, "Missing or infinite outcome", hint, values)
         place.refuse(np.abs(values) > limits.OUTCOME_SIZE, "Too large an outcome", "Use larger units.", values)
     return values
 
@@ -97,8 +97,8 @@ def steps(values: Floats, place: Place) -> NDArray[np.int64]:
 
 def propensities(values: Floats, place: Place) -> Floats:
     if len(values) and not (values.min() >= limits.LEAST_PROPENSITY and values.max() <= 1):
-        way_forward = "Each must be above 0 and at most 1 (write 25% or 0.25, not 25)."
-        place.refuse(~((values > 0) & (values <= 1 + _ROUNDING)), "Impossible propensity", way_forward, values)
+        hint = "Each must be above 0 and at most 1 (write 25% or 0.25, not 25)."
+        place.refuse(~((values > 0) & (values <= 1 + _ROUNDING)), "Impossible propensity", hint, values)
         place.refuse(values < limits.LEAST_PROPENSITY, "Too small a propensity", "Correct or remove the row.", values)
         return np.minimum(values, 1.0)
     return values
@@ -142,7 +142,5 @@ def distributions(table: Floats, action_index: labels.Codes, logged: Floats | No
     place.refuse(bad, "Not a distribution", "Each row must be non-negative and add up to 1.")
     if logged is not None:
         taken = table.reshape(-1)[np.arange(len(table)) * table.shape[1] + action_index]
-        way_forward = "Check the order of the columns against the order of the actions."
-        place.refuse(
-            np.abs(taken - logged) > 0.01, "The logged action's probability is not its propensity", way_forward
-        )
+        hint = "Check the order of the columns against the order of the actions."
+        place.refuse(np.abs(taken - logged) > 0.01, "The logged action's probability is not its propensity", hint)

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from banditsim.data.features import UNSEEN, Context, Feature, numbered
 from banditsim.data.labels import as_typed, match_labels
-from banditsim.data.places import Place
+from banditsim.data.tables.locations import Place
 from banditsim.errors import InputError, listing
 
 
@@ -47,7 +47,7 @@ def _named_by_numbers(feature: Feature) -> bool:
 
 
 def _from_named(data: Any, wanted: tuple[Feature, ...] | None) -> Context:
-    from banditsim.data.table import as_table
+    from banditsim.data.tables.table import as_table
 
     table = as_table(data)
     if wanted is None:
@@ -92,8 +92,8 @@ def _check_values(values: NDArray[np.float64], features: tuple[Feature, ...]) ->
     for feature, column in zip(features, values.T, strict=False):
         if feature.categories is not None:
             bad = ~np.isin(column, np.arange(UNSEEN, len(feature.categories))) & ~np.isnan(column)
-            way_forward = f"Its categories are: {listing(feature.categories)}."
-            Place(f"context column {feature.name!r}").refuse(bad, "A number for a category", way_forward, column)
+            hint = f"Its categories are: {listing(feature.categories)}."
+            Place(f"context column {feature.name!r}").refuse(bad, "A number for a category", hint, column)
 
 
 def _conform(context: Context, wanted: tuple[Feature, ...]) -> Context:

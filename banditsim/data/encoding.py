@@ -6,10 +6,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from banditsim import limits
-from banditsim.compiled import inner, kernel
 from banditsim.data.features import Context, Feature
 from banditsim.errors import LimitError
-from banditsim.native.structs import Floats, Integers, Struct, struct
+from banditsim.jit.compile import inner, kernel
+from banditsim.jit.structs import Floats, Integers, Struct, struct
 
 ZERO_COLUMN = -1
 
@@ -30,10 +30,10 @@ class Encoder(Struct):
     values: Floats
 
 
-def new_encoder(features: Sequence[Feature], gappy: Sequence[bool]) -> Encoder:
-    """Lay out columns. A number has a spare column only if it is `gappy`: known to have missing cells."""
+def new_encoder(features: Sequence[Feature], has_missing: Sequence[bool]) -> Encoder:
+    """Lay out columns. A number has a spare column only if it is `has_missing`: known to have missing cells."""
     start, levels, spare, width = [], [], [], 1
-    for feature, gaps in zip(features, gappy, strict=True):
+    for feature, gaps in zip(features, has_missing, strict=True):
         count = -1 if feature.categories is None else len(feature.categories)
         start.append(width)
         levels.append(count)
@@ -43,8 +43,8 @@ def new_encoder(features: Sequence[Feature], gappy: Sequence[bool]) -> Encoder:
     if width > limits.ENCODED_FEATURES:
         widest = features[int(np.argmax(levels))]
         advice = f" Column {widest.name!r} alone has {max(levels):,} categories." if max(levels) > 20 else ""
-        way_forward = f"Use fewer context columns (--context), or group rare categories.{advice}"
-        limits.check_limit("Encoded features", width, limits.ENCODED_FEATURES, way_forward)
+        hint = f"Use fewer context columns (--context), or group rare categories.{advice}"
+        limits.check_limit("Encoded features", width, limits.ENCODED_FEATURES, hint)
     return Encoder(
         width=width,
         start=np.array(start, dtype=np.int64),

@@ -169,11 +169,11 @@ def as_typed(texts: Sequence[Any]) -> tuple[Any, ...]:
     return tuple(texts)
 
 
-def check_variety(where: str, count: int, rows: int, limit: int, way_forward: str) -> None:
+def check_variety(where: str, count: int, rows: int, limit: int, hint: str) -> None:
     """Refuse a column that holds ids, measurements or free text where a few labels are needed."""
-    limits.check_limit(f"Different values in {where}", count, limit, way_forward)
+    limits.check_limit(f"Different values in {where}", count, limit, hint)
     if count > limits.ALL_DISTINCT_LABELS and count > 0.9 * rows:
-        raise LimitError(f"Nearly every row of {where} has its own value ({count:,} in {rows:,} rows). {way_forward}")
+        raise LimitError(f"Nearly every row of {where} has its own value ({count:,} in {rows:,} rows). {hint}")
 
 
 def label_indices(labels: Sequence[Any], values: Any, what: str = "action") -> Codes:

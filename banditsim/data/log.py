@@ -12,14 +12,14 @@ from banditsim.data import checks
 from banditsim.data.context import as_context
 from banditsim.data.features import Context
 from banditsim.data.labels import Codes, label_array, label_indices
-from banditsim.data.places import Place
+from banditsim.data.tables.locations import Place
 from banditsim.errors import InputError, listing
 
 if TYPE_CHECKING:
     import pandas as pd
     import pyarrow as pa
 
-    from banditsim.data.table import Table
+    from banditsim.data.tables.table import Table
 
 Floats = NDArray[np.float64]
 
@@ -180,7 +180,7 @@ class Log:
 
     def to_arrow(self) -> "pa.Table":
         """The columns of the stored file, pending rows included."""
-        from banditsim.data.stored import to_arrow
+        from banditsim.data.logs.log_format import to_arrow
 
         return to_arrow(self)
 
@@ -189,6 +189,6 @@ class Log:
 
     def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Write Parquet that `read_log` reads back exactly, or CSV if the name ends in .csv."""
-        from banditsim.data.stored import save
+        from banditsim.data.logs.log_format import save
 
         save(self, path, overwrite=overwrite)

@@ -12,13 +12,13 @@ import numpy as np
 
 from banditsim import limits
 from banditsim.data.features import Feature
-from banditsim.data.formats import cannot_read, is_parquet
 from banditsim.data.labels import match_labels, spelling_notes, tidy
-from banditsim.data.layout import Layout, Request, plan
 from banditsim.data.log import Log
-from banditsim.data.logfiles import build_log, read_context
-from banditsim.data.parquet import Parts
-from banditsim.data.table import Table
+from banditsim.data.logs.column_roles import Layout, Request, plan
+from banditsim.data.logs.reading import build_log, read_context
+from banditsim.data.tables.formats import cannot_read, is_parquet
+from banditsim.data.tables.parquet import Parts
+from banditsim.data.tables.table import Table
 from banditsim.errors import InputError
 
 _CHUNK_ROWS = 1 << 20
@@ -115,7 +115,7 @@ def follow_log(
 
     The options are those of `read_log`. Actions and categories only ever grow at the end of their lists.
     """
-    from banditsim.data.growing import GrowingTable
+    from banditsim.data.tables.tail import GrowingTable
 
     request, layout, offered = Request(**options), None, None
     with GrowingTable(Path(path), decimal=decimal, all_at_once=request.time is not None) as file:

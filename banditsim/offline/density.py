@@ -40,7 +40,7 @@ def read_population(population: Any, logged: Context, *, decimal: str | None = N
     if not logged.features:
         raise InputError("A new population is described by its context, and this log has none. Name it with --context.")
     if isinstance(population, str | PathLike):
-        from banditsim.data.table import read_table
+        from banditsim.data.tables.table import read_table
 
         population = read_table(population, decimal=decimal)
     context = as_context(population, logged.features)

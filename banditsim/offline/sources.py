@@ -26,7 +26,7 @@ CELLS_IN_MEMORY = 200_000_000
 def _is_large(source: Any) -> bool:
     if not isinstance(source, str | os.PathLike):
         return False
-    from banditsim.data.formats import is_parquet, open_source
+    from banditsim.data.tables.formats import is_parquet, open_source
 
     if not is_parquet(Path(source)):
         return False
@@ -38,7 +38,7 @@ def _is_large(source: Any) -> bool:
 def check_reading(function: Callable[..., Any], reading: dict[str, Any]) -> None:
     """Options that a function does not take itself must be those of `read_log`."""
     if reading:
-        from banditsim.data.logfiles import read_log
+        from banditsim.data.logs.reading import read_log
 
         known = [*(function.__kwdefaults__ or ()), *(read_log.__kwdefaults__ or ())]
         for name in reading.keys() - known:
@@ -58,7 +58,7 @@ def open_log(source: Any, options: dict[str, Any], *, in_pieces: bool, seed: int
         from banditsim.data.streaming import scan_log
 
         return scan_log(source, **options)
-    from banditsim.data.logfiles import read_log
+    from banditsim.data.logs.reading import read_log
 
     return read_log(source, seed=seed, **options)
 

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from banditsim.errors import InputError, check_count, check_number
 
 if TYPE_CHECKING:
-    from banditsim.online.readout.status import Status
+    from banditsim.online.results.status import Status
 
 __all__ = ["Baseline", "Drift", "Futility", "Monitor", "Precision", "Success"]
 

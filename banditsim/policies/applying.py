@@ -3,9 +3,9 @@
 import numpy as np
 import pyarrow as pa
 
-from banditsim.data.arrow import from_numpy, from_values
 from banditsim.data.context import as_context
-from banditsim.data.table import Table
+from banditsim.data.tables.arrow import from_numpy, from_values
+from banditsim.data.tables.table import Table
 from banditsim.policies.base import Policy, unseen_categories
 
 

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from banditsim.compiled import kernel
 from banditsim.data.features import Context
+from banditsim.jit.compile import kernel
 from banditsim.policies.nodes import Floats, Integers, Question
 
 BINS_PER_ROOT_OF_ROWS = 2.0  # balances a pass over the bins against a look inside the few that matter

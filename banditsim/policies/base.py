@@ -43,7 +43,7 @@ class Policy(ABC):
         """The action for each row. Named columns are matched by name, and a plain array's by position."""
         policy: Policy = self
         if isinstance(context, Mapping) or hasattr(context, "columns"):
-            from banditsim.data.table import as_table
+            from banditsim.data.tables.table import as_table
 
             context = as_table(context)
             policy = self.narrowed(context.has)

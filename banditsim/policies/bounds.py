@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from banditsim.compiled import inner, kernel
-from banditsim.native.structs import aligned_zeros
-from banditsim.native.vectors import add, larger, largest, largest_other, multiply, sources, store, subtract
+from banditsim.jit.compile import inner, kernel
+from banditsim.jit.structs import aligned_zeros
+from banditsim.jit.vectors import add, larger, largest, largest_other, multiply, sources, store, subtract
 from banditsim.policies.axes import Layout
 from banditsim.policies.nodes import Floats, Integers
 

@@ -6,10 +6,10 @@ from typing import Any, ClassVar, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from banditsim.compiled import inner, kernel
 from banditsim.data.encoding import Encoder, encode, new_encoder
 from banditsim.data.features import Context, Feature
-from banditsim.native.structs import Floats, Matrix
+from banditsim.jit.compile import inner, kernel
+from banditsim.jit.structs import Floats, Matrix
 from banditsim.policies.base import Policy
 
 
@@ -45,16 +45,16 @@ class LinearPolicy(Policy):
         actions: Sequence[Any],
         features: Sequence[Feature],
         *,
-        gappy: Sequence[bool],
+        has_missing: Sequence[bool],
         anchor: Any,
         coefficients: Any,
     ) -> None:
-        self.actions, self.features, self.gappy = tuple(actions), tuple(features), tuple(map(bool, gappy))
+        self.actions, self.features, self.has_missing = tuple(actions), tuple(features), tuple(map(bool, has_missing))
         self.anchor = np.array(anchor, dtype=np.float64)
         self.coefficients = np.array(coefficients, dtype=np.float64, order="C")
-        if self.anchor.shape != (len(features),) or len(gappy) != len(features):
-            raise ValueError("anchor and gappy need one entry for each feature")
-        if self.coefficients.shape != (len(actions), new_encoder(features, gappy).width):
+        if self.anchor.shape != (len(features),) or len(has_missing) != len(features):
+            raise ValueError("anchor and has_missing need one entry for each feature")
+        if self.coefficients.shape != (len(actions), new_encoder(features, has_missing).width):
             raise ValueError("coefficients need a row for each action and a column for each encoded feature")
         if not (np.isfinite(self.coefficients).all() and np.isfinite(self.anchor).all()):
             raise ValueError("coefficients and anchor must be finite numbers")
@@ -64,18 +64,23 @@ class LinearPolicy(Policy):
 
     def best(self, context: Context) -> tuple[NDArray[np.int32], Floats]:
         """Each row's best action and its modelled mean."""
-        encoder = new_encoder(self.features, self.gappy)  # it holds the row in hand, so threads cannot share one
+        encoder = new_encoder(self.features, self.has_missing)  # it holds the row in hand, so threads cannot share one
         encoder.anchor[:] = self.anchor
         actions, means = np.empty(len(context), dtype=np.int32), np.empty(len(context))
         _best_actions(encoder, self.coefficients, context.values, actions, means)
         return actions, means
 
     def body(self) -> dict[str, Any]:
-        return {"gappy": list(self.gappy), "anchor": self.anchor.tolist(), "coefficients": self.coefficients.tolist()}
+        return {
+            "gappy": list(self.has_missing),
+            "anchor": self.anchor.tolist(),
+            "coefficients": self.coefficients.tolist(),
+        }
 
     @classmethod
     def from_body(cls, body: dict[str, Any], *, actions: Sequence[Any], features: Sequence[Feature]) -> Self:
         try:
-            return cls(actions, features, **body)
+            renamed = {"has_missing" if name == "gappy" else name: value for name, value in body.items()}
+            return cls(actions, features, **renamed)
         except (TypeError, OverflowError) as error:
             raise ValueError("a linear policy needs exactly the lists gappy, anchor and coefficients") from error

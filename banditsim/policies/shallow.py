@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from banditsim.native.structs import aligned_zeros
+from banditsim.jit.structs import aligned_zeros
 from banditsim.policies.axes import Axes, Splits
 from banditsim.policies.bounds import (
     LANES,

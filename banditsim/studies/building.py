@@ -13,7 +13,7 @@ from banditsim.agents.clipping import Clipping
 from banditsim.agents.loading import BUILT_IN, import_named, load_agent
 from banditsim.errors import InputError, check_choice, listing
 from banditsim.online import monitors
-from banditsim.online.events import Arrivals, Delay
+from banditsim.online.timing import Arrivals, Delay
 from banditsim.studies.merging import merged
 from banditsim.studies.settings import blaming
 

@@ -62,7 +62,7 @@ class Replications(Result):
 
     def _labels(self, counts: Sequence[int], taken: Sequence[str]) -> dict[str, "pa.Array"]:
         """A column for each axis, with each setting's label repeated."""
-        from banditsim.data.arrow import from_numpy, from_values
+        from banditsim.data.tables.arrow import from_numpy, from_values
 
         rows = from_numpy(np.repeat(np.arange(len(counts)), counts))
         labels = {axis: from_values([o.setting.labels[axis] for o in self._outcomes]) for axis in self.axes}
@@ -71,7 +71,7 @@ class Replications(Result):
     def _runs_table(self) -> "pa.Table":
         import pyarrow as pa
 
-        from banditsim.data.arrow import from_numpy, from_texts
+        from banditsim.data.tables.arrow import from_numpy, from_texts
 
         names = [name for name in self._outcomes[0].final if name != "look"]
         columns = self._labels([self.replications] * len(self._outcomes), names)
@@ -88,7 +88,7 @@ class Replications(Result):
     def _tidy_table(self) -> "pa.Table":
         import pyarrow as pa
 
-        from banditsim.data.arrow import from_numpy, from_texts
+        from banditsim.data.tables.arrow import from_numpy, from_texts
 
         parts = [sorted(outcome.tidy_rows(), key=lambda row: row[0]) for outcome in self._outcomes]
         columns = self._labels(list(map(len, parts)), TIDY_COLUMNS)
@@ -174,7 +174,7 @@ class Replications(Result):
 
     def save(self, folder: str | Path, *, overwrite: bool = False) -> None:
         """Write the summary, the report, a row for each run, and the tidy table of figures."""
-        from banditsim.data.writing import write_table
+        from banditsim.data.tables.writing import write_table
 
         summary, report, runs, figures = paths = [Path(folder) / name for name in STUDY_FILES]
         check_outputs(paths, overwrite=overwrite)

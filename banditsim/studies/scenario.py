@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from banditsim import limits
-from banditsim.data.text import open_text
+from banditsim.data.tables.text import open_text
 from banditsim.errors import InputError
 from banditsim.studies.building import Builder
 from banditsim.studies.merging import leaves, merged, nested, spelled_out

@@ -13,16 +13,16 @@ from banditsim.agents.base import Agent
 from banditsim.agents.clipping import Clipping
 from banditsim.agents.loading import as_agent
 from banditsim.errors import InputError, check_choice, near_miss
-from banditsim.online.core.design import Design
-from banditsim.online.events import Timing
-from banditsim.online.simulation import staging
+from banditsim.online.engine.config import Config
+from banditsim.online.simulation import setup
+from banditsim.online.timing import Timing
 from banditsim.worlds.base import World
 
 Changes = Mapping[str, Any]
 Axes = dict[str, list[tuple[Any, Changes]]]  # for each axis, the label of each of its points and what that changes
 
 CASE = "case"
-_KEYS = ("world", "agent", "clipping", "steps", *staging.SimulationOptions.__annotations__)
+_KEYS = ("world", "agent", "clipping", "steps", *setup.SimulationOptions.__annotations__)
 
 
 @contextmanager
@@ -60,15 +60,15 @@ class Setting:
         if clipping is not None:
             agent = copy.copy(agent)
             agent.clipping = Clipping.of(clipping)
-        staging.plan(world, agent, **options)
-        return cls(world, agent, staging.check_steps(world, steps), options, labels)
+        setup.plan(world, agent, **options)
+        return cls(world, agent, setup.check_steps(world, steps), options, labels)
 
     @property
     def name(self) -> str:
         return name_of(self.labels)
 
-    def plan(self) -> tuple[Design, Timing]:
-        return staging.plan(self.world, self.agent, **self.options)
+    def plan(self) -> tuple[Config, Timing]:
+        return setup.plan(self.world, self.agent, **self.options)
 
     def describe(self) -> dict[str, object]:
         design, timing = self.plan()

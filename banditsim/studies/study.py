@@ -8,7 +8,7 @@ from typing import Any, Unpack
 
 from banditsim import limits
 from banditsim.errors import InputError, check_choice, check_count
-from banditsim.online.simulation.staging import SimulationOptions
+from banditsim.online.simulation.setup import SimulationOptions
 from banditsim.outputs import check_outputs
 from banditsim.studies.backlog import Backlog
 from banditsim.studies.bench import Bench

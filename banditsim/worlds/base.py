@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from banditsim import limits
 from banditsim.data.features import Context, Feature
 from banditsim.errors import InputError, check_choice, check_count, check_number
-from banditsim.native.draws import Draws, EvenDraws, key_of
+from banditsim.jit.draws import Draws, EvenDraws, key_of
 from banditsim.worlds.noise import Array, Noise
 
 if TYPE_CHECKING:
@@ -41,7 +41,7 @@ class World(ABC):
         """Contexts and mean rewards for the steps of `draws`."""
 
     @property
-    def gappy(self) -> tuple[bool, ...]:
+    def has_missing(self) -> tuple[bool, ...]:
         """Which features can be missing."""
         return (False,) * len(self.features)
 

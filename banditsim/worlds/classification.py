@@ -10,7 +10,7 @@ from banditsim import limits
 from banditsim.data.encoding import check_size, gaps_in
 from banditsim.data.features import Context, Feature
 from banditsim.errors import InputError, check_choice, check_count, check_number, listing
-from banditsim.native.draws import Draws
+from banditsim.jit.draws import Draws
 from banditsim.worlds.base import Rows, World, check_actions
 from banditsim.worlds.noise import Noise
 
@@ -38,7 +38,7 @@ class Classification(World):
 
         The other options are `target`, `context`, `decimal` and `openml_server`.
         """
-        from banditsim.data.classification import read_classification
+        from banditsim.data.datasets.classification import read_classification
 
         data, world = read_classification(source, **reading), cls.__new__(cls)
         world._adopt(data.name, data.context, data.label_index, data.labels, noise=noise, order=order)
@@ -61,7 +61,7 @@ class Classification(World):
         self.most_steps = len(context) if check_choice("order", order, ("sampled", "file")) == "file" else None
 
     @functools.cached_property
-    def gappy(self) -> tuple[bool, ...]:
+    def has_missing(self) -> tuple[bool, ...]:
         return gaps_in(self.table)
 
     @property

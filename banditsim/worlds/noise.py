@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from banditsim.compiled import inner, kernel
 from banditsim.errors import InputError, check_number
+from banditsim.jit.compile import inner, kernel
+from banditsim.jit.draws import Draws
 from banditsim.limits import REWARD_SIZE
-from banditsim.native.draws import Draws
 
 Array = NDArray[np.float64]
 NoiseOption = float | Sequence[float] | str

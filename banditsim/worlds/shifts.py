@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from banditsim.errors import InputError, check_choice, check_count, check_number
-from banditsim.native.draws import Draws
+from banditsim.jit.draws import Draws
 from banditsim.worlds.base import Rows, World
 from banditsim.worlds.noise import Array
 
@@ -20,8 +20,8 @@ class _Derived(World):
         self.most_steps, self.probes_per_step = world.most_steps, world.probes_per_step
 
     @property
-    def gappy(self) -> tuple[bool, ...]:
-        return self.world.gappy
+    def has_missing(self) -> tuple[bool, ...]:
+        return self.world.has_missing
 
     @property
     def bounds(self) -> tuple[float, float] | None:
@@ -105,8 +105,8 @@ class Drift(_Derived):
         return Rows(*(np.where(moved, new, old) for new, old in pairs))
 
     @property
-    def gappy(self) -> tuple[bool, ...]:
-        return tuple(old or new for old, new in zip(self.world.gappy, self.after.gappy, strict=True))
+    def has_missing(self) -> tuple[bool, ...]:
+        return tuple(old or new for old, new in zip(self.world.has_missing, self.after.has_missing, strict=True))
 
     @functools.cached_property
     def reference(self) -> Rows:

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from banditsim import limits
-from banditsim.compiled import kernel
 from banditsim.data.encoding import check_size
 from banditsim.data.features import Feature, numbered
 from banditsim.errors import InputError, check_choice, check_count, check_number
-from banditsim.native.draws import Draws, cosine_of_turns, key_of
+from banditsim.jit.compile import kernel
+from banditsim.jit.draws import Draws, cosine_of_turns, key_of
 from banditsim.worlds.base import Rows, World, check_actions
 from banditsim.worlds.noise import Array, Noise, NoiseOption
 

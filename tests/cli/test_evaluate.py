@@ -118,7 +118,7 @@ def test_a_log_read_in_pieces_gives_the_same_figures(cli, frame, saved_tree, tmp
     monkeypatch.setattr(sources, "ROWS_IN_MEMORY", 100)
     monkeypatch.setattr(spool, "_BYTES_IN_MEMORY", 1_000)
     monkeypatch.setattr("banditsim.data.streaming._CHUNK_ROWS", 256)
-    monkeypatch.delattr("banditsim.data.logfiles.as_table")
+    monkeypatch.delattr("banditsim.data.logs.reading.as_table")
     for ours, theirs in zip(cli(*arguments).json["policies"], whole, strict=True):
         for key in ("values", "difference"):
             assert ours[key] == [pytest.approx(each, abs=1e-6) for each in theirs[key]]

@@ -100,7 +100,7 @@ def test_odd_labels_stay_text(cli, tmp_path):
     assert set(result("predict", cli("predict", tree, log))) == {"'=1+1", "[red]<b>x</b>"}
 
 
-def test_ids_are_refused_with_a_way_forward(cli, tmp_path):
+def test_ids_are_refused_with_a_hint(cli, tmp_path):
     header, *rows = campaign()
     path = write(tmp_path / "log.csv", as_csv([["user", *header], *([f"u{at}", *row] for at, row in enumerate(rows))]))
     for arguments in (

@@ -7,8 +7,8 @@ import pandas as pd
 import pytest
 from numpy.testing import assert_array_equal
 
-from banditsim.data import remote, river_sets
-from banditsim.data.classification import names_its_target, read_classification
+from banditsim.data.datasets import remote, river_sets
+from banditsim.data.datasets.classification import names_its_target, read_classification
 from banditsim.errors import InputError, LimitError
 from tests.openml_server import serving
 from tests.spellings import as_csv, campaign

@@ -9,7 +9,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from banditsim import InputError, Log, read_log
-from banditsim.data import delimited
+from banditsim.data.tables import delimited
 from tests.spellings import as_csv, campaign
 
 ROWS = {"action": ["a", "b", "b", "a"], "propensity": [0.5, 0.25, 0.5, 0.8], "reward": [1, 1, 0, 0]}

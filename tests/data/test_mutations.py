@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from banditsim import InputError, read_log
-from banditsim.data.table import as_table, read_table
+from banditsim.data.tables.table import as_table, read_table
 from tests.spellings import SPELLINGS, as_csv, campaign, write
 
 ROWS = campaign(12)

@@ -7,8 +7,8 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from banditsim import InputError, Log, read_log
-from banditsim.data import stored
 from banditsim.data.context import as_context
+from banditsim.data.logs import log_format as stored
 
 
 def example(actions=("=1+1", "NA", "never"), first=1, **context):

@@ -10,10 +10,10 @@ import pyarrow.parquet as pq
 import pytest
 from numpy.testing import assert_array_equal
 
-from banditsim.data import delimited
 from banditsim.data.features import Feature
-from banditsim.data.table import as_table, read_table
-from banditsim.data.writing import write_table
+from banditsim.data.tables import delimited
+from banditsim.data.tables.table import as_table, read_table
+from banditsim.data.tables.writing import write_table
 from banditsim.errors import InputError, LimitError
 from tests.spellings import SPELLINGS, as_csv, as_xlsx, campaign
 

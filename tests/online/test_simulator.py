@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import banditsim as bs
-from banditsim.native.draws import Draws
-from banditsim.online.simulation import staging
+from banditsim.jit.draws import Draws
+from banditsim.online.simulation import setup
 from banditsim.online.simulation.replicate import run_replications
 from tests.driving import AGENTS, Softmax
 
@@ -43,7 +43,7 @@ def test_a_live_experiment_makes_the_simulators_decisions(agent):
 def test_the_clock_delivers_rewards_as_a_plain_event_queue_would(timing):
     world, steps = bs.worlds.Linear(actions=3, features=2), 400
     run = bs.simulate(world, bs.Thompson(), steps=steps, **timing)
-    block = staging.draw_block(world, run._timing, Draws([staging.world_key(0)], 0, steps))
+    block = setup.draw_block(world, run._timing, Draws([setup.world_key(0)], 0, steps))
     times = np.append(0, np.cumsum(block.gaps if len(block.gaps) else np.ones(steps)))
     window = {name: timing.get(name) for name in ("window", "default_reward")}
     experiment, queue = bs.Experiment(bs.Thompson(), actions=3, **window), []
@@ -61,8 +61,8 @@ def test_the_clock_delivers_rewards_as_a_plain_event_queue_would(timing):
 @pytest.mark.parametrize("options", [{}, EVENTFUL])
 def test_blocks_and_pages_change_nothing(monkeypatch, options):
     usual = bs.simulate(COSINE, bs.Thompson(), steps=3000, **options)
-    monkeypatch.setattr(staging, "block_rows", lambda world: 37)
-    monkeypatch.setattr("banditsim.online.core.trial._KEPT_PAGE_BYTES", 1)
+    monkeypatch.setattr(setup, "block_rows", lambda world: 37)
+    monkeypatch.setattr("banditsim.online.engine.engine._KEPT_PAGE_BYTES", 1)
     chopped = bs.simulate(COSINE, bs.Thompson(), steps=3000, **options)
     assert _same(usual, chopped)
     assert usual.trace.equals(chopped.trace)

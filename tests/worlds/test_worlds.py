@@ -4,7 +4,7 @@ import pytest
 from scipy import stats
 
 import banditsim as bs
-from banditsim.native.draws import Draws
+from banditsim.jit.draws import Draws
 
 worlds = bs.worlds
 

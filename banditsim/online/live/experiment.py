@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any, Self, Unpack
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from banditsim.estimators.dream import PENDING
-from banditsim.online.core import desk as kernels
-from banditsim.online.core import previews
-from banditsim.online.core.contexts import Schema
-from banditsim.online.core.design import Design, DesignOptions
-from banditsim.online.core.trial import Trial
+from banditsim.online.engine import live_kernels as kernels
+from banditsim.online.engine import previews
+from banditsim.online.engine.config import Config, ConfigOptions
+from banditsim.online.engine.engine import Trial
+from banditsim.online.engine.schema import Schema
+from banditsim.online.estimators.dream import PENDING
 from banditsim.online.live import persistence
 from banditsim.online.live.decisions import (
     Decision,
@@ -27,7 +27,7 @@ from banditsim.online.live.decisions import (
 )
 from banditsim.online.live.runner import Runner
 from banditsim.online.live.windows import Window
-from banditsim.online.readout.status import Status
+from banditsim.online.results.status import Status
 from banditsim.outputs import atomic
 
 if TYPE_CHECKING:
@@ -45,7 +45,7 @@ class Experiment(Status):
     journal: a new file that gets every decision and reward before the call returns, for `recover`. With `sync`, it
         outlives a power cut too, and not only the process.
     warm_start: an earlier log for the model to learn from. Its rows do not enter the intervals.
-    The other options are those of `DesignOptions`.
+    The other options are those of `ConfigOptions`.
     """
 
     def __init__(
@@ -60,11 +60,13 @@ class Experiment(Status):
         journal: str | Path | None = None,
         sync: bool = False,
         warm_start: "Log | None" = None,
-        **options: Unpack[DesignOptions],
+        **options: Unpack[ConfigOptions],
     ) -> None:
-        design, schema = Design.of(agent, **options), Schema.declared(features)
+        design, schema = Config.of(agent, **options), Schema.declared(features)
         log = False if log is None else log
-        trial = Trial(design, action_labels(actions), schema.features, schema.gappy, log=log, levels=schema.levels)
+        trial = Trial(
+            design, action_labels(actions), schema.features, schema.has_missing, log=log, levels=schema.levels
+        )
         trial.archive.claim()
         runner = Runner(trial, schema, Window(window, default_reward, design.bounds))
         if warm_start is not None:

@@ -12,11 +12,11 @@ import numpy as np
 
 from banditsim.data.labels import relabel
 from banditsim.errors import InputError
-from banditsim.online.core import checkpoints
-from banditsim.online.core.contexts import Schema
-from banditsim.online.core.design import Design
-from banditsim.online.core.intake import learn_rows, logged
-from banditsim.online.core.trial import Trial
+from banditsim.online.engine import checkpoints
+from banditsim.online.engine.config import Config
+from banditsim.online.engine.engine import Trial
+from banditsim.online.engine.log_kernels import learn_rows, logged
+from banditsim.online.engine.schema import Schema
 from banditsim.online.live.journal import Journal, JournalReader
 from banditsim.online.live.runner import Runner
 from banditsim.online.live.windows import Window
@@ -51,13 +51,15 @@ def write(runner: Runner, file: IO[bytes]) -> None:
 
 def read(source: Any, name: str | Path, *, log: str | Path | None, **code: Any) -> Runner:
     with checkpoints.opened(source, name, "live experiment") as (header, arrays):
-        design, schema = Design.from_json(header["design"], **code), Schema.from_json(header["schema"])
+        design, schema = Config.from_json(header["design"], **code), Schema.from_json(header["schema"])
         stored, where = header["window"], header["log"]
         if log is not None and isinstance(where, bool):
             raise InputError("Its log was not on disk, so log= has nothing to find.")
         if isinstance(where, str) and arrays["decided"] and not os.path.isdir(log or where):
             raise InputError(f"Its log was in {log or where}, which is gone. Give the folder's new place as log=.")
-        trial = Trial(design, header["actions"], schema.features, schema.gappy, log=log or where, levels=schema.levels)
+        trial = Trial(
+            design, header["actions"], schema.features, schema.has_missing, log=log or where, levels=schema.levels
+        )
         checkpoints.restore(trial, header, arrays)
         length = timedelta(seconds=stored["length"]) if stored["by_clock"] else stored["length"]
         window = Window(length, stored["default_reward"], design.bounds)
@@ -97,7 +99,7 @@ def recover(path: str | Path, sync: bool, **options: Any) -> Runner:
 
 
 def warm_start(runner: Runner, log: "Log") -> None:
-    from banditsim.data.logfiles import read_log
+    from banditsim.data.logs.reading import read_log
 
     log, trial = read_log(log, need_propensity=False), runner.trial
     schema, contexts = runner.schema.adopt(log.require_context("A warm start"), 0)

@@ -11,11 +11,11 @@ from numpy.typing import NDArray
 from banditsim import limits
 from banditsim.data.labels import label_array
 from banditsim.errors import InputError
-from banditsim.native.calls import entry_point
-from banditsim.online.core import desk as kernels
-from banditsim.online.core.contexts import Schema
-from banditsim.online.core.previews import run_desk
-from banditsim.online.core.trial import Trial
+from banditsim.jit.calls import entry_point
+from banditsim.online.engine import live_kernels as kernels
+from banditsim.online.engine.engine import Trial
+from banditsim.online.engine.previews import run_desk
+from banditsim.online.engine.schema import Schema
 from banditsim.online.live.decisions import Decision, Decisions, availability
 from banditsim.online.live.journal import Journal
 from banditsim.online.live.windows import Window
@@ -42,7 +42,7 @@ class Runner:
         self.adopt(schema)
 
     def adopt(self, schema: Schema) -> None:
-        self.trial.widen(schema.features, schema.gappy, schema.levels)
+        self.trial.widen(schema.features, schema.has_missing, schema.levels)
         self.schema, self.desk.inbox = schema, np.zeros((1, len(schema.features)))
         self._row, self._pack = self.desk.inbox[0], struct.Struct(f"{len(schema.features)}d").pack_into
         self._shape = self._row.shape if schema.numeric and (schema.features or schema.closed) else None

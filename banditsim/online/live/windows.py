@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from banditsim.online.events import check_window
+from banditsim.online.timing import check_window
 
 
 class Window:

@@ -7,19 +7,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from banditsim.agents.loading import built_in_name
-from banditsim.estimators.exploration import is_river_model
-from banditsim.estimators.readings import COLUMN, FIGURES, new_readings
-from banditsim.native.draws import Draws
-from banditsim.native.lapack import one_thread
-from banditsim.native.rewind import Rewind
-from banditsim.online.core.design import Design
-from banditsim.online.core.trial import Trial, agent_key
-from banditsim.online.events import Timing
-from banditsim.online.simulation import staging
-from banditsim.online.simulation.playback import EXPLORATION, REGRET, Stage, play
+from banditsim.jit.draws import Draws
+from banditsim.jit.lapack import one_thread
+from banditsim.jit.rewind import Rewind
+from banditsim.online.engine.config import Config
+from banditsim.online.engine.engine import Trial, agent_key
+from banditsim.online.estimators.exploration import is_river_model
+from banditsim.online.estimators.readings import COLUMN, FIGURES, new_readings
+from banditsim.online.simulation import setup
+from banditsim.online.simulation.event_loop import EXPLORATION, REGRET, Stage, play
+from banditsim.online.simulation.setup import SimulationOptions
 from banditsim.online.simulation.simulator import Simulation
-from banditsim.online.simulation.staging import SimulationOptions
 from banditsim.online.simulation.truth import Oracle
+from banditsim.online.timing import Timing
 from banditsim.worlds.base import World
 
 Columns = dict[str, NDArray[Any]]
@@ -53,7 +53,7 @@ class _Sheet:
 
 
 def _one_by_one(
-    sheet: _Sheet, world: World, design: Design, timing: Timing, replications: range, looks: Sequence[int]
+    sheet: _Sheet, world: World, design: Config, timing: Timing, replications: range, looks: Sequence[int]
 ) -> None:
     for replication in replications:
         simulation = Simulation(
@@ -66,19 +66,19 @@ def _one_by_one(
 
 
 def _in_groups(
-    sheet: _Sheet, world: World, design: Design, timing: Timing, replications: range, looks: Sequence[int]
+    sheet: _Sheet, world: World, design: Config, timing: Timing, replications: range, looks: Sequence[int]
 ) -> None:
     """Short runs share one draw of the world and one engine, which is wound back between them."""
-    steps, trial = looks[-1], Trial(design, world.actions, world.features, world.gappy)
+    steps, trial = looks[-1], Trial(design, world.actions, world.features, world.has_missing)
     trial.rewrite_page(0, steps)
-    engine, stage = trial.engine, staging.new_stage(trial, timing, steps)
+    engine, stage = trial.engine, setup.new_stage(trial, timing, steps)
     stage.heap = np.empty((steps, 3))
     rewind = Rewind([engine, stage], skip=("decisions", "contexts", "probabilities", "heap", "snapshots", "work"))
-    group_size = max(staging.block_rows(world) // steps, 1)
+    group_size = max(setup.block_rows(world) // steps, 1)
     for start in range(0, len(replications), group_size):
         group = replications[start : start + group_size]
-        keys = [staging.world_key(design.seed, replication) for replication in group]
-        block = staging.draw_block(world, timing, Draws(keys, 0, steps))
+        keys = [setup.world_key(design.seed, replication) for replication in group]
+        block = setup.draw_block(world, timing, Draws(keys, 0, steps))
         for place, replication in enumerate(group):
             rewind()
             engine.key, first = agent_key(design.seed, replication), place * steps
@@ -100,8 +100,8 @@ def run_replications(
 
     `stopped` is empty for a run that has not. `exploration` sums the probability of exploring over all steps so far.
     """
-    design, timing = staging.plan(world, agent, **options)
-    last = staging.check_steps(world, steps)
+    design, timing = setup.plan(world, agent, **options)
+    last = setup.check_steps(world, steps)
     looks = sorted({*(int(look) for look in looks if 0 < look < last), last})
     sheet = _Sheet(world, len(replications) * len(looks))
     compiled = built_in_name(design.agent) and not design.monitors and not is_river_model(design.exploration)

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from banditsim.errors import InputError
-from banditsim.online.core.checkpoints import opened, restore, write
-from banditsim.online.core.trial import Trial
-from banditsim.online.simulation.playback import Stage
+from banditsim.online.engine.checkpoints import opened, restore, write
+from banditsim.online.engine.engine import Trial
+from banditsim.online.simulation.event_loop import Stage
 from banditsim.outputs import atomic
 
 

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from banditsim.interval import Interval, format_number
-from banditsim.online.core.river_models import RiverPolicy
-from banditsim.online.core.trial import Trial
-from banditsim.online.events import Timing
-from banditsim.online.readout.status import Status
-from banditsim.online.simulation.playback import REGRET, Stage
+from banditsim.models.river import RiverPolicy
+from banditsim.online.engine.engine import Trial
+from banditsim.online.results.status import Status
+from banditsim.online.simulation.event_loop import REGRET, Stage
 from banditsim.online.simulation.truth import Oracle, Truth
+from banditsim.online.timing import Timing
 from banditsim.report.document import Chart, Grid, Line, LineChart, Section
 from banditsim.worlds.base import World
 

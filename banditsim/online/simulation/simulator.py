@@ -11,19 +11,19 @@ import simpy
 
 from banditsim import limits
 from banditsim.errors import InputError
-from banditsim.native.draws import Draws
-from banditsim.native.lapack import one_thread
-from banditsim.online.core.design import Design
-from banditsim.online.core.river_models import RiverPolicy
-from banditsim.online.core.trial import Trial, agent_key
-from banditsim.online.events import Timing
+from banditsim.jit.draws import Draws
+from banditsim.jit.lapack import one_thread
+from banditsim.models.river import RiverPolicy
+from banditsim.online.engine.config import Config
+from banditsim.online.engine.engine import Trial, agent_key
 from banditsim.online.interrupts import Interrupted, deferred_interrupts
-from banditsim.online.readout.status import Status
-from banditsim.online.simulation import staging
-from banditsim.online.simulation.playback import Block, play
+from banditsim.online.results.status import Status
+from banditsim.online.simulation import setup
+from banditsim.online.simulation.event_loop import Block, play
 from banditsim.online.simulation.resuming import resume_simulation, save_simulation
 from banditsim.online.simulation.run import Run
-from banditsim.online.simulation.staging import SimulationOptions
+from banditsim.online.simulation.setup import SimulationOptions
+from banditsim.online.timing import Timing
 from banditsim.outputs import check_outputs, strict_json
 from banditsim.worlds.base import World
 from banditsim.worlds.shifts import Drift
@@ -38,17 +38,15 @@ class Simulation(Status):
     """A run in progress, as a user's process or monitor sees it: the intervals so far, `env`, `world` and `stop`."""
 
     def __init__(
-        self, world: World, design: Design, timing: Timing, steps: int, *, log: bool = True, replication: int = 0
+        self, world: World, design: Config, timing: Timing, steps: int, *, log: bool = True, replication: int = 0
     ) -> None:
-        self._trial = trial = Trial(design, world.actions, world.features, world.gappy, log=log)
+        self._trial = trial = Trial(design, world.actions, world.features, world.has_missing, log=log)
         if log:
-            way_forward = "Take fewer steps, or keep no log (--no-log, log=False): the intervals do not need it."
-            limits.check_limit(
-                f"Bytes in the log of {steps:,} steps", steps * trial.row_bytes, limits.LOG_BYTES, way_forward
-            )
-        trial.engine.key, self._key = agent_key(design.seed, replication), staging.world_key(design.seed, replication)
+            hint = "Take fewer steps, or keep no log (--no-log, log=False): the intervals do not need it."
+            limits.check_limit(f"Bytes in the log of {steps:,} steps", steps * trial.row_bytes, limits.LOG_BYTES, hint)
+        trial.engine.key, self._key = agent_key(design.seed, replication), setup.world_key(design.seed, replication)
         self._world, self._timing, self._last_step = world, timing, steps
-        self._stage = staging.new_stage(trial, timing, steps)
+        self._stage = setup.new_stage(trial, timing, steps)
         self._policies: list[RiverPolicy] = []
         self._block: Block | None = None
         self._block_start = self._block_stop = 0
@@ -77,9 +75,9 @@ class Simulation(Status):
         """Make one kernel call: up to a step or a time, the end of a block or page, or a monitor's turn."""
         trial, stage, step = self._trial, self._stage, self.steps
         if self._block is None or step >= self._block_stop:
-            self._block_start, self._block_stop = step, min(step + staging.block_rows(self._world), self._last_step)
-            self._block = staging.draw_block(self._world, self._timing, Draws([self._key], step, self._block_stop))
-            staging.make_heap_room(stage, self._block, self._block_stop - step)
+            self._block_start, self._block_stop = step, min(step + setup.block_rows(self._world), self._last_step)
+            self._block = setup.draw_block(self._world, self._timing, Draws([self._key], step, self._block_stop))
+            setup.make_heap_room(stage, self._block, self._block_stop - step)
         stop = min(last_step, self._block_stop, step + self._slice, step + trial.make_room(self._last_step - step))
         if trial.models is not None:
             self._note_river_policy()
@@ -131,12 +129,12 @@ def simulate(
     processes: SimPy generator functions, each given the `Simulation`. Decision n arrives at time n - 1.
     checkpoint: a file that is saved every minute, on Ctrl-C and at the end. With `resume`, the run goes on from it;
         with `overwrite`, it starts afresh.
-    The other options are those of `SimulationOptions` and `DesignOptions`.
+    The other options are those of `SimulationOptions` and `ConfigOptions`.
 
     Ctrl-C raises `Interrupted`, a KeyboardInterrupt whose `run` holds what was done.
     """
-    design, timing = staging.plan(world, agent, **options)
-    last_step = staging.check_steps(world, steps)
+    design, timing = setup.plan(world, agent, **options)
+    last_step = setup.check_steps(world, steps)
     simulation = Simulation(world, design, timing, last_step, log=bool(log))
     save = _checkpointer(simulation, checkpoint, resume=resume, overwrite=overwrite, processes=processes)
     saved_at = time.monotonic()

@@ -10,13 +10,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from banditsim.compiled import kernel
 from banditsim.data.encoding import Encoder
 from banditsim.data.features import Context
-from banditsim.native.structs import Cube, Floats, Matrix
-from banditsim.online.core.river_models import RiverPolicy
-from banditsim.online.core.trial import Trial
-from banditsim.online.simulation.playback import GREEDY_MEAN, Stage
+from banditsim.jit.compile import kernel
+from banditsim.jit.structs import Cube, Floats, Matrix
+from banditsim.models.river import RiverPolicy
+from banditsim.online.engine.engine import Trial
+from banditsim.online.simulation.event_loop import GREEDY_MEAN, Stage
 from banditsim.policies.linear import best_action
 from banditsim.worlds.base import World
 

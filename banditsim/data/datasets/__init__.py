@@ -1,0 +1,1 @@
+"""Classification data from files, OpenML and river."""

@@ -1,0 +1,1 @@
+"""Bandit logs in files: ours, plain tables, Vowpal Wabbit and the Open Bandit Pipeline."""

@@ -1,0 +1,163 @@
+"""ARFF, dense and sparse."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import TextIO
+
+import numpy as np
+import pyarrow as pa
+
+from banditsim import limits
+from banditsim.data.labels import recode
+from banditsim.data.tables import numerals
+from banditsim.data.tables.arrow import distinct, from_numpy, from_texts
+from banditsim.data.tables.source import Source, in_memory
+from banditsim.errors import InputError, listing
+
+_QUOTED = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\""""
+_COMMENT = re.compile(rf"(?<![^\s,{{])(?:{_QUOTED})|(%.*)")
+_ATTRIBUTE = re.compile(rf"@attribute\s+({_QUOTED}|[^\s{{]+)\s*(.+)", re.IGNORECASE)
+_VALUE = re.compile(rf"\s*+({_QUOTED}|[^,'\"][^,]*+|)\s*+(,|$)")
+_ENTRY = re.compile(rf"\s*+([0-9]{{1,9}})\s++({_QUOTED}|[^,'\"][^,]*+)\s*+(,|$)")
+_ESCAPES = {"n": "\n", "t": "\t", "r": "\r"}
+_CELLS_AT_ONCE = 2_000_000
+
+
+@dataclass(frozen=True)
+class _Attribute:
+    name: str
+    numeric: bool
+    categories: list[str] | None
+
+    @property
+    def omitted(self) -> str:
+        """What a sparse row means by leaving the attribute out."""
+        return self.categories[0] if self.categories else "0" if self.numeric else "?"
+
+
+def _unquoted(value: str) -> str:
+    value = value.strip()
+    if value[:1] not in ("'", '"'):
+        return value
+    return re.sub(r"\\(.)", lambda match: _ESCAPES.get(match[1], match[1]), value[1:-1])
+
+
+def _pieces(pattern: re.Pattern[str], text: str) -> Iterator[re.Match[str]]:
+    at = 0
+    while match := pattern.match(text, at):
+        yield match
+        if not match[pattern.groups]:
+            return
+        at = match.end()
+    raise ValueError("a quotation mark is not closed or a comma is missing")
+
+
+def _values(text: str) -> list[str]:
+    """The values as they are written, quotes and all."""
+    values = text.split(",")
+    if "'" not in text and '"' not in text:
+        return values
+    return [match[1] for match in _pieces(_VALUE, text)]
+
+
+def _attribute(line: str) -> _Attribute:
+    match = _ATTRIBUTE.fullmatch(line)
+    if match is None:
+        raise ValueError("expected @attribute NAME TYPE or @data")
+    name, kind = _unquoted(match[1]), match[2]
+    if kind.startswith("{") and kind.endswith("}"):
+        return _Attribute(name, False, list(dict.fromkeys(_values(kind[1:-1]))))
+    word = re.split(r"[\s\[(]", kind.lower())[0]
+    if word not in ("numeric", "real", "integer", "string", "date"):
+        raise ValueError("the type must be numeric, string, date or {a list of values}")
+    return _Attribute(name, word not in ("string", "date"), None)
+
+
+def _row(line: str, attributes: Sequence[_Attribute], omitted: list[str]) -> list[str]:
+    if not line.startswith("{"):
+        row = _values(line)
+        row = line.split() if len(row) == 1 < len(attributes) else row
+        if len(row) != len(attributes):
+            raise ValueError(f"it has {len(row)} values for {len(attributes)} attributes (is the file cut short?)")
+        return row
+    if not line.endswith("}"):
+        raise ValueError("the closing brace is missing (is the file cut short?)")
+    row = omitted.copy()
+    for match in _pieces(_ENTRY, line[1:-1]) if line[1:-1].strip() else ():
+        if int(match[1]) >= len(row):
+            raise ValueError(f"there is no attribute number {match[1]}")
+        row[int(match[1])] = match[2]
+    return row
+
+
+def _column(attribute: _Attribute, cells: Sequence[str], lines: list[int], name: str) -> pa.Array:
+    codes, spellings = distinct(pa.chunked_array([from_texts(cells)]))
+    if attribute.numeric and (numbers := numerals.read_plain(spellings)) is not None:
+        return from_numpy(numbers[codes])
+    values = [None if text.strip() in ("?", "") else _unquoted(text) for text in spellings.to_pylist()]
+    if attribute.numeric:
+        reading = numerals.read_spelled(from_texts(values), ".")["."]
+        bad, column, expected = reading.bad, from_numpy(reading.values[codes]), "a number"
+    elif attribute.categories is None:
+        return from_texts(values).take(from_numpy(codes))
+    else:
+        declared = {text: at for at, text in enumerate(dict.fromkeys(map(_unquoted, attribute.categories)))}
+        bad = np.array([value is not None and value not in declared for value in values], bool)
+        places = recode(codes, [declared.get(value, -1) if value is not None else -1 for value in values])
+        column = pa.DictionaryArray.from_arrays(from_numpy(places, places < 0), from_texts(list(declared)))
+        expected = f"one of {listing(declared)}"
+    if bad.any():
+        row = int(bad[codes].argmax())
+        raise InputError(f"Line {lines[row]} of {name}: {attribute.name!r} must be {expected}, not {cells[row]!r}.")
+    return column
+
+
+def _lines(text: TextIO) -> Iterator[tuple[int, str]]:
+    for number, line in enumerate(text, 1):
+        if "%" in line:
+            line = _COMMENT.sub(lambda match: "" if match[1] else match[0], line)
+        if line := line.strip():
+            yield number, line
+
+
+def read_arff(text: TextIO, name: str) -> Source:
+    attributes: list[_Attribute] = []
+    lines, number, line = _lines(text), 0, ""
+    batches: list[list[pa.Array]] = []
+    rows: list[list[str]] = []
+    numbers: list[int] = []
+
+    def convert() -> None:
+        cells = list(zip(*rows, strict=True)) or [()] * len(attributes)
+        batches.append([_column(*pair, numbers, name) for pair in zip(attributes, cells, strict=True)])
+        rows.clear()
+        numbers.clear()
+
+    try:
+        for number, line in lines:  # noqa: B007 (the error below names the line)
+            if line.lower() == "@data":
+                break
+            if not line.lower().startswith("@relation"):
+                attributes.append(_attribute(line))
+        if line.lower() != "@data" or not attributes:
+            raise InputError(f"{name} has no attributes or no @data line. Is it cut short?")
+        omitted = [attribute.omitted for attribute in attributes]
+        for count, (number, line) in enumerate(lines, 1):
+            rows.append(_row(line, attributes, omitted))
+            numbers.append(number)
+            if len(rows) * len(attributes) >= _CELLS_AT_ONCE:
+                cells = count * len(attributes)
+                limits.check_limit(f"Cells in {name}", cells, 4 * limits.MODEL_CELLS, "Use fewer rows or attributes.")
+                convert()
+    except (InputError, UnicodeError):
+        raise
+    except ValueError as error:
+        raise InputError(f"Cannot read line {number} of {name} ({line[:80]!r}): {error}.") from error
+    convert()
+    columns = [pa.chunked_array(parts) for parts in zip(*batches, strict=True)]
+    names = [attribute.name for attribute in attributes]
+    nominal = [attribute.name for attribute in attributes if attribute.categories]
+    called_class = [name for name in nominal if name.lower() == "class"]
+    target = called_class[0] if called_class else names[-1]
+    return in_memory(pa.Table.from_arrays(columns, names=names), typed=False, target=target)

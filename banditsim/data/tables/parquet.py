@@ -1,0 +1,128 @@
+"""A Parquet file, or a folder of parts, read one set of columns or one batch of rows at a time."""
+
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from urllib.parse import unquote
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from banditsim.data.labels import as_typed
+from banditsim.data.tables.arrow import from_numpy, from_values, join_parts
+from banditsim.data.tables.source import GLANCE, Source, in_memory
+from banditsim.errors import InputError, listing
+
+STAMP_KEY = b"banditsim"
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[pq.ParquetFile]:
+    try:
+        with pa.OSFile(bytes(path)) as file:  # a file object, so that no name is taken for an address
+            yield pq.ParquetFile(file, page_checksum_verification=True, pre_buffer=False, buffer_size=1 << 20)
+    except MemoryError:
+        raise
+    except (pa.ArrowException, OSError, UnicodeError) as error:
+        raise InputError(f"{path} is damaged, cut short or not Parquet: {str(error).strip()}") from error
+
+
+def _natural(path: Path) -> list[str | int]:
+    """Sorts part-2 before part-10."""
+    return [int(piece) if at % 2 else piece for at, piece in enumerate(re.split(r"([0-9]+)", path.as_posix()))]
+
+
+def _files_in(folder: Path) -> list[Path]:
+    files = []
+    for entry in folder.iterdir():
+        if not entry.name.startswith(("_", ".")):
+            files += _files_in(entry) if entry.is_dir() else [entry]
+    return files
+
+
+def _parts_of(folder: Path) -> list[Path]:
+    if (folder / "summary.json").is_file() and (folder / "log.parquet").is_file():  # the output of a run
+        return [folder / "log.parquet"]
+    files = sorted(_files_in(folder), key=_natural)
+    parts = [file for file in files if file.suffix.lower() in (".parquet", ".pq", ".parq")]
+    parts = parts or [file for file in files if not file.suffix]
+    if not parts:
+        found = listing((file.name for file in files), 5) or "nothing"
+        raise InputError(f"{folder} is a folder with no Parquet files (it holds {found}). Name one file.")
+    return parts
+
+
+class _Part:
+    def __init__(self, path: Path, root: Path) -> None:
+        self.path = path
+        with _opened(path) as file:
+            self.rows: int = file.metadata.num_rows
+            self.stored = [name for name in file.schema_arrow.names if not name.startswith("__index_level_")]
+            self.stamp: bytes | None = (file.metadata.metadata or {}).get(STAMP_KEY)
+        if len(set(self.stored)) < len(self.stored):
+            raise InputError(f"Some columns of {path} have the same name: {listing(self.stored, 60)}. Rename them.")
+        # Warehouses keep a column in the names of folders: day=2024-01-31/part-0.parquet.
+        pairs = [folder.split("=", 1) for folder in path.relative_to(root).parts[:-1] if "=" in folder]
+        self.constants = {unquote(key): unquote(value) for key, value in pairs}
+
+    def columns(self, stored: pa.Table, rows: int, names: Sequence[str]) -> list[pa.ChunkedArray]:
+        stored.validate(full=True)
+        if stored.num_columns and stored.num_rows != rows:
+            raise InputError(f"{self.path} is damaged: it should have {rows:,} rows, and has {stored.num_rows:,}.")
+        return [stored[name] if name in self.stored else self._constant(name, rows) for name in names]
+
+    def _constant(self, name: str, rows: int) -> pa.ChunkedArray:
+        value = self.constants.get(name, "__HIVE_DEFAULT_PARTITION__")
+        if value == "__HIVE_DEFAULT_PARTITION__":
+            return pa.chunked_array([pa.nulls(rows)])
+        return pa.chunked_array([from_values(as_typed([value])).take(from_numpy(np.zeros(rows, np.int8)))])
+
+
+class Parts:
+    """A column that a part lacks is missing in that part's rows."""
+
+    def __init__(self, path: Path) -> None:
+        self._parts = [_Part(file, path) for file in (_parts_of(path) if path.is_dir() else [path])]
+        self._names = list(dict.fromkeys(name for part in self._parts for name in (*part.stored, *part.constants)))
+
+    def source(self) -> Source:
+        rows = sum(part.rows for part in self._parts)
+        first = (lambda places: next(self.batches(places, GLANCE))) if rows > 10 * GLANCE else None
+        return Source(self._names, self._fetch, rows, first, stamps=[part.stamp for part in self._parts])
+
+    def batches(self, places: Sequence[int], rows: int) -> Iterator[Source]:
+        """About `rows` rows at a time. Small parts are gathered, since each batch has a fixed cost."""
+        names = [self._names[place] for place in places]
+        gathered: list[list[pa.ChunkedArray]] = []
+        for piece in self._pieces(names, rows):
+            gathered.append(piece)
+            if 2 * sum(len(columns[0]) for columns in gathered) > rows:
+                yield in_memory(pa.Table.from_arrays(self._join(gathered), names=names))
+                gathered = []
+        if gathered:
+            yield in_memory(pa.Table.from_arrays(self._join(gathered), names=names))
+
+    def _pieces(self, names: list[str], rows: int) -> Iterator[list[pa.ChunkedArray]]:
+        for part in self._parts:
+            with _opened(part.path) as file:
+                stored = [name for name in names if name in part.stored] or part.stored[:1]
+                for batch in file.iter_batches(rows, columns=stored):
+                    yield part.columns(pa.Table.from_batches([batch]), batch.num_rows, names)
+
+    def _fetch(self, places: Sequence[int]) -> list[pa.ChunkedArray]:
+        names = [self._names[place] for place in places]
+        pieces = []
+        for part in self._parts:
+            with _opened(part.path) as file:
+                pieces.append(
+                    part.columns(file.read([name for name in names if name in part.stored]), part.rows, names)
+                )
+        return self._join(pieces)
+
+    def _join(self, pieces: list[list[pa.ChunkedArray]]) -> list[pa.ChunkedArray]:
+        try:
+            return [join_parts(list(parts)) for parts in zip(*pieces, strict=True)]
+        except (pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
+            raise InputError(f"The parts in {self._parts[0].path.parent} do not fit together: {error}") from error

@@ -1,0 +1,67 @@
+"""Tables out: Parquet, or CSV whose text stays text in a spreadsheet."""
+
+import io
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from banditsim.data.tables.arrow import from_texts, from_values, is_number, is_text
+from banditsim.errors import InputError
+from banditsim.outputs import atomic
+
+PARQUET_SUFFIXES = (".parquet", ".pq")
+_OTHER_FORMATS = (".xlsx", ".xls", ".ods", ".json", ".jsonl", ".tsv", ".arff", ".gz", ".zip")
+_FORMULA = r"^(\s*[=@+-]|[\t\r])"
+_HARMLESS = r"^\s*[+-]([\d.,]*([eE][+-]?\d+)?%?|inf)\s*$"
+
+
+def _as_text(cells: pa.Array) -> pa.Array:
+    if pa.types.is_nested(cells.type) or "binary" in str(cells.type):
+        return from_texts([None if value is None else str(value) for value in cells.to_pylist()])
+    return cells.cast(pa.string())
+
+
+def _fields(cells: pa.Array) -> pa.Array:
+    """A spreadsheet runs a cell that starts like a formula, unless an apostrophe comes first."""
+    text = _as_text(cells)
+    if is_text(cells.type) or not is_number(cells.type):
+        risky = pc.and_not(pc.match_substring_regex(text, _FORMULA), pc.match_substring_regex(text, _HARMLESS))
+        if pc.any(risky).as_py():
+            text = pc.if_else(risky, pc.utf8_replace_slice(text, 0, 0, "'"), text)
+        awkward = pc.match_substring_regex(text, '[",;\t\r\n]')
+        if pc.any(awkward).as_py():
+            quoted = pc.replace_substring_regex(pc.replace_substring(text, '"', '""'), "(?s)^(.*)$", r'"\1"')
+            text = pc.if_else(awkward, quoted, text)
+    return text
+
+
+def _csv(table: pa.Table) -> Iterator[str]:
+    yield ",".join(_fields(from_texts(table.column_names)).to_pylist()) + "\n"
+    comma = from_values([","])[0]
+    for batch in table.to_batches(max_chunksize=65_536):
+        if batch.num_rows:
+            lines = pc.binary_join_element_wise(*map(_fields, batch.columns), comma, null_handling="replace")
+            yield "\n".join(line or '""' for line in lines.to_pylist()) + "\n"
+
+
+def write_table(table: pa.Table, path: str | os.PathLike[str] | None, *, overwrite: bool = True) -> None:
+    """Parquet if the name says so, else CSV; to standard output for None."""
+    if path is None:
+        if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.encoding.lower() != "utf-8":
+            sys.stdout.reconfigure(encoding="utf-8")  # the same bytes as in a file, whatever the locale
+        sys.stdout.writelines(_csv(table))
+        return
+    if Path(path).suffix.lower() in _OTHER_FORMATS:
+        raise InputError(f"Cannot write {path}: tables are written as .csv or .parquet, not {Path(path).suffix}.")
+    with atomic(Path(path), overwrite=overwrite) as scratch:
+        if Path(path).suffix.lower() in PARQUET_SUFFIXES:
+            import pyarrow.parquet as pq
+
+            pq.write_table(table, scratch)
+        else:
+            with scratch.open("w", encoding="utf-8", newline="") as file:
+                file.writelines(_csv(table))

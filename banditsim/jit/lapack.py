@@ -1,0 +1,84 @@
+"""The three LAPACK routines that the step kernel needs, called straight from scipy's build.
+
+numba's `np.linalg` would do the same, at several seconds of compilation and an allocation on every call.
+"""
+
+import functools
+from contextlib import AbstractContextManager
+from typing import Annotated, Any
+
+import numpy as np
+from numba.extending import get_cython_function_address
+from numpy.typing import NDArray
+from threadpoolctl import ThreadpoolController
+
+from banditsim.jit.calls import address_of, call_with
+from banditsim.jit.compile import inner
+from banditsim.jit.structs import Floats, Matrix, Struct, struct
+
+_Integers32 = Annotated[NDArray[np.int32], np.int32, 1]
+
+# Fortran takes every argument by address. These are byte offsets into `Solver.arguments`.
+_UPPER, _NO, _VECTORS, _SIZE, _WORK_SIZE, _INTEGER_WORK_SIZE, _INFO = range(0, 28, 4)
+
+
+@struct
+class Solver(Struct):
+    """A symmetric matrix to work on in place. Only its lower triangle is read."""
+
+    matrix: Matrix
+    eigenvalues: Floats
+    work: Floats
+    integer_work: _Integers32
+    arguments: _Integers32
+    potrf: int
+    trtri: int
+    syevd: int
+
+
+@functools.cache
+def _routine(name: str) -> int:
+    return get_cython_function_address("scipy.linalg.cython_lapack", name)
+
+
+def new_solver(size: int) -> Solver:
+    work, integer_work = np.zeros(2 * size**2 + 70 * size + 1), np.zeros(5 * size + 3, dtype=np.int32)
+    return Solver(
+        matrix=np.zeros((size, size)),
+        eigenvalues=np.zeros(size),
+        work=work,
+        integer_work=integer_work,
+        arguments=np.array([*b"UNV", size, len(work), len(integer_work), 0], dtype=np.int32),
+        potrf=_routine("dpotrf"),
+        trtri=_routine("dtrtri"),
+        syevd=_routine("dsyevd"),
+    )
+
+
+@inner()
+def invert_root(solver: Solver) -> None:
+    """Replace a positive definite L L' by the inverse of L. Fortran sees the transpose, hence "upper"."""
+    at, matrix = address_of(solver.arguments), address_of(solver.matrix)
+    call_with(solver.potrf, (at + _UPPER, at + _SIZE, matrix, at + _SIZE, at + _INFO))
+    call_with(solver.trtri, (at + _UPPER, at + _NO, at + _SIZE, matrix, at + _SIZE, at + _INFO))
+
+
+@inner()
+def solve_eigenvalues(solver: Solver, with_vectors: bool) -> None:
+    """Eigenvalues in rising order and, on request, their vectors as the rows of the matrix."""
+    at = address_of(solver.arguments)
+    job = at + (_VECTORS if with_vectors else _NO)
+    problem = (job, at + _UPPER, at + _SIZE, address_of(solver.matrix), at + _SIZE, address_of(solver.eigenvalues))
+    space = (address_of(solver.work), at + _WORK_SIZE, address_of(solver.integer_work), at + _INTEGER_WORK_SIZE)
+    call_with(solver.syevd, problem + space + (at + _INFO,))
+
+
+@functools.cache
+def _libraries() -> ThreadpoolController:
+    _routine("dsyevd")  # a library must be loaded to be found
+    return ThreadpoolController().select(user_api="blas")
+
+
+def one_thread() -> AbstractContextManager[Any]:
+    """Threads only slow matrices this small, and would make their last bits depend on the number of cores."""
+    return _libraries().limit(limits=1)

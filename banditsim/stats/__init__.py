@@ -1,0 +1,1 @@
+"""The statistics that the online and offline halves share."""
