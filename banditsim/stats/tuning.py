@@ -1,0 +1,6 @@
+"""Constants of the statistics layer that change a reported figure, each with the case that fails without it."""
+
+# Heavy weights have a skewed mean: at 2 standard errors, sound logs with poor overlap are called unsupported.
+OVERLAP_ERRORS = 4.0
+# Propensities rounded to two places (0.33) move the mean weight by 1%, which a million rows would call a fault.
+OVERLAP_TOLERANCE = 0.025
