@@ -8,15 +8,35 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from banditsim.errors import InputError
+from banditsim.errors import InputError, StorageError
 
 
-def _cannot_write(path: Path, error: OSError) -> InputError:
-    return InputError(f"Cannot write {path}: {error.strerror or error}.")
+def _cannot_write(path: Path, error: OSError) -> StorageError:
+    return StorageError(f"Cannot write {path}: {error.strerror or error}.")
+
+
+def sync_folder(folder: Path) -> None:
+    """Make a folder's names outlive a power cut. Some systems cannot, and do not need to."""
+    with suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def make_folder(folder: Path) -> None:
+    try:
+        missing = [parent for parent in (folder, *folder.parents) if not parent.exists()]
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise _cannot_write(folder, error) from error
+    for made in missing:
+        sync_folder(made.parent)
 
 
 def _scratch_beside(path: Path) -> Path:
-    path.parent.mkdir(parents=True, exist_ok=True)
+    make_folder(path.parent)
     return path.with_name(f".{secrets.token_hex(6)}.partial")
 
 
@@ -67,7 +87,9 @@ def atomic(path: str | Path, *, overwrite: bool = True) -> Iterator[Path]:
             os.fsync(file.fileno())
         if path.exists():
             scratch.chmod(path.stat().st_mode)
+        _check_free(path, overwrite)  # again, since writing may have taken long
         scratch.replace(path.resolve())
+        sync_folder(scratch.parent)
     except OSError as error:
         raise _cannot_write(path, error) from error
     finally:
