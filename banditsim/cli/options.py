@@ -27,3 +27,14 @@ TimeColumn = Annotated[
     str | None, Option("--time", metavar="COL", help="Column that puts the rows in order of decision.")
 ]
 Adaptive = Annotated[bool | None, Option(help="Whether propensities depended on earlier rows. Our own logs say so.")]
+UnitColumn = Annotated[
+    str | None, Option("--unit", metavar="COL", help="Column naming the user or cluster, if one has several rows.")
+]
+WeightColumn = Annotated[
+    str | None, Option("--weight", metavar="COL", help="Column saying how much of the population a row stands for.")
+]
+Exclude = Annotated[str | None, Option("--exclude", metavar="A,B", help="Columns to leave out of the context.")]
+MissingOutcome = Annotated[
+    str | None,
+    Option("--missing-outcome", metavar="drop|reweight", help="Leave out rows with no outcome, or reweight the rest."),
+]

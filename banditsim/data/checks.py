@@ -2,15 +2,20 @@
 
 from collections.abc import Mapping, Sequence, Sized
 from numbers import Real
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from banditsim import limits
 from banditsim.data import labels
+from banditsim.data.context import as_context
+from banditsim.data.features import Context, Feature
 from banditsim.data.tables.locations import Place
 from banditsim.errors import InputError, check_number, listing
+
+if TYPE_CHECKING:
+    from banditsim.data.tables.table import Table
 
 Floats = NDArray[np.float64]
 Rows = TypeVar("Rows", bound=Sized)
@@ -83,7 +88,7 @@ def present(codes: NDArray[Any], place: Place) -> None:
 
 def outcomes(values: Floats, place: Place, *, allow_pending: bool = False) -> Floats:
     if len(values) and not (values.min() >= -limits.OUTCOME_SIZE and values.max() <= limits.OUTCOME_SIZE):
-        hint = "Fill it in (with 0, if it means that nothing happened) or remove the row."
+        hint = "Fill it in (with 0, if nothing happened), or say --missing-outcome drop or reweight (missing_outcome=)."
         bad = np.isinf(values) if allow_pending else ~np.isfinite(values)
         place.refuse(bad, "Missing or infinite outcome", hint, values)
         place.refuse(np.abs(values) > limits.OUTCOME_SIZE, "Too large an outcome", "Use larger units.", values)
@@ -144,3 +149,90 @@ def distributions(table: Floats, action_index: labels.Codes, logged: Floats | No
         taken = table.reshape(-1)[np.arange(len(table)) * table.shape[1] + action_index]
         hint = "Check the order of the columns against the order of the actions."
         place.refuse(np.abs(taken - logged) > 0.01, "The logged action's probability is not its propensity", hint)
+
+
+def own_name(outcome: Any) -> str | None:
+    """The name of a frame's column, unless it says no more than "reward" or "cost"."""
+    name = outcome if isinstance(outcome, str) else getattr(outcome, "name", None)
+    return name if isinstance(name, str) and name.casefold() not in ("", "reward", "cost") else None
+
+
+def column(name: str, values: Any) -> "Table":
+    from banditsim.data.tables.table import as_table
+
+    if isinstance(values, str | Mapping) or not hasattr(values, "__len__") or getattr(values, "ndim", 1) != 1:
+        raise InputError(f"{name} must hold one value for each row. To name a column of a table, use read_log.")
+    return as_table({name: values})
+
+
+def units(table: "Table") -> tuple[labels.Codes, list[Any]]:
+    return table.column("unit").ids()
+
+
+def cells_of(feature: Feature, values: Floats) -> Any:
+    if feature.categories is None:
+        return values
+    from banditsim.data.tables.arrow import from_numpy, from_texts
+
+    return from_texts(feature.categories).take(from_numpy(np.nan_to_num(values).astype(np.int32), ~(values >= 0)))
+
+
+def weights(values: Floats, place: Place) -> Floats:
+    bad = ~((values >= 0) & (values <= limits.OUTCOME_SIZE))
+    place.refuse(bad, "Impossible weight", "Each must be a finite number of at least 0.", values)
+    return values
+
+
+def metrics(given: Any, rows: int) -> dict[str, Floats]:
+    if not isinstance(given, Mapping) and not hasattr(given, "columns"):
+        raise InputError("metrics must be a frame, or a dict that maps each name to one number for each row.")
+    return {
+        str(name): outcomes(
+            numbers(f"metric {name!r}", given[name], rows), Place(f"metric {name!r}"), allow_pending=True
+        )
+        for name in getattr(given, "column_names", getattr(given, "columns", given))
+    }
+
+
+def mask(given: Any, rows: int, offered: Sequence[Any]) -> NDArray[np.bool_]:
+    """From a table of true and false (or an array of 0 and 1), or from each row's list of labels."""
+    if getattr(given, "ndim", 1) == 1 and not hasattr(given, "columns"):
+        if isinstance(given, str) or not all(hasattr(row, "__len__") and not isinstance(row, str) for row in given):
+            raise InputError("available must be a mask with a column for each action, or each row's list of labels.")
+        flat = [label for row in same_length("available", given, rows) for label in row]
+        flags = all(len(row) == len(offered) for row in given) and set(map(labels.plain, flat)) <= {0, 1}
+        if not flags or (set(offered) == {0, 1} and not isinstance(flat[0], bool | np.bool_)):
+            if flags and any(sum(row) != 1 for row in given):
+                flat = []  # [1, 1] is no list of labels
+            if flat or not flags:
+                table = np.zeros((rows, len(offered)), bool)
+                table[np.repeat(np.arange(rows), [len(row) for row in given]), labels.label_indices(offered, flat)] = (
+                    True
+                )
+                return table
+    values = by_action("available", given, rows, offered)
+    if not ((values == 0) | (values == 1)).all():
+        raise InputError("An array given as available must hold only true and false. Give labels as a list of lists.")
+    return values == 1
+
+
+def on_offer(available: NDArray[np.bool_], action_index: labels.Codes, chances: Floats | None, place: Place) -> None:
+    hint = "Check the order of the columns against the order of the actions."
+    place.refuse(~available[np.arange(len(available)), action_index], "The logged action is not on offer", hint)
+    if chances is not None:
+        place.refuse(((chances > 0) & ~available).any(axis=1), "An action with a probability is not on offer", hint)
+
+
+def is_by_label(given: Mapping[Any, Any]) -> bool:
+    return all(isinstance(row, Mapping) for row in given.values())
+
+
+def action_features(given: Any, offered: Sequence[Any]) -> Context:
+    """From a table with a row for each action, or a dict of each action's features."""
+    if isinstance(given, Mapping) and is_by_label(given):
+        rows = list(given.values())
+        given = [rows[at] for at in labels.label_indices(list(given), list(offered), "described action")]
+    described = as_context(given)
+    if len(described) != len(offered):
+        raise InputError(f"action_features has {len(described):,} rows, but there are {len(offered):,} actions.")
+    return described

@@ -28,6 +28,11 @@ class Request:
     adaptive: bool | None = None
     need_propensity: bool = True
     allow_pending: bool = False
+    unit: str | None = None
+    weight: str | None = None
+    exclude: Names = None
+    metrics: Names = None
+    missing_outcome: str | None = None
 
 
 @dataclass(frozen=True)
@@ -49,11 +54,15 @@ class Layout:
     greedy: str | None = None
     step: str | None = None
     estimated: bool = False
+    unit: str | None = None
+    weight: str | None = None
+    metrics: tuple[str, ...] = ()
+    missing_outcome: str | None = None
 
     @property
     def columns(self) -> list[str]:
-        single = [self.action, self.outcome, self.propensity, self.greedy, self.step, self.time]
-        every = [*single, *self.probabilities, *self.full_rewards, *(self.context or {}).values()]
+        single = [self.action, self.outcome, self.propensity, self.greedy, self.step, self.time, self.unit, self.weight]
+        every = [*single, *self.metrics, *self.probabilities, *self.full_rewards, *(self.context or {}).values()]
         return list(dict.fromkeys(name for name in every if name is not None))
 
 
@@ -159,12 +168,20 @@ def _marked(table: Table, own: stored.Stamp | None) -> Sequence[str] | None:
     return None if own.features is None else [table.find(stored.context_column(item.name)) for item in own.features]
 
 
-def _context(table: Table, names: Names, own: stored.Stamp | None, roles: Sequence[str]) -> dict[str, str] | None:
+def _context(
+    table: Table,
+    names: Names,
+    own: stored.Stamp | None,
+    roles: Sequence[str],
+    unwanted: Sequence[str],
+    excluded: Sequence[str],
+) -> dict[str, str] | None:
     marked, prefix = _marked(table, own), stored.CLASH if own else ""
     if names is None and marked is None:
         return None
-    spare = [name for name in (table.data_names if marked is None else marked) if name not in roles]
+    spare = [name for name in (table.data_names if marked is None else marked) if name not in (*roles, *unwanted)]
     chosen = choose_columns(table, "all" if names is None else names, spare, prefix)
+    chosen = [name for name in chosen if name not in excluded]
     if taken := [name for name in chosen if name in roles]:
         raise InputError(f"Column {taken[0]!r} is the log's action, outcome or propensity, so it cannot be context.")
     check_width(chosen, table)
@@ -201,14 +218,22 @@ def plan(table: Table, request: Request) -> Layout:
         raise InputError(f"The action, the outcome and the propensity need a column each, not {listing(roles)}.")
     offered = table.source.actions if action == "action" else None
     time = None if request.time is None else table.find(request.time)
+    unit, weight = (None if name is None else table.find(name) for name in (request.unit, request.weight))
+    metrics = choose_columns(table, request.metrics or [], [])
+    excluded = choose_columns(table, request.exclude or [], [], stored.CLASH if own else "")
+    unwanted = [*filter(None, (unit, weight)), *metrics, *excluded]
     layout = Layout(
+        unit=unit,
+        weight=weight,
+        metrics=tuple(metrics),
+        missing_outcome=request.missing_outcome,
         action=action,
         outcome=outcome,
         is_cost=is_cost,
         propensity=propensity,
         rule=rule,
-        context=_context(table, request.context, own, roles),
-        spare=tuple(name for name in table.data_names if name not in (*roles, time)),
+        context=_context(table, request.context, own, roles, unwanted, excluded),
+        spare=tuple(name for name in table.data_names if name not in (*roles, time, *unwanted)),
         time=time,
         adaptive=bool(own and own.adaptive) if request.adaptive is None else request.adaptive,
         allow_pending=request.allow_pending,

@@ -24,6 +24,11 @@ def read_log(
     cost: str | None = None,
     propensity: str | float | None = None,
     context: Names = None,
+    exclude: Names = None,
+    unit: str | None = None,
+    weight: str | None = None,
+    metrics: Names = None,
+    missing_outcome: str | None = None,
     time: str | None = None,
     decimal: str | None = None,
     adaptive: bool | None = None,
@@ -46,7 +51,22 @@ def read_log(
 
         source = feedback_table(source)
     table = as_table(source, decimal=decimal)
-    request = Request(action, reward, cost, propensity, context, time, adaptive, need_propensity, allow_pending)
+    request = Request(
+        action,
+        reward,
+        cost,
+        propensity,
+        context,
+        time,
+        adaptive,
+        need_propensity,
+        allow_pending,
+        unit,
+        weight,
+        exclude,
+        metrics,
+        missing_outcome,
+    )
     layout = plan(table, request)
     if layout.features is None:
         table.screen_context(list((layout.context or {}).values()))
@@ -66,7 +86,9 @@ def build_log(table: Table, layout: Layout, *, seed: int = 0) -> Log:
     action_index, actions = _actions(held, layout.action, layout.actions)
     checks.present(action_index, held.place(layout.action))
     outcome = checks.outcomes(
-        held.numbers(layout.outcome), held.place(layout.outcome), allow_pending=layout.allow_pending
+        held.numbers(layout.outcome),
+        held.place(layout.outcome),
+        allow_pending=layout.allow_pending or bool(layout.missing_outcome),
     )
     everything = Log.from_indices(
         actions=actions,
@@ -80,9 +102,21 @@ def build_log(table: Table, layout: Layout, *, seed: int = 0) -> Log:
         full_rewards=_full_rewards(held, layout),
         is_cost=layout.is_cost,
         table=table,
+        weight=None
+        if layout.weight is None
+        else checks.weights(held.numbers(layout.weight), held.place(layout.weight)),
+        time=None if layout.time is None else held.seconds(layout.time),
+        metrics={
+            name: checks.outcomes(held.numbers(name), held.place(name), allow_pending=True) for name in layout.metrics
+        },
+        outcome_name=checks.own_name(layout.outcome),
     )
+    if layout.unit is not None:
+        everything.set_units(*held.column(layout.unit).ids())
     everything.reward, everything.spare_columns = 0.0 - outcome if layout.is_cost else outcome, layout.spare
     _add_probabilities(everything, held, layout, seed)
+    if layout.missing_outcome is not None:
+        return everything.without_missing(layout.missing_outcome, seed=seed)
     return everything.set_pending_aside()
 
 

@@ -65,6 +65,16 @@ class Column:
                 check_variety(where, len(values), len(codes), limit, hint)
         return codes, _python_values(values)
 
+    def ids(self) -> tuple[Codes, list[Any]]:
+        """Codes (-1 for an empty cell) and labels, however many. Ids are matched exactly, but for padding."""
+        if is_number(self.cells.type) and not pa.types.is_floating(self.cells.type):
+            codes, values = distinct(self.cells)
+            return codes, _python_values(values)
+        text = pc.utf8_trim_whitespace(self.text())
+        codes, values = distinct(text)
+        named = ~numerals.matches(values, r"^(|nan|NaN|NA|NULL|null|None|<NA>|\\N)$")
+        return recode(codes, np.where(named, np.cumsum(named) - 1, -1)), values.filter(from_numpy(named)).to_pylist()
+
     def feature(self) -> tuple[Feature, NDArray[np.float64]]:
         """Numeric if every cell is a number or missing, else categorical. Yes and no are categories, not numbers."""
         if is_number(self.cells.type) and not pa.types.is_boolean(self.cells.type):

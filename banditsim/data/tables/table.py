@@ -128,7 +128,14 @@ class Table:
         """Rows from earliest to latest; ties keep the file's order."""
         from banditsim.data.tables.times import time_keys
 
-        return np.argsort(time_keys(self.column(name)), kind="stable")
+        return np.argsort(time_keys(self.column(name))[0], kind="stable")
+
+    def seconds(self, name: str) -> NDArray[np.float64]:
+        """Times as seconds since 1970. Plain numbers stay as they are."""
+        from banditsim.data.tables.times import time_keys
+
+        keys, per_second = time_keys(self.column(name))
+        return keys / per_second
 
     def take(self, rows: Any) -> "Table":
         picked = np.arange(len(self))[rows]

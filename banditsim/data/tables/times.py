@@ -21,22 +21,30 @@ _DOTTED = r"^\d\d?\.\d\d?\.\d"
 _ZONED = r":\d\d(\.\d+)?\s*([AP]M\s*)?(Z|UTC|GMT|[+-]\d\d(:?\d\d)?)$"
 
 
-def time_keys(column: Column) -> NDArray[Any]:
+def time_keys(column: Column) -> tuple[NDArray[Any], float]:
+    """Numbers in the order of the times, and how many of them make a second. Plain numbers count as seconds."""
     cells, kind = column.cells, column.cells.type
     checks.present(np.where(to_numpy(cells.is_null(), bool), -1, 0), column.place)
     if pa.types.is_temporal(kind) or pa.types.is_integer(kind):
-        return to_numpy(cells.cast(pa.int32()) if kind.bit_width == 32 and not is_number(kind) else cells, np.int64)
+        keys = to_numpy(cells.cast(pa.int32()) if kind.bit_width == 32 and not is_number(kind) else cells, np.int64)
+        return keys, per_second(kind)
     if not is_number(kind):
         text = pc.utf8_trim_whitespace(column.text())
         for exact in (pa.int64(), pa.timestamp("ns"), pa.timestamp("ns", "UTC")):
             with suppress(pa.ArrowInvalid):
                 text[:100].cast(exact)  # a failing cast is slow, so fail on few cells
-                return to_numpy(text.cast(exact), np.int64)
+                return to_numpy(text.cast(exact), np.int64), per_second(exact)
         if all(reading.bad.any() for reading in numerals.read_spelled(text[:100], ".,").values()):
-            return _spelled(column, *distinct(text))
+            return _spelled(column, *distinct(text)), 1e6
     values = column.numbers()
     checks.present(np.where(np.isnan(values), -1, 0), column.place)
-    return values
+    return values, 1.0
+
+
+def per_second(kind: pa.DataType) -> float:
+    if pa.types.is_date(kind):
+        return 1 / 86_400 if kind.bit_width == 32 else 1e3
+    return {"s": 1.0, "ms": 1e3, "us": 1e6, "ns": 1e9}[getattr(kind, "unit", "s")]
 
 
 def _parse(text: pa.Array, order: str) -> NDArray[np.int64]:
