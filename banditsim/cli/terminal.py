@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from banditsim.outputs import strict_json, write_text
-from banditsim.report.escaping import printable
+from banditsim.report.text import printable
 
 if TYPE_CHECKING:
     from banditsim.report.result import Result

@@ -1,1 +1,1 @@
-"""Plain tables in; text, plots and one HTML page out."""
+"""A plain `Document` in; text, matplotlib figures and one HTML page out."""

@@ -1,4 +1,4 @@
-"""What a line chart shows, whoever draws it: thinned curves, their pens, and the range of values worth seeing."""
+"""What a line chart shows: its lines thinned to what a screen can hold, and the range of values worth seeing."""
 
 from dataclasses import dataclass
 from itertools import pairwise
@@ -10,12 +10,8 @@ from banditsim.report.document import Line, LineChart
 
 Floats = NDArray[np.float64]
 
-# Okabe and Ito's colours, which colour-blind readers can tell apart, less the yellow that fades on white.
-COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
-RULE_COLOUR = "#4b5563"
-DASHES = ((), (4, 2), (1, 1.5), (6, 1.5, 1, 1.5), (9, 3), (4, 1.5, 1, 1.5, 1, 1.5))  # in line widths
 FEW_POINTS = 20
-SLICES_A_LINE, SLICES_A_CHART = 400, 1600
+SLICES_A_LINE, SLICES_A_CHART = 250, 1200
 WILD_WIDTH = 3  # times a band's usual width
 
 
@@ -28,8 +24,7 @@ class Curve:
     y: Floats
     lower: Floats
     upper: Floats
-    colour: str
-    dashes: tuple[float, ...]
+    dashed: bool
 
     @property
     def drawn(self) -> NDArray[np.bool_]:
@@ -38,24 +33,6 @@ class Curve:
     @property
     def banded(self) -> NDArray[np.bool_]:
         return np.isfinite(self.x + self.lower + self.upper)
-
-    @property
-    def dotted(self) -> NDArray[np.bool_]:
-        """The points that get a marker: all of a short solid line, and any that has no neighbour to join."""
-        return self.drawn if len(self.x) <= FEW_POINTS and not self.dashes else alone(self.drawn)
-
-
-@dataclass(frozen=True)
-class Rule:
-    label: str
-    at: float
-    vertical: bool
-    dashes: tuple[float, ...]
-
-
-def alone(present: NDArray[np.bool_]) -> NDArray[np.bool_]:
-    padded = np.pad(present, 1)
-    return present & ~padded[:-2] & ~padded[2:]
 
 
 def drawable(values: ArrayLike, *, log: bool = False) -> Floats:
@@ -66,23 +43,10 @@ def drawable(values: ArrayLike, *, log: bool = False) -> Floats:
 
 def curves(chart: LineChart) -> list[Curve]:
     slices = int(np.clip(SLICES_A_CHART // max(1, len(chart.lines)), FEW_POINTS, SLICES_A_LINE))
-    return [_curve(chart, index, line, slices) for index, line in enumerate(chart.lines)]
+    return [_curve(chart, line, slices) for line in chart.lines]
 
 
-def rules(chart: LineChart) -> list[Rule]:
-    found: list[Rule] = []
-    for vertical, places, log in ((False, chart.levels, chart.log_y), (True, chart.marks, chart.log_x)):
-        for label, place in places.items():
-            if np.isfinite(drawable(place, log=log)):
-                found.append(Rule(label, float(place), vertical, DASHES[(len(found) + 2) % len(DASHES)]))
-    return found
-
-
-def needs_legend(lines: list[Curve], guides: list[Rule], y_label: str) -> bool:
-    return bool(guides) or len(lines) > 1 or any(line.label.lower() not in y_label.lower() for line in lines)
-
-
-def _curve(chart: LineChart, index: int, line: Line, slices: int) -> Curve:
+def _curve(chart: LineChart, line: Line, slices: int) -> Curve:
     x, y = np.asarray(line.x), np.asarray(line.y, dtype=float)
     # A band with one bound reaches from that bound to the line.
     lower, upper = (y if bound is None else np.asarray(bound, dtype=float) for bound in (line.lower, line.upper))
@@ -90,9 +54,7 @@ def _curve(chart: LineChart, index: int, line: Line, slices: int) -> Curve:
     y, lower, upper = drawable(y[keep], log=chart.log_y), lower[keep], drawable(upper[keep], log=chart.log_y)
     if line.lower is None and line.upper is None:
         upper = lower = np.full(len(y), np.nan)
-    lap, colour = divmod(index, len(COLOURS))
-    dashes = DASHES[(3 * lap + line.dashed) % len(DASHES)]
-    return Curve(line.label, drawable(x[keep], log=chart.log_x), y, drawable(lower), upper, COLOURS[colour], dashes)
+    return Curve(line.label, drawable(x[keep], log=chart.log_x), y, drawable(lower), upper, line.dashed)
 
 
 def _thin(x: NDArray, y: Floats, lower: Floats, upper: Floats, slices: int, log_x: bool) -> NDArray[np.intp]:
@@ -112,11 +74,6 @@ def _slice_edges(x: NDArray, slices: int, log_x: bool) -> NDArray[np.intp]:
     if log_x and x[-1] > 0:
         return np.searchsorted(x, np.geomspace(x[np.searchsorted(x, 0, "right")], x[-1], slices))
     return np.searchsorted(x, np.linspace(x[0], x[-1], slices))
-
-
-def x_range(chart: LineChart, lines: list[Curve]) -> tuple[float, float]:
-    marks = drawable(list(chart.marks.values()), log=chart.log_x)
-    return padded_range([marks, *(line.x for line in lines)], log=chart.log_x, margin=0.02)
 
 
 def y_range(chart: LineChart, lines: list[Curve]) -> tuple[float, float]:

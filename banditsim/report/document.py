@@ -51,6 +51,30 @@ class BarChart:
 
 
 @dataclass(frozen=True)
+class Point:
+    """A labelled point, with a whisker for each pair of bounds that it has."""
+
+    label: str
+    x: float | None
+    y: float | None
+    x_bounds: tuple[float, float] | None = None
+    y_bounds: tuple[float, float] | None = None
+    highlighted: bool = False
+
+
+@dataclass(frozen=True)
+class ScatterChart:
+    title: str
+    x_label: str
+    y_label: str
+    points: Sequence[Point]
+    levels: Mapping[str, float] = field(default_factory=dict)  # labelled horizontal rules
+    marks: Mapping[str, float] = field(default_factory=dict)  # labelled vertical rules
+    log_x: bool = False
+    log_y: bool = False
+
+
+@dataclass(frozen=True)
 class Branch:
     """A box of a tree diagram: a question with its yes and no sides, or a leaf."""
 
@@ -65,7 +89,7 @@ class TreeChart:
     root: Branch
 
 
-Chart = LineChart | BarChart | TreeChart
+Chart = LineChart | BarChart | ScatterChart | TreeChart
 
 
 @dataclass(frozen=True)

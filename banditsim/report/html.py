@@ -1,21 +1,22 @@
 """A document as one self-contained HTML page, or as a piece of a notebook."""
 
+import math
 from collections.abc import Mapping
 from functools import cache
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from banditsim.report.cells import cell_text, figure_columns
+from banditsim.errors import check_number
 from banditsim.report.document import Document
-from banditsim.report.escaping import one_line, printable
-from banditsim.report.shapes import shapes
+from banditsim.report.text import cell_text, figure_columns, one_line, printable
 from banditsim.version import __version__
 
 
-def page(document: Document) -> str:
-    """A whole page that needs no script, network or other file."""
-    return _render("page.jinja", document)
+def page(document: Document, *, refresh: float | None = None) -> str:
+    """A whole page that needs no script, network or other file. With `refresh`, it reloads after that many seconds."""
+    seconds = None if refresh is None else math.ceil(check_number("refresh", refresh, above=0))
+    return _render("page.jinja", document, refresh=seconds)
 
 
 def fragment(document: Document) -> str:
@@ -23,9 +24,13 @@ def fragment(document: Document) -> str:
     return _render("report.jinja", document)
 
 
-def _render(template: str, document: Document) -> str:
-    charts = [shapes(chart) for chart in document.charts()]
-    return _environment().get_template(template).render(document=document, charts=charts, version=__version__)
+def _render(template: str, document: Document, **values: object) -> str:
+    charts = []
+    for chart in document.charts():
+        from banditsim.report import plots
+
+        charts.append((plots.title_of(chart), plots.description(chart), Markup(plots.svg(chart))))
+    return _environment().get_template(template).render(document=document, charts=charts, version=__version__, **values)
 
 
 def _setting_text(value: object) -> str:
@@ -53,7 +58,5 @@ def _environment() -> Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters.update(
-        cell=cell_text, figure_columns=figure_columns, setting=_setting_text, percent=lambda share: f"{share:.2%}"
-    )
+    environment.filters.update(cell=cell_text, figure_columns=figure_columns, setting=_setting_text)
     return environment

@@ -24,11 +24,20 @@ class Result(ABC):
     def to_frame(self) -> "pd.DataFrame":
         """The main figures as a tidy data frame."""
 
-    def plot(self) -> "Figure":
-        """The result's charts in one matplotlib figure."""
+    def plot(self, ax: Any = None, *, chart: str | int | None = None) -> "Figure":
+        """The result's charts in one matplotlib figure.
+
+        ax: your own axes, which get the first chart; or several, which get the charts in order.
+        chart: the position of the one chart to draw, or words from the titles of those to draw.
+
+        Example:
+            figure, (left, right) = matplotlib.pyplot.subplots(1, 2)
+            run.plot(ax=left)
+            run.plot(ax=right, chart="regret")
+        """
         from banditsim.report.plots import figure
 
-        return figure(self.document().charts())
+        return figure(self.document().charts(), ax, chart)
 
     def to_html(self) -> str:
         """A self-contained page."""
@@ -37,6 +46,7 @@ class Result(ABC):
         return page(self.document())
 
     def save_report(self, path: str | Path, *, overwrite: bool = False) -> None:
+        """Write the page of `to_html`."""
         from banditsim.outputs import write_text
 
         write_text(path, self.to_html(), overwrite=overwrite)

@@ -1,47 +1,74 @@
-"""A document as plain text for the terminal."""
+"""A document as plain text for the terminal, and how users' text and a table's cells read there and on the page."""
 
+import math
+import re
 import shutil
-from itertools import zip_longest
+import textwrap
+from numbers import Integral, Real
+from typing import TYPE_CHECKING
 
-from rich.cells import cell_len
+from banditsim.interval import Interval, format_number
 
-from banditsim.report.cells import cell_text, figure_columns
-from banditsim.report.document import Document, Grid, Section
-from banditsim.report.escaping import one_line, printable
+if TYPE_CHECKING:  # it loads numpy, which `--help` does without
+    from banditsim.report.document import Document, Grid, Section
 
 NARROWEST, WIDEST_PROSE, WIDEST_LABEL = 40, 100, 48
-INDENT = GAP = "  "
+INDENT, GAP = "  ", 2
+
+# Control characters, line separators, marks that reorder the text after them, and what UTF-8 or XML cannot hold.
+_CONTROL = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
 
 
-def render(document: Document, *, warnings: bool = True) -> str:
+def printable(text: str) -> str:
+    """Spell out control characters, which a terminal would obey. Line breaks stay."""
+    return _CONTROL.sub(lambda match: repr(match.group())[1:-1], text)
+
+
+def one_line(label: object) -> str:
+    """A label with its line breaks spelled out too, so that it cannot pass for two rows."""
+    return printable(str(label)).replace("\n", "\\n")
+
+
+def cell_text(cell: object) -> str:
+    if isinstance(cell, bool) or getattr(cell, "dtype", None) == "bool":
+        return "yes" if cell else "no"
+    if isinstance(cell, Integral):
+        return f"{int(cell):,}"
+    if cell is None or isinstance(cell, Real):
+        return format_number(None if cell is None or math.isnan(cell) else float(cell) + 0.0)  # -0 + 0 is 0
+    return one_line(cell)
+
+
+def _is_figure(cell: object) -> bool:
+    if isinstance(cell, str):  # shares, and figures with their Monte Carlo error, come ready written
+        return cell == "n/a" or re.fullmatch(r"[-+]?[\d,.]+( ± [\d,.]+%?|%)", cell) is not None
+    return cell is None or (isinstance(cell, Real | Interval) and not isinstance(cell, bool))
+
+
+def figure_columns(grid: "Grid") -> list[bool]:
+    """For each column, whether it holds figures, which line up on the right and stay on one line."""
+    filled = [[row[index] for row in grid.rows if row[index] != ""] for index in range(len(grid.columns))]
+    return [bool(cells) and all(map(_is_figure, cells)) for cells in filled]
+
+
+def render(document: "Document", *, warnings: bool = True) -> str:
     """The title and verdict, the warnings unless they are shown elsewhere, then each section."""
     width = max(NARROWEST, shutil.get_terminal_size((120, 24)).columns)
     blocks = [_prose(document.title, width), [line for text in document.verdict for line in _prose(text, width)]]
     if warnings:
         blocks += [_prose(f"Warning: {warning}", width) for warning in document.warnings]
-    blocks += [_section(section, width) for section in document.sections]
+    blocks += [_section(section, width - len(INDENT)) for section in document.sections]
     return "\n\n".join("\n".join(line.rstrip() for line in block) for block in blocks if any(block))
 
 
-def _wrap(text: str, width: int) -> list[str]:
-    """Break at spaces only, so that numbers and paths stay whole. Unlike textwrap, count wide characters twice."""
-    first, *words = text.split(" ")
-    lines = [first]
-    for word in words:
-        if cell_len(lines[-1]) + 1 + cell_len(word) > width:
-            lines.append(word)
-        else:
-            lines[-1] += f" {word}"
-    return lines
-
-
 def _prose(text: str, width: int) -> list[str]:
-    return [line for part in printable(text).split("\n") for line in _wrap(part, min(width, WIDEST_PROSE))]
+    """Lines break at spaces only, so that numbers and paths stay whole."""
+    wrapper = textwrap.TextWrapper(min(width, WIDEST_PROSE), break_long_words=False, break_on_hyphens=False)
+    return [line for part in printable(text).split("\n") for line in wrapper.wrap(part) or [""]]
 
 
-def _section(section: Section, width: int) -> list[str]:
-    width -= len(INDENT)
-    parts = _tables(section.grid, width) if section.grid else []
+def _section(section: "Section", width: int) -> list[str]:
+    parts = _tables(section.grid, width) if section.grid and section.grid.columns else []
     if section.verbatim:
         parts.append(printable(section.verbatim).rstrip("\n").split("\n"))
     if section.notes:
@@ -50,31 +77,30 @@ def _section(section: Section, width: int) -> list[str]:
     return [one_line(section.heading), *body] if section.heading else body
 
 
-def _tables(grid: Grid, width: int) -> list[list[str]]:
+def _tables(grid: "Grid", width: int) -> list[list[str]]:
     """The table's lines. Columns that do not fit go on in further tables, each led by the first column again."""
-    if not grid.columns:
-        return []
-    first, *others = _columns(grid)
-    tables = [first]
-    for column in others:
-        if tables[-1] is not first and cell_len(tables[-1][0] + GAP + column[0]) > width:
-            tables.append(first)
-        tables[-1] = [left + GAP + right for left, right in zip(tables[-1], column, strict=True)]
+    from rich.cells import cell_len
+    from rich.console import Console
+    from rich.table import Column, Table
+    from rich.text import Text
+
+    def wrapped(cell: object) -> str:
+        return "\n".join(_prose(one_line(cell), WIDEST_LABEL)) if isinstance(cell, str) else cell_text(cell)
+
+    header = [[one_line(name) for name in grid.columns]] * any(grid.columns)
+    rows = [list(map(wrapped, row)) for row in grid.rows]
+    widths = [max(map(cell_len, "\n".join(cells).split("\n"))) or 1 for cells in zip(*header, *rows, strict=True)]
+    rows = [*header, ["-" * size for size in widths], *rows] if header else rows
+    groups, on_right = [[0]] * bool(rows), figure_columns(grid)
+    for index in range(1, len(widths)):
+        if len(groups[-1]) > 1 and sum(widths[other] + GAP for other in groups[-1]) + widths[index] > width:
+            groups.append([0])
+        groups[-1].append(index)
+    console, tables = Console(width=sum(widths) + GAP * len(widths), color_system=None, force_jupyter=False), []
+    for group in groups:
+        columns = (Column(justify="right" if on_right[index] else "left", no_wrap=True) for index in group)
+        table = Table.grid(*columns, padding=(0, GAP))
+        for row in rows:
+            table.add_row(*(Text(row[index]) for index in group))
+        tables.append(["".join(part.text for part in line) for line in console.render_lines(table, pad=False)])
     return tables
-
-
-def _columns(grid: Grid) -> list[list[str]]:
-    """Each column as lines of one width."""
-    headed = any(grid.columns)
-    rows = [[one_line(name) for name in grid.columns]] if headed else []
-    for row in grid.rows:
-        cells = [_wrap(cell_text(cell), WIDEST_LABEL) if isinstance(cell, str) else [cell_text(cell)] for cell in row]
-        rows += map(list, zip_longest(*cells, fillvalue=""))
-    columns = []
-    for index, on_right in enumerate(figure_columns(grid)):
-        texts = [row[index] for row in rows] or [""]
-        width = max(map(cell_len, texts))
-        pads = [" " * (width - cell_len(text)) for text in texts]
-        lines = [pad + text if on_right else text + pad for text, pad in zip(texts, pads, strict=True)]
-        columns.append([lines[0], "-" * width, *lines[1:]] if headed else lines)
-    return columns

@@ -8,9 +8,8 @@ from pathlib import Path
 from banditsim.errors import InputError
 from banditsim.outputs import check_outputs, write_text
 from banditsim.report.document import BarChart, Document, Grid, Line, LineChart, Section
-from banditsim.report.escaping import printable
 from banditsim.report.html import page
-from banditsim.report.text import render
+from banditsim.report.text import printable, render
 
 __all__ = ["BarChart", "Document", "Grid", "Line", "LineChart", "Section", "run_script"]
 

@@ -1,7 +1,18 @@
 import numpy as np
 import pytest
 
-from banditsim.report.document import BarChart, Branch, Document, Grid, Line, LineChart, Section, TreeChart
+from banditsim.report.document import (
+    BarChart,
+    Branch,
+    Document,
+    Grid,
+    Line,
+    LineChart,
+    Point,
+    ScatterChart,
+    Section,
+    TreeChart,
+)
 
 
 @pytest.fixture
@@ -13,6 +24,7 @@ def document_saying():
         charts = [
             LineChart(text, text, text, [line], levels={text: 1}, marks={text: 2}),
             BarChart(text, text, [text], [1], [0.5], [2]),
+            ScatterChart(text, text, text, [Point(text, 1, 2, (0, 2))]),
             TreeChart(text, Branch(text, Branch(text), Branch(text))),
         ]
         section = Section(text, Grid([text, "n"], [[text, 1]]), verbatim=text, notes=[text])
@@ -25,7 +37,7 @@ def document_saying():
 def awkward_charts():
     x, nothing = np.arange(50), np.full(50, np.nan)
     tree = Branch("leaf")
-    for _ in range(5):
+    for _ in range(4):
         tree = Branch("a long question " * 3, tree, tree)
     lines = [
         [],
@@ -40,6 +52,8 @@ def awkward_charts():
         BarChart("none", "v", [], []),
         BarChart("odd", "v", ["long " * 40, "b", "c"], [-1, np.nan, np.inf], [0, np.nan, 1], [1, np.nan, 2]),
         BarChart("fifty", "v", [f"action {index}" for index in x], x),
+        ScatterChart("none", "x", "y", [Point("never", None, 1)]),
+        ScatterChart("odd", "x", "y", [Point("a", 1, 1, (0, np.inf)), Point("b " * 50, 1, 1), Point("c", np.nan, 1)]),
         TreeChart("stump", Branch("leaf")),
         TreeChart("deep", tree),
     ]

@@ -1,12 +1,8 @@
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
-from banditsim.report.axis import Axis, tick_text
-from banditsim.report.bars import bars
-from banditsim.report.curves import curves, padded_range, y_range
-from banditsim.report.document import BarChart, Line, LineChart
+from banditsim.report.curves import curves, y_range
+from banditsim.report.document import Line, LineChart
 
 STEPS = np.arange(1, 100_001)
 
@@ -43,24 +39,3 @@ def test_a_steep_start_with_a_thin_band_stays_in_view():
 
 def test_a_threshold_stays_in_view():
     assert shown_range(Line("", [1, 2], [0, 1]), levels={"threshold": 9})[1] > 9
-
-
-def test_many_lines_each_get_their_own_pen():
-    lines = [Line("", [1], [1], dashed=index % 3 == 0) for index in range(14)]
-    assert len({(curve.colour, curve.dashes) for curve in curves(LineChart("", "", "", lines))}) == 14
-
-
-def test_bars_start_at_zero_and_say_when_some_are_left_out():
-    shown = bars(BarChart("Share", "", ["a"] * 1000, np.full(1000, -2.0)))
-    assert shown.title == "Share (the first 100 of 1,000)"
-    assert shown.limits[0] < -2 and shown.limits[1] == 0
-
-
-@given(st.lists(st.floats(1e-30, 1e30), min_size=1, max_size=3), st.booleans())
-def test_ticks_lie_on_the_axis_and_their_labels_are_true(values, log):
-    axis = Axis(*padded_range([np.array(values)], log=log, margin=0.05), log)
-    ticks = axis.ticks()
-    assert 2 <= len(set(map(tick_text, ticks))) == len(ticks) <= 8
-    assert (abs(axis.share([*ticks, *values]) - 0.5) < 0.501).all()
-    read = [float(tick_text(tick).replace(",", "").replace("M", "e6")) for tick in ticks]
-    np.testing.assert_allclose(read, ticks, rtol=1e-12)

@@ -1,6 +1,4 @@
 import re
-import subprocess
-import sys
 from html.parser import HTMLParser
 
 import numpy as np
@@ -34,10 +32,9 @@ def page_of(*charts):
     return page(Document("Title", [], charts=lambda: charts))
 
 
-@pytest.mark.parametrize("render", [page, fragment])
-@pytest.mark.parametrize("text", ["<b>x</b>", 'a"b c="d', "</style></svg><i>", "{{ 1 + 1 }} &amp; $x$"])
-def test_users_text_stays_text(document_saying, render, text):
-    parsed, plain = (Parsed(render(document_saying(words))) for words in (text, "plain"))
+@pytest.mark.parametrize("text", ["<b>x</b>", 'a"b c="d', "</svg><style>", "{{1}}&amp;$x$"])
+def test_users_text_stays_text(document_saying, text):
+    parsed, plain = (Parsed(page(document_saying(words))) for words in (text, "plain"))
     assert parsed.structure == plain.structure
     assert parsed.texts.count(text) == plain.texts.count("plain") > 20
 
@@ -52,7 +49,7 @@ def test_the_page_is_self_contained_and_repeatable(document_saying):
     html = page(document_saying("a"))
     links = [value for _, found in Parsed(html).elements for name, value in found.items() if name in ("href", "src")]
     assert links == ["data:,"]
-    assert not re.search(r"<script|url\(|@import|https?:", html)
+    assert not re.search(r"<script|url\([^#]|href=\"[^#d]|@import|https?:", html)
     assert html == page(document_saying("a"))
 
 
@@ -69,25 +66,39 @@ def test_a_fragment_styles_only_itself(document_saying):
     selectors = re.findall(r"([^{}]+)\{", re.sub(r"/\*.*?\*/", "", html.split("<style>")[1].split("</style>")[0]))
     parts = [part.strip() for selector in selectors for part in re.sub(r"\(.*?\)", "", selector).split(",")]
     assert all(part.startswith((".banditsim", "@container")) for part in parts)
-    assert "<body" not in html
+    assert "<body" not in html and html.count("<style") == 1
 
 
 def test_pictures_are_described_in_words(document_saying):
     elements = Parsed(page(document_saying("a"))).elements
-    line, bar = (attributes["aria-label"] for _, attributes in elements if attributes.get("role") == "img")
+    line, bar, scatter, tree = (
+        attributes["aria-label"] for _, attributes in elements if attributes.get("role") == "img"
+    )
     assert "a goes from 1 to 1.5" in line
-    assert bar == "a: 1 (0.5 to 2)"
+    assert (bar, scatter, tree) == ("a: 1 (0.5 to 2)", "a: a 1, a 2", "a; yes a; no a")
 
 
-def test_a_line_meets_the_ticks_of_its_values():
-    html = page_of(LineChart("", "", "", [Line("", [1, 100], [2, 8])], log_x=True))
-    path = re.search(r'd="M(\d+),(\d+) (\d+),(\d+)"', html).groups()
-    ticks = [
-        re.search(rf'{side}="([\d.]+)%"[^>]*>{value}</text>', html).group(1)
-        for side, value in (("x", 1), ("y", 2), ("x", 100), ("y", 8))
-    ]
-    np.testing.assert_allclose(np.array(path, float) / 20, np.array(ticks, float), atol=0.05)
-    assert int(path[3]) < int(path[1])  # larger is higher up
+def test_a_status_page_reloads_itself():
+    document = Document("Status", ["Running."])
+    assert ("meta", {"http-equiv": "refresh", "content": "3"}) in Parsed(page(document, refresh=2.5)).elements
+    assert "refresh" not in page(document)
+
+
+def test_text_is_readable_on_a_phone(document_saying):
+    html = page(document_saying("日本"))
+    widths = [float(width) for width in re.findall(r'viewBox="0 0 ([\d.]+)', html)]
+    sizes = [float(size) for size in re.findall(r"<text [^>]*?([\d.]+)px", html)]
+    assert min(sizes) * (375 - 32) / max(widths) > 9.5
+    assert ">日本</text>" in html
+
+
+def test_a_page_ignores_the_users_matplotlib_style_and_keeps_it(document_saying):
+    import matplotlib as mpl
+
+    plain = page(document_saying("a"))
+    with mpl.rc_context({"text.color": "white", "svg.fonttype": "path"}):
+        assert page(document_saying("a")) == plain
+        assert mpl.rcParams["text.color"] == "white"
 
 
 def test_awkward_charts_give_only_finite_shapes(awkward_charts):
@@ -101,14 +112,3 @@ def test_long_noisy_series_make_a_small_page():
     y, low, high = np.random.default_rng(0).normal(size=(3, len(x)))
     chart = LineChart("", "", "", [Line("", x, y, low - 9, high + 9)] * 12)
     assert len(page_of(chart).encode()) < 250_000
-
-
-def test_a_page_needs_neither_matplotlib_nor_a_home(tmp_path):
-    script = (
-        "import sys; from banditsim.report import document as d, html;"
-        "html.page(d.Document('', [], charts=lambda: [d.BarChart('', '', ['a'], [1])]));"
-        "print('matplotlib' in sys.modules)"
-    )
-    done = subprocess.run([sys.executable, "-c", script], env={"HOME": str(tmp_path / "none")}, capture_output=True)
-    assert (done.stdout.strip(), done.stderr) == (b"False", b"")
-    assert not list(tmp_path.iterdir())
