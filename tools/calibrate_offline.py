@@ -11,7 +11,7 @@ import numpy as np
 from joblib import Parallel, delayed
 
 import banditsim as bs
-from banditsim.offline.dual import lowest_rate, solve
+from banditsim.stats.divergences import KL
 
 REGIONS, COSINE = bs.worlds.Regions(), bs.worlds.Cosine()
 CLICKS = bs.worlds.Clicks((0.2, 0.3, 0.3))
@@ -28,7 +28,7 @@ def second_if_positive(x):
 
 @functools.cache
 def truth(world, policy, delta=0.0, shift="joint"):
-    return lowest_rate(world.rates[policy], delta) if world is CLICKS else world.true_value(policy, delta, shift)
+    return KL.lowest_rate(world.rates[policy], delta) if world is CLICKS else world.true_value(policy, delta, shift)
 
 
 def curve(label, result, true_value):
@@ -76,7 +76,7 @@ def clicks(seed):
         log = one_arm_log(rng, (rng.random(rows) < rate).astype(float), np.full(rows, 0.5))
         for part in (0, 0.5, 0.8, 0.95, 1.1):
             delta = -np.log1p(-rate) * part
-            true_value = solve([0, 1], [1 - rate, rate], delta).value
+            true_value = KL.solve([0, 1], [1 - rate, rate], delta).value
             yield f"rate {rate:g}, {rows:,} rows", f"{part:g} of it", bs.evaluate(log, 1, delta=delta)[0], true_value
 
 
@@ -94,7 +94,7 @@ CHANCES = {"even": lambda u: np.full(len(u), 0.5), "heavy": lambda u: 0.5 * 250.
 @functools.cache
 def population_value(kind, delta):
     rng = np.random.default_rng(0)
-    return solve(REWARDS[kind](rng, rng.random(8_000_000)), None, delta).value
+    return KL.solve(REWARDS[kind](rng, rng.random(8_000_000)), None, delta).value
 
 
 def hard(seed):

@@ -5,16 +5,15 @@ from typing import Any
 
 from banditsim.data.log import Log
 from banditsim.errors import InputError, check_choice, check_count, check_number, listing
-from banditsim.offline.curves import JOINT_CURVES, CovariateCurve, Curve, StableCurve
-from banditsim.offline.density import read_population
-from banditsim.offline.findings import Question
-from banditsim.offline.population import Population
+from banditsim.offline.estimators.population import Population, read_population
+from banditsim.offline.estimators.robust import JOINT_ESTIMATORS, DoublyRobust, RobustEstimator, SelfNormalised
 from banditsim.offline.radii import check_radii, radii_around, radius_for
-from banditsim.offline.results import Comparison, Evaluation
-from banditsim.offline.rewards import RewardModels
-from banditsim.offline.sources import check_reading, log_notes, open_log, scan_trials
-from banditsim.offline.targets import as_target, as_targets
-from banditsim.offline.trial import Trial
+from banditsim.offline.results.evaluation import Comparison, Evaluation
+from banditsim.offline.results.findings import EvaluationConfig
+from banditsim.offline.reward_models import RewardModels
+from banditsim.offline.sources import check_reading, log_notes, open_log, scan_weights
+from banditsim.offline.target_policy import as_target, as_targets
+from banditsim.offline.weights import PolicyWeights
 
 SHIFTS = ("joint", "covariate")
 
@@ -53,7 +52,7 @@ def evaluate(
     level, seed = check_number("level", level, above=0, below=1), check_count("seed", seed, at_least=0)
     threshold = None if threshold is None else check_number("threshold", threshold)
     kind = _curve_kind(shift, estimator)
-    source = open_log(log, reading, in_pieces=kind is StableCurve and population is None, seed=seed)
+    source = open_log(log, reading, in_pieces=kind is SelfNormalised and population is None, seed=seed)
     rows = len(source) if isinstance(source, Log) else source.rows
     several = as_targets(policy, rows)
     rivals = [] if baseline is None else [as_target(baseline, unnamed="the baseline")]
@@ -65,13 +64,13 @@ def evaluate(
             logged = source.require_context("the value in a new population")
             context = read_population(population, logged, decimal=reading.get("decimal"))
             elsewhere = Population.beside(models, context, level=level, seed=seed)
-        trials = [Trial.in_memory(target, elsewhere.models if elsewhere else models) for target in targets]
+        weightings = [PolicyWeights.in_memory(target, elsewhere.models if elsewhere else models) for target in targets]
     else:
-        trials, source = scan_trials(source, targets, paired=bool(rivals), progress=progress)
-        pending = rows - trials[0].evidence.tally.rows
+        weightings, source = scan_weights(source, targets, paired=bool(rivals), progress=progress)
+        pending = rows - weightings[0].overlap.sums.rows
 
-    curves = [kind(trial, level) for trial in trials]
-    question = Question(
+    curves = [kind(weighting, level) for weighting in weightings]
+    config = EvaluationConfig(
         radii=radii or _default_radii(curves, elsewhere),
         level=level,
         shift=shift,
@@ -83,17 +82,17 @@ def evaluate(
         context="not used" if source.context is None else listing(source.context.names) or "none",
         notes=tuple(log_notes(source, pending)),
     )
-    results = [Evaluation(curve, question) for curve in curves]
+    results = [Evaluation(curve, config) for curve in curves]
     return Comparison(results) if several else results[0]
 
 
-def _curve_kind(shift: str, estimator: str) -> type[Curve]:
-    check_choice("estimator", estimator, JOINT_CURVES)
+def _curve_kind(shift: str, estimator: str) -> type[RobustEstimator]:
+    check_choice("estimator", estimator, JOINT_ESTIMATORS)
     if check_choice("shift", shift, SHIFTS) == "joint":
-        return JOINT_CURVES[estimator]
+        return JOINT_ESTIMATORS[estimator]
     if estimator != "stable":
         raise InputError(f"The {estimator} estimator is for the joint ball. Leave it out, or use shift joint.")
-    return CovariateCurve
+    return DoublyRobust
 
 
 def _models(log: Log, shift: str, regressor: Any, seed: int) -> RewardModels:
@@ -106,6 +105,6 @@ def _models(log: Log, shift: str, regressor: Any, seed: int) -> RewardModels:
     return RewardModels(log, regressor=regressor, seed=seed)
 
 
-def _default_radii(curves: list[Curve], population: Population | None) -> tuple[float, ...]:
+def _default_radii(curves: list[RobustEstimator], population: Population | None) -> tuple[float, ...]:
     radii = radii_around(min(radius_for(curve.sample) for curve in curves))
     return radii if population is None else tuple(sorted({*radii, population.density.suggested_radius}))

@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from banditsim.errors import InputError, check_number
-from banditsim.offline.dual import lowest_rate
-from banditsim.offline.sample import Sample
+from banditsim.stats.divergences import KL
+from banditsim.stats.sample import Sample
 
 _USUAL_RADIUS = 0.1
 LARGEST_BREAK_EVEN = 10.0
@@ -48,7 +48,7 @@ def default_radius(rewards: ArrayLike) -> float:
 
 
 def radius_in_words(delta: float) -> str:
-    half, tenth = (1 - lowest_rate(1 - share, delta) for share in (0.5, 0.1))
+    half, tenth = (1 - KL.lowest_rate(1 - share, delta) for share in (0.5, 0.1))
     digits = max(0, math.ceil(-math.log10(max(half - 0.5, 1e-6))) - 1)
     return (
         f"A radius of {delta:g} allows, for example, the worse-off half of the population to grow to "

@@ -7,13 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 from banditsim.data.log import Log
 from banditsim.errors import InputError, listing, near_miss
-from banditsim.offline.choices import Choices, importance_weights
-from banditsim.offline.evidence import Evidence, Tally
-from banditsim.offline.sample import Floats, weighted_rows
-from banditsim.offline.spool import Spool
-from banditsim.offline.targets import Target, predicts
-from banditsim.offline.trial import Trial
+from banditsim.offline.target_policy import Choices, TargetPolicy, importance_weights, predicts
+from banditsim.offline.weights import Overlap, PolicyWeights, WeightSums
 from banditsim.policies.base import Policy
+from banditsim.stats.sample import Floats, Spool, weighted_rows
 
 if TYPE_CHECKING:
     from banditsim.data.streaming import LogScan
@@ -63,7 +60,7 @@ def open_log(source: Any, options: dict[str, Any], *, in_pieces: bool, seed: int
     return read_log(source, seed=seed, **options)
 
 
-def _pieces(scan: "LogScan", targets: Sequence[Target]) -> Iterator[Log]:
+def _pieces(scan: "LogScan", targets: Sequence[TargetPolicy]) -> Iterator[Log]:
     """Read only the columns that the policies look at."""
     columns, context = [], False
     for target in targets:
@@ -82,33 +79,33 @@ def _pieces(scan: "LogScan", targets: Sequence[Target]) -> Iterator[Log]:
     return scan.chunks(columns=columns, context=context)
 
 
-def _weights(choices: Choices, piece: Log, tally: Tally) -> Floats:
+def _weights(choices: Choices, piece: Log, sums: WeightSums) -> Floats:
     weights = importance_weights(choices, piece.action_index, piece.propensity)
-    return weights if tally.stabilisers is None else weights * tally.stabilisers
+    return weights if sums.stabilisers is None else weights * sums.stabilisers
 
 
-def scan_trials(
-    scan: "LogScan", targets: Sequence[Target], *, paired: bool, progress: Callable[[float], None] | None
-) -> tuple[list[Trial], Log]:
+def scan_weights(
+    scan: "LogScan", targets: Sequence[TargetPolicy], *, paired: bool, progress: Callable[[float], None] | None
+) -> tuple[list[PolicyWeights], Log]:
     """One pass over the file for all policies; if `paired`, the last is the baseline. Also gives one row of the log."""
-    tallies = [Tally() for _ in targets]
+    all_sums = [WeightSums() for _ in targets]
     own, shared = ([Spool(1 / len(targets)) for _ in targets] for _ in range(2))
     example = None
     for piece in filter(len, _pieces(scan, targets)):
         choices = [target.choices(piece) for target in targets]
-        for chosen, tally, spool in zip(choices, tallies, own, strict=True):
-            spool.append(tally.add(piece, chosen))
+        for chosen, sums, spool in zip(choices, all_sums, own, strict=True):
+            spool.append(sums.add(piece, chosen))
         if paired:
-            theirs = _weights(choices[-1], piece, tallies[-1])
-            for chosen, tally, spool in zip(choices[:-1], tallies, shared, strict=False):
-                spool.append(weighted_rows(piece.reward, theirs * _weights(chosen, piece, tally)))
+            theirs = _weights(choices[-1], piece, all_sums[-1])
+            for chosen, sums, spool in zip(choices[:-1], all_sums, shared, strict=False):
+                spool.append(weighted_rows(piece.reward, theirs * _weights(chosen, piece, sums)))
         example = example or piece.take([0])
         if progress:
-            progress(tallies[0].rows / scan.rows)
+            progress(all_sums[0].rows / scan.rows)
     if example is None:
         raise InputError("The log has no rows with a reward.")
-    parts = zip(targets, tallies, own, shared, strict=True)
-    return [Trial(target, Evidence(tally, a.sample()), None, b.sample()) for target, tally, a, b in parts], example
+    parts = zip(targets, all_sums, own, shared, strict=True)
+    return [PolicyWeights(target, Overlap(sums, a.sample()), None, b.sample()) for target, sums, a, b in parts], example
 
 
 def log_notes(log: Log, pending: int) -> Iterator[str]:

@@ -3,8 +3,9 @@ import pandas as pd
 import pytest
 
 import banditsim as bs
-from banditsim.offline import sources, spool
+from banditsim.offline import sources
 from banditsim.policies.tree import Tree
+from banditsim.stats import sample
 
 INTERVAL = {"value", "se", "lower", "upper"}
 
@@ -116,7 +117,7 @@ def test_a_log_read_in_pieces_gives_the_same_figures(cli, frame, saved_tree, tmp
     arguments += ["--baseline", "column:rule", "--delta", "0,0.1", "--threshold", "0.7", "--json"]
     whole = cli(*arguments).json["policies"]
     monkeypatch.setattr(sources, "ROWS_IN_MEMORY", 100)
-    monkeypatch.setattr(spool, "_BYTES_IN_MEMORY", 1_000)
+    monkeypatch.setattr(sample, "_BYTES_IN_MEMORY", 1_000)
     monkeypatch.setattr("banditsim.data.streaming._CHUNK_ROWS", 256)
     monkeypatch.delattr("banditsim.data.logs.reading.as_table")
     for ours, theirs in zip(cli(*arguments).json["policies"], whole, strict=True):

@@ -6,9 +6,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import optimize, special, stats
 
-from banditsim.offline.dual import lowest_rate, solve, solve_sample
-from banditsim.offline.robust import robust_interval, student_score
-from banditsim.offline.sample import Sample
+from banditsim.offline.estimators.intervals import robust_interval, student_score
+from banditsim.stats.divergences import KL
+from banditsim.stats.sample import Sample
 
 
 def primal(rewards, weights, delta):
@@ -53,7 +53,9 @@ def test_dual_agrees_with_a_primal_solve(seed, rows, size, radius, tied):
     rng = np.random.default_rng(seed)
     rewards = (np.arange(rows) % 3 if tied else rng.normal(size=rows)) * 10.0**size
     weights, delta = rng.lognormal(size=rows), 10.0**radius
-    assert solve(rewards, weights, delta).value == pytest.approx(primal(rewards, weights, delta), abs=1e-6 * 10**size)
+    assert KL.solve(rewards, weights, delta).value == pytest.approx(
+        primal(rewards, weights, delta), abs=1e-6 * 10**size
+    )
 
 
 @settings(max_examples=200)
@@ -67,7 +69,7 @@ def test_wild_rewards_and_weights_reach_the_best_of_the_dual(seed, radius, tail,
         bounds=(-math.log(gaps.max()) - 12, -math.log(np.sort(gaps)[1]) + 8),
         options={"xatol": 1e-7},
     )
-    assert solve(rewards, weights, delta).value - rewards.min() == pytest.approx(
+    assert KL.solve(rewards, weights, delta).value - rewards.min() == pytest.approx(
         max(-best.fun, 0), abs=1e-7 * (shares @ gaps)
     )
 
@@ -75,7 +77,7 @@ def test_wild_rewards_and_weights_reach_the_best_of_the_dual(seed, radius, tail,
 @pytest.mark.parametrize(("mean", "sd", "expected"), [(1, 1, 0.553), (0.8, 0.1, 0.755)])
 def test_normal_rewards_have_the_closed_form(mean, sd, expected):
     rewards = stats.norm.ppf((np.arange(300_000) + 0.5) / 300_000, mean, sd)  # sorted, so the first guess is bad
-    found = solve(rewards, None, 0.1)
+    found = KL.solve(rewards, None, 0.1)
     assert found.value == pytest.approx(mean - sd * math.sqrt(0.2), abs=1e-4)
     assert round(found.value, 3) == expected
     assert found.alpha == pytest.approx(sd / math.sqrt(0.2), rel=1e-3)
@@ -84,22 +86,22 @@ def test_normal_rewards_have_the_closed_form(mean, sd, expected):
 def test_standard_error_is_the_delta_method():
     rng = np.random.default_rng(0)
     rewards, weights = rng.normal(size=500), rng.random(500) * (rng.random(500) < 0.5)
-    found = solve(rewards, weights, 0.2)
+    found = KL.solve(rewards, weights, 0.2)
     factors = np.exp(-rewards / found.alpha)
     mean = weights @ factors / weights.sum()
     assert found.se == pytest.approx(found.alpha / mean * np.linalg.norm(weights * (factors - mean)) / weights.sum())
 
 
 def test_value_is_the_lowest_reward_from_the_log_of_its_share():
-    assert lowest_rate(0.182757, 0.001) == pytest.approx(0.165689, abs=1e-6)
-    assert lowest_rate(0.182757, 0.2017) > 0 == lowest_rate(0.182757, 0.2019)
-    assert solve([3, 4, 9], None, math.log(3)).value == 3
+    assert KL.lowest_rate(0.182757, 0.001) == pytest.approx(0.165689, abs=1e-6)
+    assert KL.lowest_rate(0.182757, 0.2017) > 0 == KL.lowest_rate(0.182757, 0.2019)
+    assert KL.solve([3, 4, 9], None, math.log(3)).value == 3
 
 
 @pytest.mark.parametrize("delta", [0, 1e-30, 1e-16, 1e-10, 0.1])
 def test_an_offset_moves_only_the_value(delta):
     rewards = np.random.default_rng(1).integers(0, 50, 400).astype(float)
-    near, far = solve(rewards, None, delta), solve(rewards + 1e9, None, delta)
+    near, far = KL.solve(rewards, None, delta), KL.solve(rewards + 1e9, None, delta)
     assert (far.value - 1e9, far.se) == pytest.approx((near.value, near.se), abs=1e-5)
 
 
@@ -107,13 +109,13 @@ def test_pieces_give_the_value_of_the_whole():
     rng = np.random.default_rng(2)
     rewards, weights = rng.exponential(size=250_000), rng.random(250_000)
     pieces = Sample(lambda: zip(np.array_split(rewards, 77), np.array_split(weights, 77), strict=True))
-    assert solve_sample(pieces, 0.3).value == pytest.approx(solve(rewards, weights, 0.3).value, abs=1e-8)
+    assert KL.worst_case(pieces, 0.3).value == pytest.approx(KL.solve(rewards, weights, 0.3).value, abs=1e-8)
 
 
 def test_clicks_get_wilsons_bounds_through_the_robust_value():
     wilson = stats.binomtest(30, 200).proportion_ci(method="wilson")
     found = robust_interval(np.arange(200) < 30, None, 0.05)
-    assert (found.lower, found.upper) == pytest.approx([lowest_rate(rate, 0.05) for rate in wilson])
+    assert (found.lower, found.upper) == pytest.approx([KL.lowest_rate(rate, 0.05) for rate in wilson])
 
 
 def test_no_clicks_yet_leaves_room_for_some():
@@ -132,6 +134,6 @@ def test_nothing_gives_nothing():
     assert robust_interval([2.5], None, 0.1).lower is None
 
 
-@pytest.mark.parametrize("freedom", [3, 10, 1000])
-def test_student_score(freedom):
-    assert student_score(0.95, freedom) == pytest.approx(stats.t.ppf(0.975, freedom), rel=0.01)
+@pytest.mark.parametrize("df", [3, 10, 1000])
+def test_student_score(df):
+    assert student_score(0.95, df) == pytest.approx(stats.t.ppf(0.975, df), rel=0.01)

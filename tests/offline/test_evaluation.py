@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 from sklearn.tree import DecisionTreeClassifier
 
 import banditsim as bs
-from banditsim.offline.dual import solve
-from banditsim.offline.paired import paired_difference
+from banditsim.offline.estimators.differences import paired_difference
 from banditsim.offline.radii import default_radius, radius_in_words
 from banditsim.outputs import strict_json
+from banditsim.stats.divergences import KL
 from tools.calibrate_offline import REGIONS, regions_tree
 
 
@@ -94,7 +94,7 @@ def test_every_form_of_one_policy_gives_one_value(log):
         table.astype(np.float32),
         pd.DataFrame(table[:, ::-1], columns=["3", "2", "1", "0"]),
     ]
-    expected = solve(log.reward, (picks == log.action) / log.propensity, 0.1).value
+    expected = KL.solve(log.reward, (picks == log.action) / log.propensity, 0.1).value
     for form in forms:
         assert bs.evaluate(log, form, delta=0.1).value == pytest.approx(expected)
 
@@ -106,7 +106,7 @@ def test_named_context_reaches_a_policy_by_name_or_by_position(log):
 
 
 def test_stochastic_policies(log):
-    expected = solve(log.reward, 1 / log.propensity, 0.1).value
+    expected = KL.solve(log.reward, 1 / log.propensity, 0.1).value
     for form in ("uniform", dict.fromkeys(range(4), 0.25), np.full((len(log), 4), 0.25)):
         assert bs.evaluate(log, form, delta=0.1).value == pytest.approx(expected)
 

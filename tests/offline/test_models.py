@@ -6,9 +6,9 @@ from sklearn.linear_model import LinearRegression
 from sklearn.neighbors import KNeighborsRegressor
 
 import banditsim as bs
-from banditsim.offline.adaptive import Stabiliser, stabilising_weights
-from banditsim.offline.choices import always
-from banditsim.offline.rewards import RewardModels
+from banditsim.offline.reward_models import RewardModels
+from banditsim.offline.target_policy import always
+from banditsim.offline.weights import Stabiliser, stabilising_weights
 from tools.calibrate_offline import REGIONS, TILTED, regions_tree, tilted
 
 

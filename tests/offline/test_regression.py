@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 from sklearn.linear_model import RidgeCV
 
-from banditsim.offline.crossfit import Folds, standardised
-from banditsim.offline.regression import _ridge, fit_in_folds
+from banditsim.stats.crossfit import Folds, _ridge, fit_in_folds, standardised
 
 
 @pytest.mark.parametrize(("rows", "columns"), [(200, 5), (20, 50)])

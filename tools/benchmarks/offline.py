@@ -32,7 +32,7 @@ def peer_interval(propensities, rewards, shares):
 def compare(work, log, policy, shares):
     columns = log.propensity.tolist(), log.reward.tolist(), shares.astype(float).tolist()
     plain = bs.evaluate(log, policy, delta=0)
-    assert np.isclose(plain.value * plain.evidence.mean_weight, np.mean(peer_interval(*columns))), "IPS differs"
+    assert np.isclose(plain.value * plain.overlap.mean_weight, np.mean(peer_interval(*columns))), "IPS differs"
     peer_seconds = timed(lambda: peer_interval(*columns), 3)[0]
     our_seconds = timed(lambda: bs.evaluate(log, policy, delta=0.1).upper, 7)[0]
     return f"Robust value, 1,000,000 rows, {work}", "vw-estimators", peer_seconds, our_seconds, TARGET

@@ -10,11 +10,11 @@ from numpy.typing import NDArray
 from banditsim.data.log import Log
 from banditsim.offline.learning.objectives import Objective, Standing
 from banditsim.offline.learning.pessimism import Handicap
-from banditsim.offline.sample import Floats, Sample
 from banditsim.policies.axes import Axes
 from banditsim.policies.effort import Effort
 from banditsim.policies.nodes import Leaf, Node, Rows, choices, leaves
 from banditsim.policies.search import best_tree
+from banditsim.stats.sample import Floats, Sample
 
 USUAL_SEARCHES = 5
 _MOST_TURNS = 12

@@ -9,7 +9,7 @@ import numpy as np
 from banditsim.data.labels import find_label
 from banditsim.data.log import Log
 from banditsim.errors import InputError, check_choice, check_count, check_number, listing
-from banditsim.offline.density import read_population
+from banditsim.offline.estimators.population import read_population
 from banditsim.offline.evaluation import SHIFTS
 from banditsim.offline.learning.fitting import USUAL_SEARCHES, Rules
 from banditsim.offline.learning.objectives import ESTIMATORS

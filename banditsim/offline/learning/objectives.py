@@ -13,11 +13,17 @@ from typing import ClassVar
 import numpy as np
 
 from banditsim.data.log import Log
-from banditsim.offline.dual import Dual, moments, solve, solve_sample
-from banditsim.offline.sample import Floats, Sample
+from banditsim.offline.estimators.robust import (
+    DoublyRobust,
+    FullInformation,
+    RobustEstimator,
+    SelfNormalised,
+    Unnormalised,
+)
 from banditsim.policies.nodes import Rows
+from banditsim.stats.divergences import KL, WorstCase
+from banditsim.stats.sample import Floats, Sample
 
-_LARGEST_EXPONENT = 200.0
 _SHARPEST = 1 / 50  # the least alpha, in standard deviations: at 0 the scores would say nothing but "lowest or not"
 _MOST_OVER_BEST = 4.0  # by how much a model's ratio for one action may exceed that of the row's best action
 _LARGE_RATIO = 30.0
@@ -35,6 +41,7 @@ class Standing:
 class Objective(ABC):
     """`shares` says how much each row counts, with mean 1. `means` is the reward models' rows x actions table."""
 
+    estimator: ClassVar[type[RobustEstimator]] = SelfNormalised  # the estimate that its scores raise
     needs_models: ClassVar[bool] = False
     needs_matches: ClassVar[bool] = True  # whether it knows an action's reward only where that was logged
     follows_alpha_alone: ClassVar[bool] = False  # whether the same alpha leads to the same tree
@@ -61,20 +68,18 @@ class Objective(ABC):
         """The weighted rewards of some choices."""
         return Sample.of(self.log.reward, self.weights * (chosen == self.log.action_index))
 
-    def dual(self, chosen: Rows) -> Dual:
-        return solve_sample(self.sample(chosen), self.delta)
+    def dual(self, chosen: Rows) -> WorstCase:
+        return KL.worst_case(self.sample(chosen), self.delta)
 
     def weighted_value(self, chosen: Rows) -> float:
         """The robust value of the matching rows, with no weight truncated."""
-        return solve(
+        return KL.solve(
             self.log.reward, self.shares / self.log.propensity * (chosen == self.log.action_index), self.delta
         ).value
 
     def holding(self, chosen: Rows, alpha: float) -> Standing:
         """The standing at an alpha that is not the choices' own."""
-        sample = self.sample(chosen)
-        value = sample.totals.lowest - alpha * (math.log(moments(sample, 1 / alpha).mean) + self.delta)
-        return self.at(chosen, value, alpha)
+        return self.at(chosen, KL.dual_value(self.sample(chosen), alpha, self.delta), alpha)
 
     def standing(self, chosen: Rows) -> Standing:
         dual = self.dual(chosen)
@@ -84,11 +89,11 @@ class Objective(ABC):
 
     def ratios(self, rewards: Floats, value: float, alpha: float) -> Floats:
         """exp(-reward / alpha), scaled to average 1 under choices of this value."""
-        return np.exp(np.minimum((value - rewards) / alpha + self.delta, _LARGEST_EXPONENT))
+        return KL.ratios(rewards, value, alpha, self.delta)
 
     def worth(self, rewards: Floats, value: float, alpha: float) -> Floats:
         """How far each reward would pull the value up."""
-        return rewards - value if alpha == math.inf else alpha * (1 - self.ratios(rewards, value, alpha))
+        return KL.influence(rewards, value, alpha, self.delta)
 
     def neutral(self) -> Floats:
         """The scores that ignore risk."""
@@ -113,6 +118,7 @@ class Stable(Objective):
 class Plain(Objective):
     """Algorithm 2, and inverse propensity scoring at radius 0. Unnormalised, it gains from matching few rows."""
 
+    estimator = Unnormalised
     follows_alpha_alone = True
 
     def standing(self, chosen: Rows) -> Standing:
@@ -121,7 +127,7 @@ class Plain(Objective):
             return self.at(chosen, float((weights * self.log.reward).mean()), math.inf)
         if weights.mean() <= math.exp(-self.delta):
             return self.at(chosen, math.inf, math.inf)
-        dual = solve(self.log.reward, weights, self.delta + math.log(weights.mean()))
+        dual = KL.solve(self.log.reward, weights, self.delta + math.log(weights.mean()))
         return self.at(chosen, dual.value, max(dual.alpha, _SHARPEST * self.spread))
 
     def at(self, chosen: Rows, value: float, alpha: float) -> Standing:
@@ -134,6 +140,7 @@ class Plain(Objective):
 class Full(Objective):
     """Every action's reward on every row, which only a simulation knows."""
 
+    estimator = FullInformation
     needs_matches = False
     follows_alpha_alone = True
 
@@ -198,6 +205,7 @@ class Augmented(Objective):
 class Covariate(Augmented):
     """The worst case of the predicted rewards. Residuals stay outside the exponential, which only weights them."""
 
+    estimator = DoublyRobust
     follows_alpha_alone = False
 
     @cached_property

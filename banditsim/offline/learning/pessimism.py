@@ -7,8 +7,8 @@ from functools import cached_property
 import numpy as np
 
 from banditsim.data.log import Log
-from banditsim.offline.sample import Floats
 from banditsim.policies.nodes import Rows
+from banditsim.stats.sample import Floats
 
 _ERRORS = (2.5, 4.0, 4.5)  # by depth: about the most luck that a search of so many rules finds
 _FAR_RARER = 16  # in variance; below it the two lines of `Handicap.tables` are much the same

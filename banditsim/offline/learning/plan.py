@@ -5,18 +5,23 @@ from typing import Any
 
 from banditsim.data.features import Context
 from banditsim.data.log import Log
-from banditsim.offline.curves import CovariateCurve, Curve, FullCurve, PlainCurve, StableCurve
+from banditsim.offline.estimators.population import Population
+from banditsim.offline.estimators.robust import (
+    DoublyRobust,
+    FullInformation,
+    RobustEstimator,
+    SelfNormalised,
+)
 from banditsim.offline.learning.fitting import Rules
 from banditsim.offline.learning.judging import Judge
 from banditsim.offline.learning.objectives import ESTIMATORS, Augmented, Covariate
 from banditsim.offline.learning.training import KeptModels, Trainer
 from banditsim.offline.learning.validation import Validation, reconsidered, validated
-from banditsim.offline.population import Population
-from banditsim.offline.rewards import RewardModels
-from banditsim.offline.sample import Sample
+from banditsim.offline.reward_models import RewardModels
 from banditsim.policies.effort import Effort
 from banditsim.policies.nodes import Leaf, Node, choices
 from banditsim.policies.tree import Tree
+from banditsim.stats.sample import Sample
 
 _FOLDS_SHARE = 0.8  # of the work
 
@@ -65,10 +70,10 @@ class Plan:
             validation = reconsidered(validation, judge, *own, guards=self.rules.guards)
             fitted = fitted if validation.depth else alone
         tree = Tree(fitted.root, actions=log.actions, features=context.features, optimal=fitted.optimal)
-        scorer = replace(judge, kind=PlainCurve) if self.estimator == "plain" else judge
+        scorer = replace(judge, kind=trainer.objective.estimator) if self.estimator == "plain" else judge
         return Outcome(tree, self._own_rows(scorer, fitted.root).value(self.delta), single, judge, validation)
 
-    def _own_rows(self, judge: Judge, root: Node) -> Curve:
+    def _own_rows(self, judge: Judge, root: Node) -> RobustEstimator:
         values = judge.models.log.require_context("learning a tree").values
         return judge.curve(judge.trial("the tree", choices(root, values)), self.level)
 
@@ -87,11 +92,11 @@ class Plan:
     def _is_modelled(self, log: Log) -> bool:
         return self.estimator == "augmented" and bool(log.require_context("learning a tree").features)
 
-    def _curve(self, log: Log) -> type[Curve]:
+    def _curve(self, log: Log) -> type[RobustEstimator]:
         """At radius 0 the covariate ball's estimator is the doubly robust one."""
         if self._is_modelled(log) and (self.shift == "covariate" or not self.delta):
-            return CovariateCurve
-        return FullCurve if self.estimator == "full" else StableCurve
+            return DoublyRobust
+        return FullInformation if self.estimator == "full" else SelfNormalised
 
     def _trainer(self, models: KeptModels, judge: Judge) -> Trainer:
         objective = Covariate if self.shift == "covariate" else ESTIMATORS[self.estimator]

@@ -8,17 +8,17 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from banditsim.interval import Interval, defined
-from banditsim.offline.cautions import cautions, percent
-from banditsim.offline.findings import Findings, Question
+from banditsim.offline.estimators.differences import difference
 from banditsim.offline.learning import wording
 from banditsim.offline.learning.plan import Outcome
-from banditsim.offline.paired import difference
-from banditsim.offline.sample import Sample
+from banditsim.offline.results.diagnostics import cautions, percent
+from banditsim.offline.results.findings import EvaluationConfig, Findings
 from banditsim.policies import rules
 from banditsim.policies.files import policy_dict
 from banditsim.policies.nodes import Rows, leaves
 from banditsim.report.document import Document
 from banditsim.report.result import Result
+from banditsim.stats.sample import Sample
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -52,7 +52,7 @@ class Learned(Result):
     @cached_property
     def _findings(self) -> Findings:
         assert self._validation is not None
-        question = Question(
+        question = EvaluationConfig(
             radii=(self.delta,),
             threshold=None,
             baseline=None,

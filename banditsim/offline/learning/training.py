@@ -6,16 +6,15 @@ from functools import cached_property
 
 import numpy as np
 
-from banditsim.offline.adaptive import stabilising_weights
-from banditsim.offline.choices import Choices
-from banditsim.offline.crossfit import one_thread
 from banditsim.offline.learning.fitting import Fitter, Rules
 from banditsim.offline.learning.objectives import Objective
-from banditsim.offline.regression import Model, predict_rows
-from banditsim.offline.rewards import Predictions, RewardModels
-from banditsim.offline.sample import Floats
+from banditsim.offline.reward_models import Predictions, RewardModels
+from banditsim.offline.target_policy import Choices
+from banditsim.offline.weights import stabilising_weights
 from banditsim.policies.effort import Effort
 from banditsim.policies.nodes import Rows, choices
+from banditsim.stats.crossfit import Model, one_thread, predict_rows
+from banditsim.stats.sample import Floats
 
 _FORWARD_SHARE = 0.45  # trees from less of an adaptive log would say little about the one from all of it
 _LEAKLESS_ROWS = 100_000

@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from banditsim.interval import Interval
-from banditsim.offline.augmented import spanning
-from banditsim.offline.curves import Curve
+from banditsim.offline.estimators.intervals import spanning
+from banditsim.offline.estimators.robust import RobustEstimator
 from banditsim.offline.learning.judging import Judge, is_better_known, widened
 from banditsim.policies.nodes import Rows
 
@@ -19,7 +19,7 @@ class Validation:
 
     judge: Judge
     depth: int
-    curves: Mapping[int, Curve]
+    curves: Mapping[int, RobustEstimator]
     values: Mapping[int, Interval]
     single: Interval  # of the one action that is best on all rows
     gain: Interval  # over that action: of the chosen depth, or else of the best one that lost
@@ -62,7 +62,9 @@ def validated(
     return Validation(judge, depth, curves, values, fixed, gain)
 
 
-def reconsidered(found: Validation, judge: Judge, tree: Curve, single: Curve, *, guards: bool) -> Validation:
+def reconsidered(
+    found: Validation, judge: Judge, tree: RobustEstimator, single: RobustEstimator, *, guards: bool
+) -> Validation:
     """Set the held-out half of an adaptive log against estimates from all of it, for the tree and the single action.
 
     The earlier half explored more, and may show harm that the later one missed. Estimates from the rows of a fit err

@@ -9,8 +9,8 @@ from banditsim.data.log import Log
 from banditsim.errors import listing
 from banditsim.interval import Interval, format_number
 from banditsim.offline.radii import radius_in_words
+from banditsim.offline.results.wording import in_words
 from banditsim.offline.sources import log_notes
-from banditsim.offline.wording import in_words
 from banditsim.policies.screening import KEPT_FEATURES
 from banditsim.report.document import BarChart, Chart, Grid, Section
 

@@ -6,12 +6,12 @@ import pytest
 
 import banditsim as bs
 from banditsim.errors import InputError
-from banditsim.offline.dual import solve
 from banditsim.offline.learning.fitting import Rules
 from banditsim.offline.learning.objectives import Augmented
 from banditsim.offline.learning.training import KeptModels, Trainer
 from banditsim.outputs import strict_json
 from banditsim.policies.effort import Effort
+from banditsim.stats.divergences import KL
 
 BARE = {"validate": False, "guards": False}
 
@@ -52,7 +52,7 @@ def test_the_tree_for_regions_beats_the_papers(regions):
     assert learned.held_out.covers(truth)
     assert learned.held_out.lower > learned.single_action.upper > learned.logging_policy.upper
     assert learned.in_sample == pytest.approx(bs.evaluate(log, learned.tree, delta=0.1).value)
-    assert learned.logging_policy.value == pytest.approx(solve(log.reward, None, 0.1).value)
+    assert learned.logging_policy.value == pytest.approx(KL.solve(log.reward, None, 0.1).value)
 
 
 def test_leaves_account_for_every_row_and_for_the_gain(regions):
@@ -80,7 +80,7 @@ def test_the_turns_reach_the_best_stump_by_brute_force(estimator, delta, seed):
     for threshold, left, right in itertools.product(x, (0, 1), (0, 1)):
         chosen = np.where(x <= threshold, left, right)
         sample = (log.full_rewards[rows, chosen], None) if estimator == "full" else (log.reward, chosen == log.action)
-        values.append(solve(*sample, delta).value)
+        values.append(KL.solve(*sample, delta).value)
     learned = bs.learn_tree(log, delta=delta, depth=1, estimator=estimator, **BARE)
     assert learned.in_sample == pytest.approx(np.nanmax(values), abs=1e-6)
 

@@ -1,27 +1,117 @@
-"""The many forms in which a policy can be given, each turned into its choices on the rows of a log."""
+"""What a policy would have done on each row of a log."""
 
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Real
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
+from numpy.typing import NDArray
 
 from banditsim.data.context import as_context
 from banditsim.data.features import Context, numbered
 from banditsim.data.labels import find_label, label_indices, match_labels
 from banditsim.data.log import Log
 from banditsim.errors import InputError, listing
-from banditsim.offline.choices import Choices, Picks, Shares, always, check_shares, fixed_shares, uniform
 from banditsim.policies.base import Policy, unseen_categories
+from banditsim.stats.sample import Floats, spans
+
+_BLOCK_CELLS = 50_000
+_ROUNDING = 0.005  # lets through probabilities that were printed with three decimals
+
+
+def check_shares(table: Floats, first_row: int = 0) -> None:
+    sums = table.dot(np.ones(table.shape[1]))
+    if not (table.min() >= 0 and sums.min() >= 1 - _ROUNDING and sums.max() <= 1 + _ROUNDING):
+        row = int(np.argmin((table >= 0).all(axis=1) & (np.abs(sums - 1) <= _ROUNDING)))
+        raise InputError(
+            f"The policy's probabilities must be at least 0 and add up to 1, but row {first_row + row + 1:,} has "
+            f"{listing(f'{share:g}' for share in table[row])}."
+        )
+
+
+@dataclass(frozen=True)
+class Deterministic:
+    """One action a row, as a position in the log's actions."""
+
+    index: NDArray[np.integer]
+
+    def take(self, rows: Any) -> Self:
+        return type(self)(self.index[rows])
+
+    def probability(self, action: int) -> Floats:
+        """Each row's probability of this action."""
+        return (self.index == action).astype(np.float64)
+
+    def matched(self, logged: NDArray[np.integer]) -> tuple[Any, Floats]:
+        """The rows where the policy might do what was logged, and its probability of doing so, as a new array."""
+        rows = np.flatnonzero(self.index == logged)
+        return rows, np.ones(len(rows))
+
+    def average(self, table: Floats, power: int = 1) -> Floats:
+        """Each row's sum over actions of probability ** power, times the table's cell."""
+        return table[np.arange(len(table)), self.index]
+
+
+@dataclass(frozen=True)
+class Stochastic:
+    """A probability for each row and action."""
+
+    table: Floats
+
+    def take(self, rows: Any) -> Self:
+        return type(self)(self.table[rows])
+
+    def probability(self, action: int) -> Floats:
+        return self.table[:, action]
+
+    def matched(self, logged: NDArray[np.integer]) -> tuple[Any, Floats]:
+        if self.table.strides[0] == 0:  # the same on every row
+            return slice(None), self.table[0].take(logged)
+        # Reading a large table is most of the work, so each block is checked while it is in the cache.
+        shares, actions = np.empty(len(logged)), self.table.shape[1]
+        size = max(_BLOCK_CELLS // actions, 1)
+        starts = np.arange(size) * actions
+        for rows in spans(len(logged), size):
+            block = np.ascontiguousarray(self.table[rows], dtype=np.float64)
+            check_shares(block, rows.start)
+            block.ravel().take(starts[: len(block)] + logged[rows], out=shares[rows], mode="clip")
+        return slice(None), shares
+
+    def average(self, table: Floats, power: int = 1) -> Floats:
+        return np.einsum("ij,ij->i", self.table**power, table)
+
+
+Choices = Deterministic | Stochastic
+
+
+def always(action: int, rows: int) -> Deterministic:
+    return Deterministic(np.broadcast_to(np.int32(action), rows))
+
+
+def fixed_shares(shares: Floats, rows: int) -> Stochastic:
+    return Stochastic(np.broadcast_to(shares, (rows, len(shares))))
+
+
+def uniform(actions: int, rows: int) -> Stochastic:
+    return fixed_shares(np.full(actions, 1 / actions), rows)
+
+
+def importance_weights(choices: Choices, logged: NDArray[np.integer], propensity: Floats) -> Floats:
+    """Every row's weight: the policy's probability of the logged action over the logging policy's."""
+    rows, shares = choices.matched(logged)
+    weights = np.zeros(len(logged))
+    weights[rows] = shares / propensity[rows]
+    return weights
+
 
 _FORMS = "always:ACTION, uniform, column:COL or a saved policy file"
 
 
 @dataclass(frozen=True)
-class Target:
+class TargetPolicy:
     """A policy to evaluate, under the name that results give it."""
 
     name: str
@@ -72,22 +162,22 @@ def _is_named_form(text: str) -> bool:
     return text == "uniform" or text.startswith(("always:", "column:"))
 
 
-def as_target(policy: Any, name: str | None = None, *, unnamed: str = "the policy") -> Target:
+def as_target(policy: Any, name: str | None = None, *, unnamed: str = "the policy") -> TargetPolicy:
     if policy is None:
         raise InputError(f"No policy was given. Give {_FORMS}, an object with .predict, or one action for each row.")
     if isinstance(policy, str | os.PathLike):
         text = os.fspath(policy)
         if _is_named_form(text):
-            return Target(name or text, text)
+            return TargetPolicy(name or text, text)
         if (os.path.exists(text) and not os.path.isdir(text)) or Path(text).suffix == ".json":
             from banditsim.policies.files import load_policy
 
-            return Target(name or text, load_policy(text))
-        return Target(name or f"always:{text}", text)
-    return Target(name or (f"always:{policy}" if isinstance(policy, Real) else unnamed), policy)
+            return TargetPolicy(name or text, load_policy(text))
+        return TargetPolicy(name or f"always:{text}", text)
+    return TargetPolicy(name or (f"always:{policy}" if isinstance(policy, Real) else unnamed), policy)
 
 
-def as_targets(policy: Any, rows: int) -> list[Target] | None:
+def as_targets(policy: Any, rows: int) -> list[TargetPolicy] | None:
     """Each policy of a list or a dict of them, or None if this is a single policy."""
     if isinstance(policy, Mapping) and not all(isinstance(share, Real) for share in policy.values()):
         return [as_target(each, str(name)) for name, each in policy.items()]
@@ -127,18 +217,18 @@ def _fixed(policy: Any, actions: Sequence[Any], rows: int) -> Choices:
         raise InputError(message) from error
 
 
-def _relabelled(index: Any, labels: Sequence[Any], actions: Sequence[Any]) -> Picks:
+def _relabelled(index: Any, labels: Sequence[Any], actions: Sequence[Any]) -> Deterministic:
     """Positions among `labels` as positions among `actions`. Only labels that occur have to be actions."""
     if tuple(labels) == tuple(actions):
-        return Picks(index)
+        return Deterministic(index)
     places = match_labels(actions, labels)
     if (places < 0).any():
         for used in np.flatnonzero(np.bincount(index)).tolist():
             find_label(actions, labels[used])
-    return Picks(places.take(index))
+    return Deterministic(places.take(index))
 
 
-def _from_column(column: str, log: Log) -> Picks:
+def _from_column(column: str, log: Log) -> Deterministic:
     if log.table is None:
         raise InputError(f"Policy column:{column} needs a log read from a table. Pass the actions themselves instead.")
     codes, labels = log.table.labels(log.table.find(column))
@@ -190,10 +280,10 @@ def _from_rows(given: Any, actions: Sequence[Any], rows: int) -> Choices:
             "for each row, a table of probabilities with a column for each action, or an object with .predict."
         )
     if len(shape) == 1:
-        return Picks(label_indices(actions, given))
+        return Deterministic(label_indices(actions, given))
     if shape[1] == 1 < len(actions):
-        return Picks(label_indices(actions, np.asarray(given)[:, 0]))
-    return Shares(_probability_table(given, actions))
+        return Deterministic(label_indices(actions, np.asarray(given)[:, 0]))
+    return Stochastic(_probability_table(given, actions))
 
 
 def _probability_table(given: Any, actions: Sequence[Any]) -> Any:

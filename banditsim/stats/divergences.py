@@ -5,21 +5,23 @@ from the lowest one, so nothing overflows. numpy's exp is faster than numba's, a
 """
 
 import math
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from banditsim.offline.sample import BLOCK_ROWS, Floats, Sample
+from banditsim.stats.sample import BLOCK_ROWS, Floats, Sample
 
 _LAST_STEP = 0.03  # Halley's method cubes the error of the tilt, and the value is flat at the optimum
 _NEGLIGIBLE_RADIUS = 1e-20  # moves the value by 1e-10 standard deviations, less than rounding would
 _NORMAL_RADIUS = 1e-13  # below it, the divergence is lost in rounding and the normal approximation is exact enough
 _MOST_PASSES = 200
+_LARGEST_EXPONENT = 200.0
 
 
 @dataclass(frozen=True)
-class Moments:
+class TiltMoments:
     """The weighted mean of `transform(reward)`, and how that mean varies from log to log."""
 
     mean: float
@@ -27,19 +29,19 @@ class Moments:
     pooled_variance: float  # as if the heavy rows were as noisy as the rest, which few of them cannot show
     unseen_variance: float  # what one more row as heavy as the heaviest would add
     third_cumulant: float
-    freedom: float  # Satterthwaite's degrees of freedom for the variance
+    df: float  # Satterthwaite's degrees of freedom for the variance
     effective_rows: float  # of the weights times the transformed rewards
 
 
 @dataclass(frozen=True)
-class Dual:
+class WorstCase:
     """A robust value. `alpha` is infinite at radius 0, and 0 once the value is the lowest reward."""
 
     value: float
     alpha: float
     se: float
     lowest: float
-    moments: Moments
+    moments: TiltMoments
 
     @property
     def tilt(self) -> float:
@@ -72,7 +74,7 @@ def transform(rewards: Floats, lowest: float, tilt: float) -> Floats:
     return np.exp(gap, out=gap)
 
 
-def moments(sample: Sample, tilt: float) -> Moments:
+def tilt_moments(sample: Sample, tilt: float) -> TiltMoments:
     """One pass. In the names, w is a row's share of all weight and d its distance from a centre near the mean."""
     totals = sample.totals
     centre = float(transform(np.array([totals.mean]), totals.lowest, tilt)[0])
@@ -89,13 +91,13 @@ def moments(sample: Sample, tilt: float) -> Moments:
     scaled = np.sum(sums, axis=0) / totals.weight ** np.array([1, 1, 2, 2, 3, 3, 4, 3, 3])
     shift, wd2, w2d, w2d2, w3d3, w3d2, w4d4, w3d, w3 = scaled.tolist()
     mean, w2, spread = centre + shift, 1 / totals.effective_rows, max(wd2 - shift**2, 0.0)
-    return Moments(
+    return TiltMoments(
         mean=mean,
         variance=max(w2d2 - 2 * shift * w2d + shift**2 * w2, 0.0),
         pooled_variance=spread * w2,
         unseen_variance=spread * (totals.heaviest / totals.weight) ** 2,
         third_cumulant=w3d3 - 3 * shift * w3d2 + 3 * shift**2 * w3d - shift**3 * w3,
-        freedom=min(2 * w2d2**2 / w4d4 if w4d4 else math.inf, totals.effective_rows - 1),
+        df=min(2 * w2d2**2 / w4d4 if w4d4 else math.inf, totals.effective_rows - 1),
         effective_rows=mean**2 / (w2d2 + 2 * centre * w2d + centre**2 * w2) if tilt else totals.effective_rows,
     )
 
@@ -176,24 +178,60 @@ def _find_tilt(sample: Sample, delta: float) -> float:
     return math.exp(at)
 
 
-def solve_sample(sample: Sample, delta: float) -> Dual:
-    """The robust value of a sample. Everything is NaN if it is empty."""
-    totals = sample.totals
-    if not totals.count:
-        return Dual(math.nan, math.nan, math.nan, math.nan, Moments(*[0.0] * 7))
-    tilt = _find_tilt(sample, delta)
-    found = moments(sample, tilt)
-    if tilt == 0:
-        return Dual(totals.mean, math.inf, math.sqrt(found.variance), totals.lowest, found)
-    value = totals.lowest + max(-math.log(found.mean) - delta, 0.0) / tilt
-    return Dual(value, 1 / tilt, math.sqrt(found.variance) / (tilt * found.mean), totals.lowest, found)
+class Divergence(ABC):
+    """A distance between populations. The ball of radius `delta` holds every population within that distance."""
+
+    @abstractmethod
+    def worst_case(self, sample: Sample, delta: float) -> WorstCase:
+        """The robust value of a sample. Everything is NaN if it is empty."""
+
+    @abstractmethod
+    def dual_value(self, sample: Sample, alpha: float, delta: float) -> float:
+        """The dual objective at one multiplier: a lower bound on the robust value, and equal to it at the best."""
+
+    @abstractmethod
+    def ratios(self, rewards: Floats, value: float, alpha: float, delta: float) -> Floats:
+        """The factor by which a worst case of this value and multiplier scales the weight of each reward."""
+
+    @abstractmethod
+    def influence(self, rewards: Floats, value: float, alpha: float, delta: float) -> Floats:
+        """How far each reward pulls that value up. A learner adds these up as scores."""
+
+    def solve(self, rewards: ArrayLike, weights: ArrayLike | None, delta: float) -> WorstCase:
+        """The robust value of rewards with non-negative weights, of which only the proportions matter."""
+        return self.worst_case(Sample.of(rewards, weights), delta)
+
+    def lowest_rate(self, rate: float, delta: float) -> float:
+        """The robust value of a reward that is 1 at this rate, and otherwise 0."""
+        return self.solve([0.0, 1.0], [1 - rate, rate], delta).value
 
 
-def solve(rewards: ArrayLike, weights: ArrayLike | None, delta: float) -> Dual:
-    """The robust value of rewards with non-negative weights, of which only the proportions matter."""
-    return solve_sample(Sample.of(rewards, weights), delta)
+class KullbackLeibler(Divergence):
+    """The ball of Si, Zhang, Zhou and Blanchet (2020), whose worst case tilts the rewards exponentially.
+
+    >>> round(KL.lowest_rate(0.5, 0.1), 2)
+    0.28
+    """
+
+    def worst_case(self, sample: Sample, delta: float) -> WorstCase:
+        totals = sample.totals
+        if not totals.count:
+            return WorstCase(math.nan, math.nan, math.nan, math.nan, TiltMoments(*[0.0] * 7))
+        tilt = _find_tilt(sample, delta)
+        found = tilt_moments(sample, tilt)
+        if tilt == 0:
+            return WorstCase(totals.mean, math.inf, math.sqrt(found.variance), totals.lowest, found)
+        value = totals.lowest + max(-math.log(found.mean) - delta, 0.0) / tilt
+        return WorstCase(value, 1 / tilt, math.sqrt(found.variance) / (tilt * found.mean), totals.lowest, found)
+
+    def dual_value(self, sample: Sample, alpha: float, delta: float) -> float:
+        return sample.totals.lowest - alpha * (math.log(tilt_moments(sample, 1 / alpha).mean) + delta)
+
+    def ratios(self, rewards: Floats, value: float, alpha: float, delta: float) -> Floats:
+        return np.exp(np.minimum((value - rewards) / alpha + delta, _LARGEST_EXPONENT))
+
+    def influence(self, rewards: Floats, value: float, alpha: float, delta: float) -> Floats:
+        return rewards - value if alpha == math.inf else alpha * (1 - self.ratios(rewards, value, alpha, delta))
 
 
-def lowest_rate(rate: float, delta: float) -> float:
-    """The robust value of a reward that is 1 at this rate, and otherwise 0."""
-    return solve([0.0, 1.0], [1 - rate, rate], delta).value
+KL = KullbackLeibler()

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from banditsim.data.features import Context, Feature
-from banditsim.offline.sample import Floats
+from banditsim.stats.sample import Floats
 
 _MOST_ROWS = 200_000
 _SURE = 3.5  # standard errors; many groups are tried, and some always gain a little by chance

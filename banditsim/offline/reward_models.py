@@ -7,11 +7,17 @@ from typing import Any
 
 import numpy as np
 
+from banditsim.data.features import Context
 from banditsim.data.log import Log
-from banditsim.offline.choices import Choices
-from banditsim.offline.crossfit import Folds, Rows, encoded, one_thread
-from banditsim.offline.regression import Model, check_regressor, fit_in_folds, predict_rows
-from banditsim.offline.sample import Floats
+from banditsim.offline.target_policy import Choices
+from banditsim.stats.crossfit import Folds, Model, Rows, check_regressor, fit_in_folds, one_thread, predict_rows
+from banditsim.stats.sample import Floats
+
+
+def encoded(context: Context) -> Floats:
+    from banditsim.data.encoding import one_hot  # loads numba, which evaluations without a model never need
+
+    return one_hot(context)
 
 
 @dataclass(frozen=True)
@@ -77,7 +83,7 @@ class RewardModels:
         expected, logged, models = np.zeros(len(self.log)), np.zeros(len(self.log)), {}
         with one_thread():
             for action in range(len(self.log.actions)):
-                share = choices.share(action)
+                share = choices.probability(action)
                 if len(rows := np.flatnonzero(share)):
                     models[action] = self.fit(action, rows)
                     means = self._predict(models[action], rows)

@@ -6,9 +6,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from banditsim.interval import Interval
-from banditsim.offline.dual import Dual, solve
-from banditsim.offline.robust import robust_interval
-from banditsim.offline.sample import Sample
+from banditsim.offline.estimators.intervals import robust_interval
+from banditsim.stats.divergences import KL, WorstCase
+from banditsim.stats.sample import Sample
 
 
 def _combined(first: float, second: float, correlation: float) -> float:
@@ -35,7 +35,7 @@ def difference(first: Interval, second: Interval, covariance: float) -> Interval
     )
 
 
-def joint_covariance(shared: Sample, first: Dual, second: Dual) -> float:
+def joint_covariance(shared: Sample, first: WorstCase, second: WorstCase) -> float:
     """`shared` weights each row by the product of its two shares of all weight, so it holds the rows both use."""
     return sum(float((weights * first.influence(rewards)) @ second.influence(rewards)) for rewards, weights in shared)
 
@@ -49,4 +49,4 @@ def paired_difference(
         return Interval()
     shared = Sample.of(rewards, both[0] / both[0].sum() * both[1] / both[1].sum())
     first, second = (robust_interval(rewards, side, delta, level) for side in both)
-    return difference(first, second, joint_covariance(shared, *(solve(rewards, side, delta) for side in both)))
+    return difference(first, second, joint_covariance(shared, *(KL.solve(rewards, side, delta) for side in both)))

@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from banditsim.interval import Interval, z_score
-from banditsim.offline.dual import Dual, Moments, lowest_rate, moments, normal_tilt, solve_sample, transform
-from banditsim.offline.sample import Sample
+from banditsim.stats.divergences import KL, TiltMoments, WorstCase, normal_tilt, tilt_moments, transform
+from banditsim.stats.sample import Floats, Sample
 
 Extremes = tuple[float, float]
 
@@ -25,11 +25,11 @@ def reward_range(lowest: float, highest: float, *, is_cost: bool = False) -> Ext
     return (low, high) if lowest == highest and lowest in (low, high) else (lowest, highest)
 
 
-def student_score(level: float, freedom: float) -> float:
+def student_score(level: float, df: float) -> float:
     """Student's quantile, by its expansion around the normal one, which spares importing scipy."""
-    z, freedom = z_score(level), max(freedom, 1.0)
+    z, df = z_score(level), max(df, 1.0)
     terms = ((z**3 + z) / 4, (5 * z**5 + 16 * z**3 + 3 * z) / 96, (3 * z**7 + 19 * z**5 + 17 * z**3 - 15 * z) / 384)
-    return z + sum(term / freedom**power for power, term in enumerate(terms, start=1))
+    return z + sum(term / df**power for power, term in enumerate(terms, start=1))
 
 
 def score_bounds(mean: float, variance: float, third_cumulant: float, z: float) -> tuple[float, float]:
@@ -49,7 +49,9 @@ def _wilson_lower(rate: float, rows: float, z: float) -> float:
     return max(lower, 0.0)
 
 
-def _two_valued(sample: Sample, dual: Dual, delta: float, z: float, ends: Extremes, unsupported: float) -> Extremes:
+def _two_valued(
+    sample: Sample, dual: WorstCase, delta: float, z: float, ends: Extremes, unsupported: float
+) -> Extremes:
     """Wilson's bounds on the rate of the higher reward, each turned into a robust value."""
     low, high = ends
     totals = sample.totals
@@ -64,16 +66,16 @@ def _two_valued(sample: Sample, dual: Dual, delta: float, z: float, ends: Extrem
         diluted = own + pooled * share / (1 - share) if share < 1 else math.inf
         return _wilson_lower(share, 1 / min(cautious, diluted), z) * (1 - unsupported)
 
-    lower, upper = (low + (high - low) * lowest_rate(bound, delta) for bound in (least(rate), 1 - least(1 - rate)))
+    lower, upper = (low + (high - low) * KL.lowest_rate(bound, delta) for bound in (least(rate), 1 - least(1 - rate)))
     return lower, upper
 
 
 def _bounds_at(
-    tilt: float, found: Moments, lowest: float, delta: float, level: float, ends: Extremes, unsupported: float
+    tilt: float, found: TiltMoments, lowest: float, delta: float, level: float, ends: Extremes, unsupported: float
 ) -> Extremes:
     """Bounds on the dual objective at one tilt. The unsupported share gets the log's worst, then its best, reward."""
     variance = max(found.variance, found.pooled_variance) + found.unseen_variance
-    band = np.array(score_bounds(found.mean, variance, found.third_cumulant, student_score(level, found.freedom)))
+    band = np.array(score_bounds(found.mean, variance, found.third_cumulant, student_score(level, found.df)))
     band = band[::-1] if tilt else band
     with np.errstate(over="ignore", divide="ignore"):
         if unsupported:
@@ -83,14 +85,14 @@ def _bounds_at(
 
 
 def _many_valued(
-    sample: Sample, dual: Dual, delta: float, level: float, ends: Extremes, unsupported: float
+    sample: Sample, dual: WorstCase, delta: float, level: float, ends: Extremes, unsupported: float
 ) -> Extremes:
     totals = sample.totals
     if totals.lowest == totals.highest:
         return math.nan, math.nan
 
     def at(tilt: float) -> Extremes:
-        found = dual.moments if tilt == dual.tilt else moments(sample, tilt)
+        found = dual.moments if tilt == dual.tilt else tilt_moments(sample, tilt)
         return _bounds_at(tilt, found, totals.lowest, delta, level, ends, unsupported)
 
     tilts = [dual.tilt] if dual.alpha else []
@@ -114,7 +116,7 @@ def _many_valued(
 
 def sample_interval(
     sample: Sample,
-    dual: Dual,
+    dual: WorstCase,
     delta: float,
     level: float,
     *,
@@ -144,4 +146,42 @@ def robust_interval(rewards: ArrayLike, weights: ArrayLike | None, delta: float,
     values = np.asarray(rewards, dtype=np.float64)
     sample = Sample.of(values, weights)
     extremes = reward_range(float(values.min()), float(values.max())) if len(values) else None
-    return sample_interval(sample, solve_sample(sample, delta), delta, level, extremes=extremes)
+    return sample_interval(sample, KL.worst_case(sample, delta), delta, level, extremes=extremes)
+
+
+def _hidden_variance(values: Floats, weights: Floats) -> float:
+    """The variance that a weighted mean would add if its few heavy rows were as noisy as the others."""
+    found = tilt_moments(Sample.of(values, weights), 0.0)
+    return max(found.pooled_variance - found.variance, 0.0)
+
+
+def spanning(interval: Interval, other: Interval) -> Interval:
+    """The first estimate, with bounds that reach over both intervals."""
+    if interval.lower is None or interval.upper is None or other.lower is None or other.upper is None:
+        return Interval(interval.value, interval.se)
+    return Interval(interval.value, interval.se, min(interval.lower, other.lower), max(interval.upper, other.upper))
+
+
+def within(interval: Interval, limits: Extremes | None) -> Interval:
+    if limits is None:
+        return interval
+    value, lower, upper = np.clip(np.array([interval.value, interval.lower, interval.upper], dtype=float), *limits)
+    return Interval(value, interval.se, lower, upper)
+
+
+def augmented_interval(
+    value: float, variance: float, *, rewards: Floats, residuals: Floats, weights: Floats, level: float
+) -> Interval:
+    """Scale the interval of the weighted mean reward to this estimate's own error.
+
+    Both rest on the same few heavy rows and rare rewards, and that interval already allows for them.
+    """
+    plain = robust_interval(rewards, weights, 0.0, level)
+    if plain.value is None or plain.se is None or plain.lower is None or plain.upper is None:
+        return Interval(value if plain.value is not None else None)
+    ours, theirs = variance + _hidden_variance(residuals, weights), plain.se**2 + _hidden_variance(rewards, weights)
+    scale = math.sqrt(ours / theirs) if theirs > 0 else 1.0
+    below, above = scale * (plain.value - plain.lower), scale * (plain.upper - plain.value)
+    # Where a model explains much of the reward, the rewards' skew is not the residuals', so shorten neither side.
+    even = (below + above) / 2 if scale < 0.8 or scale > 1.25 else 0.0
+    return Interval(value, math.sqrt(variance), value - max(below, even), value + max(above, even))

@@ -1,0 +1,1 @@
+"""The estimators of a policy's value, which serve both evaluating and learning."""
