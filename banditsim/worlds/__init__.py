@@ -1,20 +1,17 @@
 """Where contexts and rewards come from. A world knows true values; agents and estimators never see them."""
 
 from banditsim.worlds.base import World
+from banditsim.worlds.catalogue import Catalogue
 from banditsim.worlds.classification import Classification, Sea
-from banditsim.worlds.shifts import Drift, Rotated, Shifted
-from banditsim.worlds.synthetic import Clicks, Cosine, Function, Linear, Regions
+from banditsim.worlds.function import Function
+from banditsim.worlds.noise import LogNormal, Noise, Pareto, Quantile, Student
+from banditsim.worlds.rows import Rows
+from banditsim.worlds.shifts import Drift, Rotated, Scaled, Shifted, Trend, Weekly
+from banditsim.worlds.synthetic import Clicks, Cosine, Linear, Rates, Regions
+from banditsim.worlds.traffic import Restricted, Returning, WithMetric
 
 __all__ = [
-    "Classification",
-    "Clicks",
-    "Cosine",
-    "Drift",
-    "Function",
-    "Linear",
-    "Regions",
-    "Rotated",
-    "Sea",
-    "Shifted",
-    "World",
-]
+    "Catalogue", "Classification", "Clicks", "Cosine", "Drift", "Function", "Linear", "LogNormal", "Noise", "Pareto",
+    "Quantile", "Rates", "Regions", "Restricted", "Returning", "Rotated", "Rows", "Scaled", "Sea", "Shifted", "Student",
+    "Trend", "Weekly", "WithMetric", "World",
+]  # fmt: skip

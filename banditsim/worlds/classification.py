@@ -7,18 +7,23 @@ import numpy as np
 from numpy.typing import NDArray
 
 from banditsim import limits
+from banditsim.data.context import as_context
 from banditsim.data.encoding import check_size, gaps_in
 from banditsim.data.features import Context, Feature
+from banditsim.data.labels import factorize, tidy
 from banditsim.errors import InputError, check_choice, check_count, check_number, listing
 from banditsim.jit.draws import Draws
-from banditsim.worlds.base import Rows, World, check_actions
-from banditsim.worlds.noise import Noise
+from banditsim.worlds.base import World, check_actions
+from banditsim.worlds.noise import as_noise
+from banditsim.worlds.rows import Rows
 
 
 class Classification(World):
     """Rows of a table, drawn at random or taken in `order="file"`. A policy's true value is its accuracy on the table.
 
     The optimal value is that of knowing every label, 1, which no model need be able to reach.
+
+    >>> Classification.read("river:Phishing", order="file")
     """
 
     optimal = 1.0
@@ -27,9 +32,6 @@ class Classification(World):
     def __init__(
         self, context: Any, labels: Any, *, noise: float = 0.0, order: str = "sampled", name: str = "classification"
     ) -> None:
-        from banditsim.data.context import as_context
-        from banditsim.data.labels import factorize, tidy
-
         self._adopt(name, as_context(context), *tidy(*factorize(labels, "label")), noise=noise, order=order)
 
     @classmethod
@@ -56,7 +58,7 @@ class Classification(World):
         check_size(name, context.values, limits.CONTEXT_SIZE, context.names)
         self.name, self.table, self.label_index = name, context, index
         self.actions, self.features = tuple(labels), context.features
-        self.noise = Noise.of(check_number("noise", noise, at_least=0), check_actions(len(labels)))
+        self.noise = as_noise(check_number("noise", noise, at_least=0), check_actions(len(labels)))
         self._noisy = noise > 0
         self.most_steps = len(context) if check_choice("order", order, ("sampled", "file")) == "file" else None
 
@@ -93,6 +95,8 @@ class Sea(Classification):
     """River's SEA generator: three features on (0, 10), and a label that says whether the first two sum past a limit.
 
     `variant` (0 to 3) picks the limit, `label_noise` flips that share of labels, and `noise` is added to rewards.
+
+    >>> Sea(variant=2, label_noise=0.1)
     """
 
     def __init__(self, *, variant: int = 0, label_noise: float = 0.0, noise: float = 0.5, rows: int = 50_000) -> None:

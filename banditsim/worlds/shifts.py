@@ -1,22 +1,27 @@
-"""Worlds made from other worlds: a shifted population, changed rewards, and a passage from one world to another."""
+"""Worlds made from other worlds: a shifted population, changed rewards, and change over time."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from abc import abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from banditsim.errors import InputError, check_choice, check_count, check_number
 from banditsim.jit.draws import Draws
-from banditsim.worlds.base import Rows, World
-from banditsim.worlds.noise import Array
+from banditsim.worlds.base import Mixture, World, check_world
+from banditsim.worlds.noise import Array, Bounds
+from banditsim.worlds.rows import Codes, Rows, combine
 
 
-class _Derived(World):
+class Derived(World):
+    """A world with the actions, features and noise of another."""
+
     def __init__(self, world: World, change: str) -> None:
-        self.world, self.name = world, f"{world.name}, {change}"
+        self.world, self.name = check_world(world), f"{world.name}, {change}"
         self.actions, self.features, self.noise = world.actions, world.features, world.noise
+        self.action_features = world.action_features
         self.most_steps, self.probes_per_step = world.most_steps, world.probes_per_step
 
     @property
@@ -24,23 +29,46 @@ class _Derived(World):
         return self.world.has_missing
 
     @property
-    def bounds(self) -> tuple[float, float] | None:
+    def bounds(self) -> Bounds:
         return self.world.bounds
 
     def settings(self) -> dict[str, object]:
         return self.world.settings() | {"world": self.name}
 
 
-class Shifted(_Derived):
+class Changed(Derived):
+    """The same change to every row of another world, which may itself change over time."""
+
+    def __init__(self, world: World, change: str) -> None:
+        super().__init__(world, change)
+        self._parts: dict[World, World] = {}
+
+    @abstractmethod
+    def like(self, world: World) -> World:
+        """This change, made to another world."""
+
+    def mixture(self, steps: Codes) -> Mixture:
+        parts = self.world.mixture(steps)
+        for part, _ in parts:
+            if part is not self.world and part not in self._parts:
+                self._parts[part] = self.like(part)
+        return [(self._parts.get(part, self), share) for part, share in parts]
+
+
+class Shifted(Derived):
     """Covariate shift: the same rewards for each context, in a population that favours other contexts.
 
     `towards` is a function from context rows to weights, or maps features to strengths: a strength s multiplies a
     row's weight by exp(s z), z being the standardised feature, and so moves its mean by about s deviations.
     Rows are drawn from the world's reference population.
+
+    >>> Shifted(Regions(), {"x5": 1.0})
     """
 
     def __init__(self, world: World, towards: Mapping[str, float] | Callable[[Array], Any]) -> None:
         super().__init__(world, "shifted" if callable(towards) else f"shifted towards {dict(towards)}")
+        if world.has_units:
+            raise InputError("Shift the population before its users return: Returning(Shifted(world, ...)).")
         self.most_steps, self.probes_per_step = None, 64
         context = world.reference.context
         weights = np.asarray(towards(context.copy()) if callable(towards) else self._tilt(context, towards), float)
@@ -59,50 +87,140 @@ class Shifted(_Derived):
         return np.exp(exponent - exponent.max())
 
     def rows(self, draws: Draws) -> Rows:
-        chosen = np.searchsorted(self._ladder, draws.uniform("row")[:, 0] * self._ladder[-1])
-        return Rows(*(table[chosen] for table in self.world.reference))
+        return self.world.reference.take(np.searchsorted(self._ladder, draws.uniform("row")[:, 0] * self._ladder[-1]))
 
 
-class Rotated(_Derived):
-    """Concept drift: the same contexts, with each action taking over the mean rewards of the one before it."""
+class _NewMeans(Changed):
+    @abstractmethod
+    def change(self, means: Array) -> Array: ...
+
+    def rows(self, draws: Draws) -> Rows:
+        rows = self.world.draw(draws)
+        return replace(rows, means=self.change(rows.means))
+
+    @functools.cached_property
+    def reference(self) -> Rows:
+        return replace(self.world.reference, means=self.change(self.world.reference.means))
+
+
+class Rotated(_NewMeans):
+    """Concept drift: the same contexts, with each action taking over the mean rewards of the one before it.
+
+    >>> Drift(Cosine(), Rotated(Cosine()), at=2_000)
+    """
 
     def __init__(self, world: World) -> None:
         super().__init__(world, "rotated")
 
+    def like(self, world: World) -> World:
+        return Rotated(world)
+
+    def change(self, means: Array) -> Array:
+        return np.roll(means, 1, axis=1)
+
+
+class Scaled(_NewMeans):
+    """Every mean times `factor`, which must leave it within the bounds of rewards.
+
+    >>> Drift(Clicks(), Scaled(Clicks(), 0.5), at=10_000)  # clicks halve
+    """
+
+    def __init__(self, world: World, factor: float) -> None:
+        self.factor = check_number("factor", factor, at_least=0)
+        super().__init__(world, f"times {factor:g}")
+
+    def like(self, world: World) -> World:
+        return Scaled(world, self.factor)
+
+    def change(self, means: Array) -> Array:
+        return means * self.factor
+
+
+class _Levels(Derived):
+    """Means that are multiplied by a number between 1 and `factor`, which depends on the step."""
+
+    def __init__(self, world: World, change: str, factor: float, lasting: float) -> None:
+        super().__init__(world, change)
+        self._scaled, self._lasting = Scaled(world, factor), Scaled(world, 1 + lasting * (factor - 1))
+
+    @abstractmethod
+    def _progress(self, steps: Codes) -> Array:
+        """0 where the multiplier is 1, and 1 where it is the factor."""
+
     def rows(self, draws: Draws) -> Rows:
-        return self._rotate(self.world.rows(draws))
+        rows, level = self.world.draw(draws), 1 + (self._scaled.factor - 1) * self._progress(draws.steps)
+        return replace(rows, means=rows.means * level[:, None])
 
     @functools.cached_property
     def reference(self) -> Rows:
-        return self._rotate(self.world.reference)
+        return self._lasting.reference
 
-    @staticmethod
-    def _rotate(rows: Rows) -> Rows:
-        return Rows(rows.context, np.roll(rows.means, 1, axis=1))
+    def mixture(self, steps: Codes) -> Mixture:
+        return _blend(self.world, self._scaled, steps, self._progress(steps))
 
 
-class Drift(_Derived):
+class Trend(_Levels):
+    """A base rate that moves evenly, until after `over` steps every mean is `factor` times what it was.
+
+    `optimal` and `true_value` speak of the end.
+
+    >>> Trend(Rates([0.1, 0.1]), 3.0, over=14_000)  # from 0.1 to 0.3
+    """
+
+    def __init__(self, world: World, factor: float, *, over: int) -> None:
+        self.over = check_count("over", over)
+        super().__init__(world, f"times {check_number('factor', factor):g} by step {over:,}", factor, 1.0)
+
+    def _progress(self, steps: Codes) -> Array:
+        return np.minimum(steps / self.over, 1.0)
+
+
+class Weekly(_Levels):
+    """A weekly cycle: on the last two days of each seven, every mean is `weekend` times that of a weekday.
+
+    `optimal` and `true_value` speak of a whole week.
+
+    >>> Weekly(Rates([0.10, 0.12]), weekend=1.3, per_day=2_000)
+    """
+
+    def __init__(self, world: World, *, weekend: float, per_day: int) -> None:
+        self.per_day, factor = check_count("per_day", per_day), check_number("weekend", weekend, at_least=0)
+        super().__init__(world, f"weekends times {factor:g} at {per_day:,} steps a day", factor, 2 / 7)
+
+    def _progress(self, steps: Codes) -> Array:
+        return 1.0 * (steps // self.per_day % 7 >= 5)
+
+
+class Drift(Derived):
     """`before` for the first `at` steps, then `after`: at once, or for a share that grows evenly `over` some steps.
 
     Rewards keep the noise of `before`. `optimal` and `true_value` speak of `after`.
+
+    >>> Drift(Cosine(), Rotated(Cosine()), at=2_000, over=500)
     """
 
     def __init__(self, before: World, after: World, *, at: int, over: int = 0) -> None:
-        check_same_shape(before, after)
+        check_same_shape(check_world(before), check_world(after))
         self.after, self.at, self.over = after, check_count("at", at, at_least=0), check_count("over", over, at_least=0)
         super().__init__(before, f"then from step {at:,}{f' to {at + over:,}' if over else ''} {after.name}")
 
-    def _progress(self, steps: NDArray[np.int64]) -> Array:
+    def _progress(self, steps: Codes) -> Array:
         return np.clip((steps - self.at + 1) / (self.over + 1), 0, 1)
+
+    def _side(self, world: World, draws: Draws) -> Rows:
+        rows = world.draw(draws)
+        if rows.available is None and (self.world.has_availability or self.after.has_availability):
+            return replace(rows, available=np.ones(rows.means.shape, bool))
+        return rows
 
     def rows(self, draws: Draws) -> Rows:
         if draws.stop <= self.at:
-            return self.world.rows(draws)
+            return self._side(self.world, draws)
         if draws.start >= self.at + self.over:
-            return self.after.rows(draws)
-        moved = draws.uniform(f"drift at {self.at}") < self._progress(draws.steps)[:, None]
-        pairs = zip(self.after.rows(draws), self.world.rows(draws), strict=True)
-        return Rows(*(np.where(moved, new, old) for new, old in pairs))
+            return self._side(self.after, draws)
+        moved = draws.uniform(f"drift at {self.at}")[:, 0] < self._progress(draws.steps)
+        sides = self._side(self.after, draws), self._side(self.world, draws)
+        return combine(lambda new, old: np.where(moved if new.ndim == 1 else moved[:, None], new, old), *sides)
 
     @property
     def has_missing(self) -> tuple[bool, ...]:
@@ -112,12 +230,19 @@ class Drift(_Derived):
     def reference(self) -> Rows:
         return self.after.reference
 
-    def mixture(self, steps: NDArray[np.int64]) -> Sequence[tuple[World, Array]]:
-        progress = self._progress(steps)
-        sides = ((self.world, 1 - progress), (self.after, progress))
-        return [(part, share * weight) for world, weight in sides for part, share in world.mixture(steps)]
+    def mixture(self, steps: Codes) -> Mixture:
+        return _blend(self.world, self.after, steps, self._progress(steps))
+
+
+def _blend(first: World, second: World, steps: Codes, progress: Array) -> Mixture:
+    sides = ((first, 1 - progress), (second, progress))
+    return [(part, share * weight) for world, weight in sides for part, share in world.mixture(steps)]
 
 
 def check_same_shape(before: World, after: World) -> None:
-    if (before.actions, before.features, before.bounds) != (after.actions, after.features, after.bounds):
-        raise InputError(f"{after.name} cannot follow {before.name}: their actions, features or reward ranges differ.")
+    for words, names in (
+        ("actions, features or reward ranges", ("actions", "features", "bounds")),
+        ("units or metrics", ("has_units", "metric_names")),
+    ):
+        if any(getattr(before, name) != getattr(after, name) for name in names):
+            raise InputError(f"{after.name} cannot follow {before.name}: their {words} differ.")

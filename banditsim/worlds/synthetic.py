@@ -1,19 +1,19 @@
 """Worlds given by formulas."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from banditsim import limits
-from banditsim.data.encoding import check_size
 from banditsim.data.features import Feature, numbered
 from banditsim.errors import InputError, check_choice, check_count, check_number
 from banditsim.jit.compile import kernel
 from banditsim.jit.draws import Draws, cosine_of_turns, key_of
-from banditsim.worlds.base import Rows, World, check_actions
-from banditsim.worlds.noise import Array, Noise, NoiseOption
+from banditsim.worlds.base import World, check_actions
+from banditsim.worlds.noise import Array, NoiseOption, as_noise
+from banditsim.worlds.rows import Rows, check_outcomes
 
 
 @kernel(fastmath={"reassoc", "contract"})
@@ -36,10 +36,14 @@ def _affine(context: Array, coefficients: Array) -> Array:
 class Cosine(World):
     """The two-action world of the DREAM paper: means are linear in cos x1 and cos x2, with x uniform on (0, 2 pi).
 
-    `features` is what the agent sees. Only "cosines" and "spare" let a linear model be right.
+    `features` is what the agent sees. Only "cosines" and "spare" let a linear model be right. The paper is
+    Shen, Cai and Song, "Doubly robust interval estimation for optimal policy evaluation in online learning".
+
+    >>> Cosine(features="raw").optimal
     """
 
     name = "cosine"
+    _is_formula = True
     actions = (0, 1)
     coefficients = np.array([[2.0, -1.0, 1.5], [1.0, 4.0, -1.5]])
     _COLUMNS = ("cos_x1", "cos_x2", "x1", "x2")
@@ -48,7 +52,7 @@ class Cosine(World):
     def __init__(self, *, features: str = "cosines", noise: NoiseOption = 0.5) -> None:
         self._seen = check_choice("features", features, self._SEEN)
         self.features = tuple(Feature(self._COLUMNS[column]) for column in self._SEEN[features])
-        self.noise = Noise.of(noise, 2)
+        self.noise = as_noise(noise, 2)
 
     def rows(self, draws: Draws) -> Rows:
         turns = draws.uniform("context", 2)
@@ -70,16 +74,20 @@ class Cosine(World):
 
 
 class Linear(World):
-    """Features uniform on (-1, 1), and random coefficients that give each action's mean a variance near 1."""
+    """Features uniform on (-1, 1), and random coefficients that give each action's mean a variance near 1.
+
+    >>> Linear(actions=10, features=20, seed=3)
+    """
 
     name = "linear"
+    _is_formula = True
 
     def __init__(self, *, actions: int = 2, features: int = 3, noise: NoiseOption = 0.5, seed: int = 0) -> None:
         self.actions = tuple(range(check_actions(actions)))
         check_count("features", features, at_least=0)
         limits.check_limit("Features", features, limits.ENCODED_FEATURES, "Use fewer features.")
         self.features = numbered(features)
-        self.noise = Noise.of(noise, actions)
+        self.noise = as_noise(noise, actions)
         draws = Draws([key_of("coefficients", check_count("seed", seed, at_least=0))], 0, actions)
         self.coefficients = draws.normal("coefficients", features + 1) * np.sqrt(3 / (features + 3))
         self._seed = seed
@@ -96,15 +104,22 @@ class Linear(World):
 
 
 class Regions(World):
-    """The four-action world of the robust-policies paper: ten uniform features, of which x5 and x7 matter."""
+    """The four-action world of the robust-policies paper: ten uniform features, of which x5 and x7 matter.
+
+    The paper is Si, Zhang, Zhou and Blanchet, "Distributionally robust policy evaluation and learning in offline
+    contextual bandits".
+
+    >>> Regions().log(3_000)
+    """
 
     name = "regions"
+    _is_formula = True
     actions = (0, 1, 2, 3)
     features = numbered(10)
     _LOGGING = np.array([[0.4, 0.2, 0.2, 0.2], [0.2, 0.3, 0.3, 0.2], [0.2, 0.3, 0.3, 0.2], [0.2, 0.2, 0.2, 0.4]])
 
     def __init__(self, *, noise: NoiseOption = (0.1, 0.3, 0.2, 0.1)) -> None:
-        self.noise = Noise.of(noise, 4)
+        self.noise = as_noise(noise, 4)
 
     def rows(self, draws: Draws) -> Rows:
         context = draws.uniform("context", 10)
@@ -120,67 +135,44 @@ class Regions(World):
         return self._LOGGING[rows.means.argmax(axis=1)]
 
 
-class Clicks(World):
-    """0/1 rewards at a fixed rate for each action, beside uniform features that tell nothing."""
+class Rates(World):
+    """A fixed mean reward for each action, as a list or by name: the world of a plain A/B test.
 
-    name = "clicks"
+    Rewards are 0 or 1 unless `noise` says otherwise. `features` adds uniform features that tell nothing.
 
-    def __init__(self, rates: Sequence[float] = (0.004, 0.005), *, features: int = 2) -> None:
-        self.rates = np.array([check_number("rates", rate, at_least=0, at_most=1) for rate in rates])
-        self.actions = tuple(range(check_actions(len(self.rates))))
+    >>> Rates({"old": 1.0, "new": 1.2}, noise=LogNormal(1.5, basket=50))
+    """
+
+    name = "rates"
+    _is_formula = True
+
+    def __init__(
+        self, rates: Sequence[float] | Mapping[Any, float], *, noise: NoiseOption = "bernoulli", features: int = 0
+    ) -> None:
+        if isinstance(rates, str) or not hasattr(rates, "__iter__"):
+            raise InputError(f"rates must give a number for each action, not {rates!r}.")
+        named = dict(rates) if isinstance(rates, Mapping) else dict(enumerate(rates))
+        self.actions, self.noise = tuple(named), as_noise(noise, check_actions(len(named)))
+        values = [check_number("rates", rate) for rate in named.values()]
+        self.rates = check_outcomes("rates", values, (len(named),), self.bounds)
         self.features = Linear(actions=1, features=features).features
-        self.noise = Noise.of("bernoulli", len(self.actions))
 
     def rows(self, draws: Draws) -> Rows:
         return Rows(draws.uniform("context", len(self.features)), np.tile(self.rates, (len(draws), 1)))
 
     def settings(self) -> dict[str, object]:
-        return {"world": self.name, "rates": self.rates.tolist(), "features": len(self.features)}
+        noise = {} if self.noise.binary else super().settings()
+        return {"world": self.name, "rates": self.rates.tolist(), "features": len(self.features)} | noise
 
 
-class Function(World):
-    """Your own world.
+class Clicks(Rates):
+    """0/1 rewards at a fixed rate for each action, beside uniform features that tell nothing.
 
-    `context(rng, n)` draws n rows of numbers from a numpy generator, and `mean(rows)` gives their n x K mean rewards.
-    `noise` is a standard deviation, one for each action, or "bernoulli" for 0/1 rewards.
+    >>> Clicks([0.05, 0.06])
     """
 
-    probes_per_step = 64
+    name = "clicks"
+    _is_formula = True
 
-    def __init__(
-        self,
-        *,
-        context: Callable[[np.random.Generator, int], Any],
-        mean: Callable[[Array], Any],
-        noise: NoiseOption = 1.0,
-        actions: Sequence[Any] | None = None,
-        features: Sequence[str] | None = None,
-        name: str = "function",
-    ) -> None:
-        self._context, self._mean, self.name = context, mean, name
-        trial = self._draw(np.random.default_rng(0), 7)
-        shape = np.shape(mean(trial))
-        if len(shape) != 2:
-            raise InputError(f"mean must return a table of rows x actions, not an array of shape {shape}.")
-        self.actions = tuple(range(check_actions(shape[1])) if actions is None else actions)
-        self.features = numbered(trial.shape[1]) if features is None else tuple(map(Feature, features))
-        if len(self.features) != trial.shape[1]:
-            raise InputError(f"features names {len(self.features)} columns, but context draws {trial.shape[1]}.")
-        self.noise = Noise.of(noise, len(self.actions))
-
-    def _draw(self, rng: np.random.Generator, count: int) -> Array:
-        rows = np.asarray(self._context(rng, count), dtype=np.float64)
-        if rows.ndim not in (1, 2) or len(rows) != count or not np.isfinite(rows).all():
-            raise InputError(f"context(rng, {count}) must return {count} rows of finite numbers.")
-        return rows[:, None] if rows.ndim == 1 else rows
-
-    def rows(self, draws: Draws) -> Rows:
-        context = np.ascontiguousarray(draws.from_generator("context", self._draw))
-        means = np.array(self._mean(context.copy()), dtype=np.float64, order="C")
-        if means.shape != (len(context), len(self.actions)) or not np.isfinite(means).all():
-            raise InputError(f"mean must return a finite number for each row and each of {len(self.actions)} actions.")
-        check_size("The drawn context", context, limits.CONTEXT_SIZE)
-        check_size("The table of means", means, limits.REWARD_SIZE)
-        if self.noise.binary and not (means.min() >= 0 and means.max() <= 1):
-            raise InputError("With noise='bernoulli', mean must return probabilities between 0 and 1.")
-        return Rows(context, means)
+    def __init__(self, rates: Sequence[float] = (0.004, 0.005), *, features: int = 2) -> None:
+        super().__init__(rates, features=features)
