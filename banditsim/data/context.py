@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from banditsim.data.checks import Location
 from banditsim.data.features import UNSEEN, Context, Feature, numbered
 from banditsim.data.labels import as_typed, match_labels
-from banditsim.data.tables.locations import Place
 from banditsim.errors import InputError, listing
 
 
@@ -88,12 +88,12 @@ def _check_values(values: NDArray[np.float64], features: tuple[Feature, ...]) ->
     with np.errstate(all="ignore"):
         surely_finite = np.isfinite(flat @ flat)  # the quickest pass that numpy offers
     if not surely_finite and np.isinf(values).any():
-        Place("the context").refuse(np.isinf(values).sum(axis=1) > 0, "Infinite value", "Use NaN for a missing one.")
+        Location("the context").refuse(np.isinf(values).sum(axis=1) > 0, "Infinite value", "Use NaN for a missing one.")
     for feature, column in zip(features, values.T, strict=False):
         if feature.categories is not None:
             bad = ~np.isin(column, np.arange(UNSEEN, len(feature.categories))) & ~np.isnan(column)
             hint = f"Its categories are: {listing(feature.categories)}."
-            Place(f"context column {feature.name!r}").refuse(bad, "A number for a category", hint, column)
+            Location(f"context column {feature.name!r}").refuse(bad, "A number for a category", hint, column)
 
 
 def _conform(context: Context, wanted: tuple[Feature, ...]) -> Context:

@@ -32,14 +32,14 @@ def is_missing(label: Any) -> bool:
     return not label.strip() if isinstance(label, str) else isinstance(label, float) and label != label
 
 
-def _identity(label: Any) -> Hashable:
+def _exact_key(label: Any) -> Hashable:
     """Equal for spellings of one label: 1, 1.0 and "01". Not for 1.1 and 1.10, which may be two versions."""
     text = " ".join(unicodedata.normalize("NFC", str(label)).replace("\0", "").split())
     whole = _WHOLE.fullmatch(text)
     return int(whole[1]) if whole else text
 
 
-def _likeness(label: Any) -> Hashable:
+def _loose_key(label: Any) -> Hashable:
     """Equal for labels that a person would take for each other when nothing matches better."""
     # The apostrophe is what keeps a label such as =1+1 text in a spreadsheet.
     text = " ".join(unicodedata.normalize("NFKC", str(label)).split()).casefold().removeprefix("'").removesuffix(".")
@@ -48,7 +48,7 @@ def _likeness(label: Any) -> Hashable:
 
 def match_labels(labels: Sequence[Any], wanted: Iterable[Any], *, loosely: bool = True) -> Codes:
     """The position in `labels` of each wanted label, or -1."""
-    keys: list[Callable[[Any], Hashable]] = [str, _identity, _likeness] if loosely else [str, _identity]
+    keys: list[Callable[[Any], Hashable]] = [str, _exact_key, _loose_key] if loosely else [str, _exact_key]
     wanted = list(wanted)
     found = np.full(len(wanted), -1, np.int32)
     for key in keys:
@@ -66,7 +66,7 @@ def spelling_notes(columns: Iterable[tuple[str, Sequence[Any] | None]]) -> tuple
     """A note for each named column whose labels differ in little but case. They are not merged: a may not be A."""
     notes = []
     for name, labels in columns:
-        keys = [_likeness(label) for label in labels or ()]
+        keys = [_loose_key(label) for label in labels or ()]
         counts = Counter(keys)
         if alike := [repr(str(label)) for label, key in zip(labels or (), keys, strict=True) if counts[key] > 1]:
             notes.append(f"Some values of {name!r} look the same but are counted as different: {listing(alike)}.")
@@ -93,7 +93,7 @@ def recode(codes: Codes, new_codes: Any) -> Codes:
     return np.append(new_codes, -1).astype(np.int32)[codes]
 
 
-def _count_out(values: NDArray[Any]) -> tuple[Codes, list[Any]] | None:
+def _factorize_integers(values: NDArray[Any]) -> tuple[Codes, list[Any]] | None:
     """Whole numbers in a short range need no sort."""
     low, high = values.min().item(), values.max().item()
     if not (-(2**30) < low <= high < 2**30 and high - low < _COUNTED_SPAN):
@@ -111,7 +111,7 @@ def _count_out(values: NDArray[Any]) -> tuple[Codes, list[Any]] | None:
     return codes, (np.flatnonzero(seen) + int(low)).astype(values.dtype).tolist()
 
 
-def _search_out(values: NDArray[Any]) -> tuple[Codes, list[Any]]:
+def _factorize_sorted(values: NDArray[Any]) -> tuple[Codes, list[Any]]:
     """Sort only the first rows, and those that hold something new."""
     known = np.unique(values[:4096])
     codes = np.searchsorted(known, values)
@@ -125,6 +125,9 @@ def _search_out(values: NDArray[Any]) -> tuple[Codes, list[Any]]:
 
 def factorize(values: Any, what: str = "action") -> tuple[Codes, list[Any]]:
     """Each value's position among the distinct values, and those values."""
+    if hasattr(values, "dtype") and hasattr(values, "factorize") and values.dtype.kind not in "biuf":
+        codes, found = values.factorize(use_na_sentinel=False)  # pandas hashes text without making Python objects
+        return codes.astype(np.int32), [plain(label) for label in found]
     if isinstance(values, list | tuple):
         one_type = len(set(map(type, values))) == 1 and np.isscalar(values[0])
         values = np.array(values, dtype=None if one_type else object)
@@ -134,7 +137,7 @@ def factorize(values: Any, what: str = "action") -> tuple[Codes, list[Any]]:
     if array.ndim != 1:
         raise InputError(f"Give one {what} for each row, not an array of shape {array.shape}.")
     if len(array) and array.dtype.kind in "biufU":
-        return (_count_out(array) if array.dtype.kind != "U" else None) or _search_out(array)
+        return (_factorize_integers(array) if array.dtype.kind != "U" else None) or _factorize_sorted(array)
     items = array.tolist()
     try:
         places = {item: place for place, item in enumerate(dict.fromkeys(items))}
@@ -153,10 +156,10 @@ def tidy(codes: Codes, found: Sequence[Any], *, keep_order: bool = False) -> tup
     first: dict[Hashable, Any] = {}
     for label in found:
         if not is_missing(label):
-            first.setdefault(_identity(label), label.strip() if isinstance(label, str) else label)
+            first.setdefault(_exact_key(label), label.strip() if isinstance(label, str) else label)
     keys = list(first) if keep_order else sorted(first, key=lambda key: _rank(first[key]))
     places = {key: place for place, key in enumerate(keys)}
-    new_codes = [-1 if is_missing(label) else places[_identity(label)] for label in found]
+    new_codes = [-1 if is_missing(label) else places[_exact_key(label)] for label in found]
     return recode(codes, new_codes), tuple(first[key] for key in keys)
 
 

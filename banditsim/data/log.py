@@ -1,19 +1,20 @@
 """A bandit log: what was done, with what probability, and what came of it."""
 
-import copy
 import os
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from numbers import Real
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from banditsim.data import checks
+from banditsim.data.checks import Location
 from banditsim.data.context import as_context
-from banditsim.data.features import Context, Feature
-from banditsim.data.labels import Codes, label_array, label_indices
-from banditsim.data.tables.locations import Place
-from banditsim.errors import InputError, check_choice, listing
+from banditsim.data.features import Context, Feature, Floats
+from banditsim.data.labels import Codes, label_indices, plain
+from banditsim.data.logs.base import LogColumns
+from banditsim.errors import InputError, check_choice, check_number, listing
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -21,15 +22,8 @@ if TYPE_CHECKING:
 
     from banditsim.data.tables.table import Table
 
-Floats = NDArray[np.float64]
 
-_BY_ROW = (
-    *("action_index", "reward", "propensity", "greedy_index", "step", "unit_index", "weight", "time"),
-    *("probabilities", "full_rewards", "available", "predictions"),
-)
-
-
-class Log:
+class Log(LogColumns):
     """One row for each decision.
 
     Give `reward` (higher is better) or `cost`. `propensity` is the probability that the logged action had: one for each
@@ -48,29 +42,7 @@ class Log:
     Log(3 rows of 2 units; actions: a, b; context: not named)
     """
 
-    actions: tuple[Any, ...]
-    action_index: Codes
-    reward: Floats  # always higher-is-better: costs are negated
-    propensity: Floats  # None only where the reader was told that none is needed
-    context: Context | None = None
-    probabilities: Floats | None = None
-    greedy_index: Codes | None = None
-    step: NDArray[np.int64] | None = None
-    full_rewards: Floats | None = None
-    unit_index: Codes | None = None  # positions in `units`, which may list more units than these rows have
-    units: Sequence[Any] | None = None  # a row that named no unit has one of its own, labelled None
-    weight: Floats | None = None
-    available: NDArray[np.bool_] | None = None
-    time: Floats | None = None  # seconds since 1970, or simulated time
-    metrics: dict[str, Floats]  # as given, never negated; NaN where missing
-    predictions: Floats | None = None  # higher-is-better, like `reward`
-    action_features: Context | None = None
-    outcome_name: str | None = None
-    adaptive: bool = False
-    is_cost: bool = False
-    propensity_estimated: bool = False
     table: "Table | None" = None
-    pending_rows: "Log | None" = None  # decisions that have no reward yet
     notes: tuple[str, ...] = ()
     spare_columns: tuple[str, ...] = ()  # columns of the table that could be context
 
@@ -103,41 +75,42 @@ class Log:
             raise InputError("Give either reward (higher is better) or cost (lower is better).")
         tables = {"probabilities": probabilities, "full_rewards": full_rewards, "predictions": predictions}
         tables["available"] = available
-        if actions is None and isinstance(action_features, Mapping) and checks.is_by_label(action_features):
+        if actions is None and isinstance(action_features, Mapping) and _is_by_label(action_features):
             actions = list(action_features)
         self.action_index, self.actions = checks.actions(action, actions, tables)
         rows, self.is_cost, self.adaptive = len(self), cost is not None, bool(adaptive)
         name, given = ("cost", cost) if self.is_cost else ("reward", reward)
-        outcome = checks.outcomes(checks.numbers(name, given, rows), Place(name), allow_pending=bool(missing_outcome))
-        self.outcome_name = outcome_name or checks.own_name(given)
+        outcome = checks.outcomes(_numbers(name, given, rows), Location(name), allow_pending=bool(missing_outcome))
+        self.outcome_name = outcome_name or telling_name(getattr(given, "name", None))
         self.reward = 0.0 - outcome if self.is_cost else outcome
         if context is not None:
             self.context = checks.same_length("context", as_context(context), rows)
         if greedy is not None:
             self.greedy_index = checks.same_length("greedy", label_indices(self.actions, greedy), rows)
         if step is not None:
-            self.step = checks.steps(checks.numbers("step", step, rows), Place("step"))
+            self.step = checks.steps(_numbers("step", step, rows), Location("step"))
         for name in ("full_rewards", "predictions"):
             if tables[name] is not None:
                 table = checks.by_action(name, tables[name], rows, self.actions)
                 setattr(self, name, 0.0 - table if self.is_cost else table)
         if unit is not None:
-            self.set_units(*checks.units(checks.same_length("unit", checks.column("unit", unit), rows)))
+            self.set_units(*_table_of("unit", unit, rows).column("unit").ids())
         if weight is not None:
-            self.weight = checks.weights(checks.numbers("weight", weight, rows), Place("weight"))
+            self.weight = checks.weights(_numbers("weight", weight, rows), Location("weight"))
+            checks.some_weight(self.weight, Location("weight"))
         if available is not None:
-            self.available = checks.mask(available, rows, self.actions)
+            self.available = _mask(available, rows, self.actions)
         if time is not None:
-            self.time = checks.same_length("time", checks.column("time", time), rows).seconds("time")
+            self.time = _table_of("time", time, rows).seconds("time")
         if action_features is not None:
-            self.action_features = checks.action_features(action_features, self.actions)
-        self.metrics = {} if metrics is None else checks.metrics(metrics, rows)
+            self.action_features = _action_features(action_features, self.actions)
+        self.metrics = {} if metrics is None else _metrics(metrics, rows)
         self.set_propensity(propensity, seed=seed)
         if probabilities is not None:
             self.probabilities = checks.by_action("probabilities", probabilities, rows, self.actions)
-            checks.distributions(self.probabilities, self.action_index, self.propensity, Place("probabilities"))
+            checks.distributions(self.probabilities, self.action_index, self.propensity, Location("probabilities"))
         if self.available is not None:
-            checks.on_offer(self.available, self.action_index, self.probabilities, Place("available"))
+            checks.on_offer(self.available, self.action_index, self.probabilities, Location("available"))
         if missing_outcome is not None:
             vars(self).update(vars(self.without_missing(missing_outcome, seed=seed)))
 
@@ -166,6 +139,7 @@ class Log:
         predictions: Floats | None = None,
         action_features: Context | None = None,
         outcome_name: str | None = None,
+        id: NDArray[Any] | None = None,
     ) -> "Log":
         """A log from arrays that are known to be right: no checks and no copies. Rows with a NaN reward are pending.
 
@@ -178,6 +152,7 @@ class Log:
         log.adaptive, log.full_rewards, log.is_cost, log.table = adaptive, full_rewards, is_cost, table
         log.weight, log.available, log.time, log.metrics = weight, available, time, dict(metrics or {})
         log.predictions, log.action_features, log.outcome_name = predictions, action_features, outcome_name
+        log.id = id
         if unit_index is not None:
             log.set_units(unit_index, range(int(unit_index.max(initial=-1)) + 1) if units is None else units)
         return log.set_pending_aside()
@@ -241,6 +216,7 @@ class Log:
         return next((column for column in spellings if self.table is not None and self.table.has(column)), name)
 
     def _table_with(self, name: str) -> "Table":
+        from banditsim.data.tables.arrow import category_cells
         from banditsim.data.tables.table import as_table
 
         if self.table is not None:
@@ -248,7 +224,7 @@ class Log:
         columns: dict[str, Any] = dict(self.metrics)
         if self.context is not None:
             for feature, values in zip(self.context.features, self.context.values.T, strict=True):
-                columns[feature.name] = checks.cells_of(feature, values) if feature.name == name else values
+                columns[feature.name] = category_cells(feature.categories, values) if feature.categories else values
         if not columns:
             raise InputError(f"This log has no column {name!r}. Give it in Log(context=...) or Log(metrics=...).")
         return as_table(columns)
@@ -275,35 +251,11 @@ class Log:
         elif isinstance(propensity, str) and propensity == "uniform" and self.available is not None:
             self.propensity, self.propensity_estimated = 1 / np.maximum(self.available.sum(axis=1), 1), False
         else:
-            self.propensity, self.propensity_estimated = checks.propensity(propensity, len(self), self.actions), False
+            self.propensity, self.propensity_estimated = _propensity(propensity, len(self), self.actions), False
 
-    @property
-    def action(self) -> NDArray[Any]:
-        return label_array(self.actions)[self.action_index]
-
-    @property
-    def pending(self) -> int:
-        return 0 if self.pending_rows is None else len(self.pending_rows)
-
-    def __len__(self) -> int:
-        return len(self.action_index)
-
-    def __repr__(self) -> str:
-        context = "not named" if self.context is None else listing(self.context.names) or "none"
-        pending = f", {self.pending:,} pending" if self.pending else ""
-        units = "" if self.unit_index is None else f" of {np.count_nonzero(np.bincount(self.unit_index)):,} units"
-        return f"Log({len(self):,} rows{units}{pending}; actions: {listing(self.actions)}; context: {context})"
-
-    def take(self, rows: Any) -> "Log":
-        """These rows (positions, a mask or a slice), with the same actions and without the pending ones."""
-        log = copy.copy(self)
-        for name in _BY_ROW:
-            if (values := getattr(self, name)) is not None:
-                setattr(log, name, np.ascontiguousarray(values[rows]))
-        log.metrics = {name: np.ascontiguousarray(values[rows]) for name, values in self.metrics.items()}
-        log.context = None if self.context is None else self.context.take(rows)
+    def take(self, rows: Any) -> Self:
+        log = super().take(rows)
         log.table = None if self.table is None else self.table.take(rows)
-        log.pending_rows = None
         return log
 
     def require_context(self, purpose: str) -> Context:
@@ -329,7 +281,94 @@ class Log:
         return self.to_arrow().to_pandas()
 
     def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
-        """Write Parquet that `read_log` reads back exactly, or CSV if the name ends in .csv."""
+        """Write Parquet that `read_log` reads back exactly; or text, if the name ends in .csv or .jsonl."""
         from banditsim.data.logs.log_format import save
 
         save(self, path, overwrite=overwrite)
+
+
+def telling_name(name: Any) -> str | None:
+    """The name of an outcome, unless it says no more than "reward" or "cost"."""
+    return name if isinstance(name, str) and name.casefold() not in ("", "reward", "cost") else None
+
+
+def _table_of(name: str, values: Any, rows: int) -> "Table":
+    from banditsim.data.tables.table import as_table
+
+    if isinstance(values, str | Mapping) or not hasattr(values, "__len__") or getattr(values, "ndim", 1) != 1:
+        raise InputError(f"{name} must hold one value for each row. To name a column of a table, use read_log.")
+    return checks.same_length(name, as_table({name: values}), rows)
+
+
+def _numbers(name: str, values: Any, rows: int) -> Floats:
+    try:
+        array = np.ma.filled(values.astype(float), np.nan) if np.ma.isMaskedArray(values) else np.asarray(values)
+    except ValueError as error:
+        raise InputError(f"{name} must hold one number for each row.") from error
+    if array.ndim == 2 and array.shape[1] == 1:
+        array = array[:, 0]
+    if array.ndim != 1 or array.dtype.kind == "c":
+        raise InputError(f"{name} must hold one number for each row, not {array.dtype} of shape {array.shape}.")
+    if array.dtype.kind not in "biuf":
+        array = _table_of(name, array, rows).numbers(name)
+    return checks.same_length(name, np.require(array, np.float64, ["C", "W", "E"]), rows)
+
+
+def _propensity(given: Any, rows: int, offered: Sequence[Any]) -> Floats:
+    if isinstance(given, str) and given == "uniform":
+        return np.full(rows, 1 / len(offered))
+    if given is None or isinstance(given, str):
+        raise InputError(f"propensity must be one value for each row, {checks.PROPENSITY_CHOICES}, not {given!r}.")
+    if isinstance(given, np.ndarray) and given.ndim == 0:
+        given = given.item()
+    if isinstance(given, Real):
+        return np.full(rows, check_number("propensity", given, above=0, at_most=1))
+    return checks.propensities(_numbers("propensity", given, rows), Location("propensity"))
+
+
+def _metrics(given: Any, rows: int) -> dict[str, Floats]:
+    if not isinstance(given, Mapping) and not hasattr(given, "columns"):
+        raise InputError("metrics must be a frame, or a dict that maps each name to one number for each row.")
+    return {
+        str(name): checks.outcomes(
+            _numbers(f"metric {name!r}", given[name], rows), Location(f"metric {name!r}"), allow_pending=True
+        )
+        for name in getattr(given, "column_names", getattr(given, "columns", given))
+    }
+
+
+def _is_by_label(given: Mapping[Any, Any]) -> bool:
+    return all(isinstance(row, Mapping) for row in given.values())
+
+
+def _action_features(given: Any, offered: Sequence[Any]) -> Context:
+    """From a table with a row for each action, or a dict of each action's features."""
+    if isinstance(given, Mapping) and _is_by_label(given):
+        rows = list(given.values())
+        given = [rows[at] for at in label_indices(list(given), list(offered), "described action")]
+    described = as_context(given)
+    if len(described) != len(offered):
+        raise InputError(f"action_features has {len(described):,} rows, but there are {len(offered):,} actions.")
+    return described
+
+
+def _mask(given: Any, rows: int, offered: Sequence[Any]) -> NDArray[np.bool_]:
+    """From a table of true and false (or of 1 and 0), or from each row's list of labels."""
+    if getattr(given, "ndim", 1) == 1 and not hasattr(given, "columns"):
+        lists = hasattr(given, "__len__") and all(hasattr(row, "__len__") and not isinstance(row, str) for row in given)
+        if not lists:
+            raise InputError("available must be a mask with a column for each action, or each row's list of labels.")
+        lengths = [len(row) for row in checks.same_length("available", given, rows)]
+        cells = [plain(cell) for row in given for cell in row]
+        are_flags = set(lengths) == {len(offered)} and all(cell in (0, 1) for cell in cells)
+        if are_flags and set(offered) == {0, 1} and type(cells[0]) is int:  # [0, 1] lists both; [1, 1] is no list
+            are_flags = any(sum(row) != 1 for row in given)
+        if not are_flags:
+            mask = np.zeros((rows, len(offered)), bool)
+            mask[np.repeat(np.arange(rows), lengths), label_indices(offered, cells)] = True
+            return mask
+        given = list(given)
+    values = checks.by_action("available", given, rows, offered)
+    if not ((values == 0) | (values == 1)).all():
+        raise InputError("An array given as available must hold only true and false. Give labels as a list of lists.")
+    return values == 1

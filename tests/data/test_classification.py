@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 from numpy.testing import assert_array_equal
 
-from banditsim.data.datasets import remote, river_sets
+from banditsim.data.datasets import classification, remote
 from banditsim.data.datasets.classification import names_its_target, read_classification
 from banditsim.errors import InputError, LimitError
 from tests.openml_server import serving
@@ -84,8 +84,8 @@ def test_river_sets():
 
 
 def test_endless_streams_are_cut(monkeypatch, caplog):
-    monkeypatch.setattr(river_sets, "_ENDLESS_ROWS", 50)
-    monkeypatch.setattr(river_sets, "_STREAM_ROWS", 50)
+    monkeypatch.setattr(classification, "_ENDLESS_ROWS", 50)
+    monkeypatch.setattr(classification, "_STREAM_ROWS", 50)
     for source in ("river:SEA", (({"label": at}, at % 2) for at in itertools.count())):
         data = read_classification(source)
         assert len(data.context) == 50 and "first 50 rows" in caplog.messages[-1]

@@ -97,7 +97,7 @@ def test_a_log_can_go_to_another_process(file):
 
 def test_free_text_in_a_large_file_is_refused_from_its_start(file, monkeypatch):
     monkeypatch.setattr(delimited, "_READ_WHOLE_BYTES", 0)
-    monkeypatch.setattr(delimited, "GLANCE", 2000)
+    monkeypatch.setattr(delimited, "PREVIEW_ROWS", 2000)
     path = file("action,reward,propensity,note,age\n" + "".join(f"a,1,1,note {at},{at}\n" for at in range(3000)))
     with pytest.raises(InputError, match=r"column 'note' of the start of .*--context"):
         read_log(path, context="all")
@@ -207,3 +207,79 @@ def test_public_logs(public_data):
     )
     days = [int(date.split("/")[1]) for date in log.table.to_arrow()["date"].to_pylist()]
     assert days == sorted(days) and (days[0], days[-1]) == (3, 30)
+
+
+def test_units_and_weights_are_named_and_never_guessed():
+    table = ROWS | {"unit": ["u", "v", " u", ""], "weight": [1, 2, 3, 4], "age": [5, 6, 7, 8], "spend": [0, None, 2, 0]}
+    plain = read_log(table, context="all", exclude="Spend")
+    assert (plain.units, plain.weight, plain.context.names) == (None, None, ["unit", "weight", "age"])
+    log = read_log(table, unit="unit", weight="weight", metrics=["spend"], context="all")
+    assert (log.unit_index.tolist(), log.weight.tolist(), log.context.names) == ([0, 1, 0, 2], [1, 2, 3, 4], ["age"])
+    assert "1 rows have no unit" in log.notes[0]
+    part = log.take([2, 1])
+    assert (part.unit_index.tolist(), part.groups("age")[1]) == ([0, 1], (6, 7))
+    assert_array_equal(part.metric("spend"), [2, np.nan])
+    with pytest.raises(InputError, match=r"no column 'spent'.*Did you mean 'spend'"):
+        read_log(table, context="all", exclude="spent")
+
+
+@pytest.mark.parametrize(
+    "available",
+    [
+        [["a", "b"], ["b"], ["b", "a"], ["a"]],
+        np.array([[1, 1], [0, 1], [1, 1], [1, 0]]),
+        [[True, True], [False, True], [True, True], [True, False]],
+        pd.DataFrame({"b": [True, True, True, False], "a": [True, False, True, True]}),
+    ],
+)
+def test_uniform_means_among_those_on_offer(available):
+    assert Log(**ROWS | {"propensity": "uniform"}, available=available).propensity.tolist() == [0.5, 1, 0.5, 1]
+
+
+def test_any_table_can_say_what_was_on_offer():
+    table = ROWS | {"available:a": [1, 0, 1, 1], "available:b": ["yes"] * 4, "available:c": [True] + [False] * 3}
+    log = read_log(table, propensity="uniform", context="all", exclude="propensity")
+    assert (log.actions, log.propensity.tolist(), log.context.names) == (("a", "b", "c"), [1 / 3, 1, 0.5, 0.5], [])
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"weight": [1, -1, np.nan, 1]}, "Impossible weight.*row 2.*row 3"),
+        ({"weight": [0] * 4}, "no row counts"),
+        ({"unit": "user"}, "one value for each row"),
+        ({"unit": [1, 2]}, "unit has 2 rows"),
+        ({"available": [["a"]] * 4}, "not on offer.*row 2, row 3"),
+        ({"available": np.full((4, 2), 0.5)}, "true and false"),
+        ({"metrics": {"m": [1, np.inf, 0, 0]}}, "metric 'm': row 2"),
+        ({"action_features": np.zeros((3, 1))}, "3 rows, but there are 2 actions"),
+        ({"time": ["2024-01-01", "soon"] * 2}, "Not a time"),
+        ({"missing_outcome": "zero"}, "drop, reweight"),
+    ],
+)
+def test_bad_optional_columns(change, message):
+    with pytest.raises(InputError, match=message):
+        Log(**ROWS | change)
+
+
+def test_times_become_seconds():
+    days = ["1970-01-02", "1970-01-01", "1970-01-03", "1970-01-01"]
+    for times in (days, pd.to_datetime(days), np.array(days, "M8[D]"), pd.to_datetime(days).date):
+        assert Log(**ROWS, time=times).time.tolist() == [86_400, 0, 172_800, 0]
+    assert read_log(ROWS | {"t": days}, time="t").time.tolist() == [0, 0, 86_400, 172_800]
+
+
+def test_reweighting_undoes_outcomes_that_go_missing_by_context_and_action():
+    rng = np.random.default_rng(0)
+    keen, action = rng.random(20_000) < 0.5, rng.integers(2, size=20_000)
+    reward = np.where(rng.random(20_000) < np.where(keen == action, 0.9, 0.3), keen + rng.normal(size=20_000), np.nan)
+    table = {"keen": keen, "action": action, "reward": reward}
+    for how, means in (("drop", [0.25, 0.75]), ("reweight", [0.5, 0.5])):
+        log = read_log(table, propensity=0.5, context="keen", missing_outcome=how)
+        weight = np.ones(len(log)) if log.weight is None else log.weight
+        totals = np.bincount(log.action_index, weight)
+        assert_allclose(np.bincount(log.action_index, weight * log.reward) / totals, means, atol=0.05)
+        assert f"{np.isnan(reward).sum():,} of 20,000 rows" in log.notes[0] and not log.pending
+    assert_allclose(totals, np.bincount(action))
+    with pytest.raises(InputError, match="Reweighting for missing outcomes needs context"):
+        read_log(table, propensity=0.5, missing_outcome="reweight")

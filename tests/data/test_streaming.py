@@ -3,8 +3,9 @@ import pandas as pd
 import pytest
 from numpy.testing import assert_array_equal
 
-from banditsim import InputError, read_log
+from banditsim import InputError, Log, read_log
 from banditsim.data import streaming
+from banditsim.data.context import as_context
 from banditsim.data.streaming import follow_log, scan_log
 from tests.spellings import SPELLINGS, as_csv, campaign
 
@@ -137,3 +138,55 @@ def test_what_cannot_be_followed_or_scanned(file):
         next(follow_log(file(SPELLINGS["packed.csv.gz"](campaign()))))
     with pytest.raises(InputError, match="Only Parquet"):
         scan_log(file(as_csv(campaign())))
+
+
+def test_chunks_share_their_unit_codes(parts):
+    options = {"unit": "age", "weight": "propensity", "propensity": 0.5, "missing_outcome": "drop"}
+    chunks, whole = list(scan_log(parts, **options).chunks()), read_log(parts, **options)
+    for name in ("unit_index", "weight"):
+        assert_array_equal(np.concatenate([getattr(chunk, name) for chunk in chunks]), getattr(whole, name))
+    with pytest.raises(InputError, match="cannot be reweighted"):
+        scan_log(parts, missing_outcome="reweight")
+
+
+def save_part(folder, first, outcomes, actions="ab"):
+    count = len(outcomes)
+    Log.from_indices(
+        actions=actions,
+        action_index=np.full(count, len(actions) - 1),
+        reward=np.array(outcomes, float),
+        propensity=np.full(count, 1 / len(actions)),
+        step=first + np.arange(count),
+        context=as_context({"page": [actions] * count}),
+        adaptive=True,
+    ).save(folder / f"part-{first}.parquet", overwrite=True)
+
+
+def test_an_experiments_folder_gives_each_row_once_when_it_has_its_reward(tmp_path, caplog):
+    follower = follow_log(tmp_path, poll_seconds=0)
+    assert rewards(follower) is None
+    save_part(tmp_path, 1, [1, None, 3])
+    save_part(tmp_path, 4, [4])
+    assert [rewards(follower) for _ in range(3)] == [[1], None, None] and "Step 2" in caplog.text
+    save_part(tmp_path, 1, [1, 2, 3])
+    assert [rewards(follower) for _ in range(3)] == [[2, 3], [4], None]
+    save_part(tmp_path, 4, [4, 5])
+    save_part(tmp_path, 10, [10], "abc")
+    assert rewards(follower) == [5]
+    log = next(follower)
+    assert (log.action.tolist(), log.context.features[0].categories, log.context[0, 0]) == (["c"], ("ab", "abc"), 1)
+    (tmp_path / "part-4.parquet").rename(tmp_path / "part-5.parquet")
+    with pytest.raises(InputError, match="may repeat their rows"):
+        [rewards(follower) for _ in range(3)]
+
+
+def test_pending_rows_of_a_folder_need_not_be_waited_for(tmp_path):
+    save_part(tmp_path, 1, [1, None, 3])
+    assert next(follow_log(tmp_path, wait_for_rewards=False)).pending == 1
+
+
+def test_a_folder_of_any_parts_can_be_followed(parts):
+    follower = follow_log(parts, context="region", poll_seconds=0)
+    logs = [next(follower), next(follower)]
+    assert next(follower) is None and logs[1].actions == ("café", "email", "a late one")
+    assert np.concatenate([log.action for log in logs]).tolist() == read_log(parts).action.tolist()

@@ -1,28 +1,93 @@
-"""Classification data from any source: a context and a class for each row."""
+"""Classification data from a table, OpenML, river or any stream of (features, label) pairs."""
 
+import inspect
+import itertools
 import logging
 import os
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from banditsim import limits
+from banditsim.data.datasets import remote
 from banditsim.data.features import Context
 from banditsim.data.labels import Codes, spelling_notes
 from banditsim.data.logs.column_roles import Names, check_width, choose_columns
+from banditsim.data.tables.arrow import frame_source
 from banditsim.data.tables.formats import is_arff
 from banditsim.data.tables.table import Table, as_table
-from banditsim.errors import InputError, LimitError, listing
+from banditsim.errors import InputError, LimitError, listing, near_miss
 
+_ENDLESS_ROWS = 100_000  # drawn from one of river's generators
+_STREAM_ROWS = 1_000_000  # taken from any other stream that does not say how long it is
 _MEASURED_VALUES = 20  # more different values than this, not all whole, are a measurement
 _NOT_CLASSES = "It looks like an id or a measurement. Give --target a column of classes, or group its values first."
 
 
+def _river_set(name: str) -> Any:
+    """One of river's data sets, or of its generators with seed 0."""
+    from river import datasets
+
+    members: list[tuple[str, Any]] = [
+        *inspect.getmembers(datasets, inspect.isclass),
+        *inspect.getmembers(datasets.synth, inspect.isclass),
+    ]
+    for known, kind in members:
+        if known.casefold() == name.removeprefix("synth.").casefold():
+            return kind(seed=0) if "seed" in inspect.signature(kind).parameters else kind()
+    names = [known for known, _ in members]
+    raise InputError(f"river has no data set {name!r}.{near_miss(name, names)} It has: {listing(names, 60)}.")
+
+
+def _download(dataset: Any, name: str) -> None:
+    """Left to itself, river would print to standard output and wait for ever."""
+    try:
+        remote.within(remote.DOWNLOAD_SECONDS, lambda: dataset.download(verbose=False))
+    except Exception as error:
+        raise InputError(
+            f"river does not ship {name}, and downloading it failed ({error or 'timed out'}). "
+            "Phishing, Bananas, ImageSegments and Shuttle need no download."
+        ) from error
+
+
+def _pairs(stream: Iterable[Any], name: str, most: int) -> tuple[list[Mapping[Any, Any]], list[Any]]:
+    rows: list[Mapping[Any, Any]] = []
+    labels, names = [], set[Any]()
+    for item in itertools.islice(stream, most):
+        if not (isinstance(item, tuple | list) and len(item) >= 2 and isinstance(item[0], Mapping)):
+            raise InputError(f"Item {len(rows) + 1} of {name} is not a pair of a dict of features and a label.")
+        rows.append(dict(item[0]))  # some streams reuse one dict
+        labels.append(item[1])
+        names.update(item[0])
+        if len(names) > limits.ENCODED_FEATURES or len(names) * len(rows) > limits.MODEL_CELLS:
+            limits.check_limit(f"Features of {name}", len(names), limits.ENCODED_FEATURES, "Select some first.")
+            hint = "Pass only the first rows, as with dataset.take(100_000)."
+            limits.check_limit(f"Cells of {name}", len(names) * len(rows), limits.MODEL_CELLS, hint)
+    return rows, labels
+
+
+def _read_stream(stream: Iterable[Any]) -> Table:
+    """The table of a stream, with its labels in the column that is marked as the target."""
+    task = getattr(stream, "task", None)
+    name = type(stream).__name__ if task else "the stream"
+    if task and task not in ("Binary classification", "Multi-class classification"):
+        raise InputError(f"{name} is for {task.lower()}. Replay needs one class for each row, as in river:Phishing.")
+    if not getattr(stream, "is_downloaded", True):
+        _download(stream, name)
+    length = len(stream) if isinstance(stream, list | tuple) else getattr(stream, "n_samples", None)
+    most = length or (_ENDLESS_ROWS if task else _STREAM_ROWS)
+    rows, labels = _pairs(stream, name, most)
+    columns = {str(key): [row.get(key) for row in rows] for key in dict.fromkeys(key for row in rows for key in row)}
+    target = next(target for target in ("label" + "_" * count for count in itertools.count()) if target not in columns)
+    notes = (f"Only the first {most:,} rows of {name} are used.",) if not length and len(rows) == most else ()
+    return Table(name, replace(frame_source(columns | {target: labels}), target=target, notes=notes))
+
+
 @dataclass(frozen=True)
-class Labelled:
+class ClassificationData:
     name: str
     context: Context
     label_index: Codes
@@ -55,15 +120,13 @@ def _table(source: Any, openml_server: str | None, decimal: str | None) -> Table
 
         return read_openml(name, openml_server)
     if scheme == "river" or _is_stream(source):
-        from banditsim.data.datasets import river_sets
-
-        return river_sets.read_stream(river_sets.by_name(name) if scheme else source)
+        return _read_stream(_river_set(name) if scheme else source)
     return as_table(source, decimal=decimal)
 
 
 def _classes(table: Table, target: str) -> tuple[Codes, tuple[Any, ...]]:
     codes, labels = table.column(target).labels(limits.ACTIONS, _NOT_CLASSES)
-    where = table.place(target).what
+    where = table.location(target).what
     if len(labels) < 2:
         raise InputError(f"Replay needs at least two classes, and {where} has {listing(labels) or 'none'}.")
     if len(labels) > _MEASURED_VALUES and _are_measurements(labels):
@@ -86,7 +149,7 @@ def read_classification(
     context: Names = None,
     openml_server: str | None = None,
     decimal: str | None = None,
-) -> Labelled:
+) -> ClassificationData:
     """Read a file, "openml:31", "openml:credit-g", "river:Phishing", a data frame, or a river data set or stream.
 
     `target` names the class, where the source does not. The context is every other column, unless `context` names some.
@@ -107,11 +170,11 @@ def read_classification(
     codes, labels = _classes(table, target)
     notes = table.source.notes
     if (codes < 0).any():
-        notes = (*notes, f"Rows with no class are left out: {table.place(target).rows(np.flatnonzero(codes < 0))}.")
+        notes = (*notes, f"Rows with no class are left out: {table.location(target).rows(np.flatnonzero(codes < 0))}.")
         table, codes = table.take(codes >= 0), codes[codes >= 0]
     table.screen_context(names)
     typed = table.context(names)
     notes += spelling_notes([(target, labels), *((feature.name, feature.categories) for feature in typed.features)])
     for note in notes:
         logging.getLogger("banditsim").warning("Warning: %s", note)
-    return Labelled(table.name, typed, codes, labels)
+    return ClassificationData(table.name, typed, codes, labels)

@@ -1,22 +1,24 @@
 """Which columns of a table play which part in a log."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from banditsim import limits
 from banditsim.data import checks
-from banditsim.data.features import Feature
-from banditsim.data.labels import as_typed
-from banditsim.data.logs import log_format as stored
+from banditsim.data.features import Context, Feature
+from banditsim.data.labels import match_labels
+from banditsim.data.log import telling_name
+from banditsim.data.logs import log_format
+from banditsim.data.logs.log_format import AVAILABLE, CONTEXT, FULL_REWARD, METRIC, PREDICTION, PROBABILITY, LogMetadata
 from banditsim.data.tables.table import Table
-from banditsim.errors import InputError, check_number, listing
+from banditsim.errors import InputError, check_choice, check_number, listing
 
 Names = str | Sequence[str] | None
 
 
 @dataclass(frozen=True)
-class Request:
+class ReadOptions:
     """What the user said; see `read_log`."""
 
     action: str | None = None
@@ -24,45 +26,52 @@ class Request:
     cost: str | None = None
     propensity: str | float | None = None
     context: Names = None
+    exclude: Names = None
+    unit: str | None = None
+    weight: str | None = None
+    metrics: Names = None
+    missing_outcome: str | None = None
     time: str | None = None
     adaptive: bool | None = None
     need_propensity: bool = True
     allow_pending: bool = False
-    unit: str | None = None
-    weight: str | None = None
-    exclude: Names = None
-    metrics: Names = None
-    missing_outcome: str | None = None
 
 
 @dataclass(frozen=True)
-class Layout:
+class ColumnRoles:
     action: str
     outcome: str
+    propensity: str | None
+    unit: str | None
+    weight: str | None
+    time: str | None  # to sort by
+    metrics: dict[str, str]  # each metric's column
     is_cost: bool
-    propensity: str | None  # a column
-    rule: str | float | None  # or "uniform", "estimate" or a number
-    context: dict[str, str] | None  # each feature's column
-    spare: tuple[str, ...]
-    time: str | None
+    outcome_name: str | None
+    propensity_rule: str | float | None  # "uniform", "estimate" or a number, in place of a column
     adaptive: bool
     allow_pending: bool
-    actions: tuple[Any, ...] | None  # if they are known without reading the rows
-    features: tuple[Feature, ...] | None = None  # likewise
-    probabilities: tuple[str | None, ...] = ()  # each action's column
-    full_rewards: tuple[str | None, ...] = ()
+    missing_outcome: str | None
+    context: dict[str, str] | None = None  # each feature's column
+    spare: tuple[str, ...] = ()  # columns that could be context
+    # The rest is known where the format says so, or from earlier rows.
+    actions: tuple[Any, ...] | None = None
+    features: tuple[Feature, ...] | None = None
+    categorical: tuple[str, ...] = ()  # columns that hold categories, even if they look like numbers
+    action_features: Context | None = None
+    by_action: dict[str, dict[str, str]] = field(default_factory=dict)  # for a prefix such as p:, each action's column
     greedy: str | None = None
     step: str | None = None
-    estimated: bool = False
-    unit: str | None = None
-    weight: str | None = None
-    metrics: tuple[str, ...] = ()
-    missing_outcome: str | None = None
+    id: str | None = None
+    stored_time: str | None = None  # in seconds, and not sorted by
+    propensity_estimated: bool = False
 
     @property
     def columns(self) -> list[str]:
-        single = [self.action, self.outcome, self.propensity, self.greedy, self.step, self.time, self.unit, self.weight]
-        every = [*single, *self.metrics, *self.probabilities, *self.full_rewards, *(self.context or {}).values()]
+        every = [self.action, self.outcome, self.propensity, self.unit, self.weight, self.time]
+        every += [self.greedy, self.step, self.id, self.stored_time]
+        for columns in (self.metrics, *self.by_action.values(), self.context or {}):
+            every += columns.values()
         return list(dict.fromkeys(name for name in every if name is not None))
 
 
@@ -101,19 +110,19 @@ def _required(table: Table, given: str | None, default: str, flags: str) -> str:
     return table.find(default if given is None else given)
 
 
-def _outcome(table: Table, request: Request, marks_cost: bool) -> tuple[str, bool]:
-    if request.reward is not None and request.cost is not None:
+def _outcome(table: Table, options: ReadOptions, marks_cost: bool) -> tuple[str, bool]:
+    if options.reward is not None and options.cost is not None:
         raise InputError("Give --reward or --cost, not both.")
-    if request.cost is not None or (request.reward is None and marks_cost and table.has("cost")):
-        return table.find(request.cost or "cost"), True
+    if options.cost is not None or (options.reward is None and marks_cost and table.has("cost")):
+        return table.find(options.cost or "cost"), True
     flags = "--reward COL, or --cost COL if lower is better (reward=, cost=)"
-    return _required(table, request.reward, "reward", flags), False
+    return _required(table, options.reward, "reward", flags), False
 
 
-def _propensity(table: Table, request: Request) -> tuple[str | None, str | float | None]:
-    given = request.propensity
+def _propensity(table: Table, options: ReadOptions) -> tuple[str | None, str | float | None]:
+    given = options.propensity
     if given is None:
-        if not table.has("propensity") and request.need_propensity:
+        if not table.has("propensity") and options.need_propensity:
             raise InputError(
                 f"{table.name} has no column called propensity. Say how likely each logged action was with "
                 f"--propensity (propensity=): a column, {checks.PROPENSITY_CHOICES}. "
@@ -142,101 +151,165 @@ def _fraction(text: str) -> float | None:
         return None
 
 
-def _exported(table: Table) -> stored.Stamp | None:
-    """A log of ours that lost its stamp on the way through CSV or a data frame still has our columns."""
-    actions = [name.removeprefix(stored.PROBABILITY) for name in table.names if name.startswith(stored.PROBABILITY)]
-    if not actions or not all(map(table.has, ("step", "action", "propensity"))):
-        return None
-    return stored.Stamp(
-        as_typed(actions), None, adaptive=table.has("greedy"), propensity_estimated=False, is_inferred=True
-    )
+def _own_metadata(table: Table) -> LogMetadata | None:
+    raw: Sequence[Any] = table.source.metadata
+    if not any(raw) and log_format.KEY in table.names:
+        cells = table.column(log_format.KEY).text().unique().to_pylist()
+        raw = [cell for cell in cells if cell and cell.lstrip().startswith("{")]
+    return log_format.read_metadata(raw, table.name) or log_format.infer_metadata(table.names)
 
 
-def _by_action(table: Table, prefix: str, actions: Sequence[Any]) -> tuple[str | None, ...]:
-    columns = [f"{prefix}{action}".strip() for action in actions]
-    found = tuple(column if column in table.names else None for column in columns)
-    return found if any(found) else ()
+def _feature_column(table: Table, name: str) -> str:
+    return (CONTEXT + name).strip() if (CONTEXT + name).strip() in table.names else name.strip()
 
 
-def _marked(table: Table, own: stored.Stamp | None) -> Sequence[str] | None:
+def _marked(table: Table, own: LogMetadata | None) -> Sequence[str] | None:
     """The columns that the format says are context."""
     if own is None:
         return table.source.context
-    if own.is_inferred:
-        names = table.data_names
-        return [name for name in names if stored.context_column(name) == name or name.startswith(stored.CLASH)]
-    return None if own.features is None else [table.find(stored.context_column(item.name)) for item in own.features]
+    if own.is_exact:
+        return None if own.features is None else [table.find(_feature_column(table, f.name)) for f in own.features]
+    names, optional = table.data_names, own.optional_columns
+    names = [name for name in names if name.startswith(CONTEXT) or not log_format.is_reserved(name, optional)]
+    return names if names or own.features is not None or log_format.KEY not in table.names else None
 
 
-def _context(
-    table: Table,
-    names: Names,
-    own: stored.Stamp | None,
-    roles: Sequence[str],
-    unwanted: Sequence[str],
-    excluded: Sequence[str],
-) -> dict[str, str] | None:
-    marked, prefix = _marked(table, own), stored.CLASH if own else ""
-    if names is None and marked is None:
-        return None
-    spare = [name for name in (table.data_names if marked is None else marked) if name not in (*roles, *unwanted)]
-    chosen = choose_columns(table, "all" if names is None else names, spare, prefix)
+def _with_context(roles: ColumnRoles, table: Table, options: ReadOptions, own: LogMetadata | None) -> ColumnRoles:
+    marked, prefix = _marked(table, own), CONTEXT if own else ""
+    excluded = choose_columns(table, options.exclude or [], [], prefix)
+    main = [roles.action, roles.outcome, roles.propensity]
+    others = [roles.unit, roles.weight, *roles.metrics.values(), *roles.by_action.get(AVAILABLE, {}).values()]
+    used = {*main, *others, *excluded}
+    own_columns = () if own is None else (log_format.KEY, *own.optional_columns)
+    unused = used | {roles.time, *own_columns}
+    roles = replace(roles, spare=tuple(name for name in table.data_names if name not in unused))
+    if options.context is None and marked is None:
+        return roles
+    offered = [name for name in (table.data_names if marked is None else marked) if name not in used]
+    offered = [name for name in offered if name not in own_columns]
+    chosen = choose_columns(table, "all" if options.context is None else options.context, offered, prefix)
     chosen = [name for name in chosen if name not in excluded]
-    if taken := [name for name in chosen if name in roles]:
+    if taken := [name for name in chosen if name in main]:
         raise InputError(f"Column {taken[0]!r} is the log's action, outcome or propensity, so it cannot be context.")
     check_width(chosen, table)
-    return {name.removeprefix(prefix): name for name in chosen}
+    roles = replace(roles, context={name.removeprefix(prefix): name for name in chosen})
+    if own is None or own.features is None:
+        return roles
+    known = {_feature_column(table, feature.name): feature for feature in own.features}
+    if own.is_exact and chosen and set(chosen) <= set(known):
+        return replace(roles, features=tuple(known[name] for name in chosen))
+    return replace(roles, categorical=tuple(name for name, item in known.items() if item.categories is not None))
 
 
-def _with_own_columns(layout: Layout, table: Table, own: stored.Stamp) -> Layout:
-    """Add what a log of ours says, as far as the user has not pointed at other columns."""
-    known, wanted = {feature.name.strip(): feature for feature in own.features or ()}, layout.context or {}
-    features = tuple(known[name] for name in wanted) if wanted and set(wanted) <= set(known) else None
-    layout = replace(layout, features=features, step=_optional(table, "step"), allow_pending=True)
-    if layout.action != _optional(table, "action"):
-        return layout
-    logged = layout.propensity is not None and layout.propensity == _optional(table, "propensity")
-    same_outcome = layout.outcome == ("cost" if layout.is_cost else "reward")
-    return replace(
-        layout,
-        actions=own.actions,
-        greedy=_optional(table, "greedy"),
-        probabilities=_by_action(table, stored.PROBABILITY, own.actions) if logged else (),
-        full_rewards=_by_action(table, stored.FULL_REWARD, own.actions) if same_outcome else (),
-        estimated=own.propensity_estimated and logged,
+def _with_actions(
+    roles: ColumnRoles, table: Table, actions: Sequence[Any], features: Context | None, prefixes: Sequence[str]
+) -> ColumnRoles:
+    """Add what the format says of the actions, as far as the user has not pointed at other columns."""
+    stale = {
+        PROBABILITY: roles.propensity is None or roles.propensity != _optional(table, "propensity"),
+        FULL_REWARD: roles.outcome != ("cost" if roles.is_cost else "reward"),
+    }
+    stale[PREDICTION] = stale[FULL_REWARD]
+    names, by_action = set(table.names), {}
+    for prefix in prefixes:
+        columns = {str(action): name for action in actions if (name := f"{prefix}{action}".strip()) in names}
+        if columns and not stale.get(prefix):
+            by_action[prefix] = columns
+    return replace(roles, actions=tuple(actions), action_features=features, by_action=by_action)
+
+
+def _with_own_columns(roles: ColumnRoles, table: Table, own: LogMetadata) -> ColumnRoles:
+    optional = {name: _optional(table, name) for name in own.optional_columns}
+    metrics = {name.removeprefix(METRIC): name for name in table.names if name.startswith(METRIC)}
+    roles = replace(
+        roles,
+        step=_optional(table, "step"),
+        id=optional.get("id"),
+        stored_time=optional.get("time"),
+        unit=roles.unit or optional.get("unit"),
+        weight=roles.weight or optional.get("weight"),
+        metrics=metrics | roles.metrics,
+        outcome_name=roles.outcome_name or own.outcome_name,
+        allow_pending=True,
     )
+    if roles.action != _optional(table, "action"):
+        return roles
+    estimated = own.propensity_estimated and roles.propensity == _optional(table, "propensity")
+    roles = replace(roles, greedy=_optional(table, "greedy"), propensity_estimated=estimated)
+    return _with_actions(roles, table, own.actions, own.action_context, log_format.BY_ACTION)
 
 
-def plan(table: Table, request: Request) -> Layout:
-    """Uses only the names of the columns."""
-    own = stored.read_stamps(table.source.stamps, table.name) or _exported(table)
-    action = _required(table, request.action, "action", "--action COL (action=)")
-    outcome, is_cost = _outcome(table, request, own is not None or table.source.actions is not None)
-    propensity, rule = _propensity(table, request)
-    roles = [action, outcome] if propensity is None else [action, outcome, propensity]
-    if len(set(roles)) < len(roles):
-        raise InputError(f"The action, the outcome and the propensity need a column each, not {listing(roles)}.")
-    offered = table.source.actions if action == "action" else None
-    time = None if request.time is None else table.find(request.time)
-    unit, weight = (None if name is None else table.find(name) for name in (request.unit, request.weight))
-    metrics = choose_columns(table, request.metrics or [], [])
-    excluded = choose_columns(table, request.exclude or [], [], stored.CLASH if own else "")
-    unwanted = [*filter(None, (unit, weight)), *metrics, *excluded]
-    layout = Layout(
-        unit=unit,
-        weight=weight,
-        metrics=tuple(metrics),
-        missing_outcome=request.missing_outcome,
+def assign_roles(table: Table, options: ReadOptions) -> ColumnRoles:
+    """Uses only the names of the columns, and what the format says of them."""
+    own, source = _own_metadata(table), table.source
+    prefix = METRIC if own else ""
+    if own and options.reward is not None and not table.has(options.reward) and table.has(METRIC + options.reward):
+        options = replace(options, reward=METRIC + options.reward)
+    action = _required(table, options.action, "action", "--action COL (action=)")
+    outcome, is_cost = _outcome(table, options, own is not None or source.actions is not None)
+    propensity, rule = _propensity(table, options)
+    main = [action, outcome] if propensity is None else [action, outcome, propensity]
+    if len(set(main)) < len(main):
+        raise InputError(f"The action, the outcome and the propensity need a column each, not {listing(main)}.")
+    if options.missing_outcome is not None:
+        check_choice("--missing-outcome (missing_outcome=)", options.missing_outcome, ("drop", "reweight"))
+    unit, weight, time = (
+        None if name is None else table.find(name)
+        for name in (options.unit, options.weight or source.weight, options.time)
+    )
+    roles = ColumnRoles(
         action=action,
         outcome=outcome,
-        is_cost=is_cost,
         propensity=propensity,
-        rule=rule,
-        context=_context(table, request.context, own, roles, unwanted, excluded),
-        spare=tuple(name for name in table.data_names if name not in (*roles, time, *unwanted)),
+        unit=unit,
+        weight=weight,
         time=time,
-        adaptive=bool(own and own.adaptive) if request.adaptive is None else request.adaptive,
-        allow_pending=request.allow_pending,
-        actions=None if offered is None else tuple(offered),
+        metrics={name.removeprefix(prefix): name for name in choose_columns(table, options.metrics or [], [], prefix)},
+        is_cost=is_cost,
+        outcome_name=telling_name(outcome.removeprefix(prefix)),
+        propensity_rule=rule,
+        adaptive=bool(own and own.adaptive) if options.adaptive is None else options.adaptive,
+        allow_pending=options.allow_pending,
+        missing_outcome=options.missing_outcome,
     )
-    return layout if own is None else _with_own_columns(layout, table, own)
+    if own is not None:
+        roles = _with_own_columns(roles, table, own)
+    elif source.actions is not None and action == "action":
+        roles = _with_actions(roles, table, source.actions, source.action_features, (PROBABILITY, AVAILABLE))
+    elif masked := log_format.labels_behind(AVAILABLE, table.names):
+        roles = _with_actions(roles, table, masked, None, (AVAILABLE,))
+    return _with_context(roles, table, options, own)
+
+
+def _new_labels(table: Table, column: str, known: Sequence[Any], limit: int) -> list[Any]:
+    found = table.column(column).labels(limit, in_pieces=True)[1]
+    new = [label for label, at in zip(found, match_labels(known, found, loosely=False), strict=True) if at < 0]
+    what = f"Different values in {table.location(column).what}"
+    limits.check_limit(what, len(known) + len(new), limit, "It looks like an id. Leave it out, or group its values.")
+    return new
+
+
+def with_new_actions(roles: ColumnRoles, table: Table) -> ColumnRoles:
+    """For a log in pieces: the actions that this piece adds go at the end of the list."""
+    known = roles.actions or ()
+    new = _new_labels(table, roles.action, known, limits.ACTIONS)
+    return replace(roles, actions=(*known, *new), action_features=None if new else roles.action_features)
+
+
+def with_new_categories(roles: ColumnRoles, table: Table) -> ColumnRoles:
+    """For a log in pieces: the first decides which columns are numbers, and later ones can add categories."""
+    if roles.context is None:
+        return roles
+    columns = list(roles.context.values())
+    if roles.features is None:
+        typed = table.context(columns, roles.categorical).features
+        return replace(
+            roles, features=tuple(replace(f, name=name) for f, name in zip(typed, roles.context, strict=True))
+        )
+    features = [
+        item
+        if item.categories is None
+        else item.extended(map(str, _new_labels(table, column, item.categories, limits.CATEGORIES)))
+        for item, column in zip(roles.features, columns, strict=True)
+    ]
+    return replace(roles, features=tuple(features))

@@ -11,9 +11,8 @@ import numpy as np
 import pyarrow as pa
 
 from banditsim import limits
-from banditsim.data.tables.arrow import from_numpy, from_values
+from banditsim.data.tables.arrow import Source, from_numpy, from_values
 from banditsim.data.tables.jsonlines import leaves, objects
-from banditsim.data.tables.source import Source
 from banditsim.errors import InputError
 
 Label = tuple[int, float, float]  # action, cost, probability

@@ -10,9 +10,8 @@ import pyarrow as pa
 
 from banditsim import limits
 from banditsim.data.labels import recode
-from banditsim.data.tables import numerals
-from banditsim.data.tables.arrow import distinct, from_numpy, from_texts
-from banditsim.data.tables.source import Source, in_memory
+from banditsim.data.tables import parsing
+from banditsim.data.tables.arrow import Source, distinct, from_numpy, from_texts, in_memory
 from banditsim.errors import InputError, listing
 
 _QUOTED = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\""""
@@ -93,11 +92,11 @@ def _row(line: str, attributes: Sequence[_Attribute], omitted: list[str]) -> lis
 
 def _column(attribute: _Attribute, cells: Sequence[str], lines: list[int], name: str) -> pa.Array:
     codes, spellings = distinct(pa.chunked_array([from_texts(cells)]))
-    if attribute.numeric and (numbers := numerals.read_plain(spellings)) is not None:
+    if attribute.numeric and (numbers := parsing.read_plain(spellings)) is not None:
         return from_numpy(numbers[codes])
     values = [None if text.strip() in ("?", "") else _unquoted(text) for text in spellings.to_pylist()]
     if attribute.numeric:
-        reading = numerals.read_spelled(from_texts(values), ".")["."]
+        reading = parsing.read_spelled(from_texts(values), ".")["."]
         bad, column, expected = reading.bad, from_numpy(reading.values[codes]), "a number"
     elif attribute.categories is None:
         return from_texts(values).take(from_numpy(codes))

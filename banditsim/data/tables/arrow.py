@@ -1,11 +1,50 @@
-"""Between numpy and Arrow through buffers. pyarrow's converters import pandas, which takes longer than most jobs."""
+"""Columns in memory: the `Source` that every reader gives, frames as one, and conversion to and from Arrow.
 
-from collections.abc import Sequence
+The converters go through buffers, because pyarrow's own import pandas, which takes longer than most jobs.
+"""
+
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import DTypeLike, NDArray
+
+from banditsim.data.features import Context
+from banditsim.data.labels import is_missing, plain
+from banditsim.errors import InputError, listing
+
+PREVIEW_ROWS = 50_000  # rows that are enough to refuse a column of ids without reading all of it
+
+
+@dataclass(frozen=True)
+class Source:
+    names: Sequence[str]
+    fetch: Callable[[Sequence[int]], list[pa.ChunkedArray]]  # columns by position; large files are read only here
+    rows: int | None = None  # None where only reading tells
+    first_rows: "Callable[[Sequence[int]], Source] | None" = None  # some columns of the start of a large file
+    head: Sequence[Sequence[str]] = ()  # the first cells of each column of a text file, which show its decimal mark
+    comma_locale: bool = False  # semicolons hint that 1.234 may mean 1234
+    typed: bool = True  # False where the format cannot tell the number 1 from the text "1"
+    metadata: Sequence[bytes | None] = ()  # what banditsim noted in each Parquet file, if it wrote it
+    context: Sequence[str] | None = None  # columns that the format marks as context
+    actions: Sequence[Any] | None = None  # the actions on offer, where the format lists them
+    action_features: Context | None = None  # likewise
+    weight: str | None = None  # the column that the format marks as row weights
+    target: str | None = None  # the column that the format marks as the class
+    notes: tuple[str, ...] = ()
+
+
+def _columns(table: pa.Table, places: Sequence[int]) -> list[pa.ChunkedArray]:
+    return [table.column(place) for place in places]
+
+
+def in_memory(table: pa.Table, **details: Any) -> Source:
+    return Source(table.column_names, partial(_columns, table), table.num_rows, **details)
 
 
 def _bits(flags: NDArray[np.bool_]) -> pa.Buffer:
@@ -31,6 +70,7 @@ def from_texts(texts: Sequence[str | None]) -> pa.Array:
 def from_values(values: Sequence[Any]) -> pa.Array:
     """Python values as one column: typed if they all have one type, else as text. None and NaN are missing."""
     values = [value.item() if isinstance(value, np.generic) else value for value in values]
+    values = [value.total_seconds() if isinstance(value, timedelta) else value for value in values]
     values = [None if isinstance(value, float) and value != value else value for value in values]
     kinds = set(map(type, values)) - {type(None)}
     if kinds and (kinds == {bool} or kinds <= {int, float}):
@@ -55,6 +95,12 @@ def to_numpy(cells: pa.Array | pa.ChunkedArray, dtype: DTypeLike, missing: float
             part[to_numpy(chunk.is_null(), bool)] = missing
         start += len(chunk)
     return result
+
+
+def category_cells(categories: Sequence[str], codes: NDArray[np.float64]) -> pa.Array:
+    """A categorical column of a `Context`."""
+    indices = from_numpy(np.nan_to_num(codes).astype(np.int32), ~(codes >= 0))
+    return pa.DictionaryArray.from_arrays(indices, from_texts(categories), safe=False)
 
 
 def is_text(kind: pa.DataType) -> bool:
@@ -83,3 +129,82 @@ def join_parts(parts: list[pa.Array | pa.ChunkedArray]) -> pa.ChunkedArray:
     kind = kinds.pop() if len(kinds) == 1 else pa.string()
     cast = [part.cast(kind, safe=False) for part in parts]
     return pa.chunked_array([chunk for part in cast for chunk in getattr(part, "chunks", [part])], kind)
+
+
+def _is_pandas(data: Any, kind: str) -> bool:
+    return "pandas" in sys.modules and isinstance(data, getattr(sys.modules["pandas"], kind))
+
+
+def _without_views(cells: pa.ChunkedArray) -> pa.ChunkedArray:
+    """polars hands over string views, which few of Arrow's functions accept."""
+    if pa.types.is_dictionary(cells.type) and pa.types.is_string_view(cells.type.value_type):
+        return cells.cast(pa.dictionary(pa.int32(), pa.string()))
+    return cells.cast(pa.large_string()) if pa.types.is_string_view(cells.type) else cells
+
+
+def _has_ranges(series: Any) -> bool:
+    """Intervals, as from pandas.cut, and periods are known to users by their text."""
+    values = series.cat.categories if hasattr(series, "cat") else series
+    return str(values.dtype).startswith(("interval", "period"))
+
+
+def as_cells(values: Any) -> pa.ChunkedArray:
+    """One column of any kind."""
+    if _is_pandas(values, "Series"):
+        if _has_ranges(values):
+            values = values.astype(str).where(values.notna())
+        try:
+            cells = pa.array(values, from_pandas=True)
+            return cells if isinstance(cells, pa.ChunkedArray) else pa.chunked_array([cells])
+        except (pa.ArrowException, OverflowError, TypeError):
+            values = list(values)  # mixed types
+    if isinstance(values, pa.Array):
+        values = pa.chunked_array([values])
+    if hasattr(values, "__arrow_c_stream__"):
+        return _without_views(pa.chunked_array(values))
+    if isinstance(values, np.ndarray) and values.dtype.kind == "m":
+        values = values / np.timedelta64(1, "s")
+    if isinstance(values, np.ndarray) and values.ndim == 1 and values.dtype.kind in "biuf":
+        return pa.chunked_array([from_numpy(values)])
+    if isinstance(values, np.ndarray) and values.dtype.kind == "M":
+        values = np.where(np.isnat(values), "", values.astype(str))
+    items = [None if is_missing(item) else item for item in map(plain, values)]
+    if any(isinstance(item, list | tuple | dict | np.ndarray) for item in items):
+        raise InputError("A column holds lists or dicts. Give each value a column of its own.")
+    return pa.chunked_array([from_values(items)])
+
+
+def _from_columns(names: Sequence[Any], columns: Sequence[Any]) -> Source:
+    lengths = [len(column) for column in columns]
+    if len(set(lengths)) > 1:
+        sizes = listing(f"{name} has {length:,}" for name, length in zip(names, lengths, strict=True))
+        raise InputError(f"The columns differ in length: {sizes}.")
+    rows = lengths[0] if lengths else 0
+    return Source([str(name) for name in names], lambda places: [as_cells(columns[at]) for at in places], rows)
+
+
+def frame_source(data: Any) -> Source:
+    """Columns are converted when they are used, so an odd one elsewhere in the frame does no harm."""
+    if _is_pandas(data, "DataFrame"):
+        frame = data.copy(deep=False)
+        return Source(list(map(str, frame)), lambda places: [as_cells(frame.iloc[:, at]) for at in places], len(frame))
+    if isinstance(data, Mapping):
+        one_row = all(np.isscalar(value) or not hasattr(value, "__len__") for value in data.values())
+        columns = [[value] if one_row else value for value in data.values()]
+        if any(np.isscalar(column) or not hasattr(column, "__len__") for column in columns):
+            raise InputError("A dict of columns must hold a sequence under every name.")
+        return _from_columns(list(data), columns)
+    if isinstance(data, list | tuple) and all(isinstance(row, Mapping) for row in data):
+        names = list(dict.fromkeys(name for row in data for name in row))
+        if not names:
+            return Source([], lambda _: [], len(data))
+        return _from_columns(names, [[row.get(name) for row in data] for name in names])
+    if isinstance(data, np.ndarray) and data.dtype.names:
+        return _from_columns(data.dtype.names, [data[name] for name in data.dtype.names])
+    if hasattr(data, "__arrow_c_stream__") and (hasattr(data, "columns") or hasattr(data, "schema")):
+        table = data if isinstance(data, pa.Table) else pa.RecordBatchReader.from_stream(data).read_all()
+        return in_memory(pa.Table.from_arrays(list(map(_without_views, table.columns)), names=table.column_names))
+    raise InputError(
+        f"Cannot read a {type(data).__name__} as a table. Give a path, a data frame, a dict of columns or a list of "
+        "dicts."
+    )

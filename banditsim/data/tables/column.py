@@ -10,12 +10,11 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from banditsim import limits
+from banditsim.data.checks import Location, present
 from banditsim.data.features import UNSEEN, Feature
 from banditsim.data.labels import Codes, as_typed, check_variety, is_missing, match_labels, recode, tidy
-from banditsim.data.tables import numerals
-from banditsim.data.tables.arrow import distinct, from_numpy, is_number, is_text, to_numpy
-from banditsim.data.tables.locations import Place
-from banditsim.data.tables.source import GLANCE
+from banditsim.data.tables import parsing
+from banditsim.data.tables.arrow import PREVIEW_ROWS, distinct, from_numpy, is_number, is_text, to_numpy
 from banditsim.errors import InputError, listing
 
 _NOT_LABELS = "It looks like an id or a measurement. Name a column with a few labels, or group its values first."
@@ -29,7 +28,7 @@ _NOT_CATEGORIES = (
 class Column:
     name: str
     cells: pa.ChunkedArray
-    place: Place
+    location: Location
     typed: bool  # whether the file tells the number 1 from the text "1"
     decimal: str | None  # the mark that the user named
     likely_mark: Callable[[str], str | None]  # what the rest of the file says about a point or a comma
@@ -49,37 +48,39 @@ class Column:
         """Codes (-1 for an empty cell) and the labels that occur. In a piece of a column, all may be different."""
         codes, found = self.values(limit, hint)
         codes, labels = tidy(codes, found, keep_order=pa.types.is_dictionary(self.cells.type))
-        check_variety(self.place.what, len(labels), 2 * limit if in_pieces else len(codes), limit, hint)
+        check_variety(self.location.what, len(labels), 2 * limit if in_pieces else len(codes), limit, hint)
         return codes, labels if self.typed else as_typed(labels)
 
     def values(self, limit: int = limits.ACTIONS, hint: str = _NOT_LABELS) -> tuple[Codes, list[Any]]:
         """Codes (-1 for a null) and the distinct values, which may still hold several spellings of a label."""
         declared = pa.types.is_dictionary(self.cells.type)
-        for rows in (GLANCE, None) if len(self.cells) > GLANCE and not declared else (None,):
+        for rows in (PREVIEW_ROWS, None) if len(self.cells) > PREVIEW_ROWS and not declared else (None,):
             codes, values = self._distinct(rows)
             if declared:
                 used = np.bincount(codes + 1, minlength=len(values) + 1)[1:] > 0
                 codes, values = recode(codes, np.cumsum(used) - 1), values.filter(from_numpy(used))
             if len(values) > 3 * limit:
-                where = f"the first {rows:,} rows of {self.place.what}" if rows else self.place.what
+                where = f"the first {rows:,} rows of {self.location.what}" if rows else self.location.what
                 check_variety(where, len(values), len(codes), limit, hint)
         return codes, _python_values(values)
 
     def ids(self) -> tuple[Codes, list[Any]]:
         """Codes (-1 for an empty cell) and labels, however many. Ids are matched exactly, but for padding."""
-        if is_number(self.cells.type) and not pa.types.is_floating(self.cells.type):
-            codes, values = distinct(self.cells)
-            return codes, _python_values(values)
+        if is_number(self.cells.type):
+            codes, values = self._distinct()
+            found = _python_values(values)
+            named = np.array([label == label for label in found], bool) if pa.types.is_floating(values.type) else None
+            return (codes, found) if named is None else _only(named, codes, values)
         text = pc.utf8_trim_whitespace(self.text())
         codes, values = distinct(text)
-        named = ~numerals.matches(values, r"^(|nan|NaN|NA|NULL|null|None|<NA>|\\N)$")
-        return recode(codes, np.where(named, np.cumsum(named) - 1, -1)), values.filter(from_numpy(named)).to_pylist()
+        named = ~parsing.matches(values, r"^(|nan|NaN|NA|NULL|null|None|<NA>|\\N)$")
+        return _only(named, codes, values)
 
-    def feature(self) -> tuple[Feature, NDArray[np.float64]]:
+    def feature(self, *, categorical: bool = False) -> tuple[Feature, NDArray[np.float64]]:
         """Numeric if every cell is a number or missing, else categorical. Yes and no are categories, not numbers."""
-        if is_number(self.cells.type) and not pa.types.is_boolean(self.cells.type):
+        if not categorical and is_number(self.cells.type) and not pa.types.is_boolean(self.cells.type):
             return Feature(self.name), self._finite(self._typed_numbers())
-        if is_text(self.cells.type) and not self._plainly_words():
+        if not categorical and is_text(self.cells.type) and not self._plainly_words():
             reading = self._read(letters=False)
             if not reading.bad.any() and not self._only_words(reading):
                 return Feature(self.name), self._finite(reading.values)
@@ -98,11 +99,26 @@ class Column:
         places[np.array([is_missing(value) for value in found], bool) & (places == UNSEEN)] = np.nan
         return np.append(places, np.nan)[codes]
 
+    def times(self) -> tuple[NDArray[Any], float]:
+        """Numbers in the order of the times, and how many of them make a second. Plain numbers count as seconds."""
+        cells, kind = self.cells, self.cells.type
+        present(~to_numpy(cells.is_null(), bool), self.location)
+        if pa.types.is_temporal(kind) or pa.types.is_integer(kind):
+            short = kind.bit_width == 32 and not is_number(kind)
+            return to_numpy(cells.cast(pa.int32()) if short else cells, np.int64), parsing.per_second(kind)
+        if not is_number(kind) and (times := parsing.text_times(self.text(), self.location)):
+            return times
+        values = self.numbers()
+        present(~np.isnan(values), self.location)
+        return values, 1.0
+
     def text(self) -> pa.ChunkedArray:
         try:
             return self.cells.cast(pa.string())
         except pa.ArrowException as error:
-            raise InputError(f"Cannot use {self.place.what}: it holds {self.cells.type}, not single values.") from error
+            raise InputError(
+                f"Cannot use {self.location.what}: it holds {self.cells.type}, not single values."
+            ) from error
 
     def _typed_numbers(self) -> NDArray[np.float64]:
         # Arrow's direct cast of a decimal is off in the last digit.
@@ -118,29 +134,29 @@ class Column:
 
     def _plainly_words(self) -> bool:
         head = self.text()[:200]
-        return numerals.read_plain(head) is None and all(
-            reading.bad.mean() > 0.5 for reading in numerals.read_spelled(head, ".,").values()
+        return parsing.read_plain(head) is None and all(
+            reading.bad.mean() > 0.5 for reading in parsing.read_spelled(head, ".,").values()
         )
 
-    def _only_words(self, reading: numerals.Reading) -> bool:
+    def _only_words(self, reading: parsing.ParsedNumbers) -> bool:
         """With no number beside them, NA, yes and no are names like any other."""
         if not (np.isnan(reading.values) | (reading.values == 0) | (reading.values == 1)).all():
             return False
         spellings = distinct(self.text())[1]
-        return bool(numerals.matches(spellings, r"\pL").any() and not numerals.matches(spellings, r"^[^#]*\d").any())
+        return bool(parsing.matches(spellings, r"\pL").any() and not parsing.matches(spellings, r"^[^#]*\d").any())
 
-    def _read(self, *, letters: bool) -> numerals.Reading:
+    def _read(self, *, letters: bool) -> parsing.ParsedNumbers:
         text = self.text()
-        values = numerals.read_plain(text) if self.decimal != "," else None
-        if values is not None and (self.decimal or not numerals.may_be_grouped(text, values)):
-            return numerals.Reading(values, np.zeros(len(values), bool))
+        values = parsing.read_plain(text) if self.decimal != "," else None
+        if values is not None and (self.decimal or not parsing.may_be_grouped(text, values)):
+            return parsing.ParsedNumbers(values, np.zeros(len(values), bool))
         codes, spellings = distinct(text)
-        reading = self._choose(numerals.read_spelled(spellings, self.decimal or ".,", letters=letters), codes)
-        if not reading.bad.any() and len(signs := numerals.currencies(spellings)) > 1:
-            raise InputError(f"{self.place.what} mixes the currencies {listing(signs)}. Convert them to one.")
-        return numerals.Reading(np.append(reading.values, np.nan)[codes], np.append(reading.bad, False)[codes])
+        reading = self._choose(parsing.read_spelled(spellings, self.decimal or ".,", letters=letters), codes)
+        if not reading.bad.any() and len(signs := parsing.currencies(spellings)) > 1:
+            raise InputError(f"{self.location.what} mixes the currencies {listing(signs)}. Convert them to one.")
+        return parsing.ParsedNumbers(np.append(reading.values, np.nan)[codes], np.append(reading.bad, False)[codes])
 
-    def _choose(self, readings: dict[str, numerals.Reading], codes: Codes) -> numerals.Reading:
+    def _choose(self, readings: dict[str, parsing.ParsedNumbers], codes: Codes) -> parsing.ParsedNumbers:
         if len(readings) == 1 or any(reading.bad.any() for reading in readings.values()):
             return min(readings.values(), key=lambda reading: int(reading.bad.sum()))
         differs = np.nan_to_num(readings["."].values) != np.nan_to_num(readings[","].values)
@@ -152,24 +168,28 @@ class Column:
         if mark is None:
             meanings = " or ".join(f"{reading.values[codes[row]]:.10g}" for reading in readings.values())
             raise InputError(
-                f"Ambiguous number in {self.place.what}, {self.place.rows([row])}: {cell!r} could be {meanings}. "
+                f"Ambiguous number in {self.location.what}, {self.location.rows([row])}: {cell!r} could be {meanings}. "
                 "Name the decimal mark with --decimal . or --decimal , (decimal=)."
             )
         return readings[mark]
 
-    def _refuse_stray_text(self, reading: numerals.Reading) -> None:
+    def _refuse_stray_text(self, reading: parsing.ParsedNumbers) -> None:
         """A typing error must not turn a column of measurements into categories."""
         numbers = len(np.unique(reading.values[~np.isnan(reading.values)]))
         if numbers >= 10 and numbers >= 5 * len(self.cells.filter(from_numpy(reading.bad)).unique()):
             raise self._not_numbers(reading.bad, "The rest are numbers: correct or empty those cells.")
 
     def _not_numbers(self, bad: NDArray[np.bool_], hint: str) -> InputError:
-        rows = self.place.rows(np.flatnonzero(bad), lambda row: repr(str(self.cells[row].as_py())[:40]))
-        return InputError(f"Not a number in {self.place.what}: {rows}. {hint}")
+        rows = self.location.rows(np.flatnonzero(bad), lambda row: repr(str(self.cells[row].as_py())[:40]))
+        return InputError(f"Not a number in {self.location.what}: {rows}. {hint}")
 
     def _finite(self, values: NDArray[np.float64]) -> NDArray[np.float64]:
-        self.place.refuse(np.isinf(values), "Infinite value", "Correct or empty those cells.")
+        self.location.refuse(np.isinf(values), "Infinite value", "Correct or empty those cells.")
         return values
+
+
+def _only(kept: NDArray[np.bool_], codes: Codes, values: pa.Array) -> tuple[Codes, list[Any]]:
+    return recode(codes, np.where(kept, np.cumsum(kept) - 1, -1)), _python_values(values.filter(from_numpy(kept)))
 
 
 def _python_values(values: pa.Array) -> list[Any]:

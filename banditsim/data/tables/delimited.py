@@ -13,9 +13,9 @@ from typing import Any, TextIO
 import duckdb
 import pyarrow as pa
 
-from banditsim.data.tables import header
-from banditsim.data.tables.source import GLANCE, Source, in_memory
-from banditsim.data.tables.text import BLOCK, Scratch, blocks, is_gzip
+from banditsim.data.tables import spreadsheets as sheet
+from banditsim.data.tables.arrow import PREVIEW_ROWS, Source, in_memory
+from banditsim.data.tables.text import BLOCK, ScratchFile, blocks, is_gzip
 from banditsim.errors import InputError
 
 _READ_WHOLE_BYTES = 16 * BLOCK
@@ -32,7 +32,7 @@ class Dialect:
     escape: str
     names: tuple[str, ...]
     lines_above: int  # titles and the header
-    first_rows: Sequence[header.Row]
+    first_rows: Sequence[sheet.Row]
 
 
 @functools.cache
@@ -53,7 +53,7 @@ def _quoted(text: object) -> str:
 
 
 def _sniff(lines: Sequence[str], *, lenient: bool) -> tuple[str, str] | None:
-    sample = Scratch(line.encode() for line in lines)
+    sample = ScratchFile(line.encode() for line in lines)
     options = f"all_varchar=true, header=true, comment='', quote='\"', ignore_errors={lenient}"
     query = f"SELECT Delimiter, Escape, SkipRows, len(Columns) FROM sniff_csv({_quoted(sample.path)}, {options})"
     try:
@@ -105,8 +105,8 @@ def find_dialect(lines: Sequence[str], name: str) -> Dialect:
     separator, escape = (stated[1], '"') if stated else _separator(lines)
     numbered = list(_split(lines, separator, escape))
     rows = [row for _, row in numbered]
-    at = header.find_header(rows, name)
-    names = tuple(rows[at][: header.width(rows[at:])])
+    at = sheet.find_header(rows, name)
+    names = tuple(rows[at][: sheet.width(rows[at:])])
     return Dialect(separator, escape, names, numbered[at][0], [row for row in rows[at + 1 :] if row])
 
 
@@ -125,7 +125,7 @@ def _parse(
     named = [(at, text.strip()) for at, text in enumerate(dialect.names) if text.strip()]
     repeats = " AND ".join(f"trim(c{at}) IS NOT DISTINCT FROM {_quoted(text)}" for at, text in named)
     kept = "c0 IS NOT NULL" if len(every) == 1 else filled  # "" is how a lone column writes a missing cell
-    kept += f" AND NOT ({repeats})" if header.is_wordy(dialect.names) else ""
+    kept += f" AND NOT ({repeats})" if sheet.is_wordy(dialect.names) else ""
     query = f"SELECT {', '.join(f'c{at}' for at in places)} FROM read_csv({_quoted(path)}, {options}) WHERE {kept}"
     try:
         return _cursor().sql(query if most is None else f"{query} LIMIT {most}").to_arrow_table().columns
@@ -155,7 +155,7 @@ def _details(dialect: Dialect) -> dict[str, Any]:
 
 def parse_rows(text: str, dialect: Dialect, name: str, lines_before: int) -> Source:
     """Whole lines from below the header."""
-    rows = Scratch([_tidied(text, dialect.separator).encode()])
+    rows = ScratchFile([_tidied(text, dialect.separator).encode()])
     columns = _parse(rows.path, dialect, range(len(dialect.names)), name, lines_before)
     return in_memory(pa.Table.from_arrays(columns, names=list(dialect.names)), **_details(dialect))
 
@@ -170,7 +170,7 @@ def _usable_in_place(path: Path, text: TextIO, dialect: Dialect) -> bool:
     return all(_tidied(block, dialect.separator) == block for block in blocks(text)) and text.newlines == "\n"
 
 
-def _last_row(path: Path, dialect: Dialect) -> header.Row:
+def _last_row(path: Path, dialect: Dialect) -> sheet.Row:
     with path.open("rb") as file:
         file.seek(max(0, path.stat().st_size - 65_536))
         lines = file.read().decode(errors="replace").rstrip("\n" + dialect.separator).split("\n")
@@ -178,16 +178,16 @@ def _last_row(path: Path, dialect: Dialect) -> header.Row:
 
 
 def read_delimited(path: Path, text: TextIO, name: str) -> Source:
-    dialect = find_dialect(list(itertools.islice(text, header.SAMPLE_ROWS)), name)
+    dialect = find_dialect(list(itertools.islice(text, sheet.SAMPLE_ROWS)), name)
     text.seek(0)
     copy = None
     if path.stat().st_size < _READ_WHOLE_BYTES or not _usable_in_place(path, text, dialect):
         text.seek(0)
         for _ in range(dialect.lines_above):
             text.readline()
-        copy = Scratch(_tidied(block, dialect.separator).encode() for block in blocks(text))
+        copy = ScratchFile(_tidied(block, dialect.separator).encode() for block in blocks(text))
     rows = path.absolute() if copy is None else copy.path
-    header.refuse_totals(_last_row(rows, dialect), dialect.first_rows, name)
+    sheet.refuse_totals(_last_row(rows, dialect), dialect.first_rows, name)
 
     def fetch(places: Sequence[int], most: int | None = None) -> list[pa.ChunkedArray]:
         return _parse(rows, dialect, places, name, 0 if copy is None else dialect.lines_above, most)
@@ -198,4 +198,4 @@ def read_delimited(path: Path, text: TextIO, name: str) -> Source:
 
     if rows.stat().st_size < _READ_WHOLE_BYTES:
         return load(range(len(dialect.names)))
-    return Source(dialect.names, fetch, first_rows=functools.partial(load, most=GLANCE), **_details(dialect))
+    return Source(dialect.names, fetch, first_rows=functools.partial(load, most=PREVIEW_ROWS), **_details(dialect))

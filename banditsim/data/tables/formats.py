@@ -7,8 +7,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TextIO
 
-from banditsim.data.tables.source import Source
-from banditsim.data.tables.text import BLOCK, Scratch, open_text
+from banditsim.data.tables.arrow import Source
+from banditsim.data.tables.text import BLOCK, ScratchFile, open_text
 from banditsim.errors import InputError, near_miss
 
 _SHEETS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
@@ -80,7 +80,7 @@ def _read(path: Path, name: str) -> Source:
     if is_parquet(path):
         from banditsim.data.tables.parquet import Parts
 
-        return Parts(path).source()
+        return Parts.at(path).source()
     with path.open("rb") as file:
         start = file.read(16)
     if start.startswith(_SHEETS):
@@ -97,7 +97,7 @@ def _read(path: Path, name: str) -> Source:
 def _read_pipe(path: Path, name: str) -> Source:
     """A pipe can be read only once."""
     with path.open("rb") as pipe:
-        copy = Scratch(iter(lambda: pipe.read(BLOCK), b""))
+        copy = ScratchFile(iter(lambda: pipe.read(BLOCK), b""))
     source = _read(copy.path, name)
     return replace(source, fetch=lambda places, _keep=copy: source.fetch(places))  # type: ignore[misc]
 

@@ -11,8 +11,7 @@ import pyarrow.compute as pc
 import pyarrow.json
 
 from banditsim import limits
-from banditsim.data.tables.arrow import from_values, join_parts
-from banditsim.data.tables.source import Source, in_memory
+from banditsim.data.tables.arrow import Source, from_values, in_memory, join_parts
 from banditsim.data.tables.text import blocks
 from banditsim.errors import InputError
 

@@ -1,9 +1,11 @@
 """A Parquet file, or a folder of parts, read one set of columns or one batch of rows at a time."""
 
+import copy
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 from urllib.parse import unquote
 
 import numpy as np
@@ -11,11 +13,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from banditsim.data.labels import as_typed
-from banditsim.data.tables.arrow import from_numpy, from_values, join_parts
-from banditsim.data.tables.source import GLANCE, Source, in_memory
+from banditsim.data.logs import log_format
+from banditsim.data.tables.arrow import PREVIEW_ROWS, Source, from_numpy, from_values, in_memory, join_parts
 from banditsim.errors import InputError, listing
 
-STAMP_KEY = b"banditsim"
+_TABLE_FORMATS = {"_delta_log": "a Delta Lake", ".hoodie": "a Hudi", "metadata/*.metadata.json": "an Iceberg"}
 
 
 @contextmanager
@@ -34,7 +36,17 @@ def _natural(path: Path) -> list[str | int]:
     return [int(piece) if at % 2 else piece for at, piece in enumerate(re.split(r"([0-9]+)", path.as_posix()))]
 
 
+def _refuse_table_formats(folder: Path) -> None:
+    for marker, kind in _TABLE_FORMATS.items():
+        if any(folder.glob(marker)):
+            raise InputError(
+                f"{folder} is {kind} table, whose Parquet files also hold deleted and replaced rows. Export its "
+                "current rows to plain Parquet or CSV."
+            )
+
+
 def _files_in(folder: Path) -> list[Path]:
+    _refuse_table_formats(folder)
     files = []
     for entry in folder.iterdir():
         if not entry.name.startswith(("_", ".")):
@@ -42,55 +54,81 @@ def _files_in(folder: Path) -> list[Path]:
     return files
 
 
-def _parts_of(folder: Path) -> list[Path]:
+def part_files(folder: Path) -> list[Path]:
     if (folder / "summary.json").is_file() and (folder / "log.parquet").is_file():  # the output of a run
         return [folder / "log.parquet"]
+    for inner in (folder.absolute(), *folder.absolute().parents):
+        if "=" not in inner.name and inner.name != "data":
+            break
+        _refuse_table_formats(inner.parent)
     files = sorted(_files_in(folder), key=_natural)
     parts = [file for file in files if file.suffix.lower() in (".parquet", ".pq", ".parq")]
-    parts = parts or [file for file in files if not file.suffix]
-    if not parts:
-        found = listing((file.name for file in files), 5) or "nothing"
-        raise InputError(f"{folder} is a folder with no Parquet files (it holds {found}). Name one file.")
-    return parts
+    return parts or [file for file in files if not file.suffix]
 
 
-class _Part:
+class Part:
     def __init__(self, path: Path, root: Path) -> None:
         self.path = path
         with _opened(path) as file:
             self.rows: int = file.metadata.num_rows
-            self.stored = [name for name in file.schema_arrow.names if not name.startswith("__index_level_")]
-            self.stamp: bytes | None = (file.metadata.metadata or {}).get(STAMP_KEY)
-        if len(set(self.stored)) < len(self.stored):
-            raise InputError(f"Some columns of {path} have the same name: {listing(self.stored, 60)}. Rename them.")
+            names = [name for name in file.schema_arrow.names if not name.startswith("__index_level_")]
+            self.metadata: bytes | None = (file.metadata.metadata or {}).get(log_format.KEY.encode())
+        self.stored = {name: name for name in names}  # each column of the whole, and its name in this file
+        if len(self.stored) < len(names):
+            raise InputError(f"Some columns of {path} have the same name: {listing(names, 60)}. Rename them.")
         # Warehouses keep a column in the names of folders: day=2024-01-31/part-0.parquet.
         pairs = [folder.split("=", 1) for folder in path.relative_to(root).parts[:-1] if "=" in folder]
-        self.constants = {unquote(key): unquote(value) for key, value in pairs}
+        self.constants: dict[str, Any] = {
+            unquote(key): None if value == "__HIVE_DEFAULT_PARTITION__" else as_typed([unquote(value)])[0]
+            for key, value in pairs
+        }
+
+    def own_names(self, names: Sequence[str]) -> list[str]:
+        return [self.stored[name] for name in names if name in self.stored]
 
     def columns(self, stored: pa.Table, rows: int, names: Sequence[str]) -> list[pa.ChunkedArray]:
         stored.validate(full=True)
         if stored.num_columns and stored.num_rows != rows:
             raise InputError(f"{self.path} is damaged: it should have {rows:,} rows, and has {stored.num_rows:,}.")
-        return [stored[name] if name in self.stored else self._constant(name, rows) for name in names]
+        return [stored[self.stored[name]] if name in self.stored else self._constant(name, rows) for name in names]
 
     def _constant(self, name: str, rows: int) -> pa.ChunkedArray:
-        value = self.constants.get(name, "__HIVE_DEFAULT_PARTITION__")
-        if value == "__HIVE_DEFAULT_PARTITION__":
+        if (value := self.constants.get(name)) is None:
             return pa.chunked_array([pa.nulls(rows)])
-        return pa.chunked_array([from_values(as_typed([value])).take(from_numpy(np.zeros(rows, np.int8)))])
+        return pa.chunked_array([from_values([value]).take(from_numpy(np.zeros(rows, np.int8)))])
 
 
 class Parts:
     """A column that a part lacks is missing in that part's rows."""
 
-    def __init__(self, path: Path) -> None:
-        self._parts = [_Part(file, path) for file in (_parts_of(path) if path.is_dir() else [path])]
-        self._names = list(dict.fromkeys(name for part in self._parts for name in (*part.stored, *part.constants)))
+    def __init__(self, parts: Sequence[Part]) -> None:
+        self.parts = [copy.copy(part) for part in parts]
+        descriptions = [(part.metadata, list(part.stored)) for part in parts]
+        for part, (renamed, filled) in zip(
+            self.parts, log_format.reconcile(descriptions, str(parts[0].path)), strict=True
+        ):
+            part.stored = {renamed.get(name, name): own for name, own in part.stored.items()}
+            part.constants = part.constants | filled
+        self._names = list(dict.fromkeys(name for part in self.parts for name in (*part.stored, *part.constants)))
+
+    @classmethod
+    def at(cls, path: Path) -> "Parts":
+        files = part_files(path) if path.is_dir() else [path]
+        if not files:
+            found = listing(sorted(file.name for file in _files_in(path)), 5) or "nothing"
+            raise InputError(f"{path} is a folder with no Parquet files (it holds {found}). Name one file.")
+        return cls([Part(file, path) for file in files])
+
+    def only(self, at: int) -> "Parts":
+        """One part, with the columns of the whole."""
+        single = copy.copy(self)
+        single.parts = [self.parts[at]]
+        return single
 
     def source(self) -> Source:
-        rows = sum(part.rows for part in self._parts)
-        first = (lambda places: next(self.batches(places, GLANCE))) if rows > 10 * GLANCE else None
-        return Source(self._names, self._fetch, rows, first, stamps=[part.stamp for part in self._parts])
+        rows = sum(part.rows for part in self.parts)
+        first = (lambda places: next(self.batches(places, PREVIEW_ROWS))) if rows > 10 * PREVIEW_ROWS else None
+        return Source(self._names, self._fetch, rows, first, metadata=[part.metadata for part in self.parts])
 
     def batches(self, places: Sequence[int], rows: int) -> Iterator[Source]:
         """About `rows` rows at a time. Small parts are gathered, since each batch has a fixed cost."""
@@ -105,24 +143,22 @@ class Parts:
             yield in_memory(pa.Table.from_arrays(self._join(gathered), names=names))
 
     def _pieces(self, names: list[str], rows: int) -> Iterator[list[pa.ChunkedArray]]:
-        for part in self._parts:
+        for part in self.parts:
             with _opened(part.path) as file:
-                stored = [name for name in names if name in part.stored] or part.stored[:1]
+                stored = part.own_names(names) or list(part.stored.values())[:1]
                 for batch in file.iter_batches(rows, columns=stored):
                     yield part.columns(pa.Table.from_batches([batch]), batch.num_rows, names)
 
     def _fetch(self, places: Sequence[int]) -> list[pa.ChunkedArray]:
         names = [self._names[place] for place in places]
         pieces = []
-        for part in self._parts:
+        for part in self.parts:
             with _opened(part.path) as file:
-                pieces.append(
-                    part.columns(file.read([name for name in names if name in part.stored]), part.rows, names)
-                )
+                pieces.append(part.columns(file.read(part.own_names(names)), part.rows, names))
         return self._join(pieces)
 
     def _join(self, pieces: list[list[pa.ChunkedArray]]) -> list[pa.ChunkedArray]:
         try:
             return [join_parts(list(parts)) for parts in zip(*pieces, strict=True)]
         except (pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
-            raise InputError(f"The parts in {self._parts[0].path.parent} do not fit together: {error}") from error
+            raise InputError(f"The parts in {self.parts[0].path.parent} do not fit together: {error}") from error

@@ -1,17 +1,73 @@
-"""Spreadsheets: xlsx, xls and ods."""
+"""Tables that people have laid out: finding the header and totals, and reading xlsx, xls and ods."""
 
-import datetime
+import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
-from python_calamine import CalamineError, CalamineWorkbook, SheetVisibleEnum
 
 from banditsim import limits
-from banditsim.data.tables import header
-from banditsim.data.tables.arrow import from_values
-from banditsim.data.tables.source import Source
+from banditsim.data.tables.arrow import Source, from_values
 from banditsim.errors import InputError, listing
+
+Row = Sequence[str]
+
+SAMPLE_ROWS = 200
+_TITLE_ROWS = 50
+_FIGURE = re.compile(r"[-+.,%\s]*\d[-+.,:/%\deE\s]*")
+_TOTAL = re.compile(r"((grand |sub)?totals?|sum|summe|gesamt):?", re.IGNORECASE)
+
+
+def _filled(row: Row) -> set[int]:
+    return {at for at, cell in enumerate(row) if cell.strip()}
+
+
+def _words(row: Row) -> int:
+    return len({cell.strip() for cell in row if cell.strip() and not _FIGURE.fullmatch(cell)})
+
+
+def is_wordy(row: Row) -> bool:
+    """Whether a row that equals this header must be a repeat of it. Under 0,1 it may well be data."""
+    return _words(row) > 1
+
+
+def find_header(rows: Sequence[Row], name: str) -> int:
+    """The first row that names the columns in use and is not a title."""
+    places = [at for at, row in enumerate(rows) if _filled(row)]
+    if not places:
+        raise InputError(f"{name} is empty.")
+    later = [_filled(rows[at]) for at in places[2 * len(places) // 3 :]]
+    used = {at for at in set().union(*later) if 2 * sum(at in cells for cells in later) > len(later)}
+    needed = used - {0} if len(used) > 1 else used  # pandas leaves its index without a name
+    words, top = list(map(_words, rows)), places[:_TITLE_ROWS]
+    wordiest = [at for at in top if words[at] > max([1, *words[at + 1 :]]) and at != places[-1]]
+    sure = [at for at in wordiest if needed <= _filled(rows[at]) and words[at] == len(_filled(rows[at]))]
+    for at in top:
+        cells, length = _filled(rows[at]), len(rows[places[-1]])
+        apart, misfit = at + 1 not in places, len(rows[at]) != length
+        is_comment = rows[at][0].startswith("#")
+        if (
+            (misfit and is_comment)
+            or (apart and len(rows[at]) > length)
+            or ((apart or misfit or is_comment) and sure and sure[-1] > at)
+        ):
+            continue
+        mostly_named = at == 0 and 2 * words[at] > len(used) and not apart and not sure
+        if needed <= cells or at in wordiest or mostly_named:
+            return at
+    return places[0]
+
+
+def width(rows: Sequence[Row]) -> int:
+    """The number of columns, for rows that start with the header. Empty ones at the end do not count."""
+    return 1 + max(at for row in rows for at in _filled(row[: len(rows[0])]))
+
+
+def refuse_totals(last: Row, first_rows: Sequence[Row], name: str) -> None:
+    label = next((cell.strip() for cell in last if cell.strip()), "")
+    if _TOTAL.fullmatch(label) and sum(label in map(str.strip, row) for row in first_rows if row != last) == 0:
+        raise InputError(f"The last row of {name} starts with {label!r}, so it looks like totals. Remove that row.")
 
 
 def _value(cell: Any) -> Any:
@@ -19,7 +75,7 @@ def _value(cell: Any) -> Any:
         return cell if cell.strip() else None
     if isinstance(cell, float) and cell.is_integer() and abs(cell) < 2**53:
         return int(cell)  # a spreadsheet stores the 1 that was typed as 1.0
-    return cell.total_seconds() if isinstance(cell, datetime.timedelta) else cell
+    return cell
 
 
 def _texts(row: list[Any]) -> list[str]:
@@ -27,6 +83,8 @@ def _texts(row: list[Any]) -> list[str]:
 
 
 def _largest_sheet(path: Path, name: str) -> tuple[list[list[Any]], tuple[str, ...]]:
+    from python_calamine import CalamineWorkbook, SheetVisibleEnum
+
     with path.open("rb") as file:
         book = CalamineWorkbook.from_filelike(file)
     visible = [about.name for about in book.sheets_metadata if about.visible == SheetVisibleEnum.Visible]
@@ -41,6 +99,8 @@ def _largest_sheet(path: Path, name: str) -> tuple[list[list[Any]], tuple[str, .
 
 
 def read_sheet(path: Path, name: str) -> Source:
+    from python_calamine import CalamineError
+
     try:
         rows, notes = _largest_sheet(path, name)
     except BaseException as error:
@@ -49,15 +109,15 @@ def read_sheet(path: Path, name: str) -> Source:
             raise InputError(f"{name} is damaged, too large or not a spreadsheet ({error}). Save it as CSV.") from error
         raise
     rows = [row for row in rows if any(cell != "" and _value(cell) is not None for cell in row)]
-    sample = [_texts(row) for row in rows[: header.SAMPLE_ROWS]]
-    at = header.find_header(sample, name)
-    body = [row for row in rows[at + 1 :] if row != rows[at] or not header.is_wordy(sample[at])]
-    header.refuse_totals(_texts(rows[-1]), sample[at + 1 :], name)
+    sample = [_texts(row) for row in rows[:SAMPLE_ROWS]]
+    at = find_header(sample, name)
+    body = [row for row in rows[at + 1 :] if row != rows[at] or not is_wordy(sample[at])]
+    refuse_totals(_texts(rows[-1]), sample[at + 1 :], name)
     used = [place for place, text in enumerate(sample[at]) if text or any(row[place] != "" for row in body)]
 
     def column(place: int) -> pa.ChunkedArray:
         return pa.chunked_array([from_values([_value(row[used[place]]) for row in body])])
 
-    head = [[row[place] for row in body[: header.SAMPLE_ROWS] if isinstance(row[place], str)] for place in used]
+    head = [[row[place] for row in body[:SAMPLE_ROWS] if isinstance(row[place], str)] for place in used]
     names = [sample[at][place] for place in used]
     return Source(names, lambda places: list(map(column, places)), len(body), head=head, typed=False, notes=notes)

@@ -4,7 +4,7 @@ import functools
 import os
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,15 +13,13 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from banditsim.data.features import Context, Feature
+from banditsim.data.checks import Location
+from banditsim.data.features import Context, Feature, Floats
 from banditsim.data.labels import Codes
-from banditsim.data.tables import numerals
-from banditsim.data.tables.arrow import from_numpy, from_texts
+from banditsim.data.tables import parsing
+from banditsim.data.tables.arrow import Source, frame_source, from_numpy, from_texts, in_memory, to_numpy
 from banditsim.data.tables.column import Column
 from banditsim.data.tables.formats import open_source
-from banditsim.data.tables.frames import frame_source
-from banditsim.data.tables.locations import Place
-from banditsim.data.tables.source import Source, in_memory
 from banditsim.errors import InputError, LimitError, listing, near_miss
 
 _COLUMNS_AT_ONCE = 16  # filling a row-major matrix one column at a time would miss the cache on every cell
@@ -97,15 +95,18 @@ class Table:
             except InputError:
                 continue  # the whole column may settle it
 
-    def place(self, name: str) -> Place:
+    def location(self, name: str) -> Location:
         origin = self._rows_before if self._taken is None else self._taken + self._rows_before
-        return Place(f"column {self.find(name)!r} of {self.name}", origin)
+        return Location(f"column {self.find(name)!r} of {self.name}", origin)
 
     def column(self, name: str) -> Column:
         (cells,) = self._fetch([self._position(name)])
-        return Column(self.find(name), cells, self.place(name), self.source.typed, self.decimal, self._likely_mark)
+        if pa.types.is_duration(cells.type):
+            seconds = to_numpy(cells, np.int64) / parsing.per_second(cells.type)
+            cells = pa.chunked_array([from_numpy(seconds, to_numpy(cells.is_null(), bool))])
+        return Column(self.find(name), cells, self.location(name), self.source.typed, self.decimal, self._likely_mark)
 
-    def numbers(self, name: str) -> NDArray[np.float64]:
+    def numbers(self, name: str) -> Floats:
         """Missing cells are NaN."""
         return self.column(name).numbers()
 
@@ -113,28 +114,32 @@ class Table:
         """Codes (-1 for an empty cell) and the labels as they were typed."""
         return self.column(name).labels()
 
-    def context(self, names: Sequence[str]) -> Context:
-        return self._context([self.find(name) for name in names], {})
+    def context(self, names: Sequence[str], categorical: Collection[str] = ()) -> Context:
+        """Each column is typed by its cells, unless it is named as `categorical`."""
+
+        def typed(at: int, column: Column) -> tuple[Feature, Floats]:
+            feature, values = column.feature(categorical=names[at] in categorical)
+            spelling = self.source.names[self._position(names[at])]
+            return replace(feature, column=spelling if spelling.strip() not in ("", spelling) else None), values
+
+        return self._context(names, typed)
 
     def conformed(self, features: Sequence[Feature]) -> Context:
         """The columns that `features` name, typed as they say."""
-        return self._context([feature.name for feature in features], {feature.name: feature for feature in features})
+        names = [feature.name for feature in features]
+        return self._context(names, lambda at, column: (features[at], column.conformed(features[at])))
 
-    def matrix(self, names: Sequence[str]) -> NDArray[np.float64]:
+    def matrix(self, names: Sequence[str]) -> Floats:
         """Columns of numbers, side by side."""
         return self.conformed([Feature(name) for name in names]).values
 
     def time_order(self, name: str) -> NDArray[np.int64]:
         """Rows from earliest to latest; ties keep the file's order."""
-        from banditsim.data.tables.times import time_keys
+        return np.argsort(self.column(name).times()[0], kind="stable")
 
-        return np.argsort(time_keys(self.column(name))[0], kind="stable")
-
-    def seconds(self, name: str) -> NDArray[np.float64]:
+    def seconds(self, name: str) -> Floats:
         """Times as seconds since 1970. Plain numbers stay as they are."""
-        from banditsim.data.tables.times import time_keys
-
-        keys, per_second = time_keys(self.column(name))
+        keys, per_second = self.column(name).times()
         return keys / per_second
 
     def take(self, rows: Any) -> "Table":
@@ -187,22 +192,21 @@ class Table:
             columns[place] = cells if self._taken is None else cells.take(from_numpy(self._taken))
         return [columns[place] for place in places]
 
-    def _context(self, names: Sequence[str], known: dict[str, Feature]) -> Context:
+    def _context(self, names: Sequence[str], typed: Callable[[int, Column], tuple[Feature, Floats]]) -> Context:
         table = self.holding(names)
         features: list[Feature] = []
         values = np.empty((len(table), len(names)))
         for start in range(0, len(names), _COLUMNS_AT_ONCE):
             block = np.empty((min(_COLUMNS_AT_ONCE, len(names) - start), len(table)))
             for at, name in enumerate(names[start : start + len(block)]):
-                column = table.column(name)
-                feature, block[at] = (known[name], column.conformed(known[name])) if known else column.feature()
+                feature, block[at] = typed(start + at, table.column(name))
                 features.append(feature)
             values[:, start : start + len(block)] = block.T
         return Context(tuple(features), values)
 
     @functools.cached_property
     def _marks_shown(self) -> set[str]:
-        return {mark for cells in self.source.head for mark in numerals.marks_shown(from_texts(cells))}
+        return {mark for cells in self.source.head for mark in parsing.marks_shown(from_texts(cells))}
 
     def _likely_mark(self, seen: str) -> str | None:
         """The decimal mark of a column like 1.234 or 1,234, if the rest of the file leaves no real doubt."""

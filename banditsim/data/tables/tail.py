@@ -10,10 +10,10 @@ from typing import Any, BinaryIO, Self
 
 import pyarrow as pa
 
-from banditsim.data.tables import delimited, header
+from banditsim.data.tables import delimited, spreadsheets
+from banditsim.data.tables.arrow import Source, in_memory
 from banditsim.data.tables.formats import cannot_read, text_format
 from banditsim.data.tables.jsonlines import read_json_lines
-from banditsim.data.tables.source import Source, in_memory
 from banditsim.data.tables.table import Table
 from banditsim.data.tables.text import BLOCK, encoding_of
 from banditsim.errors import InputError
@@ -112,7 +112,7 @@ class GrowingTable:
     def _delimited(self, text: str) -> tuple[Source, delimited.Dialect] | None:
         dialect, skipped = self._now.dialect, 0
         if dialect is None:
-            lines = [f"{line}\n" for line in text.split("\n", header.SAMPLE_ROWS)[:-1]]
+            lines = [f"{line}\n" for line in text.split("\n", spreadsheets.SAMPLE_ROWS)[:-1]]
             dialect = delimited.find_dialect(lines, str(self._path))
             if len(dialect.names) < 2 or not dialect.first_rows:  # so far there may be only a title
                 return None

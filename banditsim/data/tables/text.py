@@ -68,7 +68,7 @@ def blocks(text: TextIO) -> Iterator[str]:
         yield block + text.readline()
 
 
-class Scratch:
+class ScratchFile:
     """A temporary file that lasts as long as this object."""
 
     def __init__(self, pieces: Iterable[bytes]) -> None:

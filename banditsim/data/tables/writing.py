@@ -1,6 +1,7 @@
-"""Tables out: Parquet, or CSV whose text stays text in a spreadsheet."""
+"""Tables out: Parquet, JSON Lines, or CSV whose text stays text in a spreadsheet."""
 
 import io
+import json
 import os
 import sys
 from collections.abc import Iterator
@@ -14,7 +15,8 @@ from banditsim.errors import InputError
 from banditsim.outputs import atomic
 
 PARQUET_SUFFIXES = (".parquet", ".pq")
-_OTHER_FORMATS = (".xlsx", ".xls", ".ods", ".json", ".jsonl", ".tsv", ".arff", ".gz", ".zip")
+JSON_LINES_SUFFIXES = (".jsonl", ".ndjson")
+_OTHER_FORMATS = (".xlsx", ".xls", ".ods", ".json", ".tsv", ".arff", ".gz", ".zip")
 _FORMULA = r"^(\s*[=@+-]|[\t\r])"
 _HARMLESS = r"^\s*[+-]([\d.,]*([eE][+-]?\d+)?%?|inf)\s*$"
 
@@ -48,15 +50,35 @@ def _csv(table: pa.Table) -> Iterator[str]:
             yield "\n".join(line or '""' for line in lines.to_pylist()) + "\n"
 
 
+def _json_lines(table: pa.Table) -> Iterator[str]:
+    encode = json.JSONEncoder(ensure_ascii=False, allow_nan=False, default=str).encode
+    for batch in table.to_batches(max_chunksize=65_536):
+        columns = [_finite(cells).to_pylist() for cells in batch.columns]
+        yield from (
+            encode(dict(zip(batch.schema.names, row, strict=True))) + "\n" for row in zip(*columns, strict=True)
+        )
+
+
+def _finite(cells: pa.Array) -> pa.Array:
+    """JSON has no NaN and no infinity."""
+    return (
+        pc.if_else(pc.is_finite(cells), cells, pa.nulls(len(cells), cells.type))
+        if pa.types.is_floating(cells.type)
+        else cells
+    )
+
+
 def write_table(table: pa.Table, path: str | os.PathLike[str] | None, *, overwrite: bool = True) -> None:
-    """Parquet if the name says so, else CSV; to standard output for None."""
+    """Parquet or JSON Lines if the name says so, else CSV; to standard output for None."""
     if path is None:
         if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.encoding.lower() != "utf-8":
             sys.stdout.reconfigure(encoding="utf-8")  # the same bytes as in a file, whatever the locale
         sys.stdout.writelines(_csv(table))
         return
     if Path(path).suffix.lower() in _OTHER_FORMATS:
-        raise InputError(f"Cannot write {path}: tables are written as .csv or .parquet, not {Path(path).suffix}.")
+        raise InputError(
+            f"Cannot write {path}: tables are written as .csv, .jsonl or .parquet, not {Path(path).suffix}."
+        )
     with atomic(Path(path), overwrite=overwrite) as scratch:
         if Path(path).suffix.lower() in PARQUET_SUFFIXES:
             import pyarrow.parquet as pq
@@ -64,4 +86,4 @@ def write_table(table: pa.Table, path: str | os.PathLike[str] | None, *, overwri
             pq.write_table(table, scratch)
         else:
             with scratch.open("w", encoding="utf-8", newline="") as file:
-                file.writelines(_csv(table))
+                file.writelines((_json_lines if Path(path).suffix.lower() in JSON_LINES_SUFFIXES else _csv)(table))
