@@ -1,5 +1,6 @@
 """What every policy that can be saved has in common."""
 
+import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -10,7 +11,15 @@ from numpy.typing import NDArray
 
 from banditsim.data.context import as_context
 from banditsim.data.features import UNSEEN, Context, Feature
-from banditsim.data.labels import label_array, plain
+from banditsim.data.labels import label_array, label_indices, plain
+from banditsim.errors import InputError, listing
+from banditsim.outputs import write_text
+from banditsim.policies.training import Training
+
+FORMAT = "banditsim-policy"
+VERSION = 2
+
+Mask = NDArray[np.bool_]
 
 
 def stored_label(label: Any) -> str | int | float:
@@ -19,16 +28,59 @@ def stored_label(label: Any) -> str | int | float:
     return label if isinstance(label, str | int | float) else str(label)
 
 
+def position(wanted: Any, known: Sequence[Any], what: str) -> int:
+    """Where a policy file lists something that it refers to."""
+    if wanted not in known:
+        raise ValueError(f"it uses the {what} {wanted!r}, which is not among those listed ({listing(known)})")
+    return known.index(wanted)
+
+
+def best_allowed(means: NDArray[Any], allowed: Mask | None) -> NDArray[np.intp]:
+    """The first allowed action with the highest mean, in each row of a rows x actions table."""
+    return np.asarray((means if allowed is None else np.where(allowed, means, -np.inf)).argmax(axis=1))
+
+
+def offer_mask(available: Any, actions: Sequence[Any], rows: int) -> Mask:
+    """Rows x actions, from a table of booleans or from the actions that are on offer in every row."""
+    if getattr(available, "columns", None) is not None and set(available.columns) == set(actions):
+        available = available[list(actions)]
+    try:
+        given = np.asarray(list(available) if isinstance(available, set | frozenset) else available)
+    except ValueError as error:
+        raise InputError("The rows of available differ in length. Give each a boolean for each action.") from error
+    if given.ndim == 1 and given.dtype != bool:
+        given = np.isin(np.arange(len(actions)), label_indices(actions, given))
+    if given.shape not in ((len(actions),), (rows, len(actions))) or not np.isin(given, (0, 1)).all():
+        raise InputError(
+            f"available must list actions, or hold a boolean for each of {rows:,} rows and each of the actions "
+            f"{listing(actions)}. It holds {given.dtype} of shape {given.shape}."
+        )
+    return np.broadcast_to(given.astype(bool, copy=False), (rows, len(actions)))
+
+
+def check_offers(allowed: Mask) -> Mask:
+    if len(empty := np.flatnonzero(~allowed.any(axis=1))):
+        raise InputError(f"No action is on offer in rows {listing(empty[:21] + 1)}. Leave them out, or offer one.")
+    return allowed
+
+
 class Policy(ABC):
-    """A rule that picks one action for each context."""
+    """A rule that picks one action for each context, among those that are on offer and not `retired`.
+
+    `action_costs` and `training` are saved with it, so that `evaluate` values it net of the costs that it was learnt
+    with, and knows the log that it was learnt from.
+    """
 
     kind: ClassVar[str]
     actions: tuple[Any, ...]
     features: tuple[Feature, ...]
+    retired: tuple[Any, ...] = ()
+    action_costs: Mapping[Any, float] = {}
+    training: Training | None = None
 
-    @abstractmethod
-    def action_index(self, context: Context) -> NDArray[np.integer]:
-        """Each row's position in `actions`. The context has exactly this policy's features."""
+    def choose(self, context: Context, allowed: Mask | None) -> NDArray[np.integer]:
+        """Each row's position in `actions`. `allowed` is rows x actions, with at least one in each row."""
+        raise NotImplementedError
 
     @abstractmethod
     def body(self) -> dict[str, Any]:
@@ -39,25 +91,63 @@ class Policy(ABC):
     def from_body(cls, body: dict[str, Any], *, actions: Sequence[Any], features: Sequence[Feature]) -> Self:
         """Rebuild a policy from a file's contents, or raise ValueError saying what is wrong with them."""
 
-    def predict(self, context: Any) -> NDArray[Any]:
-        """The action for each row. Named columns are matched by name, and a plain array's by position."""
+    def action_index(self, context: Context, available: Any = None) -> NDArray[np.integer]:
+        """Each row's position in `actions`. The context has exactly this policy's features."""
+        if available is None and not self.retired:
+            return self.choose(context, None)
+        active = np.array([action not in self.retired for action in self.actions])
+        offered = offer_mask(active if available is None else available, self.actions, len(context))
+        return self.choose(context, check_offers(offered & active))
+
+    def predict(self, context: Any, available: Any = None) -> NDArray[Any]:
+        """The action for each row. Named columns are matched by name, and a plain array's by position.
+
+        `available` lists the actions on offer, or is a rows x actions table of booleans.
+        """
         policy: Policy = self
         if isinstance(context, Mapping) or hasattr(context, "columns"):
             from banditsim.data.tables.table import as_table
 
             context = as_table(context)
             policy = self.narrowed(context.has)
-        return label_array(self.actions)[policy.action_index(as_context(context, policy.features))]
+        offers = () if available is None else (available,)
+        return label_array(self.actions)[policy.action_index(as_context(context, policy.features), *offers)]
 
     def narrowed(self, has: Callable[[str], bool]) -> "Policy":
         """The same rule, without the features that it does not need from a table that `has` some columns."""
         return self
 
+    def to_dict(self) -> dict[str, Any]:
+        """The contents of the policy's file."""
+        features = [
+            {"name": feature.name, "categories": feature.categories}
+            | ({"column": column} if (column := getattr(feature, "column", None)) else {})
+            for feature in self.features
+        ]
+        optional = {
+            "retired": [stored_label(label) for label in self.retired],
+            "action_costs": [{"action": stored_label(key), "cost": cost} for key, cost in self.action_costs.items()],
+            "training": self.training and self.training.to_dict(),
+        }
+        return {
+            "format": FORMAT,
+            "version": VERSION,
+            "kind": self.kind,
+            "actions": [stored_label(label) for label in self.actions],
+            "features": features,
+            "body": self.body(),
+            **{key: value for key, value in optional.items() if value},
+        }
+
     def save(self, path: str | Path, *, overwrite: bool = False) -> None:
         """Write a JSON file that `load_policy` and `banditsim predict` read."""
-        from banditsim.policies.files import save_policy
+        text = json.dumps(self.to_dict(), indent=2, ensure_ascii=False, allow_nan=False, default=lambda x: x.tolist())
+        write_text(path, text + "\n", overwrite=overwrite)
 
-        save_policy(self, path, overwrite=overwrite)
+    def __repr__(self) -> str:
+        retired = f"; retired: {listing(self.retired)}" if self.retired else ""
+        names = listing(feature.name for feature in self.features) or "none"
+        return f"<{type(self).__name__}; actions: {listing(self.actions)}{retired}; context: {names}>"
 
 
 def unseen_categories(context: Context) -> list[str]:

@@ -1,42 +1,29 @@
-"""The one file format of policies: versioned JSON, which holds no code."""
+"""Reading policy files: versioned JSON, which holds no code."""
 
-import importlib
 import json
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any
 
 from banditsim import limits
 from banditsim.data.features import Feature
-from banditsim.errors import InputError
-from banditsim.outputs import write_text
-from banditsim.policies.base import Policy, stored_label
+from banditsim.errors import InputError, listing
+from banditsim.interval import Interval
+from banditsim.policies.base import FORMAT, VERSION, Policy, position
+from banditsim.policies.training import Fingerprint, Training
 
-FORMAT = "banditsim-policy"
-VERSION = 1
-_KINDS = {"tree": ("banditsim.policies.tree", "Tree"), "linear": ("banditsim.policies.linear", "LinearPolicy")}
-
-
-def policy_dict(policy: Policy) -> dict[str, Any]:
-    """The contents of a policy's file."""
-    return {
-        "format": FORMAT,
-        "version": VERSION,
-        "kind": policy.kind,
-        "actions": [stored_label(label) for label in policy.actions],
-        "features": [{"name": feature.name, "categories": feature.categories} for feature in policy.features],
-        "body": policy.body(),
-    }
-
-
-def save_policy(policy: Policy, path: str | Path, *, overwrite: bool = False) -> None:
-    text = json.dumps(
-        policy_dict(policy), indent=2, ensure_ascii=False, allow_nan=False, default=lambda value: value.tolist()
-    )
-    write_text(path, text + "\n", overwrite=overwrite)
+KINDS = {  # a class is imported only when a file of its kind is read
+    "tree": "banditsim.policies.tree:Tree",
+    "linear": "banditsim.policies.linear:LinearPolicy",
+}
 
 
 def load_policy(path: str | Path) -> Policy:
-    """Read a tree or linear policy that `save`, `banditsim learn` or `banditsim run` wrote."""
+    """Read a policy that `save`, `banditsim learn` or `banditsim run` wrote.
+
+    >>> load_policy("tree.json").predict({"age": [25, 60]})  # doctest: +SKIP
+    array(['call', 'letter'], dtype='<U6')
+    """
     stored = _read(Path(path))
     if not isinstance(stored, dict) or stored.get("format") != FORMAT:
         raise InputError(f"{path} is not a policy file. `banditsim learn --out FILE` and `policy.save` write them.")
@@ -67,13 +54,26 @@ def _rebuild(stored: dict[str, Any]) -> Policy:
     from banditsim.policies.schema import PolicyFile
 
     checked = PolicyFile.model_validate(stored)
+    if checked.kind not in KINDS:
+        raise ValueError(f"kind must be one of {listing(KINDS)}, not {checked.kind!r}")
+    actions = tuple(checked.actions)
     features = tuple(
         Feature(feature.name, None if feature.categories is None else tuple(feature.categories))
         for feature in checked.features
     )
-    module, name = _KINDS[checked.kind]
-    policy_class: type[Policy] = getattr(importlib.import_module(module), name)
-    return policy_class.from_body(checked.body, actions=tuple(checked.actions), features=features)
+    policy: Policy = resolve_name(KINDS[checked.kind]).from_body(checked.body, actions=actions, features=features)
+    policy.retired = tuple(actions[position(label, actions, "action")] for label in checked.retired)
+    if set(policy.retired) == set(actions):
+        raise ValueError("every action is retired")
+    policy.action_costs = {
+        actions[position(each.action, actions, "action")]: each.cost for each in checked.action_costs
+    }
+    if (training := checked.training) is not None:
+        fingerprint = Fingerprint(training.rows, training.digest, training.sample, training.chance)
+        figures = {name: Interval(**dict(figure)) for name, figure in training.figures.items()}
+        settings = training.delta, training.shift, training.level
+        policy.training = Training(fingerprint, *settings, training.best_action, figures)
+    return policy
 
 
 def _reason(error: ValueError) -> str:

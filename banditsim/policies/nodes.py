@@ -1,6 +1,6 @@
 """The parts of a tree, and how rows travel through them."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -8,31 +8,31 @@ from numpy.typing import NDArray
 
 Floats = NDArray[np.float64]
 Integers = NDArray[np.int64]
-Rows = NDArray[np.intp]
+Indices = NDArray[np.intp]
 
 
 @dataclass(frozen=True)
-class Question:
-    """Asks whether a feature is at most a threshold, is one category, or is missing.
+class SplitRule:
+    """Holds where a feature is at most a threshold, is one of some categories, or is missing.
 
-    A missing cell answers no unless `missing` is set. A category that the feature does not list always answers no.
+    It fails on a missing cell unless `missing` is set, and always on a category that the feature does not list.
     """
 
     feature: int
     at_most: float | None = None
-    category: int | None = None
+    categories: tuple[int, ...] = ()
     missing: bool = False
 
-    def answers(self, column: Floats) -> NDArray[np.bool_]:
+    def holds(self, column: Floats) -> NDArray[np.bool_]:
         yes = np.isnan(column) if self.missing else np.zeros(len(column), bool)
         if self.at_most is not None:
             yes |= column <= self.at_most
-        if self.category is not None:
-            yes |= column == self.category
+        if self.categories:
+            yes |= np.isin(column, self.categories)
         return yes
 
-    def divide(self, values: Floats, rows: Rows) -> tuple[Rows, Rows]:
-        yes = self.answers(values[:, self.feature][rows])
+    def divide(self, values: Floats, rows: Indices) -> tuple[Indices, Indices]:
+        yes = self.holds(values[:, self.feature][rows])
         return rows.compress(yes), rows.compress(~yes)
 
 
@@ -43,13 +43,13 @@ class Leaf:
 
 @dataclass(frozen=True)
 class Split:
-    question: Question
+    rule: SplitRule
     yes: "Node"
     no: "Node"
 
 
 Node = Leaf | Split
-Path = tuple[tuple[Question, bool], ...]
+Path = tuple[tuple[SplitRule, bool], ...]
 
 
 def depth_of(node: Node) -> int:
@@ -57,27 +57,27 @@ def depth_of(node: Node) -> int:
 
 
 def features_of(node: Node) -> list[int]:
-    return [] if isinstance(node, Leaf) else [node.question.feature, *features_of(node.yes), *features_of(node.no)]
+    return [] if isinstance(node, Leaf) else [node.rule.feature, *features_of(node.yes), *features_of(node.no)]
 
 
 def renumbered(node: Node, numbers: Mapping[int, int]) -> Node:
     if isinstance(node, Leaf):
         return node
-    question = replace(node.question, feature=numbers[node.question.feature])
-    return Split(question, renumbered(node.yes, numbers), renumbered(node.no, numbers))
+    rule = replace(node.rule, feature=numbers[node.rule.feature])
+    return Split(rule, renumbered(node.yes, numbers), renumbered(node.no, numbers))
 
 
-def leaves(node: Node, values: Floats, rows: Rows, path: Path = ()) -> Iterator[tuple[Leaf, Path, Rows]]:
+def leaves(node: Node, values: Floats, rows: Indices, path: Path = ()) -> Iterator[tuple[Leaf, Path, Indices]]:
     """Each leaf in printed order, with the answers that lead to it and the rows that reach it."""
     if isinstance(node, Leaf):
         yield node, path, rows
     else:
-        yes, no = node.question.divide(values, rows)
-        yield from leaves(node.yes, values, yes, (*path, (node.question, True)))
-        yield from leaves(node.no, values, no, (*path, (node.question, False)))
+        yes, no = node.rule.divide(values, rows)
+        yield from leaves(node.yes, values, yes, (*path, (node.rule, True)))
+        yield from leaves(node.no, values, no, (*path, (node.rule, False)))
 
 
-def choices(node: Node, values: Floats) -> Rows:
+def choices(node: Node, values: Floats) -> Indices:
     """The action of every row."""
     chosen = np.empty(len(values), np.intp)
     for leaf, _, rows in leaves(node, values, np.arange(len(values))):
@@ -85,7 +85,7 @@ def choices(node: Node, values: Floats) -> Rows:
     return chosen
 
 
-def earned(node: Node, values: Floats, scores: Floats) -> Floats:
+def row_scores(node: Node, values: Floats, scores: Floats) -> Floats:
     """The score of every row's action."""
     return scores.ravel()[choices(node, values) + np.arange(0, scores.size, scores.shape[1])]
 
@@ -93,3 +93,9 @@ def earned(node: Node, values: Floats, scores: Floats) -> Floats:
 def best_leaf(scores: Floats) -> Leaf:
     """The action with the largest total, and the first of them on a tie."""
     return Leaf(int(np.einsum("ij->j", scores).argmax()))
+
+
+def played_actions(allowed: NDArray[np.bool_], fallback: Sequence[int]) -> NDArray[np.int16]:
+    """Rows x actions: the action itself where it is allowed, and otherwise the first in `fallback` that is."""
+    order = np.asarray(fallback, np.int16)
+    return np.where(allowed, np.arange(len(order), dtype=np.int16), order[allowed[:, order].argmax(axis=1)][:, None])

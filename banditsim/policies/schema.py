@@ -1,7 +1,7 @@
 """What a policy file may hold. Only reading a file imports this, because pydantic is slow to load."""
 
 from collections import Counter
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Discriminator, Field, Tag, field_validator
 
@@ -22,15 +22,43 @@ class _Strict(BaseModel):
 class StoredFeature(_Strict):
     name: str
     categories: Annotated[list[str], AfterValidator(_distinct)] | None = None
+    column: str | None = None
+
+
+class StoredCost(_Strict):
+    action: Label
+    cost: float
+
+
+class StoredInterval(_Strict):
+    value: float | None
+    se: float | None
+    lower: float | None
+    upper: float | None
+
+
+class StoredTraining(_Strict):
+    rows: int = Field(ge=1)
+    digest: str = Field(pattern="^[0-9a-f]{16}$")
+    sample: str = Field(pattern="^([0-9a-f]{32})*$")
+    chance: float = Field(ge=0, le=1)
+    delta: float
+    shift: str
+    level: float
+    best_action: Label | None
+    figures: dict[str, StoredInterval]
 
 
 class PolicyFile(_Strict):
     format: str
     version: int = Field(ge=1)
-    kind: Literal["tree", "linear"]
+    kind: str
     actions: Annotated[list[Label], Field(min_length=1), AfterValidator(_distinct)]
     features: list[StoredFeature]
     body: dict[str, Any]
+    retired: list[Label] = []
+    action_costs: list[StoredCost] = []
+    training: StoredTraining | None = None
 
     @field_validator("features")
     @classmethod
@@ -47,6 +75,7 @@ class StoredSplit(_Strict):
     feature: str
     at_most: float | None = None
     category: str | None = None
+    categories: list[str] = []
     missing: bool = False
     yes: "StoredNode"
     no: "StoredNode"
@@ -60,4 +89,5 @@ StoredNode = Annotated[
 
 class TreeBody(_Strict):
     optimal: bool = False
+    fallback: Annotated[list[Label], AfterValidator(_distinct)] = []
     root: StoredNode

@@ -32,7 +32,7 @@ def test_the_first_format_still_opens():
 def test_saving_again_gives_the_same_file_and_replaces_only_when_asked(tmp_path):
     tree = bs.load_policy(STORED)
     tree.save(tmp_path / "copy.json")
-    assert json.loads((tmp_path / "copy.json").read_bytes()) == json.loads(STORED.read_bytes())
+    assert json.loads((tmp_path / "copy.json").read_bytes()) == json.loads(STORED.read_bytes()) | {"version": 2}
     with pytest.raises(InputError, match="already exists"):
         tree.save(tmp_path / "copy.json")
     tree.save(tmp_path / "copy.json", overwrite=True)
@@ -48,7 +48,7 @@ def test_files_open_as_editors_save_them(scratch, encoding, line_end):
 @pytest.mark.parametrize(
     ("old", "new", "words"),
     [
-        ('"version": 1', '"version": 2', "newer banditsim"),
+        ('"version": 1', '"version": 3', "newer banditsim"),
         ("banditsim-policy", "other", "not a policy file"),
         ('"tree"', '"forest"', "kind"),
         ("30.5", "NaN", "finite"),

@@ -8,18 +8,18 @@ from hypothesis import strategies as st
 import banditsim as bs
 from banditsim.data.features import Context, Feature
 from banditsim.errors import InputError, LimitError
-from banditsim.policies import effort
 from banditsim.policies.nodes import Leaf, leaves
-from banditsim.policies.search import SEARCHES
+from banditsim.policies.search import budget as budget
+from banditsim.policies.search.methods import SEARCHES
 
 
 def all_splits(context):
     masks = []
     for feature, column in zip(context.features, context.values.T, strict=True):
-        gaps = np.isnan(column)
-        masks.append(gaps)
-        for value in np.unique(column[~gaps]):
-            masks += [column == value] if feature.categories else [column <= value, (column <= value) | gaps]
+        missing = np.isnan(column)
+        masks.append(missing)
+        for value in np.unique(column[~missing]):
+            masks += [column == value] if feature.categories else [column <= value, (column <= value) | missing]
     return np.unique(masks, axis=0)
 
 
@@ -42,7 +42,7 @@ def brute_force(context, scores, depth, min_leaf):
 
 
 def problem(seed, rows, features, actions):
-    """Columns with ties, duplicates, categories and gaps, and scores of several kinds."""
+    """Columns with ties, duplicates, categories and missing, and scores of several kinds."""
     rng = np.random.default_rng(seed)
     values, described = rng.normal(size=(rows, features)), []
     for at in range(features):
@@ -168,7 +168,7 @@ def test_depth_three_is_exact_by_default_where_that_is_cheap():
 
 
 def test_the_result_does_not_depend_on_threads(monkeypatch):
-    monkeypatch.setattr(effort, "WORTH_THREADS", 0)
+    monkeypatch.setattr(budget, "WORTH_THREADS", 0)
     context, scores = problem(5, 2000, 6, 4)
     assert len({bs.search_tree(context, np.round(scores), jobs=jobs).root for jobs in (1, 2, 5)}) == 1
 

@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 import banditsim as bs
 from banditsim.data.features import Feature
 from banditsim.errors import InputError
-from banditsim.policies.nodes import Leaf, Question, Split, leaves
+from banditsim.policies.nodes import Leaf, Split, SplitRule, leaves
 from banditsim.policies.rules import path_text
-from banditsim.policies.tidy import short_between, tidy
+from banditsim.policies.search.prune import prune, short_between
 from banditsim.policies.tree import Tree
 
 REGIONS = ["north", "it's", 'a"b', "NA", "<b>x</b>", "x'); DROP TABLE t; --"]
@@ -32,10 +32,10 @@ def learned(seed):
     found = bs.search_tree(frame, rng.normal(size=(60, 3)), depth=3, search="lookahead")
     tree = Tree(found.root, actions=ACTIONS, features=found.features)
     frames = [frame, frame.assign(select="never seen")]
-    questions = {asked for _, path, _ in leaves(tree.root, np.zeros((0, 3)), np.arange(0)) for asked, _ in path}
-    for question in questions - {question for question in questions if question.at_most is None}:
-        for value in (question.at_most, *np.nextafter(question.at_most, [-np.inf, np.inf])):
-            frames.append(frame.assign(**{NAMES[question.feature]: value}))
+    rules = {asked for _, path, _ in leaves(tree.root, np.zeros((0, 3)), np.arange(0)) for asked, _ in path}
+    for rule in rules - {rule for rule in rules if rule.at_most is None}:
+        for value in (rule.at_most, *np.nextafter(rule.at_most, [-np.inf, np.inf])):
+            frames.append(frame.assign(**{NAMES[rule.feature]: value}))
     return tree, pd.concat(frames, ignore_index=True)
 
 
@@ -83,8 +83,8 @@ def test_rules_file_sql_and_predict_agree_on_every_row(seed, tmp_path):
 @pytest.fixture
 def tree():
     features = [Feature("age"), Feature("unused"), Feature("region", ("north", "south"))]
-    older = Split(Question(2, category=0), Leaf(1), Split(Question(0, at_most=60.0), Leaf(2), Leaf(0)))
-    return Tree(Split(Question(0, at_most=30.5), Leaf(0), older), actions=[10, 20, 30], features=features)
+    older = Split(SplitRule(2, categories=(0,)), Leaf(1), Split(SplitRule(0, at_most=60.0), Leaf(2), Leaf(0)))
+    return Tree(Split(SplitRule(0, at_most=30.5), Leaf(0), older), actions=[10, 20, 30], features=features)
 
 
 def test_new_rows_are_matched_by_name_and_need_only_the_used_columns(tree):
@@ -105,7 +105,7 @@ def test_numeric_actions_are_numbers_in_sql(tree):
 
 @pytest.mark.parametrize("cells", [("'Yes'", "'No'"), ("TRUE", "FALSE"), ("1", "0")])
 def test_a_yes_or_no_category_matches_however_a_database_holds_it(cells):
-    root = Split(Question(0, category=1), Leaf(0), Leaf(1))
+    root = Split(SplitRule(0, categories=(1,)), Leaf(0), Leaf(1))
     tree = Tree(root, actions=["a", "b"], features=[Feature("member", ("No", "Yes"))])
     for engine in (sqlite3.connect(":memory:"), duckdb.connect()):
         found = [engine.execute(f"SELECT {tree.to_sql()} FROM (SELECT {cell} AS member)").fetchone() for cell in cells]
@@ -121,7 +121,7 @@ def test_a_leaf_is_described_by_its_tightest_conditions(tree):
 
 
 def test_control_characters_are_spelled_out():
-    tree = Tree(Split(Question(0, 1.0), Leaf(0), Leaf(1)), actions=["a\nb", ""], features=[Feature("\x1b[31m")])
+    tree = Tree(Split(SplitRule(0, 1.0), Leaf(0), Leaf(1)), actions=["a\nb", ""], features=[Feature("\x1b[31m")])
     assert str(tree) == 'if "\\u001b[31m" <= 1:\n    choose "a\\nb"\nelse:\n    choose ""'
 
 
@@ -134,9 +134,9 @@ def test_a_tree_draws_its_questions_and_actions(tree):
 
 def test_a_split_whose_sides_act_alike_is_pruned():
     values = np.array([[0, 0], [0, 1], [1, 0], [1, 1]], dtype=float)
-    side = Split(Question(1, at_most=0.0), Leaf(0), Leaf(1))
-    pruned = tidy(Split(Question(0, at_most=0.0), side, side), values, np.eye(2)[[0, 1, 0, 1]])
-    assert pruned == Split(Question(1, at_most=0.5), Leaf(0), Leaf(1))
+    side = Split(SplitRule(1, at_most=0.0), Leaf(0), Leaf(1))
+    pruned = prune(Split(SplitRule(0, at_most=0.0), side, side), values, np.eye(2)[[0, 1, 0, 1]])
+    assert pruned == Split(SplitRule(1, at_most=0.5), Leaf(0), Leaf(1))
 
 
 @pytest.mark.parametrize(("low", "high", "expected"), [(3, 4, 3.5), (0.5981, 0.6032, 0.6), (-1, 1, 0), (10, 90, 50)])

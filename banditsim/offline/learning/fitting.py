@@ -10,10 +10,11 @@ from numpy.typing import NDArray
 from banditsim.data.log import Log
 from banditsim.offline.learning.objectives import Objective, Standing
 from banditsim.offline.learning.pessimism import Handicap
-from banditsim.policies.axes import Axes
-from banditsim.policies.effort import Effort
-from banditsim.policies.nodes import Leaf, Node, Rows, choices, leaves
-from banditsim.policies.search import best_tree
+from banditsim.policies.nodes import Indices as Rows
+from banditsim.policies.nodes import Leaf, Node, choices, leaves
+from banditsim.policies.search.binning import BinnedFeatures
+from banditsim.policies.search.budget import SearchBudget
+from banditsim.policies.search.methods import best_tree
 from banditsim.stats.sample import Floats, Sample
 
 USUAL_SEARCHES = 5
@@ -55,7 +56,7 @@ class Fitter:
 
     def __init__(self, objective: Objective, rules: Rules) -> None:
         self.objective, self.rules, log = objective, rules, objective.log
-        self.axes = Axes(log.require_context("learning a tree"))
+        self.axes = BinnedFeatures(log.require_context("learning a tree"))
         self.guarded = rules.guards and objective.needs_matches
         self.untried = _untried(log) & self.guarded
         self.handicap = Handicap(log, objective.shares, objective.noise if self.guarded else 0.0)
@@ -69,14 +70,14 @@ class Fitter:
             value = self.objective.dual(chosen).value
         return -math.inf if math.isnan(value) else value
 
-    def fit(self, depth: int, effort: Effort) -> Fitted:
+    def fit(self, depth: int, effort: SearchBudget) -> Fitted:
         return _Turns(self, depth, effort).run()
 
 
 class _Turns:
     """The turns can settle on a risky tree that a safer one beats, so they start from several attitudes to risk."""
 
-    def __init__(self, fitter: Fitter, depth: int, effort: Effort) -> None:
+    def __init__(self, fitter: Fitter, depth: int, effort: SearchBudget) -> None:
         self.objective, self.rules, self.axes, self.guarded = (
             fitter.objective,
             fitter.rules,
@@ -145,7 +146,7 @@ class _Turns:
     def _search(self, scores: Floats) -> tuple[Node, bool]:
         """A leaf that rests on a few matching rows has its action barred on its rows, and the search runs again."""
         done = 1 - 0.7 ** (len(self._found))
-        effort = self._effort.part(done, done + 0.3 * (1 - done)).rationed(1 / 2)
+        effort = self._effort.part(done, done + 0.3 * (1 - done)).with_time_share(1 / 2)
         for _ in range(_MOST_BARRINGS):
             table = scores
             if self._barred.any():

@@ -14,7 +14,7 @@ from banditsim.offline.estimators.robust import DoublyRobust, FullInformation, R
 from banditsim.offline.reward_models import RewardModels
 from banditsim.offline.target_policy import TargetPolicy
 from banditsim.offline.weights import PolicyWeights
-from banditsim.policies.nodes import Rows
+from banditsim.policies.nodes import Indices as Rows
 from banditsim.stats.sample import Floats, Sample
 
 # Each fold's tree learnt from the other folds, so their errors are correlated, and none is the tree that is returned.

@@ -17,8 +17,8 @@ from banditsim.offline.learning.plan import Plan
 from banditsim.offline.learning.result import Learned
 from banditsim.offline.radii import default_radius
 from banditsim.offline.sources import check_reading, open_log
-from banditsim.policies.effort import Effort, Progress
-from banditsim.policies.search import check_search, needs_screening, settle_search
+from banditsim.policies.search.budget import Progress, SearchBudget
+from banditsim.policies.search.methods import check_search, needs_screening, settle_search
 
 AUTO_DEPTH = 3
 _MATCHES_A_LEAF = 10
@@ -67,7 +67,7 @@ def learn_tree(
     depths = _depths(depth, validate, guards)
     check_search(depths[-1], 1 if min_leaf is None else min_leaf, search)
     level, seed = check_number("level", level, above=0, below=1), check_count("seed", seed, at_least=0)
-    effort = Effort.allow(jobs=jobs, seconds=seconds, progress=progress)
+    effort = SearchBudget.allow(jobs=jobs, seconds=seconds, progress=progress)
     delta = None if delta is None else check_number("delta", delta, at_least=0)
 
     source = _checked(open_log(log, reading, in_pieces=False, seed=seed), estimator, shift)

@@ -20,7 +20,7 @@ from banditsim.offline.estimators.robust import (
     SelfNormalised,
     Unnormalised,
 )
-from banditsim.policies.nodes import Rows
+from banditsim.policies.nodes import Indices as Rows
 from banditsim.stats.divergences import KL, WorstCase
 from banditsim.stats.sample import Floats, Sample
 

@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from banditsim.data.log import Log
-from banditsim.policies.nodes import Rows
+from banditsim.policies.nodes import Indices as Rows
 from banditsim.stats.sample import Floats
 
 _ERRORS = (2.5, 4.0, 4.5)  # by depth: about the most luck that a search of so many rules finds

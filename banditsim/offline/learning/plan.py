@@ -18,8 +18,8 @@ from banditsim.offline.learning.objectives import ESTIMATORS, Augmented, Covaria
 from banditsim.offline.learning.training import KeptModels, Trainer
 from banditsim.offline.learning.validation import Validation, reconsidered, validated
 from banditsim.offline.reward_models import RewardModels
-from banditsim.policies.effort import Effort
 from banditsim.policies.nodes import Leaf, Node, choices
+from banditsim.policies.search.budget import SearchBudget
 from banditsim.policies.tree import Tree
 from banditsim.stats.sample import Sample
 
@@ -51,16 +51,18 @@ class Plan:
     level: float
     seed: int
 
-    def carry_out(self, log: Log, effort: Effort) -> Outcome:
+    def carry_out(self, log: Log, effort: SearchBudget) -> Outcome:
         context, models = log.require_context("learning a tree"), self._models(log)
         judge = self._judge(models)
         trainer = self._trainer(models, judge)
         fitter = trainer.on_all_rows()
-        alone = fitter.fit(0, Effort())
+        alone = fitter.fit(0, SearchBudget())
         single = int(choices(alone.root, context.values[:1])[0])
         validation, depth = None, self.depths[-1]
         if self.validate:
-            held, chosen = trainer.cross_validate(self.depths, effort.part(0, _FOLDS_SHARE).rationed(_FOLDS_SHARE))
+            held, chosen = trainer.cross_validate(
+                self.depths, effort.part(0, _FOLDS_SHARE).with_time_share(_FOLDS_SHARE)
+            )
             later = self._judge(self._models(log.take(held))) if log.adaptive else judge
             validation = validated(later, chosen, single, self.level, guards=self.rules.guards, frugal=self.frugal)
             depth, effort = validation.depth, effort.part(_FOLDS_SHARE, 1)

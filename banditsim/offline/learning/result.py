@@ -14,8 +14,8 @@ from banditsim.offline.learning.plan import Outcome
 from banditsim.offline.results.diagnostics import cautions, percent
 from banditsim.offline.results.findings import EvaluationConfig, Findings
 from banditsim.policies import rules
-from banditsim.policies.files import policy_dict
-from banditsim.policies.nodes import Rows, leaves
+from banditsim.policies.nodes import Indices as Rows
+from banditsim.policies.nodes import leaves
 from banditsim.report.document import Document
 from banditsim.report.result import Result
 from banditsim.stats.sample import Sample
@@ -159,7 +159,7 @@ class Learned(Result):
         return {
             "rows": self.rows,
             "delta": self.delta,
-            "tree": policy_dict(self.tree),
+            "tree": self.tree.to_dict(),
             "rules": str(self.tree),
             "sql": self.tree.to_sql(),
             "in_sample": self.in_sample,

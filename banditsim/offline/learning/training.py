@@ -11,8 +11,9 @@ from banditsim.offline.learning.objectives import Objective
 from banditsim.offline.reward_models import Predictions, RewardModels
 from banditsim.offline.target_policy import Choices
 from banditsim.offline.weights import stabilising_weights
-from banditsim.policies.effort import Effort
-from banditsim.policies.nodes import Rows, choices
+from banditsim.policies.nodes import Indices as Rows
+from banditsim.policies.nodes import choices
+from banditsim.policies.search.budget import SearchBudget
 from banditsim.stats.crossfit import Model, one_thread, predict_rows
 from banditsim.stats.sample import Floats
 
@@ -94,7 +95,7 @@ class Trainer:
                     means[:, action] = predict_rows(model, self.models.design, rows)
         return np.clip(means, rewards.min(), rewards.max())
 
-    def cross_validate(self, depths: Sequence[int], effort: Effort) -> tuple[Rows, dict[int, Rows]]:
+    def cross_validate(self, depths: Sequence[int], effort: SearchBudget) -> tuple[Rows, dict[int, Rows]]:
         """The held-out rows, and for each depth their actions under trees that never saw them."""
         log, folds = self.models.log, self.models.folds
         values = log.require_context("learning a tree").values
@@ -102,7 +103,7 @@ class Trainer:
         chosen = {depth: np.zeros(len(log), np.intp) for depth in depths}
         for done, (fold, rows) in enumerate(judged):
             fitter = self._without(fold)
-            part = effort.part(done / len(judged), (done + 1) / len(judged)).rationed(1 / (len(judged) - done))
+            part = effort.part(done / len(judged), (done + 1) / len(judged)).with_time_share(1 / (len(judged) - done))
             for depth in depths:
                 fitted = fitter.fit(depth, part if depth == depths[-1] else part.quiet())
                 chosen[depth][rows] = choices(fitted.root, values[rows])

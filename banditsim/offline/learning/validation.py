@@ -10,7 +10,7 @@ from banditsim.interval import Interval
 from banditsim.offline.estimators.intervals import spanning
 from banditsim.offline.estimators.robust import RobustEstimator
 from banditsim.offline.learning.judging import Judge, is_better_known, widened
-from banditsim.policies.nodes import Rows
+from banditsim.policies.nodes import Indices as Rows
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from banditsim.offline.learning.fitting import Rules
 from banditsim.offline.learning.objectives import Augmented
 from banditsim.offline.learning.training import KeptModels, Trainer
 from banditsim.outputs import strict_json
-from banditsim.policies.effort import Effort
+from banditsim.policies.search.budget import SearchBudget
 from banditsim.stats.divergences import KL
 
 BARE = {"validate": False, "guards": False}
@@ -160,7 +160,7 @@ def test_held_out_choices_do_not_depend_on_their_own_rewards():
         from sklearn.linear_model import Ridge
 
         trainer = Trainer(KeptModels(log, regressor=Ridge()), Augmented, 0.1, Rules(5, "exact", True), 1.0)
-        return trainer.cross_validate([2], Effort())[1][2]
+        return trainer.cross_validate([2], SearchBudget())[1][2]
 
     first, second = held_out(log), held_out(other)
     assert (first[own] == second[own]).all()

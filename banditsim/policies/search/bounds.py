@@ -17,8 +17,8 @@ from numpy.typing import NDArray
 from banditsim.jit.compile import inner, kernel
 from banditsim.jit.structs import aligned_zeros
 from banditsim.jit.vectors import add, larger, largest, largest_other, multiply, sources, store, subtract
-from banditsim.policies.axes import Layout
 from banditsim.policies.nodes import Floats, Integers
+from banditsim.policies.search.binning import SortedAxes
 
 LANES = 4  # actions in one vector
 load, splat = sources(LANES)
@@ -32,12 +32,12 @@ class Ranges(NamedTuple):
     start: Integers
     low: Integers
     high: Integers
-    closely: NDArray[np.bool_]  # whether to read promising bins row by row, or settle for their bounds
+    row_by_row: NDArray[np.bool_]  # whether to read promising bins row by row, or settle for their bounds
     open: NDArray[np.bool_]  # range x side x axis: the second splits that are not ruled out yet
 
 
 class Bounds(NamedTuple):
-    """By range and side. Read closely and with no row undecided, `best` is attained."""
+    """By range and side. Read row_by_row and with no row undecided, `best` is attained."""
 
     best: Floats
     axis: Integers  # of the best second split, or -1 for a leaf
@@ -45,11 +45,11 @@ class Bounds(NamedTuple):
     by_axis: Floats  # range x side x axis
 
 
-class Scratch(NamedTuple):
+class Workspace(NamedTuple):
     to_low: Floats  # the histogram of places start..low
     to_high: Floats  # and of start..high
     below: Floats  # one side's totals over the bins before each bin
-    hope: Floats  # its gains inside each bin
+    upper: Floats  # its gains inside each bin
     rows: Floats  # its rows before each bin
     bound: Floats
     running: Floats
@@ -62,14 +62,14 @@ def bounds_for(ranges: Ranges) -> Bounds:
     )
 
 
-def scratch_for(layout: Layout, width: int) -> Scratch:
+def workspace_for(layout: SortedAxes, width: int) -> Workspace:
     room = int(layout.bins.max()) + 1
     shapes = [(room, 2 * width + LANES)] * 2 + [(room, width)] * 2 + [(room,)] * 2 + [(3, width)]
-    return Scratch(*(aligned_zeros(*shape) for shape in shapes))
+    return Workspace(*(aligned_zeros(*shape) for shape in shapes))
 
 
 @inner(inline="always")
-def _tally(histogram: Floats, line: int, gains: Floats, row: int) -> None:
+def _add_to_bin(histogram: Floats, line: int, gains: Floats, row: int) -> None:
     width = gains.shape[1]
     for lane in range(0, width, LANES):
         both = load(gains, (row, lane))
@@ -80,18 +80,18 @@ def _tally(histogram: Floats, line: int, gains: Floats, row: int) -> None:
 
 
 @kernel(nogil=True)
-def tally_all(layout: Layout, gains: Floats, totals: Floats) -> None:
+def fill_histograms(layout: SortedAxes, gains: Floats, totals: Floats) -> None:
     """Every axis's histogram of all rows."""
     for axis in range(len(totals)):
         histogram, bin_of = totals[axis], layout.bin_of[axis]
         for row in range(len(gains)):
-            _tally(histogram, bin_of[row], gains, row)
+            _add_to_bin(histogram, bin_of[row], gains, row)
 
 
 @inner()
 def _advance(histogram: Floats, bin_of: Any, order: Any, gains: Floats, first: int, stop: int) -> None:
     for place in range(np.uint64(first), np.uint64(stop)):
-        _tally(histogram, bin_of[order[place]], gains, place)
+        _add_to_bin(histogram, bin_of[order[place]], gains, place)
 
 
 @inner()
@@ -102,7 +102,7 @@ def _copy(target: Floats, source: Floats, bins: int, factor: float) -> None:
 
 
 @inner()
-def _accumulate(work: Scratch, total: Floats, bins: int, side: int) -> None:
+def _accumulate(work: Workspace, total: Floats, bins: int, side: int) -> None:
     """Running totals of one side, whose undecided rows bring their gains and leave their losses."""
     width = work.below.shape[1]
     for lane in range(0, width, LANES):
@@ -116,21 +116,21 @@ def _accumulate(work: Scratch, total: Floats, bins: int, side: int) -> None:
                 loss = subtract(load(total, (line, width + lane)), load(work.to_high, (line, width + lane)))
                 count += total[line, np.uint64(2 * width)] - work.to_low[line, np.uint64(2 * width)]
             below = add(below, add(gain, loss))
-            store(work.hope, (line, lane), gain)
+            store(work.upper, (line, lane), gain)
             store(work.below, (line + np.uint64(1), lane), below)
             work.rows[line + np.uint64(1)] = count
 
 
 @inner()
-def _bound_bins(work: Scratch, bins: int, min_leaf: int) -> int:
+def _bound_bins(work: Workspace, bins: int, min_leaf: int) -> int:
     """Bound the thresholds in each bin and return the most promising bin. The two leaves take different actions."""
     top, top_bound = 0, -np.inf
     for line in range(bins):
         left = right = pairs = splat(-np.inf)
         for lane in range(0, work.below.shape[1], LANES):
-            hope = load(work.hope, (line, lane))
-            yes = add(load(work.below, (line, lane)), hope)
-            no = add(subtract(load(work.below, (bins, lane)), load(work.below, (line + 1, lane))), hope)
+            upper = load(work.upper, (line, lane))
+            yes = add(load(work.below, (line, lane)), upper)
+            no = add(subtract(load(work.below, (bins, lane)), load(work.below, (line + 1, lane))), upper)
             pairs = larger(pairs, larger(add(yes, right), add(no, left)))  # same lane, different actions
             left, right = larger(left, yes), larger(right, no)
         bound = largest(larger(pairs, add(left, largest_other(right))))
@@ -143,7 +143,7 @@ def _bound_bins(work: Scratch, bins: int, min_leaf: int) -> int:
 
 
 @inner()
-def _whole_bins(work: Scratch, bins: int, first: int, stop: int, min_leaf: int) -> float:
+def _whole_bins(work: Workspace, bins: int, first: int, stop: int, min_leaf: int) -> float:
     """The gain of setting a run of bins against the rest."""
     count = work.rows[stop] - work.rows[first]
     if count < min_leaf or work.rows[bins] - count < min_leaf:
@@ -157,7 +157,15 @@ def _whole_bins(work: Scratch, bins: int, first: int, stop: int, min_leaf: int) 
 
 @inner()
 def _inside_bin(
-    layout: Layout, gains: Floats, work: Scratch, root: int, span: Any, side: int, axis: int, line: int, min_leaf: int
+    layout: SortedAxes,
+    gains: Floats,
+    work: Workspace,
+    root: int,
+    span: Any,
+    side: int,
+    axis: int,
+    line: int,
+    min_leaf: int,
 ) -> tuple[float, int]:
     """The best threshold within or at the end of a bin, and its place."""
     start, low, high = span
@@ -187,13 +195,13 @@ def _inside_bin(
 
 @inner()
 def _best_split(
-    layout: Layout, gains: Floats, work: Scratch, root: int, span: Any, side: int, axis: int, wanted: Any
+    layout: SortedAxes, gains: Floats, work: Workspace, root: int, span: Any, side: int, axis: int, wanted: Any
 ) -> tuple[float, int, float]:
     """The gain and place (0 for a leaf) of the best split found, and a bound on all the axis's splits.
 
     Bins that cannot beat `enough` are bounded and not read.
     """
-    min_leaf, enough, rounding, closely = wanted
+    min_leaf, enough, rounding, row_by_row = wanted
     bins, categorical = layout.bins[axis], layout.categorical[axis]
     best, stop = -np.inf, 0
     for lane in range(0, gains.shape[1], LANES):
@@ -210,9 +218,9 @@ def _best_split(
         if layout.uniform[axis, line]:
             value = _whole_bins(work, bins, line if categorical else 0, line + 1, min_leaf)
             place = layout.edges[axis, line + 1]
-        elif closely or reads < FEW_BINS:
+        elif row_by_row or reads < FEW_BINS:
             value, place = _inside_bin(layout, gains, work, root, span, side, axis, line, min_leaf)
-            if turn == 0 and not closely:
+            if turn == 0 and not row_by_row:
                 for other in range(bins):
                     reads += work.bound[other] > max(value, best, enough) + rounding
         else:
@@ -267,7 +275,7 @@ def _own_axis(
 
 @kernel(nogil=True)
 def bound_ranges(
-    layout: Layout,
+    layout: SortedAxes,
     gains: Floats,
     totals: Floats,
     root: int,
@@ -275,7 +283,7 @@ def bound_ranges(
     axes: Integers,
     min_leaf: int,
     rounding: float,
-    work: Scratch,
+    work: Workspace,
     found: Bounds,
 ) -> None:
     """Fill `found` with one sweep along the root's order for each of `axes`.
@@ -305,7 +313,7 @@ def bound_ranges(
             for side in range(2):
                 if ranges.open[at, side, axis]:
                     _accumulate(work, total, bins, side)
-                    wanted = (min_leaf, found.best[at, side], rounding, ranges.closely[at])
+                    wanted = (min_leaf, found.best[at, side], rounding, ranges.row_by_row[at])
                     best, stop, bound = _best_split(layout, gains, work, root, span, side, axis, wanted)
                     found.by_axis[at, side, axis] = bound
                     if best > found.best[at, side] + rounding:

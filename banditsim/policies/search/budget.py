@@ -18,7 +18,7 @@ WORTH_THREADS = 100_000  # row visits a task; below this, starting threads costs
 
 
 @dataclass(frozen=True)
-class Effort:
+class SearchBudget:
     jobs: int = 1
     deadline: float = math.inf
     progress: Progress | None = None
@@ -26,7 +26,7 @@ class Effort:
     last: float = 1.0
 
     @classmethod
-    def allow(cls, *, jobs: int | None, seconds: float | None, progress: Progress | None) -> "Effort":
+    def allow(cls, *, jobs: int | None, seconds: float | None, progress: Progress | None) -> "SearchBudget":
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         budget = math.inf if seconds is None else check_number("seconds", seconds, above=0)
         return cls(cores if jobs is None else check_count("jobs", jobs), time.monotonic() + budget, progress)
@@ -35,17 +35,17 @@ class Effort:
     def spent(self) -> bool:
         return time.monotonic() > self.deadline
 
-    def part(self, first: float, last: float) -> "Effort":
-        """The effort for one stretch of this work, as shares of it."""
+    def part(self, first: float, last: float) -> "SearchBudget":
+        """The budget for one stretch of this work, as shares of it."""
         length = self.last - self.first
         return replace(self, first=self.first + first * length, last=self.first + last * length)
 
-    def rationed(self, share: float) -> "Effort":
-        """The same effort with only a share of the time that is left."""
+    def with_time_share(self, share: float) -> "SearchBudget":
+        """The same budget with only a share of the time that is left."""
         now = time.monotonic()
         return replace(self, deadline=now + share * (self.deadline - now))
 
-    def quiet(self) -> "Effort":
+    def quiet(self) -> "SearchBudget":
         return replace(self, progress=None)
 
     def report(self, share: float) -> None:

@@ -5,44 +5,47 @@ import heapq
 import numpy as np
 
 from banditsim.data.features import Context
-from banditsim.policies.axes import Axes, Splits
-from banditsim.policies.effort import Effort
-from banditsim.policies.frontier import first_ranges
-from banditsim.policies.nodes import Floats, Leaf, Node, Split, best_leaf, earned, leaves
-from banditsim.policies.shallow import TIE, Shallow, gains_over
+from banditsim.policies.nodes import Floats, Leaf, Node, Split, best_leaf, leaves, row_scores
+from banditsim.policies.search.binning import BinnedFeatures, Splits
+from banditsim.policies.search.budget import SearchBudget
+from banditsim.policies.search.shallow import TIE, ShallowSearch, first_ranges, gains_over
 
 FIRST_PIECES = 4
 
 
-def top_down(axes: Axes, scores: Floats, depth: int, min_leaf: int, effort: Effort, *, sight: int) -> tuple[Node, bool]:
-    """Keep the root of the best tree of depth `sight`, and repeat on both sides. A sight of 1 is greedy search.
+def top_down(
+    axes: BinnedFeatures, scores: Floats, depth: int, min_leaf: int, budget: SearchBudget, *, lookahead: int
+) -> tuple[Node, bool]:
+    """Keep the root of the best tree of depth `lookahead`, and repeat on both sides. A lookahead of 1 is greedy search.
 
     Also says whether the tree is proven optimal.
     """
     if depth == 0:
         return best_leaf(scores), True
-    search = Shallow(axes, scores, min_leaf)
-    share = 1 / max(1, depth - sight + 1)
-    if min(depth, sight) == 1:
+    search = ShallowSearch(axes, scores, min_leaf)
+    share = 1 / max(1, depth - lookahead + 1)
+    if min(depth, lookahead) == 1:
         tree, proven = search.depth_one(), True
     else:
-        tree, proven = search.depth_two(effort.part(0, share).rationed(share))
-    if depth <= sight or search.finished:
+        tree, proven = search.depth_two(budget.part(0, share).with_time_share(share))
+    if depth <= lookahead or search.finished:
         return tree, proven
     if isinstance(tree, Leaf):
         return tree, False
     del search
     sides = []
-    for side, rows in enumerate(tree.question.divide(axes.values, np.arange(axes.rows))):
-        part = effort.part(share, 1).part(side / 2, (side + 1) / 2).rationed(1 / (2 - side))
-        sides.append(top_down(axes.take(rows), scores.take(rows, axis=0), depth - 1, min_leaf, part, sight=sight)[0])
-    return Split(tree.question, *sides), False
+    for side, rows in enumerate(tree.rule.divide(axes.values, np.arange(axes.rows))):
+        part = budget.part(share, 1).part(side / 2, (side + 1) / 2).with_time_share(1 / (2 - side))
+        sides.append(
+            top_down(axes.take(rows), scores.take(rows, axis=0), depth - 1, min_leaf, part, lookahead=lookahead)[0]
+        )
+    return Split(tree.rule, *sides), False
 
 
-def exact(axes: Axes, scores: Floats, depth: int, min_leaf: int, effort: Effort) -> tuple[Node, bool]:
+def exact(axes: BinnedFeatures, scores: Floats, depth: int, min_leaf: int, budget: SearchBudget) -> tuple[Node, bool]:
     """The best tree, and whether the search ran to its end."""
-    tree, proven = top_down(axes, scores, depth, min_leaf, effort if depth <= 2 else effort.part(0, 0), sight=2)
-    return (tree, proven) if proven or depth <= 2 else _Deep(axes, scores, depth, min_leaf, tree).solve(effort)
+    tree, proven = top_down(axes, scores, depth, min_leaf, budget if depth <= 2 else budget.part(0, 0), lookahead=2)
+    return (tree, proven) if proven or depth <= 2 else _DeepSearch(axes, scores, depth, min_leaf, tree).solve(budget)
 
 
 def exact_seconds(context: Context, actions: int, depth: int) -> float:
@@ -55,50 +58,50 @@ def depth_two_seconds(context: Context, actions: int) -> float:
     return 1e-3 + 1e-8 * len(context) * len(context.features) ** 2 * max(actions, 4) / 4
 
 
-class _Deep:
+class _DeepSearch:
     """Bounds ranges of root splits as the shallow search does, with a whole search on each side for a bound."""
 
-    def __init__(self, axes: Axes, scores: Floats, depth: int, min_leaf: int, tree: Node) -> None:
+    def __init__(self, axes: BinnedFeatures, scores: Floats, depth: int, min_leaf: int, tree: Node) -> None:
         self.axes, self.scores, self.depth, self.min_leaf = axes, scores, depth, min_leaf
         self._adopt(tree)
 
     def _adopt(self, tree: Node) -> None:
         self.tree = tree
-        self.gains, hope = gains_over(self.scores, earned(tree, self.axes.values, self.scores))
-        self.tie = TIE * hope
+        self.gains, upper = gains_over(self.scores, row_scores(tree, self.axes.values, self.scores))
+        self.tie = TIE * upper
 
-    def solve(self, effort: Effort) -> tuple[Node, bool]:
+    def solve(self, budget: SearchBudget) -> tuple[Node, bool]:
         splits = self.axes.splits(self.min_leaf)
         firsts, lasts = first_ranges(splits, self.axes, FIRST_PIECES)
         waiting = [(-np.inf, first, last) for first, last in zip(firsts.tolist(), lasts.tolist(), strict=True)]
         while waiting and -waiting[0][0] > self.tie > 0:
             _, first, last = heapq.heappop(waiting)
-            hope, rival = self._bound(splits, first, last, effort.quiet())
-            if effort.spent:
+            upper, rival = self._bound(splits, first, last, budget.quiet())
+            if budget.spent:
                 return self.tree, False
-            if first < last and hope > self.tie:
-                heapq.heappush(waiting, (-hope, first, (first + last) // 2))
-                heapq.heappush(waiting, (-hope, (first + last) // 2 + 1, last))
+            if first < last and upper > self.tie:
+                heapq.heappush(waiting, (-upper, first, (first + last) // 2))
+                heapq.heappush(waiting, (-upper, (first + last) // 2 + 1, last))
             if (gain := self._gain(rival)) > (old_tie := self.tie):
                 self._adopt(rival)
                 waiting = [(key + gain + self.tie - old_tie, *span) for key, *span in waiting]  # type: ignore[misc]
                 heapq.heapify(waiting)
-            if effort.progress is not None:
-                effort.report(1 - sum(last - first + 1 for _, first, last in waiting) / len(splits.stop))
+            if budget.progress is not None:
+                budget.report(1 - sum(last - first + 1 for _, first, last in waiting) / len(splits.stop))
         return self.tree, True
 
-    def _bound(self, splits: Splits, first: int, last: int, effort: Effort) -> tuple[float, Node]:
+    def _bound(self, splits: Splits, first: int, last: int, budget: SearchBudget) -> tuple[float, Node]:
         """A bound on a range, and the tree that joins its two best sides at its middle."""
         axis, start, low, high = int(splits.axis[first]), splits.start[first], splits.stop[first], splits.stop[last]
         order = self.axes.layout.order[axis].astype(np.intp)
         gains = self.gains.copy()
         gains[order[low:high]] = np.maximum(gains[order[low:high]], 0.0)
-        hope, sides = 0.0, []
+        upper, sides = 0.0, []
         for rows in (order[start:high], np.concatenate([order[:start], order[low:]])):
             side = self.axes.take(rows)
-            sides.append(exact(side, gains[rows], self.depth - 1, self.min_leaf, effort)[0])
-            hope += earned(sides[-1], side.values, gains[rows]).sum()
-        return hope, Split(self.axes.question(axis, splits.stop[(first + last) // 2]), *sides)
+            sides.append(exact(side, gains[rows], self.depth - 1, self.min_leaf, budget)[0])
+            upper += row_scores(sides[-1], side.values, gains[rows]).sum()
+        return upper, Split(self.axes.rule(axis, splits.stop[(first + last) // 2]), *sides)
 
     def _gain(self, rival: Node) -> float:
         reached = list(leaves(rival, self.axes.values, np.arange(self.axes.rows)))

@@ -8,13 +8,13 @@ from numpy.typing import NDArray
 
 from banditsim.data.features import Context
 from banditsim.jit.compile import kernel
-from banditsim.policies.nodes import Floats, Integers, Question
+from banditsim.policies.nodes import Floats, Integers, SplitRule
 
 BINS_PER_ROOT_OF_ROWS = 2.0  # balances a pass over the bins against a look inside the few that matter
 MOST_BINS = 30_000
 
 
-class Layout(NamedTuple):
+class SortedAxes(NamedTuple):
     """One line an axis. An axis is an order of the rows; a cut is a place in it between two different values."""
 
     order: NDArray[np.uint32]  # the row at each place
@@ -35,7 +35,7 @@ class Splits(NamedTuple):
     stop: Integers
 
 
-class Axes:
+class BinnedFeatures:
     """Every way to split some rows.
 
     A numeric feature is one axis, or two if cells are missing: one puts those last and the other first. Each category
@@ -45,25 +45,25 @@ class Axes:
     def __init__(self, context: Context) -> None:
         self.context, self.values, self.rows = context, context.values, len(context)
         columns = np.array(self.values.T, order="C")
-        low, high, gaps = np.fmin.reduce(columns, 1), np.fmax.reduce(columns, 1), np.isnan(columns.min(axis=1))
-        self.meanings = [
+        low, high, missing = np.fmin.reduce(columns, 1), np.fmax.reduce(columns, 1), np.isnan(columns.min(axis=1))
+        self.sources = [
             (feature, missing_first)
-            for feature in np.flatnonzero((low < high) | (gaps & (low == high))).tolist()
+            for feature in np.flatnonzero((low < high) | (missing & (low == high))).tolist()
             for missing_first in (False, True)
-            if not missing_first or (gaps[feature] and context.features[feature].categories is None)
+            if not missing_first or (missing[feature] and context.features[feature].categories is None)
         ]
         self.bin_size = math.ceil(max(math.sqrt(self.rows) / BINS_PER_ROOT_OF_ROWS, self.rows / MOST_BINS))
-        self.layout = self._lay_out(columns, gaps)
+        self.layout = self._lay_out(columns, missing)
 
     def __len__(self) -> int:
-        return len(self.meanings)
+        return len(self.sources)
 
-    def _lay_out(self, columns: Floats, gaps: NDArray[np.bool_]) -> Layout:
-        listed = [self.context.features[feature].categories for feature, _ in self.meanings]
+    def _lay_out(self, columns: Floats, missing: NDArray[np.bool_]) -> SortedAxes:
+        listed = [self.context.features[feature].categories for feature, _ in self.sources]
         wanted = math.ceil(self.rows / self.bin_size)
         room = max([2 * wanted + 2, *(len(categories) + 2 for categories in listed if categories is not None)])
         shape = (len(self), self.rows)
-        layout = Layout(
+        layout = SortedAxes(
             order=np.empty(shape, np.uint32),
             place=np.empty(shape, np.uint32),
             cut_after=np.empty(shape, np.bool_),
@@ -73,15 +73,15 @@ class Axes:
             bins=np.zeros(len(self), np.int64),
             categorical=np.array([categories is not None for categories in listed], np.bool_),
         )
-        for axis, (feature, missing_first) in enumerate(self.meanings):
+        for axis, (feature, missing_first) in enumerate(self.sources):
             column = columns[feature]
-            if gaps[feature]:
+            if missing[feature]:
                 column = np.where(np.isnan(column), -np.inf if missing_first else np.inf, column)
             _fill(layout, axis, column, column.argsort(), wanted)
         return layout
 
-    def take(self, rows: NDArray[np.intp]) -> "Axes":
-        return Axes(self.context.take(rows))
+    def take(self, rows: NDArray[np.intp]) -> "BinnedFeatures":
+        return BinnedFeatures(self.context.take(rows))
 
     def splits(self, min_leaf: int) -> Splits:
         """All splits that leave enough rows on both sides."""
@@ -98,19 +98,19 @@ class Axes:
         allowed = (sizes >= min_leaf) & (self.rows - sizes >= min_leaf)
         return edges[:-1][allowed], edges[1:][allowed]
 
-    def question(self, axis: int, stop: int) -> Question:
+    def rule(self, axis: int, stop: int) -> SplitRule:
         """The split whose yes side ends just before a place."""
-        feature, missing_first = self.meanings[axis]
+        feature, missing_first = self.sources[axis]
         value = float(self.values[self.layout.order[axis, stop - 1], feature])
         if math.isnan(value):
-            return Question(feature, missing=True)
+            return SplitRule(feature, missing=True)
         if self.layout.categorical[axis]:
-            return Question(feature, category=int(value))
-        return Question(feature, at_most=value, missing=missing_first)
+            return SplitRule(feature, categories=(int(value),))
+        return SplitRule(feature, at_most=value, missing=missing_first)
 
 
 @kernel(nogil=True)
-def _fill(layout: Layout, axis: int, column: Floats, order: NDArray[np.intp], wanted: int) -> None:
+def _fill(layout: SortedAxes, axis: int, column: Floats, order: NDArray[np.intp], wanted: int) -> None:
     """Bins hold whole runs of equal values: one run, or as many as fit in an even share of the rows."""
     rows, runs = len(order), 0
     for place in range(rows):

@@ -5,51 +5,51 @@ from dataclasses import replace
 
 import numpy as np
 
-from banditsim.policies.nodes import Floats, Leaf, Node, Question, Rows, Split, leaves
+from banditsim.policies.nodes import Floats, Indices, Leaf, Node, Split, SplitRule, leaves
 
 ROUNDING = 1e-12  # of the differences that a comparison adds up
 
 
-def tidy(node: Node, values: Floats, scores: Floats) -> Node:
+def prune(node: Node, values: Floats, scores: Floats) -> Node:
     rows = np.arange(len(values))
     return _reworded(_pruned(node, values, scores, rows), values, rows)
 
 
-def _scores(node: Node, values: Floats, scores: Floats, rows: Rows) -> Floats:
+def _scores(node: Node, values: Floats, scores: Floats, rows: Indices) -> Floats:
     """The scores of `rows` under a subtree."""
-    earned = np.empty(len(values))
+    taken = np.empty(len(values))
     for leaf, _, reached in leaves(node, values, rows):
-        earned[reached] = scores[:, leaf.action][reached]
-    return earned[rows]
+        taken[reached] = scores[:, leaf.action][reached]
+    return taken[rows]
 
 
-def _pruned(node: Node, values: Floats, scores: Floats, rows: Rows) -> Node:
+def _pruned(node: Node, values: Floats, scores: Floats, rows: Indices) -> Node:
     """Replace a split by one of its sides wherever that side does as well on the other's rows."""
     if isinstance(node, Leaf):
         return node
-    yes_rows, no_rows = node.question.divide(values, rows)
+    yes_rows, no_rows = node.rule.divide(values, rows)
     yes, no = _pruned(node.yes, values, scores, yes_rows), _pruned(node.no, values, scores, no_rows)
     for kept, dropped, moved in ((yes, no, no_rows), (no, yes, yes_rows)):
         change = _scores(kept, values, scores, moved) - _scores(dropped, values, scores, moved)
         if change.sum() >= -ROUNDING * np.abs(change).sum():
             return _pruned(kept, values, scores, rows)
-    return Split(node.question, yes, no)
+    return Split(node.rule, yes, no)
 
 
-def _reworded(node: Node, values: Floats, rows: Rows) -> Node:
-    """Ask each question in the plainest way that divides these rows as it does."""
+def _reworded(node: Node, values: Floats, rows: Indices) -> Node:
+    """Ask each rule in the plainest way that divides these rows as it does."""
     if isinstance(node, Leaf):
         return node
-    question = node.question
-    yes_rows, no_rows = question.divide(values, rows)
+    rule = node.rule
+    yes_rows, no_rows = rule.divide(values, rows)
     yes, no = _reworded(node.yes, values, yes_rows), _reworded(node.no, values, no_rows)
-    if question.at_most is None:
-        return Split(question, yes, no)
-    left, right = (values[:, question.feature][side] for side in (yes_rows, no_rows))
+    if rule.at_most is None:
+        return Split(rule, yes, no)
+    left, right = (values[:, rule.feature][side] for side in (yes_rows, no_rows))
     low, high = float(np.fmax.reduce(left)), float(np.fmin.reduce(right))
     if math.isnan(low) or math.isnan(high):
-        return Split(Question(question.feature, missing=True), *((yes, no) if math.isnan(low) else (no, yes)))
-    return Split(replace(question, at_most=short_between(low, high), missing=bool(np.isnan(left).any())), yes, no)
+        return Split(SplitRule(rule.feature, missing=True), *((yes, no) if math.isnan(low) else (no, yes)))
+    return Split(replace(rule, at_most=short_between(low, high), missing=bool(np.isnan(left).any())), yes, no)
 
 
 def short_between(low: float, high: float) -> float:

@@ -8,12 +8,12 @@ from banditsim import limits
 from banditsim.data.context import as_context
 from banditsim.data.features import Context
 from banditsim.errors import InputError, check_choice, check_count
-from banditsim.policies.axes import Axes
-from banditsim.policies.deep import depth_two_seconds, exact, exact_seconds, top_down
-from banditsim.policies.effort import Effort, Progress
-from banditsim.policies.nodes import Floats, Node, earned, renumbered
-from banditsim.policies.screening import KEPT_FEATURES, narrowed, screen
-from banditsim.policies.tidy import tidy
+from banditsim.policies.nodes import Floats, Node, renumbered, row_scores
+from banditsim.policies.search.binning import BinnedFeatures
+from banditsim.policies.search.budget import Progress, SearchBudget
+from banditsim.policies.search.deep import depth_two_seconds, exact, exact_seconds, top_down
+from banditsim.policies.search.prune import prune
+from banditsim.policies.search.screening import KEPT_FEATURES, narrowed, screen
 from banditsim.policies.tree import Tree
 
 SEARCHES = ("auto", "exact", "lookahead", "greedy")
@@ -46,12 +46,14 @@ def search_tree(
     progress: called with the share of the work that is done.
     """
     check_search(depth, min_leaf, search)
-    effort = Effort.allow(jobs=jobs, seconds=seconds, progress=progress)
+    budget = SearchBudget.allow(jobs=jobs, seconds=seconds, progress=progress)
     context = as_context(context)
     table = _score_table(scores, len(context))
     method = settle_search(search, context, actions=table.shape[1], depth=depth)
-    root, optimal = best_tree(Axes(context), table, depth=depth, min_leaf=min_leaf, search=method, effort=effort)
-    effort.report(1.0)
+    root, optimal = best_tree(
+        BinnedFeatures(context), table, depth=depth, min_leaf=min_leaf, search=method, budget=budget
+    )
+    budget.report(1.0)
     return Tree(root, actions=range(table.shape[1]), features=context.features, optimal=optimal)
 
 
@@ -81,25 +83,25 @@ def needs_screening(context: Context, *, actions: int, depth: int, searches: int
 
 
 def best_tree(
-    axes: Axes, scores: Floats, *, depth: int, min_leaf: int, search: str, effort: Effort
+    axes: BinnedFeatures, scores: Floats, *, depth: int, min_leaf: int, search: str, budget: SearchBudget
 ) -> tuple[Node, bool]:
     """`search_tree` for checked input and a settled search: the root, and whether it is proven optimal."""
     if search == "screened" and depth >= 2 and (kept := screen(axes, scores, min_leaf)):
         root, _ = best_tree(
-            narrowed(axes, kept), scores, depth=depth, min_leaf=min_leaf, search="lookahead", effort=effort
+            narrowed(axes, kept), scores, depth=depth, min_leaf=min_leaf, search="lookahead", budget=budget
         )
         return renumbered(root, dict(enumerate(kept))), False
     if search == "exact":
-        root, optimal = exact(axes, scores, depth, min_leaf, effort)
+        root, optimal = exact(axes, scores, depth, min_leaf, budget)
     else:
-        root, optimal = top_down(axes, scores, depth, min_leaf, effort, sight=1 if search == "greedy" else 2)
+        root, optimal = top_down(axes, scores, depth, min_leaf, budget, lookahead=1 if search == "greedy" else 2)
     if not optimal:
-        ours = earned(root, axes.values, scores)
+        ours = row_scores(root, axes.values, scores)
         optimal = bool((scores <= ours[:, None]).all())
         if search != "greedy" and not optimal:
-            greedy, _ = top_down(axes, scores, depth, min_leaf, effort.quiet(), sight=1)
-            root = greedy if (earned(greedy, axes.values, scores) - ours).sum() > 0 else root
-    return tidy(root, axes.values, scores), optimal
+            greedy, _ = top_down(axes, scores, depth, min_leaf, budget.quiet(), lookahead=1)
+            root = greedy if (row_scores(greedy, axes.values, scores) - ours).sum() > 0 else root
+    return prune(root, axes.values, scores), optimal
 
 
 def _score_table(scores: Any, rows: int) -> Floats:

@@ -2,25 +2,24 @@
 
 import threading
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from banditsim.jit.structs import aligned_zeros
-from banditsim.policies.axes import Axes, Splits
-from banditsim.policies.bounds import (
+from banditsim.policies.nodes import Floats, Integers, Leaf, Node, Split, SplitRule, best_leaf, row_scores
+from banditsim.policies.search.binning import BinnedFeatures, Splits
+from banditsim.policies.search.bounds import (
     LANES,
     Bounds,
     Ranges,
     bound_ranges,
     bounds_for,
-    scratch_for,
-    tally_all,
+    fill_histograms,
+    workspace_for,
 )
-from banditsim.policies.effort import Effort
-from banditsim.policies.frontier import Frontier
-from banditsim.policies.nodes import Floats, Leaf, Node, Question, Split, best_leaf, earned
+from banditsim.policies.search.budget import SearchBudget
 
 TIE = 1e-11  # totals closer than this share of all that is left to gain count as equal
 FIRST_PIECES = 8
@@ -30,46 +29,105 @@ GROWTH = 1.2  # of a round over the one before
 ROUND_CELLS = 8_000_000  # ranges times axes, which is what a round holds in memory
 
 
+def cut_ranges(first: Integers, last: Integers, pieces: Integers | int) -> tuple[Integers, Integers, Integers]:
+    """Cut ranges of whole numbers into even pieces: each piece's first and last number, and the range it came from."""
+    sizes = last - first + 1
+    counts = np.minimum(sizes, pieces)
+    parent = np.repeat(np.arange(len(sizes)), counts)
+    piece = np.arange(len(parent)) - (np.cumsum(counts) - counts)[parent]
+    first, sizes, counts = first[parent], sizes[parent], counts[parent]
+    return first + sizes * piece // counts, first + sizes * (piece + 1) // counts - 1, parent
+
+
+def first_ranges(splits: Splits, axes: BinnedFeatures, pieces: int) -> tuple[Integers, Integers]:
+    """Ranges that cover every split. Categories have no order, so each is a range of its own."""
+    edges = np.searchsorted(splits.axis, np.arange(len(axes) + 1))
+    return cut_ranges(edges[:-1], edges[1:] - 1, np.where(axes.layout.categorical, axes.rows, pieces))[:2]
+
+
+class Frontier(NamedTuple):
+    """The ranges of root splits that are not ruled out yet."""
+
+    first: Integers  # positions in the list of splits
+    last: Integers
+    upper: Floats  # a bound on the gain over the best tree so far
+    row_by_row: NDArray[np.bool_]
+    open: NDArray[np.bool_]
+
+    @classmethod
+    def of(cls, splits: Splits, axes: BinnedFeatures, pieces: int) -> "Frontier":
+        first, last = first_ranges(splits, axes, pieces)
+        return cls(first, last, np.full(len(first), np.inf), first == last, np.ones((len(first), 2, len(axes)), bool))
+
+    @property
+    def size(self) -> int:
+        return len(self.first)
+
+    @property
+    def columns(self) -> tuple[Any, ...]:
+        return tuple(self)
+
+    def take(self, which: Integers) -> "Frontier":
+        return Frontier(*(column.take(which, axis=0) for column in self.columns))
+
+    def joined(self, other: "Frontier") -> "Frontier":
+        return Frontier(*map(np.concatenate, zip(self.columns, other.columns, strict=True)))
+
+    def most_promising(self, count: int) -> tuple["Frontier", "Frontier"]:
+        """So many ranges, in the order of their splits, and the rest."""
+        ranked = np.argsort(-self.upper, kind="stable")
+        chosen = ranked[:count]
+        return self.take(chosen[np.argsort(self.first[chosen])]), self.take(ranked[count:])
+
+    def after(self, gain: float, tie: float) -> "Frontier":
+        """What can still win once the best tree has improved."""
+        return self._replace(upper=self.upper - gain).take(np.flatnonzero(self.upper - gain > tie))
+
+    def cut(self, pieces: Integers | int, *, row_by_row: NDArray[np.bool_]) -> "Frontier":
+        first, last, parent = cut_ranges(self.first, self.last, pieces)
+        return Frontier(first, last, self.upper[parent], row_by_row[parent] | (first == last), self.open[parent])
+
+
 def gains_over(scores: Floats, reference: Floats) -> tuple[Floats, float]:
     """Scores minus each row's reference, and the sum of all gains.
 
     No better tree takes a loss larger than all gains together, so such losses are capped: they would drown the rest.
     """
     gains = scores - reference[:, None]
-    hope = float(np.maximum(gains, 0.0).sum())
-    return np.maximum(gains, -2.0 * hope, out=gains), hope
+    upper = float(np.maximum(gains, 0.0).sum())
+    return np.maximum(gains, -2.0 * upper, out=gains), upper
 
 
 def _part_of(table: Any, part: slice) -> Any:
     return type(table)(*(column[part] for column in table))
 
 
-class Shallow:
+class ShallowSearch:
     """The best tree so far, and the gains over it that every bound is made of."""
 
-    def __init__(self, axes: Axes, scores: Floats, min_leaf: int) -> None:
+    def __init__(self, axes: BinnedFeatures, scores: Floats, min_leaf: int) -> None:
         self.axes, self.scores, self.min_leaf = axes, scores, min_leaf
         self.promising, self._each_thread = np.arange(len(axes)), threading.local()
         self._adopt(best_leaf(scores))
 
     def _adopt(self, tree: Node) -> None:
         self.tree = tree
-        gains, hope = gains_over(self.scores, earned(tree, self.axes.values, self.scores))
-        self.tie, self.finished = TIE * hope, hope == 0 or not len(self.axes)
+        gains, upper = gains_over(self.scores, row_scores(tree, self.axes.values, self.scores))
+        self.tie, self.finished = TIE * upper, upper == 0 or not len(self.axes)
         if self.finished:
             return
         actions = gains.shape[1]
         width = -(-actions // LANES) * LANES
         self.gains = (
-            gains if width == actions else np.pad(gains, [(0, 0), (0, width - actions)], constant_values=-2 * hope)
+            gains if width == actions else np.pad(gains, [(0, 0), (0, width - actions)], constant_values=-2 * upper)
         )
         self.totals = aligned_zeros(len(self.axes), int(self.axes.layout.bins.max()), 2 * width + LANES)
-        tally_all(self.axes.layout, self.gains, self.totals)
+        fill_histograms(self.axes.layout, self.gains, self.totals)
 
     def _bound(self, root: int, ranges: Ranges, found: Bounds) -> Bounds:
         layout = self.axes.layout
         if not hasattr(self._each_thread, "work"):
-            self._each_thread.work = scratch_for(layout, self.gains.shape[1])
+            self._each_thread.work = workspace_for(layout, self.gains.shape[1])
         gains, work = self.gains.take(layout.order[root], axis=0), self._each_thread.work
         bound_ranges(
             layout, gains, self.totals, root, ranges, self.promising, self.min_leaf, self.tie / 16, work, found
@@ -84,10 +142,10 @@ class Shallow:
     def _grow(self, found: Bounds, side: int, rows: NDArray[np.intp]) -> Node:
         if found.axis[0, side] < 0:
             return self._leaf(rows)
-        return self._stump(self.axes.question(found.axis[0, side], found.stop[0, side]), rows)
+        return self._stump(self.axes.rule(found.axis[0, side], found.stop[0, side]), rows)
 
-    def _stump(self, question: Question, rows: NDArray[np.intp]) -> Split:
-        return Split(question, *map(self._leaf, question.divide(self.axes.values, rows)))
+    def _stump(self, rule: SplitRule, rows: NDArray[np.intp]) -> Split:
+        return Split(rule, *map(self._leaf, rule.divide(self.axes.values, rows)))
 
     def _leaf(self, rows: NDArray[np.intp]) -> Leaf:
         return best_leaf(self.gains.take(rows, axis=0)[:, : self.scores.shape[1]])
@@ -98,9 +156,9 @@ class Shallow:
         gain = float(found.best.sum())
         if gain <= self.tie:
             return 0.0
-        question = self.axes.question(root, stop)
-        yes, no = question.divide(self.axes.values, np.arange(self.axes.rows))
-        self._adopt(Split(question, self._grow(found, 0, yes), self._grow(found, 1, no)))
+        rule = self.axes.rule(root, stop)
+        yes, no = rule.divide(self.axes.values, np.arange(self.axes.rows))
+        self._adopt(Split(rule, self._grow(found, 0, yes), self._grow(found, 1, no)))
         return gain
 
     def depth_one(self) -> Node:
@@ -115,7 +173,7 @@ class Shallow:
                 break
         return self.tree
 
-    def depth_two(self, effort: Effort) -> tuple[Node, bool]:
+    def depth_two(self, budget: SearchBudget) -> tuple[Node, bool]:
         """The best tree, and whether the search ran to its end."""
         self.depth_one()
         if self.finished:
@@ -127,45 +185,45 @@ class Shallow:
         while waiting.size and not self.finished:
             taken, waiting = waiting.most_promising(int(min(quota, ROUND_CELLS / len(self.axes))))
             step = (1 - done) * taken.size / (4 * taken.size + waiting.size)
-            found = self._bound_all(splits, taken, effort.part(done, done + step))
+            found = self._bound_all(splits, taken, budget.part(done, done + step))
             if found is None:
                 return self.tree, False
             waiting = self._narrow(splits, taken, found, waiting)
             quota, done = quota * GROWTH, done + step
         return self.tree, True
 
-    def _bound_all(self, splits: Splits, taken: Frontier, effort: Effort) -> Bounds | None:
+    def _bound_all(self, splits: Splits, taken: Frontier, budget: SearchBudget) -> Bounds | None:
         """None if time ran out."""
         ranges = Ranges(
-            splits.start[taken.first], splits.stop[taken.first], splits.stop[taken.last], taken.closely, taken.open
+            splits.start[taken.first], splits.stop[taken.first], splits.stop[taken.last], taken.row_by_row, taken.open
         )
         found, roots = bounds_for(ranges), splits.axis[taken.first]
 
         def bound_root(part: slice) -> bool:
-            if effort.spent:
+            if budget.spent:
                 return False
             self._bound(int(roots[part.start]), _part_of(ranges, part), _part_of(found, part))
             return True
 
         edges = [0, *(np.flatnonzero(np.diff(roots)) + 1).tolist(), len(roots)]
         parts = [slice(*pair) for pair in pairwise(edges)]
-        return found if all(effort.map(bound_root, parts, size=self.axes.rows * len(self.axes))) else None
+        return found if all(budget.map(bound_root, parts, size=self.axes.rows * len(self.axes))) else None
 
     def _narrow(self, splits: Splits, taken: Frontier, found: Bounds, waiting: Frontier) -> Frontier:
         """Try the most promising range, drop what can no longer win, and cut up the rest."""
-        hope = found.best.sum(axis=1)
-        at, old_tie, gain = int(hope.argmax()), self.tie, 0.0
-        if hope[at] > old_tie:
+        upper = found.best.sum(axis=1)
+        at, old_tie, gain = int(upper.argmax()), self.tie, 0.0
+        if upper[at] > old_tie:
             middle = (taken.first[at] + taken.last[at]) // 2
             gain = self._try_root(int(splits.axis[middle]), splits.start[middle], splits.stop[middle], taken.open[at])
             if not gain and taken.first[at] == taken.last[at]:
-                hope[at] = -np.inf
+                upper[at] = -np.inf
         spent = gain + self.tie - old_tie  # bounds carry the rounding of the tree that they were measured from
         still_open = found.by_axis + found.best[:, ::-1, None] > spent
-        alive = taken._replace(hope=hope, open=still_open).after(spent, self.tie)
+        alive = taken._replace(upper=upper, open=still_open).after(spent, self.tie)
         narrow = splits.stop[alive.last] - splits.stop[alive.first] <= self.axes.bin_size
         if alive.size * PIECES < CHEAP_RANGES:
-            refined = alive.cut(CHEAP_RANGES // max(alive.size, 1), closely=np.ones(alive.size, bool))
+            refined = alive.cut(CHEAP_RANGES // max(alive.size, 1), row_by_row=np.ones(alive.size, bool))
         else:  # before a narrow range is cut up, a closer look may rule it out
-            refined = alive.cut(np.where(narrow & ~alive.closely, 1, PIECES), closely=narrow)
+            refined = alive.cut(np.where(narrow & ~alive.row_by_row, 1, PIECES), row_by_row=narrow)
         return waiting.after(spent, self.tie).joined(refined)

@@ -1,0 +1,145 @@
+"""What a policy remembers of the log that it was learnt from: enough to recognise it, and its held-out figures."""
+
+import hashlib
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from banditsim.data.context import as_context
+from banditsim.data.features import Context, Feature
+from banditsim.data.log import Log
+from banditsim.errors import InputError
+from banditsim.interval import Interval
+
+Hashes = NDArray[np.uint64]
+
+_SAMPLE_ROWS = 256
+_BLOCK_ROWS = 1 << 15
+_LEAST_AGREEMENT = 0.9  # of the sampled contexts that turn up; a few outcomes may have been corrected since
+_COINCIDENCE = 1e-3
+
+
+def _mixed(hashes: Hashes, more: NDArray[Any]) -> Hashes:
+    hashes = (hashes ^ more) * np.uint64(0x9E3779B97F4A7C15)
+    return np.asarray(hashes ^ (hashes >> np.uint64(29)))
+
+
+def _bits(numbers: NDArray[np.float64]) -> NDArray[np.uint32]:
+    """Single precision, so that a trip through a text file changes nothing."""
+    with np.errstate(over="ignore"):
+        return np.where(np.isnan(numbers), np.float32(np.inf), numbers.astype(np.float32) + np.float32(0)).view(
+            np.uint32
+        )
+
+
+def _row_hashes(log: Log, context: Context) -> tuple[Hashes, Hashes]:
+    """A hash of each row's context, and one of its action and outcome."""
+    contexts = np.empty(len(log), np.uint64)
+    for start in range(0, len(log), _BLOCK_ROWS):
+        block = _bits(context.values[start : start + _BLOCK_ROWS])
+        hashes = np.ones(len(block), np.uint64)
+        for column in block.T:
+            hashes = _mixed(hashes, column)
+        contexts[start : start + _BLOCK_ROWS] = hashes
+    names = b"".join(hashlib.sha256(ascii(str(label)).encode()).digest()[:8] for label in log.actions)
+    return contexts, _mixed(np.frombuffer(names, "<u8")[log.action_index], _bits(log.reward))
+
+
+def _total(contexts: Hashes, outcomes: Hashes) -> int:
+    return int(_mixed(_mixed(contexts, outcomes), outcomes).sum())
+
+
+@dataclass(frozen=True)
+class Fingerprint:
+    """Hashes that do not depend on the order of rows: one of the whole log, and those of a sample of its rows.
+
+    The sample is the rows with the smallest hashes among those whose context occurs once (a bottom-k sketch; Broder,
+    1997). The same people in a later trial share contexts with it, but their actions and outcomes agree only by chance.
+    """
+
+    rows: int
+    digest: str
+    sample: str  # in hexadecimal: the hashes of the contexts in rising order, then those of their outcomes
+    chance: float  # that a row has the action and outcome of another
+
+    @classmethod
+    def of(cls, log: Log) -> Self:
+        contexts, outcomes = _row_hashes(log, log.require_context("a policy"))
+        distinct, counts = np.unique(contexts, return_counts=True)
+        single = distinct[counts == 1][:_SAMPLE_ROWS]
+        rows = np.flatnonzero(contexts <= single.max(initial=0))
+        rows = rows[np.isin(contexts[rows], single)]
+        rows = rows[contexts[rows].argsort()]
+        chance = np.square(np.unique(outcomes, return_counts=True)[1] / len(log)).sum()
+        sample = np.concatenate([contexts[rows], outcomes[rows]]).astype(">u8").tobytes().hex()
+        return cls(len(log), f"{_total(contexts, outcomes):016x}", sample, float(chance))
+
+    def shared_rows(self, logs: Iterable[Log], features: Sequence[Feature]) -> int:
+        """About how many training rows are among these pieces of a log."""
+        sampled, expected = np.frombuffer(bytes.fromhex(self.sample), ">u8").astype(np.uint64).reshape(2, -1)
+        total, seen, agrees = 0, np.zeros(len(sampled)), np.zeros(len(sampled), bool)
+        for log in logs:
+            if (context := _context(log, features)) is None:
+                return 0
+            contexts, outcomes = _row_hashes(log, context)
+            total += _total(contexts, outcomes)
+            rows = np.flatnonzero(contexts <= sampled.max(initial=0))
+            rows = rows[np.isin(contexts[rows], sampled)]
+            places = np.searchsorted(np.sort(sampled), contexts[rows])
+            seen += np.bincount(places, minlength=len(sampled))
+            agrees[places[outcomes[rows] == expected[places]]] = True
+        if total % 2**64 == int(self.digest, 16):
+            return self.rows
+        by_chance = np.prod(1 - (1 - self.chance) ** seen[agrees])
+        if by_chance > _COINCIDENCE or agrees.sum() < _LEAST_AGREEMENT * np.count_nonzero(seen):
+            return 0
+        return min(round(self.rows * float(agrees.mean())), self.rows - 1)  # all of them would claim the same log
+
+
+def _context(log: Log, features: Sequence[Feature]) -> Context | None:
+    if not features:
+        return Context((), np.empty((len(log), 0)))
+    for source in (log.context, log.table):
+        try:
+            if source is not None:
+                return as_context(source, features)
+        except InputError:
+            continue  # it lacks a column that the policy was learnt with
+    return None
+
+
+@dataclass(frozen=True)
+class Training:
+    """`figures` are the held-out ones of `learn_tree`, in the log's units and net of action costs."""
+
+    fingerprint: Fingerprint
+    delta: float
+    shift: str
+    level: float
+    best_action: Any
+    figures: Mapping[str, Interval]
+
+    @property
+    def rows(self) -> int:
+        return self.fingerprint.rows
+
+    def shared_rows(self, logs: Iterable[Log], features: Sequence[Feature]) -> int:
+        """0 for a fresh log, `rows` for the training log in any order, and otherwise about how many rows they share."""
+        return self.fingerprint.shared_rows(logs, features)
+
+    @property
+    def summary(self) -> str:
+        """The held-out figures in a sentence."""
+        mean, gain = (self.figures.get(name, Interval()) for name in ("held_out_mean", "gain_mean"))
+        if mean.value is None:
+            return "It was learnt with no held-out figures."
+        lead = "" if gain.value is None else f", and its gain over always choosing {self.best_action} was {gain}"
+        return f"On held-out rows its mean was {mean}{lead}."
+
+    def to_dict(self) -> dict[str, Any]:
+        figures = {name: figure.to_dict() for name, figure in self.figures.items()}
+        settings = {"delta": self.delta, "shift": self.shift, "level": self.level, "best_action": self.best_action}
+        return {**settings, "figures": figures, **asdict(self.fingerprint)}
