@@ -4,7 +4,7 @@ from scipy import stats
 
 from banditsim.stats.intervals import confidence_bounds, mean_interval, student_quantile
 from banditsim.stats.moments import POWER_SUMS, Moments
-from banditsim.stats.overlap import weights_average_one
+from banditsim.stats.overlap import weights_stray
 
 
 def test_sums_and_rows_agree_for_any_shape():
@@ -56,4 +56,5 @@ def test_one_row_gives_no_bounds():
 
 
 def test_overlap_forgives_chance_and_rounding():
-    assert weights_average_one([0.85, 1.01, 0.9, 1.2], [0.05, 1e-4, 0.01, 0.01]).tolist() == [True, True, False, False]
+    means, errors = np.array([[0.85, 1.01, 0.9, 1.2], [0.05, 1e-4, 0.01, 0.01]])
+    assert weights_stray(means, errors).tolist() == [False, False, True, True]
