@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -12,14 +13,16 @@ from banditsim.cli import options as shared
 from banditsim.cli.simulating import INTERRUPTED, StopAbove, StopBelow, given
 from banditsim.cli.terminal import complain, show
 from banditsim.errors import InputError
-from banditsim.outputs import check_outputs
+from banditsim.outputs import check_outputs, write_text
 
 if TYPE_CHECKING:
     from banditsim.data.log import Log
     from banditsim.online.logs.monitor import LogMonitor
 
 EXIT_CODES = {None: 0, "success": 10, "futility": 11, "baseline": 12, "precision": 13, "drift": 14}
+EXIT_CODES |= {"winner": 15, "guardrail": 16}
 _NEWS_SECONDS = 2.0
+_PATIENCE = 10  # rows are read for this many times as long as the page last took to draw
 
 
 def _bounds(text: str | None) -> list[float] | None:
@@ -43,6 +46,8 @@ def monitor(
     cost: shared.CostColumn = None,
     propensity: shared.Propensity = None,
     context: shared.ContextColumns = None,
+    exclude: shared.Exclude = None,
+    unit: shared.UnitColumn = None,
     time_column: shared.TimeColumn = None,
     decimal: shared.Decimal = None,
     exploration: Annotated[
@@ -79,6 +84,7 @@ def monitor(
 
     check_outputs([report], overwrite=overwrite, inputs=[log])
     reading = given(action=action, reward=reward, cost=cost, propensity=propensity, context=context, time=time_column)
+    reading |= given(exclude=exclude, unit=unit)
     reading |= {"decimal": decimal, "need_propensity": exploration == "exact", "allow_pending": True}
     watching = [
         *([] if baseline is None else [monitors.Baseline(baseline)]),
@@ -91,7 +97,8 @@ def monitor(
     if not follow:
         show(LogMonitor(read_log(log, **reading), **options), as_json=as_json, report=report)
         return
-    status, interrupted = _follow(follow_log(log, **reading), options, idle)
+    pieces = follow_log(log, wait_for_rewards=default_reward is None and not discard_pending, **reading)
+    status, interrupted = _follow(pieces, options, idle, report)
     if status is not None:
         show(status, as_json=as_json, report=report)
     elif not interrupted:
@@ -100,26 +107,55 @@ def monitor(
 
 
 def _follow(
-    pieces: Iterator["Log | None"], options: dict[str, Any], idle: float | None
+    pieces: Iterator["Log | None"], options: dict[str, Any], idle: float | None, report: Path | None
 ) -> tuple["LogMonitor | None", bool]:
     from banditsim.online.interrupts import deferred_interrupts
     from banditsim.online.logs.monitor import LogMonitor
 
-    status, told, told_at, fed_at = None, 0, 0.0, time.monotonic()
-    with deferred_interrupts() as interrupt:
+    status, told, due, fed_at = None, -1, 0.0, time.monotonic()
+    with deferred_interrupts() as interrupt, _ending_page(report):
         for piece in pieces:
             if piece is not None:
                 if status is None:
-                    status = LogMonitor(piece, growing=True, **options)
+                    status, due = LogMonitor(piece, growing=True, **options), 0.0
                 else:
                     status.extend(piece)
                 fed_at = time.monotonic()
             now = time.monotonic()
             if interrupt.is_set() or (status and status.stopped) or (idle is not None and now - fed_at > idle):
                 break
-            if status is not None and status.steps > told and now - told_at > _NEWS_SECONDS:
-                complain(f"{status.steps:,} rows: continue. Value so far {status.sequence}.")
-                for warning in status.warnings if status.scored >= 50 else ():
-                    complain(f"Warning: {warning}")
-                told, told_at = status.steps, now
+            if (steps := status.steps if status else 0) > told and now >= due:
+                _tell(status, report)
+                told, due = steps, now + max(_NEWS_SECONDS, _PATIENCE * (time.monotonic() - now))
+                fed_at += time.monotonic() - now  # drawing is not idling
     return status, interrupt.is_set()
+
+
+def _tell(status: "LogMonitor | None", report: Path | None) -> None:
+    if status is not None:
+        complain(f"{status.steps:,} rows: continue. Value so far {status.sequence}.")
+        for warning in status.warnings if status.scored >= 50 else ():
+            complain(f"Warning: {warning}")
+    if report is not None:
+        from banditsim.report.document import Document
+        from banditsim.report.html import page
+
+        document = (
+            Document("Monitored log", ["Waiting for the log's first rows."]) if status is None else status.document()
+        )
+        write_text(report, page(document, refresh=_NEWS_SECONDS))
+
+
+@contextmanager
+def _ending_page(report: Path | None) -> Iterator[None]:
+    """An open page must not go on saying "continue" once an error has ended the watch."""
+    before = report is not None and report.exists() and report.stat().st_mtime_ns
+    try:
+        yield
+    except InputError as error:
+        if report is not None and report.exists() and report.stat().st_mtime_ns != before:
+            from banditsim.report.document import Document
+            from banditsim.report.html import page
+
+            write_text(report, page(Document("Monitored log", ["The log is no longer followed."], [str(error)])))
+        raise

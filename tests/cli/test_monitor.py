@@ -63,3 +63,24 @@ def test_following_ends_with_0_when_the_file_goes_quiet(cli, trial, tmp_path):
     trial.to_csv(tmp_path / "log.csv", index=False)
     printed = cli("monitor", tmp_path / "log.csv", "--follow", "--idle", 0.1, "--context", "x", "--json").json
     assert (printed["steps"], printed["stopped"]) == (3000, None)
+
+
+def test_following_keeps_a_page_up_to_date(cli, trial, tmp_path, monkeypatch):
+    monkeypatch.setattr("banditsim.cli.monitor._NEWS_SECONDS", 0.01)
+    monkeypatch.setattr("banditsim.cli.monitor._PATIENCE", 0)
+    path, report, pages = tmp_path / "log.csv", tmp_path / "status.html", []
+    lines = trial.to_csv(index=False).splitlines(keepends=True)
+    pieces = iter([lines[:1235], lines[1235:]])
+    path.touch()
+
+    def write_while_it_waits(_):
+        if report.exists() and report.read_text() not in pages:
+            pages.append(report.read_text())
+            with path.open("a") as file:
+                file.writelines(next(pieces, ["not,a,row,of,numbers\n"]))
+
+    monkeypatch.setattr("banditsim.data.streaming.sleep", write_while_it_waits)
+    assert cli("monitor", path, "--follow", "--idle", 20, "--context", "x", "--report", report).code == 2
+    assert all('http-equiv="refresh"' in page for page in pages)
+    assert all(text in page for text, page in zip(("Waiting for", "1,234", "3,000"), pages, strict=True))
+    assert "no longer followed" in report.read_text() and "refresh" not in report.read_text()
