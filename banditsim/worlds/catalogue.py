@@ -79,9 +79,7 @@ class Catalogue(Linear):
 
     @functools.cached_property
     def reference(self) -> Rows:
-        if self.season is not None:
-            return self._seasons[max(self._seasons)].reference
-        return self.draw(Draws([key_of("reference")], 0, self.reference_rows))
+        return super().reference if self.season is None else self._seasons[max(self._seasons)].reference
 
     def mixture(self, steps: Codes) -> Mixture:
         if self.season is None:

@@ -47,7 +47,7 @@ class Returning(Derived):
         super().__init__(world, f"{pool}, spread {check_number('spread', spread, at_least=0, at_most=10):g}")
         if world.has_units or any(part is not world for part, _ in world.mixture(np.zeros(1, np.int64))):
             raise InputError(f"{world.name} has users already, or changes over time. Apply Returning first.")
-        self.most_steps, self.probes_per_step = None, 64
+        self.most_steps = None
         low, high = self.bounds or (-math.inf, math.inf)
         self._multiplies = low == 0 or high == 0
         if spread and self.bounds and not self._multiplies:
@@ -103,8 +103,8 @@ class Restricted(Changed):
     def like(self, world: World) -> World:
         return Restricted(world, self._available)
 
-    def _restrict(self, rows: Rows, draws: Draws) -> Rows:
-        odds = _by_action("available", self._available, rows, (0, 1)) / draws.uniform(self.name, len(self.actions))
+    def _restrict(self, rows: Rows, uniform: Array) -> Rows:
+        odds = _by_action("available", self._available, rows, (0, 1)) / uniform
         if rows.available is not None:
             odds *= rows.available
         check_offer(odds > 0)
@@ -113,15 +113,17 @@ class Restricted(Changed):
         return replace(rows, available=available)
 
     def rows(self, draws: Draws) -> Rows:
-        return self._restrict(self.world.draw(draws), draws)
+        return self._restrict(self.world.draw(draws), draws.uniform(self.name, len(self.actions)))
 
     @functools.cached_property
     def reference(self) -> Rows:
-        """A short table is repeated, so that each of its rows meets many offers."""
+        """A short table is repeated, so that each of its rows meets many offers. These are spread quasi-randomly."""
         count = len(self.world.reference.means)
         repeated = self.world.reference.take(np.tile(np.arange(count), max(self.reference_rows // count, 1)))
+        strides = Draws([key_of("reference")], 0, 1).uniform(self.name, len(self.actions))
+        multiples = np.arange(1.0, len(repeated.means) + 1)[:, None] * strides
         with self._naming_errors():
-            return self._restrict(repeated, Draws([key_of("reference")], 0, len(repeated.means)))
+            return self._restrict(repeated, 1 - (multiples - np.floor(multiples)))
 
 
 class WithMetric(Changed):
