@@ -1,14 +1,14 @@
-"""Where the results of `run` and `replay` go. A folder holds one result at a time."""
+"""Where the results of `run` and `replay` go. A folder holds one result, and has one writer, at a time."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from banditsim.cli.terminal import complain, show
 from banditsim.errors import InputError
-from banditsim.outputs import check_outputs
+from banditsim.outputs import check_outputs, make_folder
 
 if TYPE_CHECKING:
     from banditsim.report.result import Result
@@ -39,6 +39,25 @@ class Destination:
     @property
     def has_report(self) -> bool:
         return self.out is not None or self.report is not None
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Be the only writer of `out`, or be refused at once. A command that writes nothing leaves no new folder."""
+        if self.out is None:
+            yield
+            return
+        from banditsim.storage import WriterLock
+
+        check_outputs([self.out / "summary.json"], overwrite=True)
+        new = [folder for folder in (self.out, *self.out.parents) if not folder.exists()]
+        make_folder(self.out)
+        try:
+            with WriterLock(self.out):
+                yield
+        finally:
+            with suppress(OSError):
+                for folder in new:
+                    folder.rmdir()
 
     def claim(self, checkpoint: str | None = None) -> None:
         """Refuse, before any work, to write into `out` and the report if that would fail or lose results."""

@@ -16,11 +16,12 @@ def _refuse(reason: str, **options: Any) -> None:
 
 
 def replay(
-    data: Annotated[str, Argument(help="A file, openml:31, openml:credit-g or river:Phishing.")],
+    data: Annotated[str, Argument(help="A file, river:Phishing, openml:31, openml:task/N or openml:suite/N.")],
     target: Annotated[
         str | None, Option(metavar="COL", help="Column with the class. Without it, a plain table is read as a log.")
     ] = None,
     context: shared.ContextColumns = None,
+    exclude: shared.Exclude = None,
     order: Annotated[
         str | None, Option(metavar="sampled|file", help="Draw rows at random, or take each once.  [default: sampled]")
     ] = None,
@@ -29,8 +30,12 @@ def replay(
     reward: shared.RewardColumn = None,
     cost: shared.CostColumn = None,
     propensity: shared.Propensity = None,
+    unit: shared.UnitColumn = None,
+    weight: shared.WeightColumn = None,
+    missing_outcome: shared.MissingOutcome = None,
     decimal: shared.Decimal = None,
     agent: sim.AgentName = None,
+    model: sim.Model = None,
     settings: sim.AgentSettings = None,
     steps: sim.Steps = None,
     seed: sim.RunSeed = None,
@@ -38,6 +43,7 @@ def replay(
     batch: sim.Batch = None,
     stop_below: sim.StopBelow = None,
     stop_above: sim.StopAbove = None,
+    stop_winner: sim.StopWinner = False,
     level: sim.RunLevel = None,
     replications: sim.Replications = None,
     jobs: sim.Jobs = None,
@@ -51,26 +57,32 @@ def replay(
     resume: sim.Resume = False,
 ) -> None:
     """Turn classification data into a bandit stream, or replay an agent against a bandit log."""
-    from banditsim.data.datasets.classification import names_its_target
-
-    to = Destination(out, report, as_json, overwrite, resume, inputs=(data,))
+    to, workers = Destination(out, report, as_json, overwrite, resume, inputs=(data,)), sim.Workers(jobs, scheduler)
     options = sim.given(steps=steps, seed=seed, stop_below=stop_below, stop_above=stop_above, level=level)
+    flags = sim.flags_table(agent, model, settings, stop_winner, **options)
+    reading = sim.given(context=context, exclude=exclude, decimal=decimal)
     columns = sim.given(action=action, reward=reward, cost=cost, propensity=propensity)
-    chosen = sim.named_agent(agent, settings)
-    if target is None and (columns or not names_its_target(data)):
-        simulated = {"order": order, "noise": noise, "delay": delay, "batch": batch, "replications": replications}
-        _refuse("needs classification data: name the class column with --target", **simulated, resume=resume or None)
-        sim.Workers(jobs, scheduler).refuse_for_one_run()
-        _replay_log(data, chosen, {**columns, "context": context, "decimal": decimal}, options, to)
-        return
-    from banditsim.worlds import Classification
+    columns |= sim.given(unit=unit, weight=weight, missing_outcome=missing_outcome)
+    world, study = sim.given(order=order, noise=noise), sim.given(delay=delay, batch=batch, replications=replications)
+    with to.locked():
+        from banditsim.data.datasets.classification import names_its_target
+        from banditsim.studies.building import Builder, spelled_out
+        from banditsim.studies.scenario import scenario_of
 
-    _refuse("names a column of a bandit log, and cannot go with --target", **columns)
-    reading = sim.given(target=target, context=context, decimal=decimal, openml_server=openml_server)
-    world = Classification.read(data, **reading, **sim.given(order=order, noise=noise))
-    options |= sim.given(delay=delay, batch=batch)
-    workers = sim.Workers(jobs, scheduler)
-    sim.simulate_or_replicate(world, chosen, options, to, replications=replications, workers=workers, no_log=no_log)
+        builder = Builder(None, False, openml_server=openml_server)
+        if target is None and (columns or not names_its_target(data)):
+            reason = "needs classification data: name the class column with --target"
+            _refuse(reason, **world, **study, resume=resume or None)
+            workers.refuse_for_one_run()
+            tables = spelled_out(flags)
+            options |= {"monitors": builder.monitors(tables.get("monitors", {}))}
+            _replay_log(data, builder.agent(tables.get("agent", {}), {}), columns | reading, options, to)
+            return
+        _refuse("is for a bandit log, and cannot go with --target", **columns)
+        world |= reading | sim.given(data=data, target=target)
+        scenario = scenario_of({"world": world}, flags | study, builder)
+        as_study = replications is not None or bool(scenario.settings[0].labels)
+        sim.run_scenario(scenario, workers, to, as_study=as_study, no_log=no_log)
 
 
 def _replay_log(data: str, agent: Any, reading: dict[str, Any], options: dict[str, Any], to: Destination) -> None:

@@ -1,18 +1,21 @@
 """`banditsim run`: simulate a built-in world or a scenario file."""
 
-from dataclasses import replace
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Argument, Option
 
 from banditsim.cli import options as shared
 from banditsim.cli import simulating as sim
 from banditsim.cli.destination import Destination
+from banditsim.errors import InputError
 
 
 def run(
-    source: Annotated[str, Argument(help="cosine, regions, sea, linear, clicks, or a scenario .toml file.")],
+    source: Annotated[
+        str, Argument(help="cosine, regions, sea, linear, clicks, rates, catalogue, or a scenario .toml file.")
+    ],
     agent: sim.AgentName = None,
+    model: sim.Model = None,
     settings: sim.AgentSettings = None,
     steps: sim.Steps = None,
     seed: sim.RunSeed = None,
@@ -20,11 +23,15 @@ def run(
     features: Annotated[
         str | None, Option(metavar="D", help="Features of the linear world; for cosine: cosines, mixed, raw or spare.")
     ] = None,
+    rates: Annotated[
+        str | None, Option(metavar="A,B", help="Mean reward of each action, in the clicks and rates worlds.")
+    ] = None,
     noise: sim.Noise = None,
     delay: sim.MeanDelay = None,
     batch: sim.Batch = None,
     stop_below: sim.StopBelow = None,
     stop_above: sim.StopAbove = None,
+    stop_winner: sim.StopWinner = False,
     level: sim.RunLevel = None,
     replications: sim.Replications = None,
     jobs: sim.Jobs = None,
@@ -39,31 +46,26 @@ def run(
     resume: sim.Resume = False,
 ) -> None:
     """Simulate an agent in a built-in world, or run a scenario file."""
-    to, workers = Destination(out, report, as_json, overwrite, resume), sim.Workers(jobs, scheduler)
-    options = sim.given(
-        steps=steps, seed=seed, delay=delay, batch=batch, stop_below=stop_below, stop_above=stop_above, level=level
-    )
-    shape = sim.given(
-        actions=actions, features=int(features) if features and features.isdecimal() else features, noise=noise
-    )
-    if source.lower().endswith(".toml"):
-        from banditsim.studies.scenario import read_scenario
+    to = Destination(out, report, as_json, overwrite, resume)
+    world = sim.given(actions=actions, noise=noise, rates=None if rates is None else _numbers(rates))
+    world |= sim.given(features=int(features) if features and features.isdecimal() else features)
+    options = sim.given(steps=steps, seed=seed, delay=delay, batch=batch, level=level, replications=replications)
+    options |= sim.given(stop_below=stop_below, stop_above=stop_above)
+    flags = sim.flags_table(agent, model, settings, stop_winner, world=world, **options)
+    with to.locked():
+        from banditsim.studies.building import Builder
+        from banditsim.studies.scenario import read_scenario, scenario_of
 
-        tables = {"world": shape, "agent": sim.given(name=agent) | sim.agent_options(settings)}
-        flags = options | sim.given(replications=replications) | {key: keys for key, keys in tables.items() if keys}
-        scenario = read_scenario(source, flags, allow_plugins=allow_plugins, openml_server=openml_server)
-        _run_scenario(scenario, workers, replace(to, inputs=tuple(scenario.inputs)), no_log=no_log)
-        return
-    from banditsim.studies.building import built_in_world
-
-    world, chosen = built_in_world(source, shape, prefix="--"), sim.named_agent(agent, settings)
-    sim.simulate_or_replicate(world, chosen, options, to, replications=replications, workers=workers, no_log=no_log)
+        if is_file := source.lower().endswith(".toml"):
+            scenario = read_scenario(source, flags, allow_plugins=allow_plugins, openml_server=openml_server)
+        else:
+            scenario = scenario_of({"world": source}, flags, Builder(None, allow_plugins))
+        as_study = replications is not None and not is_file
+        sim.run_scenario(scenario, sim.Workers(jobs, scheduler), to, as_study=as_study, no_log=no_log)
 
 
-def _run_scenario(scenario: Any, workers: sim.Workers, to: Destination, *, no_log: bool) -> None:
-    if scenario.is_one_run:
-        workers.refuse_for_one_run()
-        only = scenario.settings[0]
-        sim.simulate_once(only.world, only.agent, {"steps": only.steps, **only.options}, to, no_log=no_log)
-    else:
-        sim.run_study(scenario, workers, to)
+def _numbers(text: str) -> list[float]:
+    try:
+        return [float(part) for part in text.split(",")]
+    except ValueError:
+        raise InputError(f"--rates takes numbers with commas between them, such as 0.10,0.12, not {text!r}.") from None

@@ -12,11 +12,14 @@ from banditsim.cli.terminal import complain, progress_bar
 from banditsim.errors import InputError, check_count
 
 if TYPE_CHECKING:
-    from banditsim.studies.study import Study
-    from banditsim.worlds import World
+    from banditsim.studies.grid import Setting
+    from banditsim.studies.scenario import Scenario
 
 AgentName = Annotated[
-    str | None, Option("--agent", metavar="ucb|ts|eg|MODULE:CLASS", help="The agent.  [default: ucb]")
+    str | None, Option("--agent", metavar="ucb|ts|eg|ab|toptwo|MODULE:CLASS", help="The agent.  [default: ucb]")
+]
+Model = Annotated[
+    str | None, Option("--model", metavar="ridge|flexible", help="The agent's reward model.  [default: ridge]")
 ]
 AgentSettings = Annotated[
     list[str] | None,
@@ -32,6 +35,7 @@ Batch = Annotated[int | None, Option(metavar="SIZE", help="Take in rewards after
 Noise = Annotated[float | None, Option(help="Standard deviation of the noise in rewards.")]
 StopBelow = Annotated[float | None, Option(metavar="V", help="Stop for futility once V is out of reach.")]
 StopAbove = Annotated[float | None, Option(metavar="V", help="Stop for success once V is surely passed.")]
+StopWinner = Annotated[bool, Option("--stop-winner", help="Stop once one action is surely the best.")]
 RunLevel = Annotated[float | None, Option(help="Confidence level of every interval.  [default: 0.95]")]
 Out = Annotated[
     Path | None, Option(metavar="DIR", help="Folder for the summary, the report and the tables behind them.")
@@ -67,10 +71,13 @@ def agent_options(settings: list[str] | None) -> dict[str, Any]:
     return options
 
 
-def named_agent(name: str | None, settings: list[str] | None) -> Any:
-    from banditsim.agents.loading import load_agent
-
-    return load_agent(name or "ucb", **agent_options(settings))
+def flags_table(
+    agent: str | None, model: str | None, settings: list[str] | None, stop_winner: bool, **keys: Any
+) -> dict[str, Any]:
+    """What the user typed, nested as the keys of a scenario file are."""
+    keys |= {"agent": given(name=agent) | agent_options(settings) | given(model=model)}
+    keys |= {"monitors": {"winner": {}} if stop_winner else None}
+    return {key: value for key, value in given(**keys).items() if value != {}}
 
 
 @dataclass(frozen=True)
@@ -87,18 +94,21 @@ class Workers:
             check_count("jobs", self.jobs)
 
 
-def simulate_once(world: "World", agent: Any, options: dict[str, Any], to: Destination, *, no_log: bool) -> None:
+def _simulate(setting: "Setting", to: Destination, *, no_log: bool) -> None:
     from banditsim.online.interrupts import Interrupted
     from banditsim.online.simulation.simulator import simulate
 
     to.claim(RUN_CHECKPOINT)
-    log = (not no_log and to.has_report) or options.get("variance") == "published"
+    log = (not no_log and to.has_report) or setting.options.get("variance") == "published"
+    options = {"steps": setting.steps, "log": log, **setting.options}
+    if not options.get("processes") or to.resume:  # a SimPy process cannot be saved
+        options |= to.saving(RUN_CHECKPOINT)
     try:
         with progress_bar("Simulating") as progress:
-            run = simulate(world, agent, log=log, progress=progress, **to.saving(RUN_CHECKPOINT), **options)
+            run = simulate(setting.world, setting.agent, progress=progress, **options)
     except Interrupted as interruption:
         run = interruption.run
-    with to.replacing(RUN_CHECKPOINT):
+    with to.replacing(RUN_CHECKPOINT if "checkpoint" in options else None):
         if to.out is not None:
             run.save(to.out, overwrite=True)
     to.show(run)
@@ -111,7 +121,7 @@ def _give_up(message: str, to: Destination) -> NoReturn:
     raise typer.Exit(INTERRUPTED)
 
 
-def run_study(study: "Study", workers: Workers, to: Destination) -> None:
+def _replicate(study: "Scenario", workers: Workers, to: Destination) -> None:
     from banditsim.studies.study import StudyInterrupted
 
     to.claim(STUDY_CHECKPOINT)
@@ -124,25 +134,15 @@ def run_study(study: "Study", workers: Workers, to: Destination) -> None:
         _give_up(str(interruption), to)
     with to.replacing(STUDY_CHECKPOINT):
         if to.out is not None:
-            result.save(to.out, overwrite=True)
+            result.write_files(to.out)
     to.show(result)
 
 
-def simulate_or_replicate(
-    world: "World",
-    agent: Any,
-    options: dict[str, Any],
-    to: Destination,
-    *,
-    replications: int | None,
-    workers: Workers,
-    no_log: bool,
-) -> None:
-    if replications is None:
+def run_scenario(scenario: "Scenario", workers: Workers, to: Destination, *, as_study: bool, no_log: bool) -> None:
+    """One setting with one replication is a single run, with its log, trace and policy, unless `as_study`."""
+    to = replace(to, inputs=tuple(scenario.inputs))
+    if scenario.is_one_run and not as_study:
         workers.refuse_for_one_run()
-        simulate_once(world, agent, options, to, no_log=no_log)
-        return
-    from banditsim.studies.settings import Setting
-    from banditsim.studies.study import Study
-
-    run_study(Study([Setting.of({}, {"world": world, "agent": agent, **options})], replications), workers, to)
+        _simulate(scenario.settings[0], to, no_log=no_log)
+    else:
+        _replicate(scenario, workers, to)

@@ -1,4 +1,4 @@
-"""A study's charts. Bands and whiskers reach two Monte Carlo standard errors."""
+"""A study's charts. Unless they are paired, bands and whiskers reach two Monte Carlo standard errors."""
 
 from collections.abc import Callable, Mapping, Sequence
 
@@ -6,33 +6,33 @@ import numpy as np
 
 from banditsim.online.simulation.replicate import Columns
 from banditsim.report.document import BarChart, Chart, Line, LineChart
-from banditsim.studies import measures
-from banditsim.studies.measures import Figure
-from banditsim.studies.outcomes import Outcome
+from banditsim.studies import metrics
+from banditsim.studies.comparison import Group, half_width, regret_ratios
+from banditsim.studies.metrics import Estimate, Summary
 
-_MOST_LINES = 7
+_MOST_LINES, _MOST_PANELS = 7, 24
 _STOP_POINTS = 200
 
-Measure = Callable[[Columns], Figure]
+Measure = Callable[[Columns], Estimate]
 
 
-def _line(label: str, steps: Sequence[int], figure: Figure, *, is_share: bool) -> Line:
+def _line(label: str, steps: Sequence[int], figure: Estimate, *, is_share: bool) -> Line:
     lower, upper = figure.value - 2 * figure.error, figure.value + 2 * figure.error
     return Line(label, steps, figure.value, *((lower.clip(0, 1), upper.clip(0, 1)) if is_share else (lower, upper)))
 
 
-def _curve(outcome: Outcome, measure: Measure, *, with_all_runs: bool) -> Figure:
+def _curve(summary: Summary, measure: Measure, *, with_all_runs: bool) -> Estimate:
     """The last point is that of the tables, which rests on every run."""
-    figure = measure(outcome.sheet.history())
+    figure = measure(summary.table.history())
     if with_all_runs:
-        figure.value[-1], figure.error[-1], _ = measure(outcome.final)
+        figure.value[-1], figure.error[-1], _ = measure(summary.final)
     return figure
 
 
 def _over_time(
     title: str,
     y_label: str,
-    series: Sequence[tuple[str, Outcome, Measure]],
+    series: Sequence[tuple[str, Summary, Measure]],
     levels: Mapping[str, float] | None = None,
     *,
     is_share: bool = False,
@@ -40,83 +40,114 @@ def _over_time(
 ) -> LineChart:
     lines = [
         _line(
-            label, [*o.sheet.looks, o.setting.steps], _curve(o, measure, with_all_runs=with_all_runs), is_share=is_share
+            label, [*s.table.looks, s.setting.steps], _curve(s, measure, with_all_runs=with_all_runs), is_share=is_share
         )
-        for label, o, measure in series
+        for label, s, measure in series
     ]
     gaps = np.diff(np.asarray(lines[0].x))
     return LineChart(title, "step", y_label, lines, levels or {}, log_x=len(gaps) > 2 and gaps[-1] > 4 * gaps[0])
 
 
 def _of_estimator(estimator: str, name: str) -> Measure:
-    return lambda runs: measures.of_estimator(runs, estimator)[name]
+    return lambda runs: metrics.of_estimator(runs, estimator)[name]
 
 
 def _recent(name: str) -> Measure:
-    return lambda history: measures.since_last_look(history)[f"recent_{name}"]
+    return lambda history: metrics.since_last_look(history)[f"recent_{name}"]
 
 
-def _nominal(outcomes: Sequence[Outcome]) -> dict[str, float]:
-    return {f"promised: {100 * outcome.design.level:g}%": outcome.design.level for outcome in outcomes}
+def _nominal(summaries: Sequence[Summary]) -> dict[str, float]:
+    return {f"promised: {100 * summary.config.level:g}%": summary.config.level for summary in summaries}
 
 
-def _histories(outcomes: Sequence[Outcome], estimators: Sequence[str]) -> list[Chart]:
+def _histories(summaries: Sequence[Summary], estimators: Sequence[str]) -> list[Chart]:
     """For one setting a line for each estimator; for several, a line for each setting."""
-    alone = len(outcomes) == 1
+    alone = len(summaries) == 1
 
-    def lines(name: str, some: Sequence[str]) -> list[tuple[str, Outcome, Measure]]:
-        return [(e if alone else o.setting.name, o, _of_estimator(e, name)) for o in outcomes for e in some]
+    def lines(name: str, some: Sequence[str]) -> list[tuple[str, Summary, Measure]]:
+        return [(e if alone else s.name, s, _of_estimator(e, name)) for s in summaries for e in some]
 
     groups = {"": estimators} if alone else {f" of {estimator}": [estimator] for estimator in estimators}
     of, first = next(iter(groups.items()))
-    regret = [(o.setting.name or "regret", o, lambda runs: measures.mean(runs["regret"])) for o in outcomes]
-    exploring = [(o.setting.name or "not greedy", o, _recent("exploration")) for o in outcomes]
-    exploring += [("forced", outcomes[0], _recent("forced"))] * alone
+    exploring = [(s.name or "not greedy", s, _recent("exploration")) for s in summaries]
+    exploring += [("forced", summaries[0], _recent("forced"))] * alone
     return [
         *(
-            _over_time(f"Coverage{name}", "share of runs", lines("coverage", some), _nominal(outcomes), is_share=True)
+            _over_time(f"Coverage{name}", "share of runs", lines("coverage", some), _nominal(summaries), is_share=True)
             for name, some in groups.items()
         ),
         _over_time(f"Bias{of}", "estimate minus true value", lines("bias", first), {"no bias": 0}),
         _over_time(f"Standard error over spread{of}", "ratio", lines("se_ratio", first), {"ideal": 1}),
         _over_time(f"Width{of}", "upper minus lower bound", lines("width", first)),
-        _over_time("Regret", "regret so far", regret),
         _over_time("Exploration", "chance since the last look", exploring, is_share=True, with_all_runs=False),
     ]
 
 
-def _bars(title: str, value_label: str, figures: Mapping[str, Figure], *, most: float = np.inf) -> BarChart:
+def _bars(title: str, value_label: str, figures: Mapping[str, Estimate], *, most: float = np.inf) -> BarChart:
     values, errors = (np.array([float(figure[part]) for figure in figures.values()]) for part in (0, 1))
     lower, upper = (values - 2 * errors).clip(0, most), (values + 2 * errors).clip(0, most)
     return BarChart(title, value_label, list(figures), values, lower, upper)
 
 
-def _ends(outcomes: Sequence[Outcome], estimators: Sequence[str]) -> list[Chart]:
-    if len(outcomes) == 1:
-        coverage = {estimator: outcomes[0].estimator(estimator)["coverage"] for estimator in estimators}
+def _ends(summaries: Sequence[Summary], estimators: Sequence[str]) -> list[Chart]:
+    if len(summaries) == 1:
+        coverage = {estimator: summaries[0].estimator(estimator)["coverage"] for estimator in estimators}
         return [_bars("Coverage", "share of runs", coverage, most=1)]
-    coverages = {e: {o.setting.name: o.estimator(e)["coverage"] for o in outcomes} for e in estimators}
-    return [
-        *(_bars(f"Coverage of {name}", "share of runs", figures, most=1) for name, figures in coverages.items()),
-        _bars("Regret", "mean reward lost", {o.setting.name: o.run["regret"] for o in outcomes}),
-    ]
+    coverages = {e: {s.name: s.estimator(e)["coverage"] for s in summaries} for e in estimators}
+    return [_bars(f"Coverage of {name}", "share of runs", figures, most=1) for name, figures in coverages.items()]
 
 
-def _stopping(outcomes: Sequence[Outcome]) -> list[Chart]:
-    if not any((outcome.final["stopped"] != "").any() for outcome in outcomes):
+def _stopping(summaries: Sequence[Summary]) -> list[Chart]:
+    if not any(summary.any_stopped for summary in summaries):
         return []
-    if len(outcomes) > _MOST_LINES:
-        return [_bars("Length of a run", "mean steps", {o.setting.name: o.run["steps"] for o in outcomes})]
+    if len(summaries) > _MOST_LINES:
+        return [_bars("Length of a run", "mean steps", {s.name: s.run["steps"] for s in summaries})]
     lines = []
-    for outcome in outcomes:
-        stopped, steps = outcome.final["stopped"], np.linspace(0, outcome.setting.steps, _STOP_POINTS + 1)
-        causes = {name: stopped == name for name in outcome.stops.stopped}
-        for label, flags in (causes if len(outcomes) == 1 else {outcome.setting.name: stopped != ""}).items():
-            counts = np.searchsorted(np.sort(outcome.final["steps"][flags]), steps, "right")
+    for summary in summaries:
+        stopped, steps = summary.final["stopped"], np.linspace(0, summary.setting.steps, _STOP_POINTS + 1)
+        causes = {name: stopped == name for name in summary.stops.stopped}
+        for label, flags in (causes if len(summaries) == 1 else {summary.name: stopped != ""}).items():
+            counts = np.searchsorted(np.sort(summary.final["steps"][flags]), steps, "right")
             lines.append(Line(label, steps, counts / len(stopped)))
     return [LineChart("Runs stopped so far", "step", "share of runs", lines)]
 
 
-def of_study(outcomes: Sequence[Outcome], estimators: Sequence[str]) -> list[Chart]:
-    over_time = len(outcomes) <= _MOST_LINES and any(outcome.sheet.looks for outcome in outcomes)
-    return [*_stopping(outcomes), *(_histories if over_time else _ends)(outcomes, estimators)]
+def _regret_line(label: str, summary: Summary, reference: Summary | None = None) -> Line:
+    """With a reference, the band is the interval of the run-by-run difference from it, laid about the curve."""
+    steps, history, final = [0, *summary.table.looks, summary.setting.steps], summary.table.history(), summary.final
+    curve = np.append(0, _curve(summary, lambda runs: metrics.mean(runs["regret"]), with_all_runs=True).value)
+    if reference is summary:
+        return Line(label, steps, curve)
+    early, last = history["regret"][:-1], final["regret"]
+    if reference is not None:
+        early, last = early - reference.table.history()["regret"][:-1], last - reference.final["regret"]
+    radius = np.hstack([0, *(half_width(metrics.mean(part), summary.config.level) for part in (early, last))])
+    return Line(label, steps, curve, curve - radius, curve + radius)
+
+
+def _regret_panel(group: Group) -> Chart:
+    first, title = group.members[0], f"Regret: {group.name}" if group.name else "Regret"
+    if len(group.members) > _MOST_LINES or not first.table.looks:
+        return _bars(title, "mean reward lost", {group.label(member): member.run["regret"] for member in group.members})
+    lines = [_regret_line(group.label(member), member, first) for member in group.members]
+    bands = f"bands: {100 * first.config.level:g}% for the difference from {group.label(first)}"
+    return LineChart(title, f"step\n{bands}" if first.table.replications > 1 else "step", "reward lost so far", lines)
+
+
+def _regret(summaries: Sequence[Summary], groups: Sequence[Group]) -> list[Chart]:
+    """A panel for each world, or whatever else the compared settings have in common."""
+    if groups and all(group.measure for group in groups):
+        ratios = regret_ratios(groups) if len(groups) > 1 else {}
+        title = f"Regret relative to {next(iter(ratios), '')}, over all {len(groups):,} comparisons"
+        overall = [BarChart(title, "geometric mean", list(ratios), list(ratios.values()))] * bool(ratios)
+        return [*overall, *map(_regret_panel, groups[:_MOST_PANELS])]
+    if len(summaries) > _MOST_LINES or not any(summary.table.looks for summary in summaries):
+        return [_bars("Regret", "mean reward lost", {s.name or "regret": s.run["regret"] for s in summaries})]
+    lines = [_regret_line(summary.name or "reward lost", summary) for summary in summaries]
+    return [LineChart("Regret", "step", "reward lost so far", lines)]
+
+
+def of_study(summaries: Sequence[Summary], groups: Sequence[Group], estimators: Sequence[str]) -> list[Chart]:
+    over_time = len(summaries) <= _MOST_LINES and any(summary.table.looks for summary in summaries)
+    intervals, regret = (_histories if over_time else _ends)(summaries, estimators), _regret(summaries, groups)
+    return [*_stopping(summaries), *(regret + intervals if len(summaries) > 1 else intervals + regret)]

@@ -1,128 +1,159 @@
 """The finished replications of a study, in one file from which it can go on.
 
-The file is a zip of plain numpy arrays, each with a checksum, and a JSON stamp that holds the settings.
+Replications of two releases of banditsim are never mixed, since their intervals and defaults may differ. A study that
+another release finished opens as it was. One that needs more runs starts again, and the old file is kept beside it.
 """
 
+import hashlib
+import itertools
 import json
+import shutil
 import time
-import zipfile
-import zlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from banditsim.agents.loading import BUILT_IN
 from banditsim.errors import InputError
-from banditsim.online.simulation.simulator import Simulation
+from banditsim.jit.draws import Draws
 from banditsim.outputs import atomic, strict_json
-from banditsim.studies.backlog import Backlog
-from banditsim.studies.settings import Setting
-from banditsim.studies.sheets import Sheet
+from banditsim.storage import Arrays, open_container, write_container
+from banditsim.studies.grid import Setting, flattened
+from banditsim.studies.tasks import ResultTable
+from banditsim.version import __version__
 
-VERSION = 1
+VERSION = 2
 SAVE_SECONDS = 2.0
 _PATIENCE = 50  # work goes on for this many times as long as the last save took
-_STAMP = "stamp.json"
-_BEHAVIOUR = "behaviour"
+_NOT_SETTINGS = ("data", "looks", "grid", "behaviour")
+_V1_DEFAULTS = flattened({
+    "optimism": "1", "spread": "1", "epsilon": "5 / step^0.5", "ridge": 1, "rescale": True, "half_life": None,
+    "clipping": {"warmup": None, "clip_rate": None, "clip_decay": 0, "budget": 0.04, "greedy_share": 0.2, "floor": 1},
+    "exploration": "exact", "variance": "sample", "sequence": "asymptotic", "baseline": {"share": 0.1},
+})  # fmt: skip
+_V1_MONITORS = ("futility", "success", "precision", "baseline")
 
 Identity = dict[str, Any]
 
 
-def identity(setting: Setting, sheet: Sheet, behaviour: list[float]) -> Identity:
-    """What must not change between two sittings. `behaviour` stands for the user's code, which is never stored."""
-    design, timing = setting.plan()
-    known = Simulation(setting.world, design, timing, 1).identity()
-    known.pop("log", None)
-    extra = {"steps": setting.steps, "looks": sheet.looks, "grid": setting.labels, _BEHAVIOUR: behaviour}
-    return json.loads(strict_json(known | extra))
+def _identity(setting: Setting, table: ResultTable, behaviour: list[float]) -> Identity:
+    """What must not change between two sittings.
+
+    The world's first rows stand for its data and formulas, and `behaviour` for users' code, which is never stored.
+    """
+    context, means = setting.world.rows(Draws([0], 0, min(setting.world.most_steps or 512, 512)))
+    data = hashlib.sha256(context.astype("f4").tobytes() + means.astype("f4").tobytes()).hexdigest()
+    extra = {"data": data, "looks": table.looks, "grid": setting.labels, "behaviour": behaviour}
+    return json.loads(strict_json(setting.describe() | extra))
 
 
-def _flat(value: Any, name: str = "") -> dict[str, Any]:
-    if not isinstance(value, dict):
-        return {name: value}
-    return {key: item for part in value for key, item in _flat(value[part], f"{name}.{part}".lstrip(".")).items()}
+def _changed(old: Identity, new: Identity) -> list[str]:
+    return [name for name in new | old if old.get(name) != new.get(name) and name not in ("behaviour", "data")]
 
 
-def _differences(before: Sequence[Identity], now: Sequence[Identity]) -> str:
-    if len(before) != len(now):
-        return f"the grid had {len(before):,} settings and now has {len(now):,}"
-    for old, new in zip(map(_flat, before), map(_flat, now), strict=True):
-        names = [name for name in new | old if old.get(name) != new.get(name) and name not in (_BEHAVIOUR, "data")]
-        if names:
-            return "; ".join(f"{name} was {old.get(name)} and is now {new.get(name)}" for name in names[:3])
-        if old.get("data") != new.get("data"):
-            return "the data have changed"
-        if not np.allclose(old[_BEHAVIOUR], new[_BEHAVIOUR], rtol=1e-6, atol=0):
-            return "the first run no longer goes the same way, so the data, a plug-in or banditsim has changed"
-    return ""
+def _changed_since_v1(old: Identity, new: Identity, setting: Setting) -> list[str]:
+    """What the user has changed, and not the release: a default that has moved, or a setting's description."""
+    built_in = type(setting.agent) in BUILT_IN.values()
+    plain = Setting(setting.world, type(setting.agent)() if built_in else setting.agent, setting.steps, {})
+    defaults, rules = flattened(json.loads(strict_json(plain.describe()))), setting.plan()[0].rules
+    if "baseline" in rules:
+        defaults["baseline.share"] = type(rules["baseline"])(rules["baseline"].action).share
+
+    def by_user(name: str) -> bool:
+        group = name.split(".")[0]
+        if group in ("grid", "monitors", "bounds"):  # labels; what version 1 did not note; what the world decides
+            return False
+        if name not in new:
+            return group in _V1_MONITORS and group not in rules
+        is_default = name in defaults and new[name] == defaults[name]
+        return not (is_default and (name not in old or (name, old[name]) in _V1_DEFAULTS.items()))
+
+    return list(filter(by_user, _changed(old, new)))
 
 
 class Checkpoint:
-    def __init__(self, path: str | Path, identities: Sequence[Identity], sheets: Sequence[Sheet]) -> None:
-        self.path, self._identities, self._sheets = Path(path), identities, sheets
+    def __init__(
+        self,
+        path: str | Path,
+        settings: Sequence[Setting],
+        tables: Sequence[ResultTable],
+        behaviours: Sequence[list[float]],
+    ) -> None:
+        self.path, self._settings, self._tables = Path(path), settings, tables
+        self._identities = list(map(_identity, settings, tables, behaviours))
         self._due = time.monotonic() + SAVE_SECONDS
+        self.notes: list[str] = []
+        self.descriptions: list[dict[str, object]] | None = None  # of the settings, if another release ran them
 
-    def save_if_due(self, backlog: Backlog) -> None:
+    def save_if_due(self) -> None:
         if time.monotonic() >= self._due:
-            self.save(backlog)
+            self.save()
 
-    def save(self, backlog: Backlog) -> None:
-        started = time.monotonic()
-        with backlog.changed:
-            parts = [
-                (at, span, sheet.read(span)) for at, sheet in enumerate(self._sheets) for span in sheet.spans(done=True)
-            ]
-        listed = [[at, span.start, span.stop] for at, span, _ in parts]
-        stamp = {"format": "study", "version": VERSION, "settings": self._identities, "parts": listed}
-        with atomic(self.path) as scratch, zipfile.ZipFile(scratch, "w") as archive:
-            archive.writestr(_STAMP, json.dumps(stamp))
-            for number, (*_, columns) in enumerate(parts):
-                with archive.open(f"{number}.npy", "w", force_zip64=True) as file:
-                    kinds = [(name, values.dtype) for name, values in columns.items()]
-                    np.save(file, np.rec.fromarrays(list(columns.values()), kinds), allow_pickle=False)
+    def save(self) -> None:
+        started, parts, arrays = time.monotonic(), [], {}
+        for at, table in enumerate(self._tables):
+            for span in table.spans(done=True):
+                columns = table.read(span)
+                arrays[str(len(parts))] = np.rec.fromarrays(list(columns.values()), names=list(columns))
+                parts.append([at, span.start, span.stop])
+        header = {"release": __version__, "settings": self._identities, "parts": parts}
+        with atomic(self.path) as scratch, scratch.open("wb") as file:
+            write_container(file, "study", VERSION, header, arrays)
         self._due = time.monotonic() + max(SAVE_SECONDS, _PATIENCE * (time.monotonic() - started))
 
     def load(self) -> None:
-        try:
-            with zipfile.ZipFile(self.path) as archive:
-                stamp = json.loads(archive.read(_STAMP))
-                self._check(stamp)
-                for number, (at, start, stop) in enumerate(stamp["parts"]):
-                    with archive.open(f"{number}.npy") as file:
-                        self._take(self._sheets[at], range(start, stop), np.lib.format.read_array(file))
-        except InputError:
-            raise
-        except (
-            zipfile.BadZipFile,
-            zlib.error,
-            OSError,
-            EOFError,
-            LookupError,
-            ValueError,
-            TypeError,
-            RuntimeError,
-        ) as error:
-            raise InputError(
-                f"{self.path} is damaged, or is not a study's checkpoint ({error}). Start afresh with --overwrite."
-            ) from error
-
-    def _check(self, stamp: dict[str, Any]) -> None:
-        if stamp["format"] != "study":
-            raise ValueError(f"it holds a {stamp['format']}")
-        if stamp["version"] > VERSION:
-            raise InputError(f"{self.path} was written by a newer banditsim (version {stamp['version']}). Upgrade it.")
-        if differences := _differences(stamp["settings"], self._identities):
-            raise InputError(
-                f"Cannot resume {self.path}: {differences}. Use the same settings, or start afresh with --overwrite."
+        with open_container(self.path, self.path, "study", VERSION) as (header, arrays):
+            ours = header["version"] == VERSION and header["release"] == __version__
+            if difference := self._difference(header, ours):
+                raise InputError(
+                    f"It cannot be resumed: {difference}. Use the same settings, or start afresh with --overwrite."
+                )
+            self._fill(header["parts"], arrays)
+        if ours:
+            return
+        if all(table.done.all() for table in self._tables):
+            self.descriptions = [{k: v for k, v in old.items() if k not in _NOT_SETTINGS} for old in header["settings"]]
+            self.notes.append(
+                f"These runs come from {self.path}, and were made by an earlier banditsim with its own intervals and "
+                "defaults. Start afresh with --overwrite for today's."
             )
+            return
+        names = (self.path.with_suffix(f".earlier{number or ''}{self.path.suffix}") for number in itertools.count())
+        kept = next(name for name in names if not name.exists())
+        with atomic(kept, overwrite=False) as scratch:
+            shutil.copyfile(self.path, scratch)
+        done = sum(int(table.done.sum()) for table in self._tables)
+        self.notes.append(
+            f"The {done:,} runs in {self.path} were made by an earlier banditsim, with other intervals and defaults. "
+            f"They were run again, so that all runs follow one method. The earlier ones are kept in {kept}."
+        )
+        for table in self._tables:
+            table.allocate()
 
-    def _take(self, sheet: Sheet, span: range, rows: Any) -> None:
-        if span.stop > sheet.replications:
-            raise InputError(
-                f"Cannot resume {self.path}: it has come to replication {span.stop:,}, and only "
-                f"{sheet.replications:,} are asked for. Ask for more, or start afresh with --overwrite."
-            )
-        if len(rows) != sheet.first_row(span.stop) - sheet.first_row(span.start):
-            raise InputError(f"Cannot resume {self.path}: looks has changed. Start afresh with --overwrite.")
-        sheet.fill(span, {name: rows[name] for name in rows.dtype.names})
+    def _difference(self, header: dict[str, Any], ours: bool) -> str:
+        if len(header["settings"]) != len(self._identities):
+            return f"the grid had {len(header['settings']):,} settings and now has {len(self._identities):,}"
+        for stored, identity, setting in zip(header["settings"], self._identities, self._settings, strict=True):
+            old, new = flattened(stored), flattened(identity)
+            if names := _changed_since_v1(old, new, setting) if header["version"] == 1 else _changed(old, new):
+                return "; ".join(f"{name} was {old.get(name)} and is now {new.get(name)}" for name in names[:3])
+            if old["data"] != new["data"]:
+                return "the data have changed"
+            behaviours = [np.array(side["behaviour"], float) for side in (old, new)]
+            if ours and not np.allclose(behaviours[0], behaviours[1], rtol=1e-6, atol=0, equal_nan=True):
+                return "the first run no longer goes the same way, so the data, a plug-in or banditsim has changed"
+        return ""
+
+    def _fill(self, parts: Sequence[Sequence[int]], arrays: Arrays) -> None:
+        for number, (at, start, stop) in enumerate(parts):
+            table, rows = self._tables[at], arrays[str(number)]
+            if stop > table.replications:
+                raise InputError(
+                    f"It has come to replication {stop:,}, and only {table.replications:,} are asked for. Ask for "
+                    "more, or start afresh with --overwrite."
+                )
+            if len(rows) != table.first_row(stop) - table.first_row(start):
+                raise InputError("It cannot be resumed: looks has changed. Start afresh with --overwrite.")
+            table.fill(range(start, stop), {name: rows[name] for name in rows.dtype.names or ()})

@@ -9,13 +9,15 @@ import numpy as np
 
 from banditsim.errors import InputError, check_choice
 from banditsim.interval import defined
-from banditsim.outputs import check_outputs, strict_json, write_text
+from banditsim.outputs import check_outputs, make_folder, strict_json, write_text
 from banditsim.report.document import Document
 from banditsim.report.result import Result
-from banditsim.studies import wording
-from banditsim.studies.outcomes import TIDY_COLUMNS, Contrast, Outcome, contrasts
-from banditsim.studies.settings import Setting
-from banditsim.studies.sheets import Sheet
+from banditsim.storage import WriterLock
+from banditsim.studies import charts, wording
+from banditsim.studies.comparison import Group, default_axis, difference, groups_along
+from banditsim.studies.grid import Setting, name_of
+from banditsim.studies.metrics import PAIRED, TIDY_COLUMNS, Summary
+from banditsim.studies.tasks import ResultTable
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -25,26 +27,36 @@ STUDY_FILES = ("summary.json", "report.html", "runs.parquet", "figures.csv")
 
 
 class Replications(Result):
-    """Many runs of each setting, judged against the true values that only a simulation knows."""
+    """Many runs of each setting, judged against the true values that only a simulation knows.
+
+    Example:
+        result = bs.replicate(bs.worlds.Cosine(), steps=200, stop_above=3.0)
+        result.coverage["dream"], result.stopped["success"]
+        result.runs.regret.describe()
+    """
 
     def __init__(
         self,
         settings: Sequence[Setting],
-        sheets: Sequence[Sheet],
-        *,
+        tables: Sequence[ResultTable],
         estimators: Sequence[str] | None = None,
         title: str | None = None,
+        notes: Sequence[str] = (),
+        descriptions: Sequence[dict[str, object]] | None = None,
     ) -> None:
-        self._outcomes = list(map(Outcome, settings, sheets))
-        self.replications, self.axes = sheets[0].replications, tuple(settings[0].labels)
-        watched = any(outcome.design.rules for outcome in self._outcomes)
+        self.replications, self.axes = tables[0].replications, tuple(settings[0].labels)
+        self._varied = [axis for axis in self.axes if len({setting.labels[axis] for setting in settings}) > 1]
+        names = [name_of({axis: setting.labels[axis] for axis in self._varied}) for setting in settings]
+        self._summaries = list(map(Summary, settings, tables, names))
+        self._notes, self._descriptions = notes, descriptions
+        watched = any(summary.config.rules for summary in self._summaries)
         self.estimators = tuple(dict.fromkeys(estimators or ("dream", "current", *["sequence"] * watched)))
-        self.title = title or wording.title(self._outcomes)
+        self.title = title or wording.title(self._summaries)
 
     def _only(self, key: str) -> dict[str, Any]:
-        if len(self._outcomes) > 1:
-            raise InputError(f"This study has {len(self._outcomes)} settings. Read their {key} from to_frame().")
-        return self._outcomes[0].to_dict(self.estimators)[key]
+        if len(self._summaries) > 1:
+            raise InputError(f"This study has {len(self._summaries)} settings. Read their {key} from to_frame().")
+        return self._summaries[0].to_dict(self.estimators)[key]
 
     @property
     def coverage(self) -> dict[str, float | None]:
@@ -52,7 +64,18 @@ class Replications(Result):
         return self._only("coverage")
 
     @property
+    def withheld(self) -> dict[str, float]:
+        """The share of runs in which each interval lacked a bound. That does not count against its coverage."""
+        return self._only("withheld")
+
+    @property
+    def winners(self) -> dict[str, float]:
+        """The share of runs that named each action the winner."""
+        return self._only("winners")
+
+    @property
     def width(self) -> dict[str, float | None]:
+        """The mean width of each interval that had both bounds."""
         return self._only("width")
 
     @property
@@ -65,7 +88,7 @@ class Replications(Result):
         from banditsim.data.tables.arrow import from_numpy, from_values
 
         rows = from_numpy(np.repeat(np.arange(len(counts)), counts))
-        labels = {axis: from_values([o.setting.labels[axis] for o in self._outcomes]) for axis in self.axes}
+        labels = {axis: from_values([s.setting.labels[axis] for s in self._summaries]) for axis in self.axes}
         return {f"grid:{axis}" if axis in taken else axis: values.take(rows) for axis, values in labels.items()}
 
     def _runs_table(self) -> "pa.Table":
@@ -73,13 +96,17 @@ class Replications(Result):
 
         from banditsim.data.tables.arrow import from_numpy, from_texts
 
-        names = [name for name in self._outcomes[0].final if name != "look"]
-        columns = self._labels([self.replications] * len(self._outcomes), names)
+        names = [name for name in self._summaries[0].final if name != "look"]
+        columns = self._labels([self.replications] * len(self._summaries), names)
         for name in names:
-            values = np.concatenate([outcome.final[name] for outcome in self._outcomes])
+            values = np.concatenate([summary.final[name] for summary in self._summaries])
             if name == "stopped":
                 monitors, index = np.unique(values, return_inverse=True)
                 columns[name] = from_texts([str(monitor) or None for monitor in monitors]).take(from_numpy(index))
+            elif name == "winner":
+                labels = [[*map(str, summary.setting.world.actions), None] for summary in self._summaries]
+                rows = zip(labels, values.reshape(len(labels), -1).tolist(), strict=True)
+                columns[name] = from_texts([actions[at] for actions, named in rows for at in named])
             else:
                 columns[name] = from_numpy(values, np.isnan(values))
         return pa.table(columns)
@@ -90,7 +117,7 @@ class Replications(Result):
 
         from banditsim.data.tables.arrow import from_numpy, from_texts
 
-        parts = [sorted(outcome.tidy_rows(), key=lambda row: row[0]) for outcome in self._outcomes]
+        parts = [sorted(summary.tidy_rows(), key=lambda row: row[0]) for summary in self._summaries]
         columns = self._labels(list(map(len, parts)), TIDY_COLUMNS)
         for at, name in enumerate(TIDY_COLUMNS):
             cells = [row[at] for part in parts for row in part]
@@ -107,20 +134,18 @@ class Replications(Result):
         """A row for each setting, look and figure: its `value`, Monte Carlo `error`, and the `runs` behind it."""
         return self._tidy_table.to_pandas()
 
-    def _contrasts(self, axis: str | None = None) -> tuple[str, list[Contrast]]:
-        if axis is None:
-            varied = [a for a in self.axes if len({outcome.setting.labels[a] for outcome in self._outcomes}) > 1]
-            axis = "agent" if "agent" in varied or not varied else varied[0]
-        return axis, contrasts(self._outcomes, axis)
+    def _groups(self, axis: str | None = None) -> list[Group]:
+        return groups_along(self._summaries, axis or default_axis(self._varied), self._varied)
 
     def _comparison_rows(self, axis: str | None = None) -> list[dict[str, Any]]:
-        axis, found = self._contrasts(axis)
+        groups = {member: group for group in self._groups(axis) for member in group.members[1:]}
         return [
-            outcome.setting.labels
-            | {"against": against.setting.labels[axis], "measure": name}
+            summary.setting.labels
+            | {"against": group.members[0].setting.labels[group.axis], "measure": name}
             | {"difference": defined(figure.value), "error": defined(figure.error)}
-            for outcome, against, figures in found
-            for name, figure in figures.items()
+            for summary in self._summaries
+            if (group := groups.get(summary))
+            for name, figure in ((name, difference(summary, group.members[0], name)) for name in PAIRED)
         ]
 
     def compare(self, axis: str | None = None) -> "pd.DataFrame":
@@ -132,56 +157,60 @@ class Replications(Result):
         return pd.DataFrame(self._comparison_rows(axis and check_choice("axis", axis, self.axes)))
 
     def to_dict(self) -> dict[str, Any]:
-        cells = [outcome.to_dict(self.estimators) for outcome in self._outcomes]
+        cells = [summary.to_dict(self.estimators) for summary in self._summaries]
         if len(cells) == 1:
             body = cells[0]
         else:
-            grid = [{"setting": o.setting.labels} | cell for o, cell in zip(self._outcomes, cells, strict=True)]
+            grid = [{"setting": s.setting.labels} | cell for s, cell in zip(self._summaries, cells, strict=True)]
             body = {"grid": grid, "comparisons": self._comparison_rows()}
         return {"replications": self.replications, **body, "warnings": self.warnings}
 
     @property
     def warnings(self) -> list[str]:
-        return wording.warnings(self._outcomes, self.estimators)
+        return [*self._notes, *wording.warnings(self._summaries, self.estimators)]
 
     def settings(self) -> dict[str, object]:
         """What all settings share, and for the rest, each value that some setting has."""
         values: dict[str, dict[str, object]] = {}
-        for outcome in self._outcomes:
-            for name, value in outcome.setting.describe().items():
+        for description in self._descriptions or [summary.setting.describe() for summary in self._summaries]:
+            for name, value in description.items():
                 values.setdefault(name, {})[repr(value)] = value
         shared = {
             name: [*seen.values()] if len(seen) > 1 else next(iter(seen.values())) for name, seen in values.items()
         }
-        grid = {axis: [*dict.fromkeys(o.setting.labels[axis] for o in self._outcomes)] for axis in self.axes}
+        grid = {axis: [*dict.fromkeys(s.setting.labels[axis] for s in self._summaries)] for axis in self.axes}
         return {
             "replications": self.replications,
             **{f"grid: {axis}": labels for axis, labels in grid.items()},
         } | shared
 
     def document(self) -> Document:
-        from banditsim.studies import charts, tables
-
-        outcomes, (axis, paired) = self._outcomes, self._contrasts()
+        summaries, groups = self._summaries, self._groups()
         return Document(
             self.title,
-            wording.verdict(outcomes, self.estimators, paired),
+            wording.verdict(summaries, groups, self.estimators),
             self.warnings,
-            tables.sections(outcomes, self.estimators, axis, paired),
-            functools.partial(charts.of_study, outcomes, self.estimators),
+            wording.sections(summaries, groups, self.estimators),
+            functools.partial(charts.of_study, summaries, groups, self.estimators),
             self.settings(),
         )
 
     def save(self, folder: str | Path, *, overwrite: bool = False) -> None:
         """Write the summary, the report, a row for each run, and the tidy table of figures."""
+        check_outputs([Path(folder) / name for name in STUDY_FILES], overwrite=overwrite)
+        make_folder(Path(folder))
+        with WriterLock(folder):
+            self.write_files(folder)
+
+    def write_files(self, folder: str | Path) -> None:
+        """`save`, for a caller that holds the folder's lock."""
         from banditsim.data.tables.writing import write_table
 
-        summary, report, runs, figures = paths = [Path(folder) / name for name in STUDY_FILES]
-        check_outputs(paths, overwrite=overwrite)
+        summary, report, runs, figures = (Path(folder) / name for name in STUDY_FILES)
         write_table(self._runs_table(), runs)
         write_table(self._tidy_table, figures)
         write_text(report, self.to_html())
         write_text(summary, strict_json(self.to_dict() | {"settings": self.settings()}) + "\n")
 
     def __repr__(self) -> str:
-        return f"Replications({self.title!r}, settings={len(self._outcomes)}, replications={self.replications})"
+        return f"Replications({self.title!r}, settings={len(self._summaries)}, replications={self.replications})"

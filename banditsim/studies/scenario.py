@@ -1,26 +1,28 @@
-"""Scenario files: a study, or a single run, written down in TOML."""
+"""Scenarios: a study, or a single run, written down in TOML or as the flags of a command."""
 
 import functools
 import tomllib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from banditsim import limits
-from banditsim.data.tables.text import open_text
-from banditsim.errors import InputError
-from banditsim.studies.building import Builder
-from banditsim.studies.merging import leaves, merged, nested, spelled_out
-from banditsim.studies.schema import STUDY_KEYS, Cell, Whole, validated
-from banditsim.studies.settings import CASE, Axes, Changes, Setting, blaming, cells, label_of, labelled, name_of
+from banditsim.errors import InputError, LimitError, near_miss
+from banditsim.online.simulation.replicate import run_replications
+from banditsim.studies.building import SETTING_KEYS, Builder, Table, checked, merged, spelled_out
+from banditsim.studies.grid import CASE, Axis, Changes, Labels, Setting, axis_of, error_context, expand, label_of
 from banditsim.studies.study import Study
 
-GRID_REPLICATIONS = 100
+GRID_REPLICATIONS, SUITE_REPLICATIONS = 100, 10
 _DEEPEST = 20
+_STUDY_KEYS = {"title": str, "replications": int, "looks": int | list[int], "estimators": list[str]}
+_STUDY_KEYS |= {"agents": list[Table], "grid": Table, "cases": dict[str, Table]}
+_OUTER_KEYS = {*_STUDY_KEYS, *SETTING_KEYS} - {"seed", "clipping", "metrics", "available"}  # no table has these
+_SUITE = "world.data"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Scenario(Study):
     inputs: Sequence[str] = ()  # the files that it was read from
 
@@ -36,9 +38,11 @@ def _is_deeper(value: Any, levels: int) -> bool:
     return any((left := levels - 1 - key.count(".")) < 0 or _is_deeper(item, left) for key, item in items)
 
 
-def _parse(path: Path) -> dict[str, Any]:
+def read_toml(path: str | Path) -> Table:
+    from banditsim.data.tables.text import open_text
+
     try:
-        with open_text(path, str(path)) as file:
+        with open_text(Path(path), str(path)) as file:
             text = file.read(limits.SCENARIO_CHARACTERS + 1)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
@@ -52,71 +56,122 @@ def _parse(path: Path) -> dict[str, Any]:
     return table
 
 
-def _label(value: Any) -> Any:
-    """A table goes by its label, or by its name followed by its options."""
-    if not isinstance(value, dict):
-        return label_of(value)
-    rest = {key: item for key, item in value.items() if key not in ("name", "data")}
-    words = [value.get("name") or value.get("data"), rest and label_of(rest)]
-    return str(value.get("label") or " ".join(str(word) for word in words if word) or "none")
+def _leaves(table: Mapping[str, Any], path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Any]]:
+    """Each value with its path. "a.b" in quotes is the same as a.b."""
+    for name, value in table.items():
+        inner = (*path, *name.split("."))
+        yield from _leaves(value, inner) if isinstance(value, Mapping) else [(inner, value)]
 
 
-def _agent_axis(agents: list[dict[str, Any]]) -> list[tuple[Any, Changes]]:
-    """Options are left out of the labels where the names tell the agents apart."""
-    names = [str(agent.get("label") or agent.get("name", "ucb")) for agent in agents]
-    labels = names if len(set(names)) == len(names) else list(map(_label, agents))
-    return labelled(labels, [{"agent": {"name": "ucb"} | agent} for agent in agents])
+def _axis(path: Sequence[str], values: Sequence[Any]) -> Axis:
+    """A table goes by its label or its name, and then by the options that tell it from its namesakes."""
+
+    def name(value: Any) -> Any:
+        naming = [value[key] for key in ("label", "name", "data", "log") if isinstance(value, dict) and key in value]
+        return label_of(naming[0] if naming else value)
+
+    changes = [spelled_out(functools.reduce(lambda inner, key: {key: inner}, reversed(path), v)) for v in values]
+    return axis_of(list(map(name, values)), changes, lambda at: _options(values[at]))
 
 
-def _axes(whole: Whole) -> Axes:
-    axes: Axes = {} if whole.agents is None else {"agent": _agent_axis(whole.agents)}
-    for path, values in leaves(whole.grid):
+def _options(value: Any) -> Changes:
+    return {key: item for key, item in value.items() if key not in ("name", "label")} if isinstance(value, dict) else {}
+
+
+def _axes(study: Table) -> dict[str, Axis]:
+    axes = {}
+    if "agents" in study:
+        axes["agent"] = _axis(["agent"], [{"name": "ucb"} | agent for agent in study["agents"]])
+    for path, values in _leaves(study.get("grid", {})):
         if (axis := ".".join(path)) in axes:
             raise InputError(f"grid.{axis} varies what is varied already. Keep one list.")
         if not isinstance(values, list):
             raise InputError(f"grid.{axis} must be a list of values, not {values!r:.60}.")
-        axes[axis] = labelled(list(map(_label, values)), [nested(path, value) for value in values])
-    if whole.cases is not None:
-        axes[CASE] = [(name, spelled_out(changes)) for name, changes in whole.cases.items()]
+        axes[axis] = _axis(path, values)
+    if "cases" in study:
+        axes[CASE] = [(name, spelled_out(changes)) for name, changes in study["cases"].items()]
     return axes
 
 
-def _narrowed(axes: Axes, flags: dict[str, Any]) -> Axes:
+def _narrowed(axes: dict[str, Axis], flags: Table) -> dict[str, Axis]:
     """A flag replaces the axis that it would override. A flag that names one of the agents picks that one."""
     agent = flags.get("agent", {})
     if "name" in agent and "agent" in axes:
-        points = axes.pop("agent")
-        named = [(label, change) for label, change in points if agent["name"] in (label, _agent_name(change))]
-        if named:
+        points = [(label, change) for label, change in axes.pop("agent") if isinstance(change["agent"], dict)]
+        if named := [point for point in points if agent["name"] in (point[0], point[1]["agent"].get("name"))]:
             axes = {"agent": named, **axes}
             del agent["name"]
-    overridden = {path for path, _ in leaves(flags)}
+    overridden = {path for path, _ in _leaves(flags)}
     return {
         axis: points
         for axis, points in axes.items()
-        if axis == CASE or not overridden or not all({p for p, _ in leaves(c)} <= overridden for _, c in points)
+        if axis == CASE or not overridden or not all({p for p, _ in _leaves(c)} <= overridden for _, c in points)
     }
 
 
-def _agent_name(change: Changes) -> Any:
-    return change["agent"].get("name") if isinstance(change["agent"], dict) else None
+def _check_places(table: Table) -> None:
+    """The slips that TOML invites: a key of the whole file below a [table], and one of the whole study in the grid."""
+    for key, value in table.items():
+        if key in _STUDY_KEYS:
+            raise InputError(f"{key} belongs to the whole study, so it cannot vary.")
+        if key not in SETTING_KEYS and (advice := near_miss(key, _STUDY_KEYS | SETTING_KEYS)):
+            raise InputError(f"There is no key {key!r}.{advice}")
+        if isinstance(value, dict) and key != "metrics" and ":" not in str(value.get("name")):
+            for inner in (inner for inner in value if inner in _OUTER_KEYS):
+                advice = "If it is meant for the whole file, move it above the first [table]."
+                raise InputError(f"{key} does not take {inner}. {advice}")
 
 
-def _settings(base: dict[str, Any], axes: Axes, flags: dict[str, Any], builder: Builder) -> list[Setting]:
-    """All cells are checked before any is built, so that a slip is found before data is fetched."""
-    if "world" in base:
-        validated(Cell, base)
-    checked = []
-    for labels, changes in cells(axes):
+def _suite_axis(world: Table, builder: Builder) -> tuple[Axis, list[str]]:
+    """The sets of an OpenML suite, by name. One that is past a limit is left out with a note, and the rest go on."""
+    from banditsim.data.datasets.classification import expand_suite
+
+    names, changes, notes = [], [], []
+    for source in expand_suite(world["data"], builder.openml_server):
+        try:
+            member = builder.base_world(world | {"data": source})
+            run_replications(member, "ucb", range(1), steps=1)
+        except LimitError as error:
+            notes.append(f"{source} is left out. {error}")
+        else:
+            names.append(member.name)
+            changes.append({"world": {"data": source}})
+    if not names:
+        raise InputError(f"{world['data']} has no set that can be replayed. {' '.join(notes[:3])}")
+    return axis_of(names, changes), notes
+
+
+def scenario_of(table: Table, flags: Table, builder: Builder) -> Scenario:
+    """The study that a table describes, with `flags` laid over it."""
+    study = {key: value for key, value in (table | flags).items() if key in _STUDY_KEYS and value is not None}
+    study |= {"agents": spelled_out(study["agents"], "agents")} if "agents" in study else {}
+    checked(study, _STUDY_KEYS, "A study")
+    base, flags = (spelled_out({k: v for k, v in keys.items() if k not in _STUDY_KEYS}) for keys in (table, flags))
+    for part in (base, flags):
+        _check_places(part)
+        checked(part, SETTING_KEYS, "A scenario")
+    axes, notes = _narrowed(_axes(study), flags), list[str]()
+
+    def combined(labels: Labels, changes: Sequence[Changes]) -> Table:
         wholes_first = sorted(zip(labels, changes, strict=True), key=lambda pair: (pair[0] == CASE, pair[0].count(".")))
-        table = functools.reduce(merged, [base, *(change for _, change in wholes_first), flags])
-        with blaming(labels and f"with {name_of(labels)}"):
-            checked.append((labels, validated(Cell, table)))
-    settings = []
-    for labels, cell in checked:
-        with blaming(labels and f"with {name_of(labels)}"):
-            settings.append(Setting.of(labels, builder.choices(cell)))
-    return settings
+        _check_places(whole := functools.reduce(merged, [base, *(change for _, change in wholes_first), flags]))
+        return whole
+
+    def setting(labels: Labels, changes: Sequence[Changes]) -> Setting:
+        whole = combined(labels, changes)
+        return Setting.of(labels, builder.arguments(whole) | builder.world_arguments(whole))
+
+    expand(axes, lambda *point: builder.arguments(combined(*point)))  # a slip is found before any data is fetched
+    world = merged(base, flags).get("world", {})
+    is_suite = str(world.get("data")).lower().startswith("openml:suite/") and not {"world", _SUITE} & set(axes)
+    if is_suite:
+        sets, notes = _suite_axis(world, builder)
+        axes, base["world"] = {_SUITE: sets, **axes}, world
+        flags.pop("world", None)
+    settings = expand(axes, setting)
+    usual = SUITE_REPLICATIONS if is_suite else 1 if len(settings) == 1 else GRID_REPLICATIONS
+    others = {key: study.get(key) for key in ("looks", "estimators", "title")}
+    return Scenario(settings, study.get("replications", usual), **others, notes=notes, inputs=tuple(builder.inputs))
 
 
 def read_scenario(
@@ -130,19 +185,11 @@ def read_scenario(
 
     overrides: keys, nested as in the file, that replace the file's.
     allow_plugins: let the file import code by naming module:name.
+
+    Example:
+        result = bs.read_scenario("scenarios/compare_agents.toml", {"steps": 500}).run(jobs=2)
     """
-    path = Path(path)
-    table, flags = _parse(path), dict(overrides or {})
-    study_keys = {key: value for key, value in (table | flags).items() if key in STUDY_KEYS}
-    with blaming(path):
-        if "agents" in study_keys:
-            study_keys["agents"] = spelled_out(study_keys["agents"], "agents")
-        whole = validated(Whole, study_keys)
-        base, flags = (spelled_out({k: v for k, v in keys.items() if k not in STUDY_KEYS}) for keys in (table, flags))
-        typed = [value for _, value in leaves(flags) if isinstance(value, str)]
-        builder = Builder(path.parent, allow_plugins, typed, openml_server)
-        settings = _settings(base, _narrowed(_axes(whole), flags), flags, builder)
-        usual = 1 if len(settings) == 1 else GRID_REPLICATIONS
-        replications = usual if whole.replications is None else whole.replications
-        inputs = (str(path), *builder.inputs)
-        return Scenario(settings, replications, whole.looks, whole.estimators, whole.title, inputs)
+    table, flags = read_toml(path), dict(overrides or {})
+    typed = [value for _, value in _leaves(flags) if isinstance(value, str)]
+    with error_context(path):
+        return scenario_of(table, flags, Builder(Path(path).parent, allow_plugins, typed, openml_server, [str(path)]))

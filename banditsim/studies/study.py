@@ -1,43 +1,33 @@
 """A study: settings, each run many times on common random numbers."""
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Unpack
+from typing import Any
 
 from banditsim import limits
 from banditsim.errors import InputError, check_choice, check_count
-from banditsim.online.simulation.setup import SimulationOptions
-from banditsim.outputs import check_outputs
-from banditsim.studies.backlog import Backlog
-from banditsim.studies.bench import Bench
-from banditsim.studies.checkpoints import Checkpoint, identity
-from banditsim.studies.local import run_here
-from banditsim.studies.measures import ESTIMATORS
+from banditsim.outputs import check_outputs, make_folder
+from banditsim.storage import WriterLock
+from banditsim.studies.checkpoints import Checkpoint
+from banditsim.studies.executor import DaskPool, LocalPool, dask_client, run_tasks
+from banditsim.studies.grid import Setting, settings_of
+from banditsim.studies.metrics import ESTIMATORS
 from banditsim.studies.results import Replications
-from banditsim.studies.settings import Setting, expand
-from banditsim.studies.sheets import Looks, Sheet
+from banditsim.studies.tasks import Looks, ResultTable, TaskQueue, Worker
 from banditsim.worlds.base import World
 
 
 class StudyInterrupted(KeyboardInterrupt):
     """Ctrl-C stopped a study. What was done is in its checkpoint, if it has one."""
 
-    def __init__(self, sheets: Sequence[Sheet]) -> None:
-        done, total = sum(int(sheet.done.sum()) for sheet in sheets), sum(sheet.replications for sheet in sheets)
+    def __init__(self, tables: Sequence[ResultTable]) -> None:
+        done, total = sum(int(table.done.sum()) for table in tables), sum(table.replications for table in tables)
         super().__init__(f"Interrupted after {done:,} of {total:,} runs.")
 
 
-def _cluster(scheduler: Any) -> Any:
-    if scheduler is None:
-        return nullcontext()
-    from banditsim.studies.cluster import connection
-
-    return connection(scheduler)
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Study:
     """What `replicate` or a scenario file asks for. Nothing happens until `run`."""
 
@@ -46,6 +36,7 @@ class Study:
     looks: Looks = None
     estimators: Sequence[str] | None = None
     title: str | None = None
+    notes: Sequence[str] = ()  # warnings for the result
 
     def __post_init__(self) -> None:
         check_count("replications", self.replications)
@@ -55,13 +46,13 @@ class Study:
             check_choice("Each of estimators", name, ESTIMATORS)
         limits.check_limit(
             "Rows in the study (settings times replications times looks)",
-            sum(sheet.size for sheet in self._sheets()),
+            sum(table.size for table in self._tables()),
             limits.STUDY_ROWS,
             "Take fewer of one of them, or split the study by seed.",
         )
 
-    def _sheets(self) -> list[Sheet]:
-        return [Sheet(int(self.replications), setting.steps, self.looks) for setting in self.settings]
+    def _tables(self) -> list[ResultTable]:
+        return [ResultTable(int(self.replications), setting.steps, self.looks) for setting in self.settings]
 
     def run(
         self,
@@ -78,52 +69,51 @@ class Study:
         if resume and checkpoint is None:
             raise InputError("resume needs the checkpoint to resume from.")
         check_outputs([checkpoint], overwrite=resume or overwrite)
-        bench, sheets = Bench(self.settings), self._sheets()
-        with _cluster(scheduler) as client:
-            store = _prepare(bench, sheets, checkpoint, resume=resume)
-            _carry_out(bench, Backlog(sheets), store, client, jobs, progress)
-        return Replications(self.settings, sheets, estimators=self.estimators, title=self.title)
+        worker, tables, store = Worker(self.settings), self._tables(), None
+        with ExitStack() as stack:
+            if checkpoint is not None:
+                make_folder(Path(checkpoint).parent)
+                stack.enter_context(WriterLock(checkpoint))
+            client = stack.enter_context(dask_client(scheduler))
+            behaviours = [worker.dry_run(index) for index in range(len(tables))]
+            for table in tables:
+                table.allocate()
+            if checkpoint is not None:
+                store = Checkpoint(checkpoint, self.settings, tables, behaviours)
+                if resume and store.path.exists():
+                    store.load()
+            pool = LocalPool(worker, jobs) if client is None else DaskPool(worker, client)
+            stack.callback(pool.close)
+            _complete(TaskQueue(tables), worker, pool, store, progress)
+        notes, descriptions = ((), None) if store is None else (store.notes, store.descriptions)
+        return Replications(self.settings, tables, self.estimators, self.title, [*self.notes, *notes], descriptions)
+
+    def __repr__(self) -> str:
+        title = f"{self.title!r}, " if self.title else ""
+        return f"{type(self).__name__}({title}settings={len(self.settings)}, replications={self.replications})"
 
 
-def _prepare(bench: Bench, sheets: Sequence[Sheet], path: str | Path | None, *, resume: bool) -> Checkpoint | None:
-    behaviours = [bench.rehearse(setting) for setting in bench.settings]
-    for sheet in sheets:
-        sheet.open()
-    if path is None:
-        return None
-    store = Checkpoint(path, list(map(identity, bench.settings, sheets, behaviours)), sheets)
-    if resume and store.path.exists():
-        store.load()
-    return store
-
-
-def _carry_out(
-    bench: Bench,
-    backlog: Backlog,
+def _complete(
+    queue: TaskQueue,
+    worker: Worker,
+    pool: LocalPool | DaskPool,
     store: Checkpoint | None,
-    client: Any,
-    jobs: int | None,
     progress: Callable[[float], None] | None,
 ) -> None:
     def between() -> None:
         if store is not None:
-            store.save_if_due(backlog)
+            store.save_if_due()
         if progress is not None:
-            progress(backlog.share_done)
+            progress(queue.share_done)
 
-    before = backlog.share_done
+    before = queue.share_done
     try:
-        if client is None:
-            run_here(bench, backlog, jobs, between)
-        else:
-            from banditsim.studies.cluster import run_on
-
-            run_on(client, bench, backlog, between)
+        run_tasks(queue, worker, pool, between)
     except KeyboardInterrupt:
-        raise StudyInterrupted(backlog.sheets) from None
+        raise StudyInterrupted(queue.tables) from None
     finally:
-        if store is not None and backlog.share_done > before:
-            store.save(backlog)
+        if store is not None and queue.share_done > before:
+            store.save()
 
 
 def replicate(
@@ -143,7 +133,7 @@ def replicate(
     resume: bool = False,
     overwrite: bool = False,
     progress: Callable[[float], None] | None = None,
-    **options: Unpack[SimulationOptions],
+    **options: Any,
 ) -> Replications:
     """Run `simulate` many times, and measure how its intervals and monitors do against the true values.
 
@@ -157,8 +147,17 @@ def replicate(
     scheduler: the address of a Dask scheduler, or a client, to run on instead.
     checkpoint: a file that keeps finished runs, saved every few seconds and on Ctrl-C. With `resume` the study goes on
         from it, also to more replications; with `overwrite` it starts afresh.
+    options: those of `simulate`, such as delay, monitors, processes, warm_start and sticky.
+
+    Example:
+        result = bs.replicate(bs.worlds.Cosine(), steps=500, replications=200, grid={"agent": ["ucb", "ts"]})
+        print(result)  # which agent lost least, and how often the intervals held
+        result.compare()
+
+    The figures and their Monte Carlo errors follow Morris, White and Crowther (2019), "Using simulation studies to
+    evaluate statistical methods".
     """
-    settings = expand({"world": world, "agent": agent, "steps": steps, **options}, grid, cases)
+    settings = settings_of({"world": world, "agent": agent, "steps": steps, **options}, grid, cases)
     return Study(settings, replications, looks, estimators, title).run(
         jobs=jobs, scheduler=scheduler, checkpoint=checkpoint, resume=resume, overwrite=overwrite, progress=progress
     )

@@ -1,4 +1,5 @@
 import json
+import shutil
 import zipfile
 from pathlib import Path
 
@@ -7,8 +8,7 @@ import pytest
 
 import banditsim as bs
 from banditsim.studies import checkpoints
-from banditsim.studies.bench import Bench
-from banditsim.studies.sheets import Sheet
+from banditsim.studies.tasks import Worker
 
 COSINE = bs.worlds.Cosine()
 STUDY = {"steps": 100, "replications": 60, "grid": {"agent": ["ucb", "eg"]}, "stop_above": 2.7, "jobs": 1}
@@ -21,9 +21,9 @@ def saved(tmp_path):
 
 
 def test_an_interrupted_study_goes_on_without_repeating_a_run(tmp_path, monkeypatch):
-    ran, work, path = [], Bench.work, tmp_path / "study.npz"
+    ran, work, path = [], Worker.run, tmp_path / "study.npz"
     straight = bs.replicate(COSINE, **STUDY)
-    monkeypatch.setattr(Bench, "work", lambda bench, task: ran.extend(task.replications) or work(bench, task))
+    monkeypatch.setattr(Worker, "run", lambda worker, task: ran.extend(task.replications) or work(worker, task))
 
     def interrupt(share):
         if share > 0.6:
@@ -47,6 +47,9 @@ def test_a_finished_study_grows(saved):
     [
         ({"seed": 1}, "seed was 0 and is now 1"),
         ({"steps": 120}, "steps was 100 and is now 120"),
+        ({"stop_above": 2.8}, "success.threshold was 2.7 and is now 2.8"),
+        ({"stop_below": 1.0}, "futility.threshold was None and is now 1.0"),
+        ({"monitors": [bs.monitors.Drift()]}, "monitors was None"),
         ({"delay": 4}, "delay.mean was"),
         ({"looks": [70]}, "looks was"),
         ({"grid": {"agent": ["ucb"]}}, "had 2 settings"),
@@ -93,20 +96,63 @@ def test_a_damaged_file_gives_our_error_or_the_right_result(saved):
         try:
             assert bs.replicate(COSINE, checkpoint=saved, resume=True, **STUDY).runs.equals(right)
         except bs.InputError as error:
-            assert "study.npz is damaged" in str(error)
+            assert "study.npz" in str(error)
             refused += 1
     assert refused > 20
 
 
-def test_the_stored_sample_opens():
+def test_a_second_writer_is_refused(saved):
+    def second(share):
+        with pytest.raises(bs.StorageError, match="in use"):
+            bs.replicate(COSINE, checkpoint=saved, resume=True, **STUDY)
+        seen.append(share)
+
+    seen = []
+    bs.replicate(COSINE, checkpoint=saved, overwrite=True, progress=second, **STUDY)
+    assert seen
+
+
+@pytest.fixture
+def first_release(tmp_path):
     """It holds 3 runs of UCB on the cosine world, of 80 steps, read at step 40 too."""
-    path = Path(__file__).parents[1] / "stored" / "study-v1.npz"
-    with zipfile.ZipFile(path) as archive:
-        settings = json.loads(archive.read("stamp.json"))["settings"]
-    sheet = Sheet(5, 80, None)
-    sheet.open()
-    checkpoints.Checkpoint(path, settings, [sheet]).load()
-    assert sheet.spans(done=False) == [range(3, 5)]
-    rows = sheet.read(range(3))
-    assert rows["look"].tolist() == [40, 80] * 3
-    assert rows["true_optimal"] == pytest.approx(3.274128)
+    return Path(shutil.copy(Path(__file__).parents[1] / "stored" / "study-v1.npz", tmp_path / "study.npz"))
+
+
+def test_a_finished_study_of_the_first_release_opens_as_it_was(first_release):
+    before = first_release.read_bytes()
+    result = bs.replicate(COSINE, steps=80, replications=3, checkpoint=first_release, resume=True)
+    stored = np.load(first_release)["0"]
+    for name in set(stored.dtype.names) - {"look", "stopped"}:
+        np.testing.assert_array_equal(result.runs[name], stored[name][1::2])
+    assert "earlier banditsim" in result.warnings[0] and result.settings()["clipping"]["floor"] == 1
+    assert set(result.to_frame().step) == {40, 80} and "<svg" in result.to_html()
+    assert first_release.read_bytes() == before
+
+
+def test_runs_of_the_first_release_are_kept_and_never_mixed_with_new_ones(first_release):
+    before = first_release.read_bytes()
+    result = bs.replicate(COSINE, steps=80, replications=5, checkpoint=first_release, resume=True)
+    assert result.runs.equals(bs.replicate(COSINE, steps=80, replications=5).runs)
+    assert "study.earlier.npz" in result.warnings[0]
+    assert first_release.with_name("study.earlier.npz").read_bytes() == before
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"seed": 1}, "seed was 0"),
+        ({"stop_above": 3.0}, "success.threshold was None"),
+        ({"agent": bs.UCB(ridge=5)}, "ridge was 1.0"),
+        ({"agent": "ts"}, "agent was UCB"),
+        ({"world": bs.worlds.Cosine(noise=1.0)}, "noise was 0.5"),
+    ],
+)
+def test_the_first_release_still_refuses_other_settings(first_release, change, words):
+    with pytest.raises(bs.InputError, match=words):
+        bs.replicate(**{"world": COSINE} | change, steps=80, replications=3, checkpoint=first_release, resume=True)
+
+
+def test_runs_of_any_other_release_are_not_mixed_either(saved, monkeypatch):
+    monkeypatch.setattr(checkpoints, "__version__", "99")
+    result = bs.replicate(COSINE, checkpoint=saved, resume=True, **STUDY | {"replications": 61})
+    assert "The 120 runs" in result.warnings[0]

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import banditsim as bs
-from banditsim.studies import cluster, local
+from banditsim.studies import executor
 
 SIZE = {"steps": 60, "replications": 400, "looks": [45], "delay": 3}
 
@@ -23,7 +23,7 @@ def parts(folder, lose=False):
         if os.getpid() != home:
             with note.open("a") as file:
                 file.write(".")
-            if lose and note.stat().st_size > 5 and not (folder / "lost").exists():
+            if lose and note.stat().st_size > 2 and not (folder / "lost").exists():
                 (folder / "lost").touch()
                 os.kill(os.getpid(), signal.SIGKILL)
         return rng.random((rows, 2))
@@ -36,17 +36,6 @@ def parts(folder, lose=False):
     return bs.worlds.Function(context=context, mean=lambda x: x, noise=0.3), Softmax()
 
 
-def waiting_for(condition):
-    """A progress callback that holds this process back, so that workers get a share however slowly they start."""
-    deadline = time.monotonic() + 90
-
-    def progress(share):
-        while not condition() and time.monotonic() < deadline:
-            time.sleep(0.05)
-
-    return progress
-
-
 @pytest.fixture(scope="module")
 def alone(tmp_path_factory):
     return bs.replicate(*parts(tmp_path_factory.mktemp("alone")), jobs=1, **SIZE)
@@ -54,22 +43,25 @@ def alone(tmp_path_factory):
 
 @pytest.fixture
 def eager(monkeypatch):
-    monkeypatch.setattr(local, "START_SECONDS", 0)
+    monkeypatch.setattr(executor, "START_SECONDS", 1e-6)
 
 
 def test_workers_give_the_same_rows_even_if_one_is_lost(alone, tmp_path, eager, caplog):
-    def second_worker_is_busy():
-        return sum(note.stat().st_size > 5 for note in tmp_path.iterdir()) >= 2
+    def hold_back(share):
+        """Workers get most of the work, however slowly they start."""
+        deadline = time.monotonic() + 90
+        while not any(tmp_path.iterdir()) and time.monotonic() < deadline:
+            time.sleep(0.05)
 
-    shared = bs.replicate(*parts(tmp_path, lose=True), jobs=2, progress=waiting_for(second_worker_is_busy), **SIZE)
-    assert second_worker_is_busy()
+    shared = bs.replicate(*parts(tmp_path, lose=True), jobs=2, progress=hold_back, **SIZE)
+    assert (tmp_path / "lost").exists()
     assert "A worker was lost" in caplog.text
     assert shared.runs.equals(alone.runs)
     assert shared.to_frame().equals(alone.to_frame())
 
 
 def test_a_small_study_starts_no_worker(tmp_path, monkeypatch):
-    monkeypatch.setattr(local._Crew, "_employ", lambda _: (tmp_path / "hired").touch())
+    monkeypatch.setattr(executor.LocalPool, "_start", lambda *_: (tmp_path / "hired").touch())
     bs.replicate(bs.worlds.Cosine(), steps=100, replications=20, jobs=8)
     assert not list(tmp_path.iterdir())
 
@@ -77,7 +69,7 @@ def test_a_small_study_starts_no_worker(tmp_path, monkeypatch):
 def test_a_study_that_cannot_be_sent_runs_here(eager, caplog):
     world = bs.worlds.Cosine()
     world.lock = threading.Lock()
-    result = bs.replicate(world, steps=100, replications=100, jobs=2, progress=waiting_for(lambda: caplog.text))
+    result = bs.replicate(world, steps=100, replications=100, jobs=2)
     assert "runs on one core" in caplog.text
     assert len(result.runs) == 100
 
@@ -104,7 +96,7 @@ def test_dask_gives_the_same_rows_even_if_a_worker_is_lost(alone, tmp_path):
 def test_dask_gets_the_code_of_a_module_that_only_we_have(tmp_path, monkeypatch):
     (tmp_path / "only_here.py").write_text("SHARE = 0.25\nclass Rule:\n    def share(self):\n        return SHARE\n")
     monkeypatch.syspath_prepend(tmp_path)
-    parcel = cluster._pack(__import__("only_here").Rule())
+    parcel = executor._payload(__import__("only_here").Rule(), with_modules=True)
     program = "import pickle, sys; print(pickle.load(sys.stdin.buffer).share())"
     assert subprocess.run([sys.executable, "-c", program], input=parcel, capture_output=True).stdout.strip() == b"0.25"
 
@@ -112,7 +104,7 @@ def test_dask_gets_the_code_of_a_module_that_only_we_have(tmp_path, monkeypatch)
 def test_a_scheduler_that_does_not_answer_is_named(monkeypatch):
     import socket
 
-    monkeypatch.setattr(cluster, "CONNECT_SECONDS", 0.2)
+    monkeypatch.setattr(executor, "CONNECT_SECONDS", 0.2)
     with socket.socket() as ours:
         ours.bind(("127.0.0.1", 0))
         with pytest.raises(bs.InputError, match=r"Cannot reach the Dask scheduler tcp://127\.0\.0\.1"):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import banditsim as bs
-from banditsim.studies import measures
+from banditsim.studies import metrics
 
 COSINE = bs.worlds.Cosine()
 
@@ -72,7 +72,9 @@ def test_monte_carlo_errors_match_the_scatter_between_studies():
     se = rng.uniform(0.5, 1.5, (2_000, 300))
     estimate, zero = se * rng.normal(size=se.shape), np.zeros(se.shape)
     runs = {"dream": estimate, "dream_se": se, "dream_lower": estimate - se, "dream_upper": estimate + se}
-    for name, (value, error, _) in measures.of_estimator(runs | {"true_dream": zero}, "dream").items():
+    figures = metrics.of_estimator(runs | {"true_dream": zero}, "dream")
+    assert not figures.pop("withheld").value.any()
+    for name, (value, error, _) in figures.items():
         assert error.mean() == pytest.approx(value.std(), rel=0.08), name
 
 
@@ -146,7 +148,7 @@ def test_too_little_data_gives_nulls_and_a_report(options, tmp_path):
 def test_charts_for_one_a_few_and_many_settings(values):
     result = bs.replicate(COSINE, steps=160, replications=5, stop_above=2.0, grid={"batch": values}, title="<b>x</b>")
     titles = [chart.title for chart in result.document().charts()]
-    assert titles[1].startswith("Coverage") and "Regret" in titles
+    assert titles[1].startswith("Coverage" if len(values) == 1 else "Regret") and "Regret" in titles
     assert "<b>x</b>" not in result.to_html()
 
 

@@ -1,0 +1,85 @@
+"""Settings compared run by run. Replication i met the same contexts and noise in each, so differences are paired."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from banditsim.interval import Interval
+from banditsim.studies.grid import name_of
+from banditsim.studies.metrics import PAIRED, Estimate, Summary, mean
+
+
+def difference(summary: Summary, against: Summary, measure: str) -> Estimate:
+    return mean(summary.final[PAIRED[measure]] - against.final[PAIRED[measure]])
+
+
+def half_width(figure: Estimate, level: float) -> Any:
+    """Student's, since a comparison may rest on few runs."""
+    from scipy.special import stdtrit
+
+    return stdtrit(figure.count - 1.0, 0.5 + level / 2) * figure.error
+
+
+def interval_of(figure: Estimate, level: float) -> Interval:
+    radius = half_width(figure, level)
+    return Interval(figure.value, figure.error, figure.value - radius, figure.value + radius)
+
+
+class Ranking(NamedTuple):
+    best: Summary
+    rival: Summary  # the runner-up or, if `best` is not clearly ahead of all, the first that it is not ahead of
+    lead: Interval  # the rival minus the best
+    clear: bool
+
+
+class Group(NamedTuple):
+    """Settings that differ along one axis only, such as the agents on one data set. The first is the reference."""
+
+    name: str
+    axis: str
+    members: list[Summary]
+
+    def label(self, member: Summary) -> str:
+        return name_of({self.axis: member.setting.labels[self.axis]})
+
+    @property
+    def measure(self) -> str | None:
+        """What ranks the members, lower being better. Nothing does if they differ in their world or their length."""
+        first = self.members[0].setting
+        if any(m.setting.world is not first.world or m.setting.steps != first.steps for m in self.members):
+            return None
+        return "steps" if any(member.any_stopped for member in self.members) else "regret"
+
+    def ranking(self, measure: str) -> Ranking:
+        """The best is clear if a two-sided interval sets it apart from each other member.
+
+        That needs no correction for the number of members, or for having picked the best from the same runs: Hung and
+        Fithian (2019), "Rank verification for exponential families".
+        """
+        best, *others = sorted(self.members, key=lambda member: member.run[measure].value)
+        leads = [(other, interval_of(difference(other, best, measure), best.config.level)) for other in others]
+        unclear = [(other, lead) for other, lead in leads if not (lead.lower or 0) > 0]
+        return Ranking(best, *(unclear or leads)[0], not unclear)
+
+
+def default_axis(varied: Sequence[str]) -> str | None:
+    """The agent, or else the first axis that leaves the world alone."""
+    return min(varied, key=lambda axis: (axis != "agent", axis.split(".")[0] != "agent", "world" in axis), default=None)
+
+
+def groups_along(summaries: Sequence[Summary], axis: str | None, varied: Sequence[str]) -> list[Group]:
+    if axis not in varied:
+        return []
+    members: dict[tuple[Any, ...], list[Summary]] = {}
+    for summary in summaries:
+        others = tuple((name, summary.setting.labels[name]) for name in varied if name != axis)
+        members.setdefault(others, []).append(summary)
+    return [Group(name_of(dict(others)), str(axis), some) for others, some in members.items()]
+
+
+def regret_ratios(groups: Sequence[Group]) -> dict[str, float]:
+    """Each member's regret over the reference's: the geometric mean over groups, which may differ in scale."""
+    regrets = [[float(member.run["regret"].value) for member in group.members] for group in groups]
+    logs = [[math.log(regret / row[0]) for regret in row] for row in regrets if min(row) > 0]
+    labels = map(groups[0].label, groups[0].members)
+    return {label: math.exp(sum(c) / len(c)) for label, c in zip(labels, zip(*logs, strict=True), strict=False)}
