@@ -121,7 +121,7 @@ class Policy(ABC):
         """The contents of the policy's file."""
         features = [
             {"name": feature.name, "categories": feature.categories}
-            | ({"column": column} if (column := getattr(feature, "column", None)) else {})
+            | ({"column": feature.column} if feature.column else {})
             for feature in self.features
         ]
         optional = {

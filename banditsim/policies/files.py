@@ -58,7 +58,7 @@ def _rebuild(stored: dict[str, Any]) -> Policy:
         raise ValueError(f"kind must be one of {listing(KINDS)}, not {checked.kind!r}")
     actions = tuple(checked.actions)
     features = tuple(
-        Feature(feature.name, None if feature.categories is None else tuple(feature.categories))
+        Feature(feature.name, None if feature.categories is None else tuple(feature.categories), feature.column)
         for feature in checked.features
     )
     policy: Policy = resolve_name(KINDS[checked.kind]).from_body(checked.body, actions=actions, features=features)

@@ -24,7 +24,7 @@ def _number(number: float) -> str:
 
 
 def _name(feature: Feature) -> str:
-    return getattr(feature, "column", None) or feature.name
+    return feature.column or feature.name
 
 
 def _column(feature: Feature) -> str:

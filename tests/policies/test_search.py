@@ -1,4 +1,5 @@
 import functools
+import itertools
 
 import numpy as np
 import pytest
@@ -6,10 +7,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import banditsim as bs
+from banditsim.data.context import as_context
 from banditsim.data.features import Context, Feature
 from banditsim.errors import InputError, LimitError
-from banditsim.policies.nodes import Leaf, leaves
+from banditsim.policies.nodes import Leaf, choices, leaves, row_scores
 from banditsim.policies.search import budget as budget
+from banditsim.policies.search.histogram import Histograms
+from banditsim.policies.search.local import ShareLimits, refine, within_limits
 from banditsim.policies.search.methods import SEARCHES
 
 
@@ -73,11 +77,19 @@ def total(tree, context, scores):
     return scores[np.arange(len(scores)), tree.predict(context)].sum()
 
 
+def has_sets(node):
+    if isinstance(node, Leaf):
+        return False
+    is_set = node.rule.at_most is None and len(node.rule.categories) + node.rule.missing > 1
+    return is_set or has_sets(node.yes) or has_sets(node.no)
+
+
 def check_exact(context, scores, depth, min_leaf):
     tree = bs.search_tree(context, scores, depth=depth, min_leaf=min_leaf, search="exact")
     assert tree.optimal
     assert tree.depth <= depth
-    assert total(tree, context, scores) == pytest.approx(brute_force(context, scores, depth, min_leaf), abs=1e-8)
+    surplus = total(tree, context, scores) - brute_force(context, scores, depth, min_leaf)
+    assert surplus > -1e-8 and (surplus < 1e-8 or has_sets(tree.root))
     sizes = [len(rows) for _, _, rows in leaves(tree.root, context.values, np.arange(len(scores)))]
     assert min(sizes) >= min(min_leaf, len(scores))
 
@@ -107,8 +119,8 @@ def test_huge_losses_do_not_drown_small_differences(seed):
     context, scores = problem(seed, 50, 3, 3)
     rng = np.random.default_rng(seed)
     scores[rng.choice(50, 4, replace=False), [0, 1, 2, 0]] = -1e30
-    found = total(bs.search_tree(context, scores), context, scores)
-    assert found == pytest.approx(brute_force(context, scores, 2, 1), rel=1e-12, abs=1e-8)
+    best = brute_force(context, scores, 2, 1)
+    assert total(bs.search_tree(context, scores), context, scores) >= best - 1e-8 - 1e-12 * abs(best)
 
 
 def test_depth_zero_takes_the_largest_column():
@@ -225,3 +237,66 @@ def test_bad_input_is_named(scores, options, words):
 def test_depth_has_a_limit():
     with pytest.raises(LimitError, match="Tree depth"):
         bs.search_tree([[0], [1]], np.eye(2), depth=30)
+
+
+@settings(max_examples=60)
+@given(seeds, st.integers(2, 45), st.integers(1, 4), st.integers(1, 10), st.sampled_from([1, 2, 9]))
+def test_histograms_equal_brute_force_where_each_value_has_a_bin(seed, rows, features, actions, min_leaf):
+    context, scores = problem(seed, rows, features, actions)
+    for depth, root in enumerate(Histograms(context).search(scores, 2, min_leaf), start=1):
+        surplus = row_scores(root, context.values, scores).sum() - brute_force(context, scores, depth, min_leaf)
+        assert surplus > -1e-8 and (surplus < 1e-8 or has_sets(root))
+        assert min(len(each) for *_, each in leaves(root, context.values, np.arange(rows))) >= min(min_leaf, rows)
+
+
+def test_refined_thresholds_reach_the_exact_total():
+    values, scores, _ = checkerboard(20_000)
+    binned = Histograms(as_context(values))
+    root = refine(binned, binned.search(scores, 2, 1), scores, 1)[-1]
+    best = total(bs.search_tree(values, scores), values, scores)
+    assert row_scores(root, values, scores).sum() == pytest.approx(best, rel=1e-3)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_the_best_set_of_categories_for_two_actions_is_found(seed):
+    rng = np.random.default_rng(seed)
+    codes, scores = rng.integers(8, size=200), rng.normal(size=(200, 2))
+    context = {"shop": np.array([*"abcdefg", None])[codes]}
+    sides = (np.array(members)[codes] for members in itertools.product([False, True], repeat=8))
+    best = max(scores[yes].sum(axis=0).max() + scores[~yes].sum(axis=0).max() for yes in sides)
+    assert total(bs.search_tree(context, scores, depth=1), context, scores) == pytest.approx(best)
+
+
+def test_sets_are_found_under_a_threshold_among_many_categories():
+    rng = np.random.default_rng(0)
+    shops, age = rng.integers(90, size=9000), rng.random(9000)
+    best = np.where(age < 0.3, 2, shops % 3 == 0)
+    context = {"shop": [f"s{shop}" for shop in shops], "age": age}
+    tree = bs.search_tree(context, np.eye(3)[best] + rng.normal(size=(9000, 3)) / 2)
+    assert (tree.predict(context) == best).mean() > 0.99
+
+
+def test_the_search_allows_for_what_a_leaf_falls_back_on():
+    rng = np.random.default_rng(0)
+    context, scores = as_context(rng.random((40, 2))), rng.normal(size=(40, 3))
+    offered = rng.random((40, 3)) < 0.6
+    offered[np.arange(40), rng.integers(3, size=40)] = True
+    tree = bs.search_tree(context, scores, available=offered)
+    played = [[next(b for b in (a, *tree.fallback) if row[b]) for a in range(3)] for row in offered]
+    chosen = tree.predict(context, available=offered)
+    assert offered[np.arange(40), chosen].all()
+    best = brute_force(context, np.take_along_axis(scores, np.array(played), 1), 2, 1)
+    assert scores[np.arange(40), chosen].sum() == pytest.approx(best)
+
+
+@pytest.mark.parametrize("flat", [False, True])
+def test_share_limits_are_kept_at_nearly_the_best_total(flat):
+    """Where the gain is flat, no price gives the share, and the tree has to be trimmed."""
+    values = np.random.default_rng(0).random((4000, 3))
+    gains = np.sign(values[:, :2] - 0.4) if flat else values[:, :2] - 0.2
+    scores, binned = np.column_stack([np.zeros(4000), gains]), Histograms(as_context(values))
+    limits = ShareLimits(np.array([1, 2]), np.array([0.2, 0.1]), np.full(4000, 1 / 4000))
+    root = within_limits(binned, scores, 10, limits, lambda table: binned.search(table, 2, 10))[-1]
+    shares = np.bincount(choices(root, values), minlength=3)[1:] / 4000
+    assert (shares <= [0.2001, 0.1001]).all()
+    assert row_scores(root, values, scores).mean() > 0.95 * (0.3 if flat else 0.2 * 0.7 + 0.1 * 0.74)

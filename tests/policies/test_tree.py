@@ -49,6 +49,8 @@ def holds(condition, row):
     cell = row[NAMES.index(name)]
     if cell is None or wanted == "missing":
         return cell is None and (bool(gap) or wanted == "missing")
+    if wanted.startswith("in ("):
+        return cell in json.loads(f"[{wanted[4:-1]}]")
     return cell <= float(wanted) if test == "<=" else cell == json.loads(wanted)
 
 
@@ -148,3 +150,23 @@ def test_thresholds_are_short(low, high, expected):
 @given(st.lists(st.floats(allow_nan=False, allow_infinity=False), min_size=2, max_size=2, unique=True))
 def test_a_threshold_separates_its_neighbours(pair):
     assert min(pair) <= short_between(min(pair), max(pair)) < max(pair)
+
+
+def test_a_leaf_that_is_not_on_offer_falls_back_in_the_stated_order(tree):
+    rows, tree.fallback = {"region": ["north"] * 3, "age": [20, 20, 40]}, (30,)
+    offered = np.array([[0, 1, 1], [0, 1, 0], [1, 1, 1]], bool)
+    assert tree.predict(rows, available=offered).tolist() == [30, 20, 20]
+    assert tree.predict(rows, available=[10, 30]).tolist() == [10, 10, 30]
+    assert str(tree).endswith("the first that is of: 30")
+    with pytest.raises(InputError, match="No action is on offer in rows 2"):
+        tree.predict(rows, available=offered & [True, False, True])
+    with pytest.raises(InputError, match="available must"):
+        tree.predict(rows, available=offered[:2])
+
+
+def test_a_retired_action_is_never_played_or_exported(tree, tmp_path):
+    tree.retired = (10,)
+    tree.save(tmp_path / "tree.json")
+    tree = bs.load_policy(tmp_path / "tree.json")
+    assert tree.predict({"region": ["south"], "age": [20]}).tolist() == [20]
+    assert duckdb.sql(f"SELECT {tree.to_sql()} FROM (SELECT 20 AS age, 'south' AS region)").fetchall() == [(20,)]

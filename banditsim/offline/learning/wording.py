@@ -11,7 +11,7 @@ from banditsim.interval import Interval, format_number
 from banditsim.offline.radii import radius_in_words
 from banditsim.offline.results.wording import in_words
 from banditsim.offline.sources import log_notes
-from banditsim.policies.search.screening import KEPT_FEATURES
+from banditsim.policies.search.histogram import KEPT_FEATURES
 from banditsim.report.document import BarChart, Chart, Grid, Section
 
 if TYPE_CHECKING:

@@ -44,12 +44,25 @@ def _reworded(node: Node, values: Floats, rows: Indices) -> Node:
     yes_rows, no_rows = rule.divide(values, rows)
     yes, no = _reworded(node.yes, values, yes_rows), _reworded(node.no, values, no_rows)
     if rule.at_most is None:
-        return Split(rule, yes, no)
+        return _with_fewest_categories(rule, yes, no, values[:, rule.feature], yes_rows, no_rows)
     left, right = (values[:, rule.feature][side] for side in (yes_rows, no_rows))
     low, high = float(np.fmax.reduce(left)), float(np.fmin.reduce(right))
     if math.isnan(low) or math.isnan(high):
         return Split(SplitRule(rule.feature, missing=True), *((yes, no) if math.isnan(low) else (no, yes)))
     return Split(replace(rule, at_most=short_between(low, high), missing=bool(np.isnan(left).any())), yes, no)
+
+
+def _with_fewest_categories(
+    rule: SplitRule, yes: Node, no: Node, column: Floats, yes_rows: Indices, no_rows: Indices
+) -> Split:
+    """A set lists only categories that occur, on the side with fewer rows: new ones then go with the majority."""
+    if len(rule.categories) + rule.missing == 1:
+        return Split(rule, yes, no)
+    left, right = np.unique(column[yes_rows]), np.unique(column[no_rows])
+    if (len(right) > 1, len(no_rows)) < (len(left) > 1, len(yes_rows)) and not (right < 0).any():
+        left, yes, no = right, no, yes
+    listed = tuple(left[left >= 0].astype(int).tolist())
+    return Split(SplitRule(rule.feature, categories=listed, missing=bool(np.isnan(left).any())), yes, no)
 
 
 def short_between(low: float, high: float) -> float:

@@ -1,0 +1,39 @@
+import numpy as np
+import pytest
+
+import banditsim as bs
+from banditsim.policies.training import Fingerprint
+
+
+def trial(seed, *, people=0, discrete=False, rows=4000):
+    known, rng = np.random.default_rng([people, 1]), np.random.default_rng(seed)
+    context = {
+        "shop": known.choice(list("abc"), rows),
+        "spend": known.integers(400 if discrete else 10**9, size=rows) / 7,
+    }
+    return bs.Log(context=context, action=rng.choice(["x", "y"], rows), reward=rng.random(rows) < 0.1, propensity=0.5)
+
+
+def shared(trained, *pieces):
+    return Fingerprint.of(trained).shared_rows(pieces, trained.context.features)
+
+
+@pytest.mark.parametrize("discrete", [False, True])
+def test_the_same_log_is_known_reordered_resaved_and_in_pieces(discrete, tmp_path):
+    log = trial(0, discrete=discrete)
+    log.take(np.random.default_rng(1).permutation(4000)).save(tmp_path / "log.csv")
+    assert shared(log, bs.read_log(tmp_path / "log.csv")) == 4000
+    assert shared(log, log.take(slice(900)), log.take(slice(900, None))) == 4000
+
+
+def test_a_part_and_a_longer_log_are_known():
+    log = trial(0)
+    assert shared(log, log.take(slice(1000))) == pytest.approx(1000, rel=0.3)
+    assert shared(log, log, trial(1, people=1)) == 3999
+
+
+@pytest.mark.parametrize("discrete", [False, True])
+@pytest.mark.parametrize("people", [0, 1])
+def test_a_fresh_trial_is_not_mistaken_for_it_even_on_the_same_people(discrete, people):
+    log = trial(0, discrete=discrete)
+    assert [shared(log, trial(seed, people=people, discrete=discrete)) for seed in range(1, 6)] == [0] * 5
