@@ -1,6 +1,7 @@
 """The one interval builder: Student's interval, with a correction for skew and one near known bounds."""
 
 import math
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -25,14 +26,14 @@ def student_quantile(level: float, df: ArrayLike) -> Floats:
     return np.asarray(stdtrit(df, 0.5 + level / 2))
 
 
-def skew_corrected(critical: ArrayLike, skewness: ArrayLike) -> Floats:
+def skew_corrected(critical: Any, skewness: Any) -> Any:
     """How many standard errors to go upwards. Towards a long tail, a mean that is further out would also vary more.
 
     This is the score bound for a variance that moves with the mean as the skewness implies; for counts it is Wilson's.
     """
     square = np.square(critical)
     pull = square * np.maximum(skewness, 0.0) / 2
-    return np.asarray(pull + np.sqrt(square + pull * pull))
+    return pull + np.sqrt(square + pull * pull)
 
 
 def with_pseudo_rows(moments: Moments, low: ArrayLike, high: ArrayLike) -> Moments:

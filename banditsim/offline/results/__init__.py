@@ -1,0 +1,1 @@
+"""What `evaluate` returns, and its words and charts."""

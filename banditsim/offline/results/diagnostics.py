@@ -1,0 +1,103 @@
+"""The reasons not to trust an evaluation, in words."""
+
+import math
+from collections.abc import Iterator
+
+from banditsim.interval import format_number
+from banditsim.offline.estimators.robust import RobustEstimator
+from banditsim.offline.radii import radius_for, saturating_radius
+from banditsim.offline.results.findings import Findings
+
+FEW_ROWS = 30
+_HEAVY_SHARE = 0.1  # of all weight, on one row
+
+
+def percent(share: float) -> str:
+    return f"{share:.0%}" if share >= 0.095 else f"{share:.1%}" if share >= 0.00095 else f"{100 * share:.1g}%"
+
+
+def count(rows: float) -> str:
+    return f"{rows:,.0f}" if rows >= 100 else f"{rows:.3g}"
+
+
+def _support(curve: RobustEstimator) -> Iterator[str]:
+    overlap, name = curve.weighting.overlap, curve.weighting.target.name
+    if curve.weighting.rows is not None:
+        yield from curve.weighting.target.cautions(curve.weighting.rows.log)
+    if not overlap.sample.totals.count:
+        yield f"No support: no row of the log took the action that {name} takes, so the log says nothing about it."
+    elif share := overlap.unsupported:
+        part = "half (50%)" if round(share, 2) == 0.5 else percent(share)
+        known = overlap.sums.untried / overlap.sums.rows > share / 2
+        cause = (
+            "" if known else f" (the weights average {overlap.mean_weight:.3g}, not 1), or the propensities are wrong"
+        )
+        bounds = "The bounds" if overlap.gives_value else "No value is given, and the bounds"
+        yield (
+            f"No support for {part} of the population: the log never tried what {name} does there{cause}. "
+            f"{bounds} allow that part any logged outcome."
+        )
+    if overlap.weight_gap > 0:
+        yield f"The weights of {name} average {overlap.mean_weight:.3g}, not 1, so check the propensities."
+
+
+def _weights(curve: RobustEstimator) -> Iterator[str]:
+    overlap, name = curve.weighting.overlap, curve.weighting.target.name
+    totals = overlap.sample.totals
+    if not totals.count:
+        return
+    largest = overlap.largest_weights(1)[0]
+    share = largest / (overlap.mean_weight * overlap.sums.rows)
+    heavy = share >= _HEAVY_SHARE and share * totals.count > 5
+    if heavy or totals.effective_rows < FEW_ROWS:
+        reason = f": one row, of weight {format_number(largest)}, carries {percent(share)} of it" if heavy else ""
+        yield (
+            f"The estimate for {name} rests on only {count(totals.effective_rows)} effective rows of "
+            f"{overlap.sums.rows:,}{reason}. Treat it and its interval as rough."
+        )
+
+
+def _radii(found: Findings) -> Iterator[str]:
+    curve, radii = found.curve, [delta for delta in sorted(found.config.radii) if delta]
+    totals, worst = curve.sample.totals, "highest cost" if found.is_cost else "minimum reward"
+    extreme = format_number(0.0 - totals.lowest if found.is_cost else totals.lowest)
+    saturated = [delta for delta in radii if curve.is_saturated(delta)]
+    if totals.lowest == totals.highest:
+        yield f"Every row that matches {found.name} has the same outcome, {extreme}, so the log shows no spread."
+    elif saturated:
+        yield (
+            f"Radius {saturated[0]:g} is so large that the value of {found.name} is just its {worst}, {extreme}, as at "
+            f"every radius from {saturating_radius(curve.sample):.4g}. Try {radius_for(curve.sample):g}."
+        )
+    thin = [delta for delta in radii if delta not in saturated and curve.worst_case_rows(delta) < FEW_ROWS]
+    if thin and found.effective_rows >= FEW_ROWS:
+        yield (
+            f"At radius {thin[0]:g} the worst case for {found.name} rests on {count(curve.worst_case_rows(thin[0]))} "
+            "effective rows. Outcomes worse than any logged would matter there, so the true value may be worse still."
+        )
+
+
+def _population(found: Findings) -> Iterator[str]:
+    if (there := found.population) is None:
+        return
+    if there.uncovered:
+        yield (
+            f"No support for {percent(there.uncovered)} of the new population: those rows have categories or values "
+            "outside anything in the log. The bounds allow them any logged outcome."
+        )
+    if there.effective_rows < FEW_ROWS:
+        yield f"In the new population, {found.name} has only {count(there.effective_rows)} effective rows."
+
+
+def cautions(found: Findings) -> list[str]:
+    curves = [found.curve] if found.config.estimator != "full" else []
+    curves += [found.config.baseline] if curves and found.config.baseline is not None else []
+    said = [text for curve in curves for text in (*_support(curve), *_weights(curve))]
+    if not curves or found.overlap.gives_value:
+        said += _radii(found)
+        if unbounded := [delta for delta in found.config.radii if found.curve.value(delta) == math.inf]:
+            said.append(
+                f"The plain estimator is unbounded at radius {max(unbounded):g}, because the weights of {found.name} "
+                f"average {found.overlap.mean_weight:.4g}, less than 1. The stable estimator has no such gap."
+            )
+    return [*said, *_population(found)]
