@@ -1,6 +1,7 @@
 import numpy as np
 import pandas as pd
 import polars as pl
+import pyarrow as pa
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -102,3 +103,35 @@ def test_a_label_that_first_occurs_late(usual, rare):
 
 def test_a_frames_column_keeps_its_name():
     assert as_context(pd.Series([1.0, 2.0], name="age")).names == ["age"]
+
+
+@pytest.mark.parametrize("count", [1, 3, 200, 300])
+@pytest.mark.parametrize(
+    "form",
+    [
+        list,
+        tuple,
+        np.array,
+        pd.Series,
+        pl.Series,
+        pa.array,
+        lambda cells: np.array(cells).tolist(),
+        lambda cells: np.array(cells, object)[::-1][::-1],
+        lambda cells: pd.Series(cells, dtype="category"),
+    ],
+)
+def test_long_columns_of_text_are_matched_exactly(form, count):
+    rng = np.random.default_rng(count)
+    labels = [f"{'é' * (at % 4)}label {at}" for at in range(count)]
+    expected = rng.integers(count, size=20_000)
+    labels += ["label 0!", "mabel 0"]  # unlike any in the first rows by one letter
+    expected[[15_000, 19_999]] = count, count + 1
+    assert_array_equal(label_indices(labels, form([labels[at] for at in expected])), expected)
+    with pytest.raises(InputError, match="no action 'mabel 0'"):
+        label_indices(labels[:-1], form([labels[at] for at in expected]))
+
+
+@pytest.mark.parametrize("cells", [[1, 2, 300], [1, "a", 2.5], [-1, 0, 1], [True, False], [0.5, 1.0], ["a", None]])
+def test_lists_keep_the_types_of_their_labels(cells):
+    codes, labels = factorize(cells * 3000)
+    assert repr([labels[code] for code in codes]) == repr(cells * 3000)
