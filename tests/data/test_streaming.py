@@ -1,3 +1,5 @@
+from contextlib import suppress
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -190,3 +192,64 @@ def test_a_folder_of_any_parts_can_be_followed(parts):
     logs = [next(follower), next(follower)]
     assert next(follower) is None and logs[1].actions == ("café", "email", "a late one")
     assert np.concatenate([log.action for log in logs]).tolist() == read_log(parts).action.tolist()
+
+
+def numbered(start, stop):
+    return HEADER + "".join(f"a,{at},0.5\n" for at in range(start, stop))
+
+
+def drained(follower):
+    return [reward for piece in iter(lambda: rewards(follower), None) for reward in piece]
+
+
+def test_rows_added_to_a_rotated_file_still_count(file):
+    path = file(numbered(0, 2))
+    follower = follow_log(path, poll_seconds=0)
+    assert drained(follower) == [0, 1]
+    path.rename(old := path.with_name("old.csv"))
+    file(numbered(5, 6))
+    assert drained(follower) == [5]
+    append(old, "a,2,0.5\n")
+    append(path, "a,6,0.5\n")
+    assert drained(follower) == [2, 6]
+
+
+@pytest.mark.parametrize("how", ["in place", "replaced", "renamed", "slowly"])
+@pytest.mark.parametrize("windows", [[(0, 100), (30, 130), (100, 140)], [(950, 1050), (1040, 1060), (1041, 1200)]])
+def test_a_sliding_export_gives_each_row_once(file, how, windows):
+    path = file("")
+    follower, seen = follow_log(path, poll_seconds=0), []
+    for start, stop in windows:
+        if how == "renamed":
+            path.rename(path.with_name(f"{start}.csv"))
+        if how == "slowly":
+            file(numbered(start, start + 5))
+            seen += drained(follower)
+        file(numbered(start, stop), "new.csv").replace(path) if how == "replaced" else file(numbered(start, stop))
+        seen += drained(follower)
+    assert seen == list(range(windows[0][0], windows[-1][1]))
+
+
+def test_a_sliding_export_of_rows_that_look_alike_gives_each_once_or_an_error(file):
+    rng, exact = np.random.default_rng(0), 0
+    for _ in range(25):
+        clicks, shift = (rng.random(400) < rng.choice([0.02, 0.5])).astype(int).tolist(), rng.integers(1, 200)
+        follower, seen = follow_log(file(""), poll_seconds=0), []
+        with suppress(InputError):
+            for start in (0, shift):
+                file(HEADER + "".join(f"a,{click},0.5\n" for click in clicks[start : start + 200]))
+                seen += drained(follower)
+            assert seen == clicks[: shift + 200]
+            exact += 1
+    assert exact >= 8
+
+
+def test_an_export_with_the_newest_rows_first_is_refused(file):
+    def export(start, stop):
+        return file(HEADER + "".join(f"a,{at},0.5\n" for at in reversed(range(start, stop))))
+
+    follower = follow_log(export(100, 200), poll_seconds=0)
+    assert len(drained(follower)) == 100
+    export(140, 210)
+    with pytest.raises(InputError, match="not clear which"):
+        next(follower)

@@ -1,6 +1,7 @@
 import gzip
 import os
 import threading
+from datetime import timedelta
 
 import numpy as np
 import pandas as pd
@@ -86,7 +87,7 @@ def test_titles_above_a_tiny_table(file, title, separator):
     ("text", "expected"),
     [
         ("0,1\n0,1\n1,1\n", {"0": ["0", "1"], "1": ["1", "1"]}),
-        ('x\nx\n\n""\n', {"x": ["x", ""]}),
+        ('x\nx\n\n""\n', {"x": ["x", "", ""]}),
         ("a,,c\nx,y,z\nu,v,w\n", {"a": ["x", "u"], "column2": ["y", "v"], "c": ["z", "w"]}),
         ("a,b\n\nx,2\ny,1\n", {"a": ["x", "y"], "b": ["2", "1"]}),
         ('{"id": 12345678901234567891}\n', {"id": [12345678901234567891]}),
@@ -275,3 +276,85 @@ def test_written_csv_stays_text_in_a_spreadsheet(tmp_path):
     assert (tmp_path / "out.csv").read_text() == '\'=h,n\n\'=1+1,-1\n"a""b",2\n-2.5,3\n"\'-x,y",4\n,5\n'
     context = read_table(tmp_path / "out.csv").conformed([Feature("=h", ("=1+1", 'a"b', "-2.5", "-x,y"))])
     assert_array_equal(context.values[:, 0], [0, 1, 2, 3, np.nan])
+
+
+@pytest.mark.parametrize("separator", "\t,|")
+def test_three_decimals_in_some_cells_and_none_in_others_may_be_thousands(file, separator):
+    path = file(as_csv([["k", "x"], ["a", "2.581"], ["b", "950"], ["a", "1.631"]], separator))
+    with pytest.raises(InputError, match=r"'2.581' could be 2.581 or 2581.*--decimal"):
+        read_table(path).numbers("x")
+    assert read_table(path, decimal=",").numbers("x").tolist() == [2581, 950, 1631]
+    sure = file(as_csv([["p", "x"], ["0.5", "2.581"], ["0.5", "950"]], separator))
+    assert read_table(sure).numbers("x").tolist() == [2.581, 950]
+
+
+def with_names(names, width, every):
+    filler = ",returning customer" * width
+    rows = (f"{names[at % len(names)] if at % every == 0 else 'Oslo'}{filler},{at}\n" for at in range(300))
+    return "name" + "".join(f",c{at}" for at in range(width)) + ",n\n" + "".join(rows)
+
+
+@pytest.mark.parametrize(("width", "every"), [(0, 1), (6, 1), (2, 41)])
+def test_text_is_decoded_rightly_or_refused(file, width, every):
+    right = [(("Zürich", "été", "Créé"), "cp1252"), (("5€",), "cp1252"), (("Иван", "🙂", "€", "東京", "¿¡"), "utf-8")]
+    for names, encoding in right:
+        table = read_table(file(with_names(names, width, every).encode(encoding)))
+        assert set(table.labels("name")[1]) - {"Oslo"} == set(names)
+    mixed, stray = with_names(["São Paulo", "Malmö"], width, every).encode(), f"Köln{',x' * width},1\n".encode("cp1252")
+    header, rows = mixed.split(b"\n", 1)
+    russian = with_names(["Иван Петров", "Мария"], width, every).encode("cp1251")
+    for content in (russian, mixed + stray, header + b"\n" + stray + rows):
+        with pytest.raises(InputError, match="again as UTF-8"):
+            read_table(file(content))
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("age\n30\n\n50\n \n70\n", ["30", None, "50", None, "70"]),
+        ("age\r\n\r\n30\r\n\r\n", [None, "30", None]),
+        ("age\n30\n40\n\n\n", ["30", "40"]),
+        ("city\nNew York\nLos Angeles\nSan Jose\nNew York\n", ["New York", "Los Angeles", "San Jose", "New York"]),
+        ("home city\nOslo\nNew York\nSan Jose\nSan Jose\n", ["Oslo", "New York", "San Jose", "San Jose"]),
+        ("size\nSize 10\nSize 12\nSize 14\n", ["Size 10", "Size 12", "Size 14"]),
+        ('note\n"a\n\nb"\nc\n', ["a\n\nb", "c"]),
+    ],
+)
+def test_a_single_column_keeps_every_row(file, text, expected):
+    (column,) = read_table(file(text)).to_arrow().to_pydict().values()
+    assert [cell or None for cell in column] == expected
+
+
+def test_a_single_column_of_a_sheet_keeps_its_blank_rows(file):
+    table = read_table(file(as_xlsx([["age"], [30], [None], [50]]), "book.xlsx"))
+    assert_array_equal(table.numbers("age"), [30, np.nan, 50])
+
+
+@pytest.mark.parametrize("last", ["Total,,", "Total,3,", ",TOTAL:,3", "Total, ,"])
+def test_a_row_of_totals_is_refused_however_it_is_filled(file, last):
+    with pytest.raises(InputError, match="looks like totals"):
+        read_table(file(f"a,b,c\nx,1,2\ny,2,1\n{last}\n"))
+
+
+def test_durations_are_seconds():
+    spans = [timedelta(seconds=1.5), None, timedelta(minutes=2)]
+    arrow = [pa.array(spans, pa.duration(unit)) for unit in ("ms", "ns")]
+    for column in (*arrow, spans, pd.Series(spans), pl.Series(spans), np.array(spans, "m8[ms]")):
+        context = as_table({"wait": column}).context(["wait"])
+        assert context.features == (Feature("wait"),)
+        assert_array_equal(context.values[:, 0], [1.5, np.nan, 120])
+
+
+@pytest.mark.parametrize("marker", ["_delta_log/0.json", ".hoodie/hoodie.properties", "metadata/v1.metadata.json"])
+def test_tables_whose_files_hold_deleted_rows_are_refused(tmp_path, marker):
+    for name in (marker, "day=1/part.parquet"):
+        (tmp_path / "t" / name).parent.mkdir(parents=True)
+        pq.write_table(pa.table({"x": [1]}), tmp_path / "t" / name)
+    for folder in (tmp_path, tmp_path / "t", tmp_path / "t" / "day=1"):
+        with pytest.raises(InputError, match="table, whose Parquet files also hold deleted"):
+            read_table(folder)
+
+
+def test_written_json_lines_are_strict(tmp_path):
+    write_table(pa.table({"x": [1.5, float("nan")], "a": ["é", None]}), tmp_path / "out.jsonl")
+    assert (tmp_path / "out.jsonl").read_text("utf-8") == '{"x": 1.5, "a": "é"}\n{"x": null, "a": null}\n'

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import TextIO
 
@@ -19,6 +20,7 @@ _COMMENT = re.compile(rf"(?<![^\s,{{])(?:{_QUOTED})|(%.*)")
 _ATTRIBUTE = re.compile(rf"@attribute\s+({_QUOTED}|[^\s{{]+)\s*(.+)", re.IGNORECASE)
 _VALUE = re.compile(rf"\s*+({_QUOTED}|[^,'\"][^,]*+|)\s*+(,|$)")
 _ENTRY = re.compile(rf"\s*+([0-9]{{1,9}})\s++({_QUOTED}|[^,'\"][^,]*+)\s*+(,|$)")
+_TOKEN = re.compile(rf"{_QUOTED}|[^\s,]+")
 _ESCAPES = {"n": "\n", "t": "\t", "r": "\r"}
 _CELLS_AT_ONCE = 2_000_000
 
@@ -53,20 +55,38 @@ def _pieces(pattern: re.Pattern[str], text: str) -> Iterator[re.Match[str]]:
 
 
 def _values(text: str) -> list[str]:
-    """The values as they are written, quotes and all."""
-    values = text.split(",")
+    """The values between commas, as they are written. Other writers than Weka leave spaces unquoted."""
     if "'" not in text and '"' not in text:
-        return values
+        return text.split(",")
     return [match[1] for match in _pieces(_VALUE, text)]
+
+
+def _tokens(text: str) -> list[str]:
+    """The values as Weka finds them: any run of commas and spaces is one separator."""
+    if "'" not in text and '"' not in text:
+        return text.replace(",", " ").split()
+    tokens = _TOKEN.findall(text)
+    if any(token[0] in "'\"" and not re.fullmatch(_QUOTED, token) for token in tokens):
+        raise ValueError("a quotation mark is not closed")
+    return tokens
+
+
+def _categories(text: str) -> list[str]:
+    """Those of either reading. One that no row uses is dropped later."""
+    tokens = _tokens(text)
+    with suppress(ValueError):
+        values = [value.strip() for value in _values(text) if value.strip()]
+        tokens = values + tokens if len(values) > 1 else tokens + values
+    return list(dict.fromkeys(tokens))
 
 
 def _attribute(line: str) -> _Attribute:
     match = _ATTRIBUTE.fullmatch(line)
     if match is None:
         raise ValueError("expected @attribute NAME TYPE or @data")
-    name, kind = _unquoted(match[1]), match[2]
+    name, kind = _unquoted(match[1]), match[2].strip(", \t")
     if kind.startswith("{") and kind.endswith("}"):
-        return _Attribute(name, False, list(dict.fromkeys(_values(kind[1:-1]))))
+        return _Attribute(name, False, _categories(kind[1:-1]))
     word = re.split(r"[\s\[(]", kind.lower())[0]
     if word not in ("numeric", "real", "integer", "string", "date"):
         raise ValueError("the type must be numeric, string, date or {a list of values}")
@@ -75,18 +95,27 @@ def _attribute(line: str) -> _Attribute:
 
 def _row(line: str, attributes: Sequence[_Attribute], omitted: list[str]) -> list[str]:
     if not line.startswith("{"):
-        row = _values(line)
-        row = line.split() if len(row) == 1 < len(attributes) else row
+        if line.endswith("}") and re.search(r"[\s,]\{\s*[\d.eE+-]+\s*\}$", line):
+            raise ValueError("instance weights are not supported")
+        row = _tokens(line)
+        if len(row) != len(attributes):
+            row = _values(line)
+            row = _values(line.rstrip(", \t")) if len(row) > len(attributes) else row
         if len(row) != len(attributes):
             raise ValueError(f"it has {len(row)} values for {len(attributes)} attributes (is the file cut short?)")
         return row
+    line = line.rstrip(", \t")
     if not line.endswith("}"):
         raise ValueError("the closing brace is missing (is the file cut short?)")
     row = omitted.copy()
-    for match in _pieces(_ENTRY, line[1:-1]) if line[1:-1].strip() else ():
-        if int(match[1]) >= len(row):
-            raise ValueError(f"there is no attribute number {match[1]}")
-        row[int(match[1])] = match[2]
+    tokens = _tokens(line[1:-1])
+    entries = list(zip(tokens[::2], tokens[1::2], strict=False))
+    if len(tokens) % 2 or not all(index.isdecimal() for index, _ in entries):
+        entries = [(match[1], match[2]) for match in _pieces(_ENTRY, line[1:-1])]
+    for index, value in entries:
+        if int(index) >= len(row):
+            raise ValueError(f"there is no attribute number {index}")
+        row[int(index)] = value
     return row
 
 

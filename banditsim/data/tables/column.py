@@ -19,8 +19,8 @@ from banditsim.errors import InputError, listing
 
 _NOT_LABELS = "It looks like an id or a measurement. Name a column with a few labels, or group its values first."
 _NOT_CATEGORIES = (
-    "It looks like an id, a time or free text. Leave it out by naming the other columns with --context (context=), "
-    "or group its values first."
+    "It looks like an id, a time or free text. Leave it out with --exclude (exclude=), name the other columns with "
+    "--context (context=), or group its values first."
 )
 
 
@@ -31,7 +31,7 @@ class Column:
     location: Location
     typed: bool  # whether the file tells the number 1 from the text "1"
     decimal: str | None  # the mark that the user named
-    likely_mark: Callable[[str], str | None]  # what the rest of the file says about a point or a comma
+    likely_mark: Callable[[str, bool], str | None]  # what the rest of the file says about a point or a comma
 
     def numbers(self) -> NDArray[np.float64]:
         """Missing cells are NaN."""
@@ -99,6 +99,12 @@ class Column:
         places[np.array([is_missing(value) for value in found], bool) & (places == UNSEEN)] = np.nan
         return np.append(places, np.nan)[codes]
 
+    def holds_dates(self) -> bool:
+        if pa.types.is_temporal(self.cells.type) or not is_text(self.cells.type):
+            return bool(pa.types.is_temporal(self.cells.type))
+        head = self.cells[:1000].drop_null()
+        return len(head) > 0 and bool(parsing.matches(head, parsing.DATE).mean() > 0.9)
+
     def times(self) -> tuple[NDArray[Any], float]:
         """Numbers in the order of the times, and how many of them make a second. Plain numbers count as seconds."""
         cells, kind = self.cells, self.cells.type
@@ -164,7 +170,9 @@ class Column:
             return readings["."]
         row = int(np.append(differs, False)[codes].argmax())
         cell = str(self.cells[row].as_py()).strip()
-        mark = self.likely_mark("," if "," in cell else ".")
+        # Three decimals in some cells and none in the others is what thousands look like: 2.581, 950, 1.631.
+        uneven = bool((~differs & ~np.isnan(readings["."].values)).any())
+        mark = self.likely_mark("," if "," in cell else ".", uneven)
         if mark is None:
             meanings = " or ".join(f"{reading.values[codes[row]]:.10g}" for reading in readings.values())
             raise InputError(

@@ -23,6 +23,7 @@ _FILLER = re.compile(r"^(?:[ \t]+|```\w*|\x1a)$", re.MULTILINE)
 _ODD_START = re.compile(r"\n[ \t`\x1a]")  # far quicker to look for than a filler
 _DECIMAL_COMMA = re.compile(r"(?<=\d),(?=\d)")
 _SEPARATOR = re.compile(r"[,;\t|]")
+_BLANK_LINE = re.compile(r'^(?:("(?:[^"]++|"")*+")|\n)', re.MULTILINE)  # or a quoted cell, which may hold one
 _WORD = re.compile(r'"(?:[^"]|"")*"|\S+')
 
 
@@ -63,6 +64,15 @@ def _sniff(lines: Sequence[str], *, lenient: bool) -> tuple[str, str] | None:
     return (separator, "\\" if escape == "\\" else '"') if columns > 1 and (lenient or not skipped) else None
 
 
+def _has_columns(lines: Sequence[str], count: int) -> bool:
+    """Whether lines of mostly `count` words are columns, and not one column of names such as New York."""
+    rows = [_WORD.findall(line) for line in lines]
+    header, *body = [row for row in rows if len(row) == count]
+    if not body or len(rows[0]) == count:
+        return all(len(row) == count for row in rows) or any(map(sheet.is_figure, (body or [header])[-1]))
+    return not any(map(sheet.is_figure, header)) and any(map(sheet.is_figure, body[-1]))
+
+
 def _separator(lines: Sequence[str]) -> tuple[str, str]:
     """Titles and decimal commas mislead the sniffer, so where the whole sample fails it sees rows without them."""
     lines = [line for line in lines if line.strip()]
@@ -74,7 +84,7 @@ def _separator(lines: Sequence[str]) -> tuple[str, str]:
     spaced = list(itertools.takewhile(bool, reversed(words)))
     only_figures = len(spaced) < len(lines) and "," in lines[-len(spaced)]  # rows like "May 3,0" under a comma header
     if len(spaced) >= min(len(lines), len(later) + 1) > 1 and spaced[0] > 1 and not only_figures:
-        return " " if spaced.count(spaced[0]) >= len(later) else ",", '"'
+        return " " if spaced.count(spaced[0]) >= len(later) and _has_columns(pointed, spaced[0]) else ",", '"'
     if all(re.search(r"[;\t|]", line) for line in later):
         later = pointed[-len(later) :]
     return _sniff(later, lenient=True) or (",", '"')
@@ -160,6 +170,16 @@ def parse_rows(text: str, dialect: Dialect, name: str, lines_before: int) -> Sou
     return in_memory(pa.Table.from_arrays(columns, names=list(dialect.names)), **_details(dialect))
 
 
+def _with_missing_cells(text: str) -> str:
+    """In a single column, a blank line is a missing cell. Those at the end count only if there are others."""
+    body = text.rstrip("\n")
+    return (
+        _BLANK_LINE.sub(lambda match: match[1] or '""\n', text)
+        if body.startswith("\n") or "\n\n" in body
+        else body + "\n"
+    )
+
+
 def _usable_in_place(path: Path, text: TextIO, dialect: Dialect) -> bool:
     """Whether DuckDB can read the user's own file, which spares a copy of a large one."""
     plain = text.encoding == "utf_8_sig" and not is_gzip(path) and dialect.lines_above == 1 and dialect.separator != " "
@@ -181,11 +201,13 @@ def read_delimited(path: Path, text: TextIO, name: str) -> Source:
     dialect = find_dialect(list(itertools.islice(text, sheet.SAMPLE_ROWS)), name)
     text.seek(0)
     copy = None
-    if path.stat().st_size < _READ_WHOLE_BYTES or not _usable_in_place(path, text, dialect):
+    single = len(dialect.names) == 1
+    if single or path.stat().st_size < _READ_WHOLE_BYTES or not _usable_in_place(path, text, dialect):
         text.seek(0)
         for _ in range(dialect.lines_above):
             text.readline()
-        copy = ScratchFile(_tidied(block, dialect.separator).encode() for block in blocks(text))
+        pieces: Iterable[str] = (_tidied(block, dialect.separator) for block in blocks(text))
+        copy = ScratchFile(map(str.encode, [_with_missing_cells("".join(pieces))] if single else pieces))
     rows = path.absolute() if copy is None else copy.path
     sheet.refuse_totals(_last_row(rows, dialect), dialect.first_rows, name)
 

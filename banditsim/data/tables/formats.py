@@ -29,6 +29,14 @@ _ARFF = re.compile(r"^\s*@(relation|attribute)\s", re.IGNORECASE | re.MULTILINE)
 _VW = re.compile(
     r"\s*(shared\s+\||\|\S*\s+[^|\s][^|]*$|(\d+\s+)*\d+:[^\s:|,;]+:[^\s:|,;]+(\s[^|]*)?\s\S*\|)", re.MULTILINE
 )
+_VW_LABEL = re.compile(
+    r"^((ccb|slates) shared\b[^|\n]*|ca [^\s:|]+:[^\s:|]+:[^|\n]+"
+    r"|([^\s|,;\"]+ +)*?[^\s:|,;\"]+:[-+.\de]+:(0?\.\d+|1(\.0*)?|[\d.]+e-\d+) [^|\n]*)\|",
+    re.MULTILINE,
+)
+_VW_JSON = re.compile(
+    r'"_(label_(probability|action|ca)|multi|slots|outcomes)"\s*:|"_label"\s*:\s*(\{|"[^":]*:[^":]*:)', re.IGNORECASE
+)
 
 
 def is_parquet(path: Path) -> bool:
@@ -40,15 +48,16 @@ def is_parquet(path: Path) -> bool:
 
 
 def text_format(opening: str, name: str) -> str:
-    """One of arff, dsjson, jsonl, json, vw and delimited."""
+    """One of arff, vw-json, jsonl, json, vw and delimited."""
     opening = re.sub(r"\A\s*((```|//|#).*\n\s*)*", "", opening)
     if re.match(r'\{\s*["}]', opening):
-        return "dsjson" if re.search(r'"_label_(probability|Action)"\s*:', opening) else "jsonl"
+        return "vw-json" if _VW_JSON.search(opening) else "jsonl"
     if re.match(r"\[\s*[{\]]", opening):
         return "json"
     if opening.startswith(("%", "@")) and (_ARFF.search(opening) or ".arff" in name.lower()):
         return "arff"
-    return "vw" if _VW.match(opening) or re.search(r"\.vw(\.gz)?$", name.lower()) else "delimited"
+    is_vw = _VW.match(opening) or _VW_LABEL.search(opening[:65_536]) or re.search(r"\.vw(\.gz)?$", name.lower())
+    return "vw" if is_vw else "delimited"
 
 
 def is_arff(path: Path) -> bool:
@@ -73,7 +82,7 @@ def _read_text(path: Path, text: TextIO, name: str) -> Source:
     from banditsim.data.tables import jsonlines
 
     readers = {"jsonl": jsonlines.read_json_lines, "json": jsonlines.read_json_list}
-    return (readers | {"vw": vowpal.read_text, "dsjson": vowpal.read_dsjson})[kind](text, name)
+    return (readers | {"vw": vowpal.read_text, "vw-json": vowpal.read_json})[kind](text, name)
 
 
 def _read(path: Path, name: str) -> Source:

@@ -37,6 +37,10 @@ _SHAPES = {
 _GROUPED_BY_POINT = r"^[+-]?[1-9]\d{0,2}\.\d{3}$"
 _UNREAD = np.iinfo(np.int64).min
 _YEAR_LAST = r"^(\d\d?)[-/.](\d\d?)[-/.](\d{4}|\d\d)\b"
+DATE = (
+    r"^\s*(\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/]\d\d?[-/]\d\d|\d\d?\.\d\d?\.\d{4}"
+    r"|(\d\d?[ -]\pL{3,}|\pL{3,} \d\d?,)[ -]\d{4})"
+)
 _DOTTED = r"^\d\d?\.\d\d?\.\d"
 _ZONED = r":\d\d(\.\d+)?\s*([AP]M\s*)?(Z|UTC|GMT|[+-]\d\d(:?\d\d)?)$"
 

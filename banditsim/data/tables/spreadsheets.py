@@ -23,8 +23,12 @@ def _filled(row: Row) -> set[int]:
     return {at for at, cell in enumerate(row) if cell.strip()}
 
 
+def is_figure(cell: str) -> bool:
+    return bool(_FIGURE.fullmatch(cell))
+
+
 def _words(row: Row) -> int:
-    return len({cell.strip() for cell in row if cell.strip() and not _FIGURE.fullmatch(cell)})
+    return len({cell.strip() for cell in row if cell.strip() and not is_figure(cell)})
 
 
 def is_wordy(row: Row) -> bool:
@@ -66,7 +70,8 @@ def width(rows: Sequence[Row]) -> int:
 
 def refuse_totals(last: Row, first_rows: Sequence[Row], name: str) -> None:
     label = next((cell.strip() for cell in last if cell.strip()), "")
-    if _TOTAL.fullmatch(label) and sum(label in map(str.strip, row) for row in first_rows if row != last) == 0:
+    filled = [[cell.strip() for cell in row if cell.strip()] for row in (last, *first_rows)]
+    if _TOTAL.fullmatch(label) and not any(label in row for row in filled[1:] if row != filled[0]):
         raise InputError(f"The last row of {name} starts with {label!r}, so it looks like totals. Remove that row.")
 
 
@@ -108,7 +113,9 @@ def read_sheet(path: Path, name: str) -> Source:
         if isinstance(error, CalamineError) or type(error).__name__ == "PanicException":
             raise InputError(f"{name} is damaged, too large or not a spreadsheet ({error}). Save it as CSV.") from error
         raise
-    rows = [row for row in rows if any(cell != "" and _value(cell) is not None for cell in row)]
+    filled = [at for at, row in enumerate(rows) if any(cell != "" and _value(cell) is not None for cell in row)]
+    # In a single column, a blank row is a missing cell.
+    rows = rows[filled[0] : filled[-1] + 1] if filled and len(rows[0]) == 1 else [rows[at] for at in filled]
     sample = [_texts(row) for row in rows[:SAMPLE_ROWS]]
     at = find_header(sample, name)
     body = [row for row in rows[at + 1 :] if row != rows[at] or not is_wordy(sample[at])]

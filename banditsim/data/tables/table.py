@@ -81,12 +81,18 @@ class Table:
         table._held = self._held | dict(zip(places, columns, strict=True))
         return table
 
+    def preview(self, names: Sequence[str]) -> "Table":
+        """These columns in memory: of a large file, only the first rows."""
+        if self.source.first_rows is None or not names:
+            return self.holding(names)
+        start = self.source.first_rows([self._position(name) for name in names])
+        return Table(f"the start of {self.name}", replace(start, names=names), decimal=self.decimal)
+
     def screen_context(self, names: Sequence[str]) -> None:
         """Refuse ids and free text from the first rows of a large file, before they fill the memory."""
         if self.source.first_rows is None or not names:
             return
-        start = self.source.first_rows([self._position(name) for name in names])
-        table = Table(f"the start of {self.name}", replace(start, names=names), decimal=self.decimal)
+        table = self.preview(names)
         for name in names:
             try:
                 table.column(name).feature()
@@ -208,11 +214,11 @@ class Table:
     def _marks_shown(self) -> set[str]:
         return {mark for cells in self.source.head for mark in parsing.marks_shown(from_texts(cells))}
 
-    def _likely_mark(self, seen: str) -> str | None:
+    def _likely_mark(self, seen: str, uneven: bool) -> str | None:
         """The decimal mark of a column like 1.234 or 1,234, if the rest of the file leaves no real doubt."""
         if seen == ",":
             return next(iter(self._marks_shown)) if len(self._marks_shown) == 1 else None
-        doubt = "," in self._marks_shown or (self.source.comma_locale and not self._marks_shown)
+        doubt = "," in self._marks_shown or ((uneven or self.source.comma_locale) and not self._marks_shown)
         return None if doubt else "."
 
 
