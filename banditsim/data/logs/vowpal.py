@@ -1,230 +1,534 @@
-"""Vowpal Wabbit's logs as tables: cb and cb_adf text, and DSJSON. Outcomes are costs, and actions count from 1."""
+"""Vowpal Wabbit's single-action logs as tables: cb and cb_adf text, JSON and DSJSON. Outcomes are costs."""
 
 import itertools
-import math
+import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import Any, TextIO
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from functools import partial
+from typing import Any, NamedTuple, TextIO
 
 import numpy as np
 import pyarrow as pa
 
 from banditsim import limits
+from banditsim.data.features import Context, Feature, from_records
+from banditsim.data.labels import tidy
+from banditsim.data.logs.log_format import AVAILABLE, PROBABILITY
 from banditsim.data.tables.arrow import Source, from_numpy, from_values
-from banditsim.data.tables.jsonlines import leaves, objects
+from banditsim.data.tables.jsonlines import objects
 from banditsim.errors import InputError
 
-Label = tuple[int, float, float]  # action, cost, probability
-Key = tuple[str, str]  # namespace, name
-Line = tuple[int, str]
+Name = tuple[str, str]  # a feature's namespace, and its name there
+Features = Iterable[tuple[Name, float | str]]
+Cells = dict[int, Any]  # by row
 
 _MOST_FEATURES = 500
+_OTHER_TEXT = {"ccb": "conditional contextual bandit (CCB)", "slates": "slates", "ca": "continuous actions"}
+_OTHER_LINE = re.compile(r"\s*(?:(ccb|slates)\s+(?:shared|action|slot)\b|(ca)\s+\S+:)")
+_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?", re.ASCII)
+_LIKE_NUMBER = re.compile(r"$|[+-]?(\.?\d|inf(inity)?$)|nan$", re.ASCII | re.IGNORECASE)
+_BAR_IN_VALUE = re.compile(r":(?![+-]?(\.?\d|inf)|nan)[^\s|]*\|\S*", re.IGNORECASE)  # text runs to the next space
+_DSJSON_KEYS = {"a", "c", "p", "o", "pdrop", "Timestamp", "Version", "EventId", "VWState", "DeferredAction"}
 
 
-@dataclass
-class _Events:
+class _Label(NamedTuple):
+    action: int | str
+    cost: float
+    probability: float
+
+
+class _Item(NamedTuple):
+    """One line of a multi-line event, or one object of `_multi`."""
+
+    tag: str
+    features: tuple[tuple[Name, float | str], ...]
+
+    @classmethod
+    def of(cls, tag: str, features: Features) -> "_Item":
+        return cls(tag, tuple(sorted(features, key=lambda pair: (pair[0], str(pair[1])))))
+
+
+class _Columns:
     """Features are kept sparse, since a log of words has far more of them than can be used."""
 
-    name: str
-    labels: list[Label] = field(default_factory=list)
-    features: dict[Key, dict[int, Any]] = field(default_factory=lambda: defaultdict(dict))
-    extras: dict[str, dict[int, Any]] = field(default_factory=lambda: defaultdict(dict))
-    offers: set[tuple[Any, ...]] = field(default_factory=set)  # the different lists of actions, up to two
-    actions: set[int] = field(default_factory=set)
-    skipped: int = 0
-    dropped: float = 0.0  # the share of events that the service did not log, which must be the same throughout
+    def __init__(self) -> None:
+        self._cells: dict[Name, Cells] = defaultdict(dict)
+        self._more: dict[Name, list[tuple[int, float | str]]] = defaultdict(list)  # a second value in one row
 
-    def add(self, label: Label, features: Iterable[tuple[Key, Any]], actions: Iterable[int], offer: Any = ()) -> None:
-        row = len(self.labels)
-        self.labels.append(label)
-        self.actions.update(actions, label[:1])
-        if len(self.offers) < 2:
-            self.offers.add(tuple(offer))
-        for key, value in features:
-            cells = self.features[key]
-            if isinstance(value, str) and row in cells:  # a second value: the feature is not one category
-                key, value = (key[0], f"{key[1]}={value}"), 1.0
-                cells = self.features[key]
-            cells[row] = cells[row] + value if row in cells and not isinstance(cells[row], str) else value
+    def add(self, row: int, features: Features) -> None:
+        for name, value in features:
+            if row in (cells := self._cells[name]):
+                self._more[name].append((row, value))
+            else:
+                cells[row] = value
 
-    def source(self) -> Source:
-        rows = len(self.labels)
-        if not rows:
-            raise InputError(f"{self.name} has no example with an action:cost:probability label.")
-        limits.check_limit(f"Actions in {self.name}", len(self.actions), limits.ACTIONS, "Group similar actions.")
-        own = ["action", "cost", "propensity", *self.extras]
-        uses = Counter([*(name for _, name in self.features), *own])
-        keys = sorted(self.features, key=lambda key: -len(self.features[key]))
-        names = [name if uses[name] == 1 and name.strip() else f"{space}^{name}" for space, name in keys]
-        usable = [name for name, key in zip(names, keys, strict=True) if _is_usable(self.features[key], rows)]
-        context = usable[: min(_MOST_FEATURES, max(10, limits.MODEL_CELLS // rows))]
-
-        def column(place: int) -> pa.Array:
-            if place < 3:
-                return from_numpy(np.array([label[place] for label in self.labels]))
-            if place < len(own):
-                return _dense(self.extras[own[place]], rows, np.nan)
-            return _dense(self.features[keys[place - len(own)]], rows, 0.0)
-
-        def fetch(places: Sequence[int]) -> list[pa.ChunkedArray]:
-            limits.check_limit(
-                f"Cells of {self.name}", len(places) * rows, 4 * limits.MODEL_CELLS, "Name fewer features."
-            )
-            return [pa.chunked_array([column(place)]) for place in places]
-
-        notes = tuple(self._notes(len(context)))
-        return Source([*own, *names], fetch, rows, context=context, actions=sorted(self.actions), notes=notes)
-
-    def _notes(self, kept: int) -> Iterator[str]:
-        if self.skipped:
-            yield f"{self.skipped:,} events of {self.name} have no label or are marked as skipped, and are left out."
-        if len(self.offers) > 1:
-            yield f"The actions on offer differ between the events of {self.name}. An action is a position in the list."
-        if kept < len(self.features):
-            yield f"The default context is the {kept:,} commonest of {len(self.features):,} features in {self.name}."
+    def named(self, reserved: Sequence[str] = ()) -> dict[str, Cells]:
+        """The commonest first. A feature is categorical only if no row gives it two values or a number."""
+        columns: dict[Name, Cells] = defaultdict(dict)
+        for (space, name), cells in self._cells.items():
+            more = self._more.get((space, name), [])
+            if not more and len(set(map(type, cells.values()))) == 1 and (space, name) not in columns:
+                columns[space, name] = cells
+                continue
+            for row, value in (*cells.items(), *more):
+                column = columns[space, f"{name}={value}" if isinstance(value, str) else name]
+                column[row] = column.get(row, 0.0) + (1.0 if isinstance(value, str) else value)
+        uses = Counter([*(name for _, name in columns), *reserved])
+        ranked = sorted(columns.items(), key=lambda pair: -len(pair[1]))
+        return {
+            name if uses[name] == 1 and name.strip() else f"{space}^{name}": cells for (space, name), cells in ranked
+        }
 
 
-def _is_usable(cells: dict[int, Any], rows: int) -> bool:
+def _is_usable(cells: Cells, rows: int) -> bool:
     categories = len({value for value in cells.values() if isinstance(value, str)})
     return categories <= min(limits.CATEGORIES, max(limits.ALL_DISTINCT_LABELS, rows // 2))
 
 
-def _dense(cells: dict[int, Any], rows: int, absent: float) -> pa.Array:
-    if any(isinstance(value, str) for value in cells.values()):
+def _dense(cells: Cells, rows: int, absent: float) -> pa.Array:
+    if isinstance(next(iter(cells.values())), str):
         return from_values([cells.get(row) for row in range(rows)]).dictionary_encode()
     values = np.full(rows, absent)
     values[list(cells)] = list(cells.values())
     return from_numpy(values)
 
 
-def _features(line: str) -> Iterator[tuple[Key, Any]]:
-    for section in line.split("|")[1:]:
-        words = section.split()
-        space, _, weight = (words.pop(0) if section[:1].strip() else "").partition(":")
-        scale = float(weight or 1)
-        for at, word in enumerate(words):
-            name, colon, value = word.partition(":")
-            if not colon and "=" in name.strip("="):
-                name, _, category = name.partition("=")
-                yield (space, name), category
-            else:
-                yield (space, name or f"{space}{at}"), scale * float(value) if colon else scale
+class _Actions(NamedTuple):
+    labels: Sequence[Any]
+    offers: list[list[int]]  # for each distinct offer, the action in each of its places
+    features: Context | None = None
+    note: str | None = None
 
 
-def _label(line: str) -> tuple[Label | None, list[int]]:
-    """The logged action, if the line has one, and the other actions that it lists."""
-    head = line.partition("|")[0]
-    words = head.split()
-    if words and (words[-1].startswith("'") or ("|" in line and not head[-1].isspace() and ":" not in words[-1])):
-        words.pop()  # a tag
-    parts = [word.split(":") for word in words]
-    logged = [(int(part[0]), float(part[1]), float(part[2])) for part in parts if len(part) == 3]
-    if len(logged) > 1 or any(len(part) not in (1, 3) for part in parts) or "|" not in line:
-        raise ValueError("expected one action:cost:probability, then | and the features")
-    if logged and not 0 <= logged[0][0] < 2**31:
-        raise ValueError("the action is out of range")
-    return logged[0] if logged else None, [int(part[0]) for part in parts if len(part) == 1]
+def _by_tag(item: _Item) -> Hashable:
+    return item.tag or None
 
 
-def _at(line: Line, name: str, parse: Any) -> Any:
-    try:
-        return parse(line[1])
-    except ValueError as error:
-        raise InputError(f"Cannot read line {line[0]} of {name} ({line[1][:60].strip()!r}): {error}.") from error
+def _by_words(item: _Item) -> Hashable:
+    """Without its numbers, such as a price or a score, which may change from event to event."""
+    return tuple((name, value if isinstance(value, str) else 1.0) for name, value in item.features)
 
 
-def _add_single(events: _Events, line: Line) -> None:
-    label, listed = _at(line, events.name, _label)
-    if label is None:
-        events.skipped += 1
-    else:
-        events.add(label, _at(line, events.name, lambda text: list(_features(text))), listed)
+def _by_features(item: _Item) -> Hashable:
+    return tuple(pair for pair in item.features if pair[1] != 0)
 
 
-def _add_multiline(events: _Events, lines: list[Line]) -> None:
-    """The labelled line's position is the action; the number in its label means nothing."""
-    shared = lines.pop(0) if _is_shared(lines[0]) else (0, "")
-    labels = [(at, label) for at, line in enumerate(lines, 1) if (label := _at(line, events.name, _label)[0])]
-    if len(labels) > 1:
-        raise InputError(
-            f"The event at line {lines[0][0]} of {events.name} has several labels. Is a blank line missing?"
+def _identify(items: Sequence[_Item], offers: Sequence[Sequence[int]], counts: Sequence[int]) -> _Actions:
+    """An item is known by the first of its tag, its words and all its features that tells apart those of each event.
+
+    If items keep their places, the actions are those places, counted from 1 as Vowpal Wabbit counts them.
+    """
+    lines = sum(len(offer) * count for offer, count in zip(offers, counts, strict=True))
+    places = range(1, max(map(len, offers)) + 1)
+    by_place = [list(range(len(offer))) for offer in offers]
+    for identity in (_by_tag, _by_words, _by_features):
+        keys, codes = list(map(identity, items)), dict[tuple[Any, int], int]()
+        if None in keys:
+            continue
+        coded = [[codes.setdefault(key, len(codes)) for key in _numbered(keys[at] for at in offer)] for offer in offers]
+        if identity is not _by_features and any(copy for _, copy in codes):
+            continue
+        if coded == by_place:
+            return _Actions(places, coded, _action_features(items, offers, coded))
+        recur = len(codes) <= max(0.9 * lines, limits.ALL_DISTINCT_LABELS if identity is _by_words else 0)
+        if recur and len(codes) <= limits.ACTIONS:
+            names = [key for key, _ in codes] if identity is _by_tag else _item_names([key for key, _ in codes])
+            return _Actions(_distinct_labels(names), coded, _action_features(items, offers, coded))
+    note = "The items on offer are too many, or differ too much, to be told apart. An action is a position in the list."
+    return _Actions(places, by_place, None, note)
+
+
+def _numbered(keys: Iterable[Any]) -> Iterator[tuple[Any, int]]:
+    """Each key, and how often it came before."""
+    seen = Counter[Any]()
+    for key in keys:
+        yield key, seen[key]
+        seen[key] += 1
+
+
+def _item_names(keys: Sequence[Any]) -> list[str]:
+    """The value of one feature that tells all items apart, or else the features that not all of them have."""
+    for name, _ in keys[0]:
+        values = [dict(key).get(name) for key in keys]
+        if all(isinstance(value, str) and value.strip() for value in values) and len(set(values)) == len(keys):
+            return list(map(str, values))
+    common = set.intersection(*map(set, keys))
+
+    def spelled(name: Name, value: float | str) -> str:
+        return f"{name[1]}={value}" if isinstance(value, str) else name[1] if value == 1 else f"{name[1]}:{value:.12g}"
+
+    return [" ".join(spelled(*pair) for pair in key if pair not in common) or "item" for key in keys]
+
+
+def _distinct_labels(names: Sequence[str]) -> list[str]:
+    codes = tidy(np.arange(len(names), dtype=np.int32), names)[0].tolist()
+    return [
+        name.strip() + f" #{copy + 1}" * bool(copy) for name, (_, copy) in zip(names, _numbered(codes), strict=True)
+    ]
+
+
+def _action_features(
+    items: Sequence[_Item], offers: Sequence[Sequence[int]], coded: Sequence[Sequence[int]]
+) -> Context | None:
+    """The features that no action ever changes."""
+    versions: dict[int, set[int]] = defaultdict(set)
+    for offer, actions in zip(offers, coded, strict=True):
+        for item, action in zip(offer, actions, strict=True):
+            versions[action].add(item)
+    columns = _Columns()
+    for at, item in enumerate(items):
+        columns.add(at, item.features)
+    features, records = [], [dict[str, Any]() for _ in versions]
+    for name, cells in itertools.islice(columns.named().items(), _MOST_FEATURES):
+        is_text = isinstance(next(iter(cells.values())), str)
+        values = [
+            {cells.get(at, None if is_text else 0.0) for at in versions[action]} for action in range(len(records))
+        ]
+        if all(len(found) == 1 for found in values):
+            features.append(Feature(name, tuple(dict.fromkeys(cells.values())) if is_text else None))
+            for record, found in zip(records, values, strict=True):
+                record[name] = found.pop()
+    return from_records(features, records) if features else None
+
+
+class _Events:
+    def __init__(self, name: str) -> None:
+        self.name, self.skipped = name, 0
+        self.context = _Columns()
+        self.extras: dict[str, Cells] = defaultdict(dict)
+        self._items: dict[Any, int] = {}  # an `_Item`, or the number or name of an action that has no line
+        self._offers: dict[tuple[int, ...], int] = {}
+        self._rows: list[tuple[int, int, float, float]] = []  # offer, place in it, cost, probability
+        self._rankings: dict[int, tuple[Sequence[int], Sequence[float] | None]] = {}
+
+    def add(self, offer: Iterable[Any], place: int, label: _Label, context: Features) -> int:
+        row = len(self._rows)
+        self.context.add(row, context)
+        codes = tuple(self._items.setdefault(item, len(self._items)) for item in offer)
+        if not 0 <= place < len(codes):
+            raise ValueError("the action is not one of those on offer")
+        self._rows.append((self._offers.setdefault(codes, len(self._offers)), place, label.cost, label.probability))
+        return row
+
+    def rank(self, row: int, places: Sequence[int], probabilities: Sequence[float] | None) -> None:
+        """Only these places of the row's offer could be chosen."""
+        self._rankings[row] = places, probabilities
+
+    def _actions(self, counts: Sequence[int]) -> _Actions:
+        items, offers = list(self._items), list(self._offers)
+        described = [item for item in items if isinstance(item, _Item)]
+        if len(described) == len(items):
+            return _identify(items, offers, counts)
+        if described:
+            raise InputError(f"Some events of {self.name} list their actions' features, and others do not.")
+        labels = sorted(items) if all(isinstance(item, int) for item in items) else sorted(map(str, items))
+        codes = {str(label): code for code, label in enumerate(labels)}
+        return _Actions(labels, [[codes[str(items[at])] for at in offer] for offer in offers])
+
+    def _tables(self, actions: _Actions, offer_index: Any, chosen: Any, logged: Any) -> dict[str, Any]:
+        """What was on offer, unless everything always was; and each action's probability, if every event has them."""
+        shape = len(self._rows), len(actions.labels)
+        numbered = not isinstance(next(iter(self._items)), _Item)
+        masks = np.zeros((len(actions.offers), shape[1]), bool)
+        for mask, offer in zip(masks, actions.offers, strict=True):
+            mask[slice(None) if numbered and len(offer) == 1 else offer] = True  # a lone label bars nothing
+        if masks.all() and not self._rankings:
+            return {}
+        limits.check_limit(f"Cells of {self.name}", shape[0] * shape[1], 4 * limits.MODEL_CELLS, "Use fewer events.")
+        available = masks[offer_index]
+        known = sum(chances is not None for _, chances in self._rankings.values()) == shape[0]
+        table = np.zeros(shape if known else (0, 0))
+        for row, (places, chances) in self._rankings.items():
+            offer = actions.offers[offer_index[row]]
+            ranked = [offer[place] for place in places]
+            available[row] = False
+            available[row, ranked] = True
+            if known:
+                table[row, ranked] = chances
+        tables: dict[str, Any] = {} if available.all() else {AVAILABLE: available}
+        if known and np.abs([table[np.arange(shape[0]), chosen] - logged, table.sum(axis=1) - 1]).max() < 0.005:
+            tables[PROBABILITY] = table
+        return tables
+
+    def source(self) -> Source:
+        rows = len(self._rows)
+        if not rows:
+            raise InputError(f"{self.name} has no example with an action:cost:probability label, and a space after it.")
+        offer_index, _, cost, probability = map(np.array, zip(*self._rows, strict=True))
+        actions = self._actions(np.bincount(offer_index).tolist())
+        limits.check_limit(f"Actions in {self.name}", len(actions.labels), limits.ACTIONS, "Group similar actions.")
+        chosen = np.array([actions.offers[offer][place] for offer, place, _, _ in self._rows])
+        columns: dict[str, Callable[[], pa.Array]] = {
+            "action": lambda: from_values(list(actions.labels)).take(from_numpy(chosen)),
+            "cost": partial(from_numpy, cost),
+            "propensity": partial(from_numpy, probability),
+        }
+        for prefix, table in self._tables(actions, offer_index, chosen, probability).items():
+            columns |= {
+                f"{prefix}{label}": partial(from_numpy, table[:, at]) for at, label in enumerate(actions.labels)
+            }
+        weights = self.extras.pop("_weight", {})
+        if is_weighted := len({weights.get(row, 1.0) for row in range(rows)}) > 1:
+            columns["_weight"] = partial(_dense, weights, rows, 1.0)
+        columns |= {name: partial(_dense, cells, rows, np.nan) for name, cells in self.extras.items()}
+        features = self.context.named(list(columns))
+        columns |= {name: partial(_dense, cells, rows, 0.0) for name, cells in features.items()}
+        usable = [name for name, cells in features.items() if _is_usable(cells, rows)]
+        context = usable[: min(_MOST_FEATURES, max(10, limits.MODEL_CELLS // rows))]
+        builders = list(columns.values())
+
+        def fetch(places: Sequence[int]) -> list[pa.ChunkedArray]:
+            cells = len(places) * rows
+            limits.check_limit(f"Cells of {self.name}", cells, 4 * limits.MODEL_CELLS, "Name fewer features.")
+            return [pa.chunked_array([builders[place]()]) for place in places]
+
+        notes = [
+            self.skipped
+            and f"{self.skipped:,} events of {self.name} have no label or are marked as skipped, and are left out.",
+            actions.note,
+            len(context) < len(features)
+            and f"The default context is the {len(context):,} commonest of {len(features):,} features in {self.name}.",
+        ]
+        return Source(
+            list(columns),
+            fetch,
+            rows,
+            context=context,
+            actions=actions.labels,
+            action_features=actions.features,
+            weight="_weight" if is_weighted else None,
+            notes=tuple(note for note in notes if isinstance(note, str)),
         )
-    if not labels:
-        events.skipped += 1
-        return
-    action, (_, cost, probability) = labels[0]
-    features = _at(shared, events.name, lambda text: list(_features(text)))
-    offer = [text.partition("|")[2].strip() for _, text in lines]
-    events.add((action, cost, probability), features, range(1, len(lines) + 1), offer)
 
 
-def _is_shared(line: Line) -> bool:
-    return line[1].lstrip().startswith("shared")
+def _other_kind(name: str, kind: str) -> InputError:
+    return InputError(
+        f"{name} is a Vowpal Wabbit log of {_OTHER_TEXT[kind]}. Only logs with one action out of a list for each "
+        "event can be read: cb, cb_adf, and their JSON and DSJSON."
+    )
 
 
-def _groups(text: TextIO) -> Iterator[Iterator[Line]]:
-    runs = itertools.groupby(enumerate(text, 1), key=lambda line: bool(line[1].strip()))
-    return (lines for filled, lines in runs if filled)
+def _number(text: str) -> float:
+    if not _NUMBER.fullmatch(text):
+        raise ValueError(f"{text!r} is not a number")
+    return float(text)
+
+
+def _text_features(text: str) -> Iterator[tuple[Name, float | str]]:
+    """From what follows a line's first bar."""
+    text = re.sub(r":[ \t]+", ":", text)
+    if "|" in text:
+        text = _BAR_IN_VALUE.sub(lambda match: match[0].replace("|", "\0"), text)
+    for section in text.split("|"):
+        words = section.replace("\0", "|").split()
+        space, colon, weight = (words.pop(0) if section[:1].strip() else "").partition(":")
+        scale, nameless = _number(weight) if colon else 1.0, itertools.count()
+        for word in words:
+            name, colon, value = word.partition(":")
+            if not colon:
+                key, _, category = name.partition("=")
+                yield ((space, key), category) if key and category else ((space, name), scale)
+            elif _LIKE_NUMBER.match(value):
+                number = 0.0 if value.lower() == "nan" else float(value) if "inf" in value.lower() else _number(value)
+                yield (space, name or f"{space}{next(nameless)}"), scale * number
+            else:
+                yield ((space, name), value) if name else ((space, value), 1.0)
+
+
+def _head(line: str) -> tuple[list[str], str]:
+    """The words of a line's label, and its tag: a last word that touches the bar or starts with an apostrophe."""
+    head = line.partition("|")[0].split("\t", 1)[-1]
+    words = head.split()
+    has_tag = words and (words[-1].startswith("'") or not head[-1].isspace())
+    return (words[:-1], words[-1].removeprefix("'")) if has_tag else (words, "")
+
+
+def _text_label(words: Sequence[str]) -> tuple[_Label | None, list[int | str]]:
+    """The logged action, if there is one, and all the actions that are listed."""
+    parts = [word.split(":") for word in words]
+    listed: list[int | str] = [int(name) if name.isascii() and name.isdigit() else name for name, *_ in parts]
+    figures = [list(map(_number, part[1:])) for part in parts]
+    priced = [_Label(action, *pair) for action, pair in zip(listed, figures, strict=True) if len(pair) == 2]
+    logged = [label for label in priced if label.probability] or priced
+    if len(logged) > 1 or any(len(pair) > 2 for pair in figures) or (any(figures) and not logged) or "" in listed:
+        raise ValueError("expected one action:cost:probability, then | and the features")
+    if any(isinstance(action, int) and action >= 2**32 for action in listed):
+        raise ValueError("the action is out of range")
+    return logged[0] if logged else None, list(dict.fromkeys(listed))
 
 
 def _is_multiline(text: TextIO) -> bool:
-    """cb_adf has shared lines, or several blocks of lines with at most one label in each."""
-    groups = [list(itertools.islice(lines, limits.ACTIONS)) for lines in itertools.islice(_groups(text), 20)]
-    text.seek(0)
-    labelled = [[line for _, line in lines if ":" in line.partition("|")[0]] for lines in groups]
-    one_each = all(len(lines) <= 1 for lines in labelled) and all(len(lines) > 1 for lines in groups)
-    return one_each or any(_is_shared(lines[0]) for lines in groups)
+    """cb_adf has shared lines, or blocks of several lines with at most one label in each."""
+    lines = labels = blocks = 0
+    for line in text:
+        words = _head(line)[0]
+        if words[:1] == ["shared"] or line.startswith("shared|"):
+            return True
+        lines, labels = (lines + 1, labels + any(":" in word for word in words)) if line.strip() else (0, 0)
+        blocks += lines == 2
+        if blocks > 20:
+            break
+        if labels > 1 or len(words) > 1:
+            return False
+    return blocks > 0
+
+
+class _TextReader:
+    def __init__(self, name: str) -> None:
+        self.events, self._items = _Events(name), dict[tuple[str, str], _Item]()
+        self._lines: list[tuple[_Item, _Label | None]] = []
+        self._shared: list[tuple[Name, float | str]] | None = None
+
+    def single(self, line: str) -> None:
+        label, listed = _text_label(_head(line)[0])
+        if label is None:
+            self.events.skipped += 1
+        else:
+            self.events.add(listed, listed.index(label.action), label, _text_features(line.partition("|")[2]))
+
+    def multiple(self, line: str) -> None:
+        """The labelled line's position is the action; the number or name in its label means nothing."""
+        (words, tag), rest = _head(line), line.partition("|")[2].rstrip()
+        if words[:1] == ["shared"] or line.startswith("shared|"):
+            if self._lines or self._shared is not None:
+                raise ValueError("a shared line must start its event (is a blank line missing?)")
+            self._shared = list(_text_features(rest))
+            return
+        label = _text_label(words)[0]
+        if label and any(earlier for _, earlier in self._lines):
+            raise ValueError("its event has several labels (is a blank line missing?)")
+        if (tag, rest) not in self._items:
+            self._items[tag, rest] = _Item.of(tag, _text_features(rest))
+        self._lines.append((self._items[tag, rest], label))
+
+    def end_event(self) -> None:
+        labelled = [(at, label) for at, (_, label) in enumerate(self._lines) if label]
+        if labelled:
+            self.events.add((item for item, _ in self._lines), *labelled[0], self._shared or ())
+        self.events.skipped += not labelled and (bool(self._lines) or self._shared is not None)
+        self._lines, self._shared = [], None
 
 
 def read_text(text: TextIO, name: str) -> Source:
-    events, multiline = _Events(name), _is_multiline(text)
-    for lines in _groups(text):
-        if multiline:
-            _add_multiline(events, list(lines))
+    reader = _TextReader(name)
+    read = reader.multiple if _is_multiline(text) else reader.single
+    text.seek(0)
+    for number, line in enumerate(text, 1):
+        if not line.strip():
+            reader.end_event()
+            continue
+        if other := _OTHER_LINE.match(line):
+            raise _other_kind(name, other[1] or other[2])
+        try:
+            if "|" not in line:
+                raise ValueError("it has no | before its features")
+            read(line)
+        except ValueError as error:
+            raise InputError(f"Cannot read line {number} of {name} ({line[:60].strip()!r}): {error}.") from error
+    reader.end_event()
+    return reader.events.source()
+
+
+def _json_features(record: dict[str, Any], space: str = "") -> Iterator[tuple[Name, float | str]]:
+    """The key of an object or a list is a namespace. Keys that start with an underscore are not features."""
+    for key, value in record.items():
+        if key == "_text":
+            yield from (((space, word), 1.0) for word in value.split())
+        elif key.startswith("_") or value is None:
+            continue
+        elif isinstance(value, dict):
+            yield from _json_features(value, key)
+        elif isinstance(value, list):
+            for at, entry in enumerate(value):
+                yield from _json_features(entry if isinstance(entry, dict) else {f"{key}.{at}": entry}, key)
         else:
-            for line in lines:
-                _add_single(events, line)
-    return events.source()
+            yield (space, key), value if isinstance(value, str) else float(value)
 
 
-def _shared_features(context: dict[str, Any]) -> Iterator[tuple[Key, Any]]:
-    """Keys that start with an underscore, such as _multi, describe the actions or nothing."""
-    for path, value in leaves({key: value for key, value in context.items() if not key.startswith("_")}):
-        parts = path.split(".")
-        if value is not None and not any(part.startswith("_") for part in parts):
-            split = max(at for at, part in enumerate(parts) if at == 0 or not part.isdigit())
-            key = (".".join(parts[:split]), ".".join(parts[split:]))
-            yield key, value if isinstance(value, str) else float(value)
+def _json_label(record: dict[str, Any]) -> tuple[_Label | None, list[int | str]]:
+    given = record.get("_label")
+    if isinstance(given, str):
+        return _text_label(given.split())
+    spread = {key.removeprefix("_label_"): value for key, value in record.items() if key.startswith("_label_")}
+    fields = {key.lower(): value for key, value in (given or spread).items()}
+    if not fields:
+        return None, []
+    action = int(fields.get("action", record.get("_labelIndex", -1) + 1))
+    if not 0 <= action < 2**32:
+        raise ValueError("the action is out of range")
+    return _Label(action, float(fields["cost"]), float(fields["probability"])), [action]
 
 
-def _add_decision(events: _Events, record: dict[str, Any]) -> None:
-    ranked, context = [int(action) for action in record.get("a", ())], record.get("c", {})
-    action = int(record["_label_Action"]) if "_label_Action" in record else int(record["_labelIndex"]) + 1
-    if "_labelIndex" in record and record["_labelIndex"] + 1 != action:
+def _add_json(events: _Events, record: dict[str, Any]) -> None:
+    keys = {key for key in record if not key.startswith("_")}
+    is_dsjson = isinstance(record.get("c"), dict) and (
+        "_multi" in record["c"] or keys <= _DSJSON_KEYS or "EventId" in keys
+    )
+    is_dsjson |= (
+        "_multi" not in record
+        and isinstance(record.get("a"), list)
+        and keys <= _DSJSON_KEYS
+        and "_labelIndex" in record
+    )
+    context = record.get("c", {}) if is_dsjson else record
+    if "_label_ca" in record or "_slots" in context or "_outcomes" in record:
+        is_slates = any("_slot_id" in item for item in context.get("_multi", ()))
+        raise _other_kind(events.name, "ca" if "_label_ca" in record else "slates" if is_slates else "ccb")
+    items = context.get("_multi", ())
+    label, offer = _json_label(record)
+    place = (
+        None
+        if label is None
+        else int(record.get("_labelIndex", label.action - 1 if isinstance(label.action, int) else 0))
+    )
+    for at, item in enumerate(items):
+        if own := _json_label(item)[0]:
+            if label is not None:
+                raise ValueError("it has several labels")
+            label, place = own, at
+    if label is None or place is None or record.get("_skipLearn"):
+        events.skipped += 1
+        return
+    if is_dsjson and "_label_Action" in record and place + 1 != label.action:
         raise ValueError("_label_Action, which counts from 1, and _labelIndex, which counts from 0, disagree")
-    if not 0 < action < 2**31 or not math.isclose(record.get("pdrop", 0), events.dropped):
-        raise ValueError("the action is out of range, or pdrop differs between events")
-    row = len(events.labels)
-    offer = [*(item.get("_tag") for item in context.get("_multi", ())), *sorted(ranked)]
-    label = (action, float(record["_label_cost"]), float(record["_label_probability"]))
-    events.add(label, _shared_features(context), ranked, offer)
+    ranked = [int(action) for action in record.get("a", ())] if is_dsjson else []
+    if ranked and (place + 1 not in ranked or len(set(ranked)) < len(ranked) or min(ranked) < 1):
+        raise ValueError("a must list each action on offer once, the logged one among them")
+    places = [action - 1 for action in ranked]
+    lines: list[Any] = [_Item.of(str(item.get("_tag") or ""), _json_features(item)) for item in items]
+    if lines:
+        lines += [_Item("", ())] * min(max(ranked, default=0) - len(lines), limits.ACTIONS + 1)
+        if max(ranked, default=0) > len(lines):
+            raise ValueError("a lists an action that is out of range")
+    else:
+        lines = [*ranked] or offer
+        place, places = lines.index(label.action), list(range(len(ranked)))
+    row = events.add(lines, place, label, _json_features(context))
+    if is_dsjson:
+        _add_dsjson_fields(events, row, record, places)
+
+
+def _add_dsjson_fields(events: _Events, row: int, record: dict[str, Any], places: Sequence[int]) -> None:
+    chances = [float(chance) for chance in record.get("p", ())]
+    if places:
+        events.rank(row, places, chances if len(chances) == len(places) else None)
+    if dropped := float(record.get("pdrop", 0)):  # the share of such events that the service did not log
+        if not 0 < dropped < 1:
+            raise ValueError("pdrop must be at least 0 and below 1")
+        events.extras["_weight"][row] = 1 / (1 - dropped)
     for key in ("Timestamp", "EventId"):
         if key in record:
             events.extras[key][row] = str(record[key])
 
 
-def read_dsjson(text: TextIO, name: str) -> Source:
+def read_json(text: TextIO, name: str) -> Source:
     events = _Events(name)
     for number, record in objects(text, name):
-        if record.get("_skipLearn") or not any(key.startswith("_label") for key in record):
-            events.skipped += 1
-            continue
-        if not events.labels:
-            events.dropped = record.get("pdrop", 0)
         try:
-            _add_decision(events, record)
-        except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
-            problem = f"{error} is missing" if isinstance(error, KeyError) else error
-            raise InputError(f"Line {number} of {name} is not a DSJSON decision: {problem}.") from error
+            _add_json(events, record)
+        except InputError:
+            raise
+        except (KeyError, TypeError, ValueError, AttributeError, OverflowError, RecursionError) as error:
+            problem = f"its label has no {error}" if isinstance(error, KeyError) else error
+            raise InputError(f"Line {number} of {name} is not a Vowpal Wabbit event: {problem}.") from error
     return events.source()
