@@ -7,8 +7,8 @@ import pandas as pd
 import pytest
 from numpy.testing import assert_array_equal
 
-from banditsim.data.datasets import classification, remote
-from banditsim.data.datasets.classification import names_its_target, read_classification
+from banditsim.data.datasets import classification, openml_sets, remote
+from banditsim.data.datasets.classification import expand_suite, names_its_target, read_classification
 from banditsim.errors import InputError, LimitError
 from tests.openml_server import serving
 from tests.spellings import as_csv, campaign
@@ -164,3 +164,90 @@ def test_public_sets_agree_with_another_arff_parser(server, public_data, number)
     frame = data.context.to_frame().astype(object)
     assert frame.where(frame.notna(), None).to_numpy().tolist() == [row[:-1] for row in expected]
     assert list(map(str, classes(data))) == [row[-1] for row in expected]
+
+
+@pytest.mark.parametrize(
+    ("values", "rows"),
+    [
+        ("{p 'q r'}", "1 p a\n2 'q r' b"),
+        ("{p, 'q r',},", "1,p,a,\n2,'q r',b,,"),
+        ('{ p\t"q r" }', "1\tp, a\n2  \"q r\"  'b'"),
+        ("{p, q r}", "1,p,a\n2,q r,b"),
+        ("{p 'q r'}", "{0 1}\n{0 2 1 'q r', 2 b,}"),
+    ],
+)
+def test_arff_as_weka_and_others_write_it(file, values, rows):
+    header = f"@relation t\n@attribute x real\n@attribute k {values}\n@attribute class {{a b}}\n@data\n"
+    data = read_classification(file(header + rows))
+    assert (data.context.to_frame().to_numpy().tolist(), classes(data)) == ([[1, "p"], [2, "q r"]], ["a", "b"])
+
+
+@pytest.mark.parametrize("rows", [30, 3000])
+def test_names_ids_and_dates_are_left_out_with_a_note(file, caplog, rows):
+    rng = np.random.default_rng(0)
+    frame = pd.DataFrame({"name": [f"Person {at}" for at in range(rows)], "row": np.arange(rows)})
+    frame["customerId"], frame["income"] = rng.permutation(10**6)[:rows], rng.permutation(10**6)[:rows]
+    frame["joined"] = pd.Timestamp("2024-01-01") + pd.to_timedelta(rng.integers(20, size=rows), "D")
+    frame["plan"], frame["y"] = rng.choice(["a", "b"], rows), np.arange(rows) % 2
+    for source in (frame, file(frame.to_csv(index=False))):
+        assert read_classification(source, target="y").context.names == ["income", "plan"]
+        assert "name (a name, id or free text), row (an id), customerId (an id), joined (a date)" in caplog.messages[-1]
+    assert read_classification(frame, target="y", exclude="income").context.names == ["plan"]
+    assert read_classification(frame, target="y", context="row,joined").context.names == ["row", "joined"]
+
+
+def test_tasks_and_suites_then_from_the_cache(server, tmp_path):
+    server.add_task(1, 7)
+    server.add_task(2, 7, target="a b")
+    server.add_task(3, 7, target="v(g)", kind=(2, "Supervised Regression"))
+    server.add_suite(99, [1, 2], alias="OpenML-two")
+    for _ in range(2):
+        tasks = expand_suite("openml:suite/99", openml_server=server.url)
+        assert tasks == ["openml:task/1", "openml:task/2"] == expand_suite("openml:suite/OpenML-two")
+        first, second = (read_classification(task, openml_server=server.url) for task in tasks)
+        assert (classes(first), classes(second)) == ([-1, 1, 1], ["x, y", "5%", "it's"])
+        with pytest.raises(InputError, match="task 3 is supervised regression"):
+            read_classification("openml:task/3")
+        server.stop()
+    assert not list((tmp_path / "cache").rglob("*.pkl*"))
+    assert expand_suite("openml:7") == ["openml:7"]
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [("task/5", "Unknown task"), ("task/x", "by its id"), ("suite/5", "Unknown study"), ("suite/../x", "id or alias")],
+)
+def test_unknown_tasks_and_suites(server, source, message):
+    with pytest.raises(InputError, match=message):
+        read_classification(expand_suite(f"openml:{source}")[0])
+
+
+def test_the_other_targets_of_a_set_stay_out(server):
+    server.add(8, "two", ARFF, target="class,a b", extra=LEFT_OUT)
+    with pytest.raises(InputError, match=r"several targets: class,a b.*--target"):
+        read_classification("openml:8")
+    assert read_classification("openml:8", target="class").context.names == ["v(g)"]
+
+
+def test_a_deactivated_set_is_named(server, caplog):
+    server.add(8, "old", ARFF, extra="<oml:status>deactivated</oml:status>")
+    read_classification("openml:8")
+    assert "8 (old) as deactivated" in caplog.text
+
+
+def test_a_busy_server_is_asked_again(server, monkeypatch):
+    monkeypatch.setattr(openml_sets, "_PAUSES", (0, 0))
+    server.add_task(1, 7)
+    server.busy = 3
+    with pytest.raises(InputError, match="Database connection error"):
+        read_classification("openml:7")
+    for source in ("openml:7", "openml:task/1"):
+        server.busy = 2
+        assert len(read_classification(source).context) == 3
+
+
+def test_a_file_that_has_moved_is_found_again(server, tmp_path):
+    read_classification("openml:7")
+    next((tmp_path / "cache").rglob("dataset.arff")).unlink()
+    server.data_folder = "elsewhere"
+    assert len(read_classification("openml:7").context) == 3

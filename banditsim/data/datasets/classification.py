@@ -4,6 +4,7 @@ import inspect
 import itertools
 import logging
 import os
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -24,6 +25,10 @@ from banditsim.errors import InputError, LimitError, listing, near_miss
 _ENDLESS_ROWS = 100_000  # drawn from one of river's generators
 _STREAM_ROWS = 1_000_000  # taken from any other stream that does not say how long it is
 _MEASURED_VALUES = 20  # more different values than this, not all whole, are a measurement
+_FEWEST_IDS = 20  # fewer values may all differ by chance
+_ID_NAME = re.compile(
+    r"(?i:(^|[\W_])(id|key|uuid|index|no|nr|number)$|^id[\W_])|[a-z]I[Dd]$|(?i:(user|customer|row)id$)"
+)
 _NOT_CLASSES = "It looks like an id or a measurement. Give --target a column of classes, or group its values first."
 
 
@@ -113,8 +118,24 @@ def names_its_target(source: Any) -> bool:
     return isinstance(source, str | os.PathLike) and is_arff(Path(source))
 
 
+def expand_suite(source: Any, *, openml_server: str | None = None) -> list[Any]:
+    """The tasks of "openml:suite/N", each as "openml:task/M". Any other source stands for itself."""
+    if not is_suite(source):
+        return [source]
+    from banditsim.data.datasets.openml_sets import suite_tasks
+
+    return [f"openml:task/{task}" for task in suite_tasks(_scheme(source)[1].partition("/")[2], openml_server)]
+
+
+def is_suite(source: Any) -> bool:
+    scheme, name = _scheme(source)
+    return scheme == "openml" and name.lower().startswith("suite/")
+
+
 def _table(source: Any, openml_server: str | None, decimal: str | None) -> Table:
     scheme, name = _scheme(source)
+    if is_suite(source):
+        raise InputError(f"{source} is many data sets. Give it to replay, or name one task as openml:task/N.")
     if scheme == "openml":
         from banditsim.data.datasets.openml_sets import read_openml
 
@@ -142,21 +163,57 @@ def _are_measurements(labels: tuple[Any, ...]) -> bool:
     return not all(map(float.is_integer, numbers))
 
 
+def _why_unusable(table: Table, name: str, *, is_curated: bool) -> str | None:
+    """Whoever publishes a data set has chosen its columns, so there only those that cannot be used are left out."""
+    column = table.column(name)
+    try:
+        feature, values = column.feature()
+    except LimitError:
+        return "a date" if column.holds_dates() else "a name, id or free text"
+    values = values[~np.isnan(values)]
+    if is_curated or not len(values):
+        return None
+    if feature.categories is not None and column.holds_dates():
+        return "a date"
+    if len(values) < _FEWEST_IDS or len(np.unique(values)) < len(values):
+        return None
+    if feature.categories is not None:
+        return "a name, id or free text"
+    is_counter = values.max() - values.min() + 1 == len(values) and (np.diff(values) > 0).all()
+    return "an id" if (values == np.floor(values)).all() and (is_counter or _ID_NAME.search(name)) else None
+
+
+def _default_context(table: Table, names: list[str], *, is_curated: bool) -> tuple[list[str], tuple[str, ...]]:
+    start = table.preview(names)
+    reasons = {name: _why_unusable(start, name, is_curated=is_curated) for name in names}
+    left_out = listing(f"{name} ({reason})" for name, reason in reasons.items() if reason)
+    if left_out and all(reasons.values()):
+        raise InputError(
+            f"No column of {table.name} can be context: {left_out}. Name some with --context, or say none."
+        )
+    notes = (f"Columns left out of the context: {left_out}. Choose others with --context.",) if left_out else ()
+    return [name for name in names if not reasons[name]], notes
+
+
 def read_classification(
     source: Any,
     *,
     target: str | None = None,
     context: Names = None,
+    exclude: Names = None,
     openml_server: str | None = None,
     decimal: str | None = None,
 ) -> ClassificationData:
     """Read a file, "openml:31", "openml:credit-g", "river:Phishing", a data frame, or a river data set or stream.
 
-    `target` names the class, where the source does not. The context is every other column, unless `context` names some.
+    `target` names the class, where the source does not. Unless `context` names some, the context is every other
+    column but names, ids, dates and those in `exclude`.
     """
     table = _table(source, openml_server, decimal)
     target = table.source.target if target is None else str(target)
-    if target is None or ("," in target and not table.has(target)):
+    if target is not None and "," in target and not table.has(target):
+        raise InputError(f"{table.name} has several targets: {target}. Choose one with --target (target=).")
+    if target is None:
         raise InputError(
             f"Name the column of {table.name} that holds the class with --target (target=). "
             f"Its columns are: {listing(table.names, 60)}."
@@ -164,11 +221,16 @@ def read_classification(
     target = table.find(target)
     usable = table.data_names if table.source.context is None else table.source.context
     names = choose_columns(table, "all" if context is None else context, [n for n in usable if n.strip() != target])
+    excluded = choose_columns(table, exclude or [], [])
+    names = [name for name in names if name not in excluded]
     if target in names:
         raise InputError(f"Column {target!r} is the target, so it cannot be context.")
     check_width(names, table)
     codes, labels = _classes(table, target)
     notes = table.source.notes
+    if context is None or (isinstance(context, str) and context.strip().lower() == "all"):
+        names, left_out = _default_context(table, names, is_curated=table.source.target is not None)
+        notes += left_out
     if (codes < 0).any():
         notes = (*notes, f"Rows with no class are left out: {table.location(target).rows(np.flatnonzero(codes < 0))}.")
         table, codes = table.take(codes >= 0), codes[codes >= 0]
