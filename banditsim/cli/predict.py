@@ -14,7 +14,7 @@ def predict(
     policy: Annotated[Path, Argument(metavar="POLICY", help="A policy file that learn, run or replay saved.")],
     data: Annotated[Path, Argument(metavar="DATA", help="A table with the columns that the policy uses.")],
     out: Annotated[
-        Path | None, Option(metavar="FILE", help="Write CSV, or Parquet if the name says so, instead of printing.")
+        Path | None, Option(metavar="FILE", help="Write CSV (or .parquet, .jsonl) instead of printing.")
     ] = None,
     decimal: options.Decimal = None,
     overwrite: options.Overwrite = False,

@@ -14,7 +14,11 @@ from banditsim.errors import InputError, listing
 
 
 def as_context(data: Any, features: Sequence[Feature] | None = None) -> Context:
-    """Type the rows, or conform them to `features`: by name where they have names, else by position."""
+    """Type the rows, or conform them to `features`: by name where they have names, else by position.
+
+    >>> as_context({"age": [31, None], "city": ["Oslo", "Rome"]})
+    Context(2 rows: age, city (2 categories))
+    """
     wanted = None if features is None else tuple(features)
     if isinstance(data, Context):
         return data if wanted is None or wanted == data.features else _conform(data, wanted)
@@ -58,7 +62,10 @@ def _from_named(data: Any, wanted: tuple[Feature, ...] | None) -> Context:
     if unnamed or table.names == [str(at) for at in range(len(wanted))] != [feature.name for feature in wanted]:
         renamed = [Feature(name, feature.categories) for name, feature in zip(table.names, wanted, strict=True)]
         return Context(wanted, table.conformed(renamed).values)
-    return table.conformed(wanted)
+    # In one of our own logs, a feature called time or reward is not the column of that name.
+    stored = {name.removeprefix("context:"): name for name in table.names if name.startswith("context:")}
+    columns = [Feature(stored.get(feature.name, feature.name), feature.categories) for feature in wanted]
+    return Context(wanted, table.conformed(columns).values)
 
 
 def _matrix(data: Any, wanted: tuple[Feature, ...] | None) -> NDArray[Any]:

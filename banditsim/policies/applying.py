@@ -4,16 +4,23 @@ import numpy as np
 import pyarrow as pa
 
 from banditsim.data.context import as_context
+from banditsim.data.logs.log_format import AVAILABLE
+from banditsim.data.logs.reading import offered
 from banditsim.data.tables.arrow import from_numpy, from_values
 from banditsim.data.tables.table import Table
 from banditsim.policies.base import Policy, unseen_categories
 
 
 def with_actions(policy: Policy, table: Table) -> tuple[pa.Table, list[str]]:
-    """The cells as they were and an `action` column, with whatever the user should be told."""
+    """The cells as they were and an `action` column, with whatever the user should be told.
+
+    A column such as `available:call` says in which rows that action is on offer.
+    """
     policy = policy.narrowed(table.has)
     context = as_context(table, policy.features)
-    actions = from_values(policy.actions).take(from_numpy(np.asarray(policy.action_index(context), np.int64)))
+    columns = {str(action): name for action in policy.actions if (name := f"{AVAILABLE}{action}") in table.names}
+    offers = (offered(table, policy.actions, columns, default=True),) if columns else ()
+    actions = from_values(policy.actions).take(from_numpy(np.asarray(policy.action_index(context, *offers), np.int64)))
     warnings = unseen_categories(context)
     rows, spare = table.to_arrow(), "input:action"
     if "action" in rows.column_names:

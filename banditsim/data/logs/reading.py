@@ -137,6 +137,7 @@ def build_log(table: Table, roles: ColumnRoles, *, seed: int = 0) -> Log:
     checks.present(action_index >= 0, held.location(roles.action))
     outcome = _outcomes(held, roles.outcome, roles.allow_pending or bool(roles.missing_outcome))
     full_rewards = _by_action(held, roles, FULL_REWARD)
+    masks = roles.by_action.get(AVAILABLE)
     log = Log.from_indices(
         actions=actions,
         action_index=action_index,
@@ -149,7 +150,7 @@ def build_log(table: Table, roles: ColumnRoles, *, seed: int = 0) -> Log:
         full_rewards=full_rewards if full_rewards is not None and np.isfinite(full_rewards).all() else None,
         is_cost=roles.is_cost,
         table=table,
-        available=_available(held, roles),
+        available=offered(held, actions, masks, default=False) if masks else None,
         metrics={name: _outcomes(held, column, True) for name, column in roles.metrics.items()},
         predictions=_by_action(held, roles, PREDICTION),
         action_features=roles.action_features,
@@ -226,15 +227,14 @@ def _columns_at(table: Table, roles: ColumnRoles, prefix: str) -> checks.Locatio
     return checks.Location(f"the {prefix} columns of {table.name}", table.location(roles.action).origin)
 
 
-def _available(table: Table, roles: ColumnRoles) -> NDArray[np.bool_] | None:
-    if AVAILABLE not in roles.by_action:
-        return None
-    mask = np.zeros((len(roles.actions or ()), len(table)), bool)
-    for offered, action in zip(mask, roles.actions or (), strict=True):
-        if column := roles.by_action[AVAILABLE].get(str(action)):
+def offered(table: Table, actions: Sequence[Any], columns: Mapping[str, str], *, default: bool) -> NDArray[np.bool_]:
+    """The mask that each action's column of true and false gives. An action with no column gets `default`."""
+    mask = np.full((len(actions), len(table)), default)
+    for row, action in zip(mask, actions, strict=True):
+        if column := columns.get(str(action)):
             flags = table.numbers(column)
             table.location(column).refuse((flags != 0) & (flags != 1), "Neither true nor false", "Correct it.", flags)
-            offered[:] = flags
+            row[:] = flags
     return np.ascontiguousarray(mask.T)
 
 
