@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 
 from banditsim.report.document import Line, LineChart
 
@@ -35,7 +36,7 @@ class Curve:
         return np.isfinite(self.x + self.lower + self.upper)
 
 
-def drawable(values: ArrayLike, *, log: bool = False) -> Floats:
+def drawable(values: Any, *, log: bool = False) -> Floats:
     """Floats, with NaN for whatever has no place on the axis."""
     numbers = np.asarray(values, dtype=float)
     return np.where(np.isfinite(numbers) & (numbers > (0 if log else -np.inf)), numbers, np.nan)

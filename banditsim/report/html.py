@@ -38,7 +38,8 @@ def _setting_text(value: object) -> str:
     if isinstance(value, Mapping):
         return ", ".join(f"{one_line(name)}: {_setting_text(item)}" for name, item in value.items()) or "none"
     if isinstance(value, list | tuple):
-        return ", ".join(map(_setting_text, value)) or "none"
+        separator = "; " if any(isinstance(item, Mapping | list | tuple) for item in value) else ", "
+        return separator.join(map(_setting_text, value)) or "none"
     if isinstance(value, bool):
         return cell_text(value)
     return "none" if value is None else one_line(value)

@@ -252,9 +252,15 @@ class _Panel:
         handles, labels = zip(*shown, strict=True)
         longest = max(len(line) for label in labels for line in label.split("\n"))
         columns = 1 if self.borrowed else max(int(room / (longest * CHARACTER + 0.45)), 1)
-        place = {"loc": "upper left", "bbox_to_anchor": (0, 0), "frameon": False, "borderaxespad": 0, "borderpad": 0}
+        place: Any = {
+            "loc": "upper left",
+            "bbox_to_anchor": (0, 0),
+            "frameon": False,
+            "borderaxespad": 0,
+            "borderpad": 0,
+        }
         place["bbox_transform"] = offset_copy(axes.transAxes, axes.figure.figure, y=-below - 0.05)
-        style = {"ncols": columns, "fontsize": 9, "columnspacing": 1, "labelspacing": 0.3, "handletextpad": 0.5}
+        style: Any = {"ncols": columns, "fontsize": 9, "columnspacing": 1, "labelspacing": 0.3, "handletextpad": 0.5}
         legend = axes.legend(handles, ["."] * len(labels), **style, **({} if self.borrowed else place))
         # Labels go in afterwards, since matplotlib drops those that start with an underscore.
         for text, label in zip(legend.get_texts(), labels, strict=True):
@@ -358,4 +364,4 @@ def _free_box(label: str, point: Floats, size: Floats, taken: Sequence[Bbox]) ->
         for up in (0.05 + rung * TEXT_LINE, -0.05 - height - rung * TEXT_LINE)
         for across in (0.05, -0.05 - width)
     ]
-    return min(boxes, key=lambda box: int((box.min < 0).any() or (box.max > size).any()) + box.count_overlaps(taken))
+    return min(boxes, key=lambda box: int(min(box.min) < 0 or (box.max > size).any()) + box.count_overlaps(taken))

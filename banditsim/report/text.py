@@ -41,7 +41,9 @@ def cell_text(cell: object) -> str:
 
 def _is_figure(cell: object) -> bool:
     if isinstance(cell, str):  # shares, and figures with their Monte Carlo error, come ready written
-        return cell == "n/a" or re.fullmatch(r"[-+]?[\d,.]+( ± [\d,.]+%?|%)", cell) is not None
+        return (
+            cell == "n/a" or re.fullmatch(r"[-+]?[\d,.]+( ± [\d,.]+%?|%| \([-\d,.]+ to [-\d,.]+\))", cell) is not None
+        )
     return cell is None or (isinstance(cell, Real | Interval) and not isinstance(cell, bool))
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from banditsim.online.simulation.replicate import Columns
 from banditsim.report.document import BarChart, Chart, Line, LineChart
 from banditsim.studies import metrics
-from banditsim.studies.comparison import Group, half_width, regret_ratios
+from banditsim.studies.comparison import FEW_GROUPS, Group, half_width, regret_ratios
 from banditsim.studies.metrics import Estimate, Summary
 
 _MOST_LINES, _MOST_PANELS = 7, 24
@@ -137,7 +137,7 @@ def _regret_panel(group: Group) -> Chart:
 def _regret(summaries: Sequence[Summary], groups: Sequence[Group]) -> list[Chart]:
     """A panel for each world, or whatever else the compared settings have in common."""
     if groups and all(group.measure for group in groups):
-        ratios = regret_ratios(groups) if len(groups) > 1 else {}
+        ratios = regret_ratios(groups) if len(groups) > FEW_GROUPS else {}
         title = f"Regret relative to {next(iter(ratios), '')}, over all {len(groups):,} comparisons"
         overall = [BarChart(title, "geometric mean", list(ratios), list(ratios.values()))] * bool(ratios)
         return [*overall, *map(_regret_panel, groups[:_MOST_PANELS])]

@@ -43,7 +43,7 @@ def _identity(setting: Setting, table: ResultTable, behaviour: list[float]) -> I
 
     The world's first rows stand for its data and formulas, and `behaviour` for users' code, which is never stored.
     """
-    context, means = setting.world.rows(Draws([0], 0, min(setting.world.most_steps or 512, 512)))
+    context, means = setting.world.draw(Draws([0], 0, min(setting.world.most_steps or 512, 512)))
     data = hashlib.sha256(context.astype("f4").tobytes() + means.astype("f4").tobytes()).hexdigest()
     extra = {"data": data, "looks": table.looks, "grid": setting.labels, "behaviour": behaviour}
     return json.loads(strict_json(setting.describe() | extra))
@@ -92,11 +92,12 @@ class Checkpoint:
             self.save()
 
     def save(self) -> None:
-        started, parts, arrays = time.monotonic(), [], {}
+        started, parts, arrays = time.monotonic(), list[list[int]](), {}
         for at, table in enumerate(self._tables):
             for span in table.spans(done=True):
                 columns = table.read(span)
-                arrays[str(len(parts))] = np.rec.fromarrays(list(columns.values()), names=list(columns))
+                kinds = [(name, values.dtype) for name, values in columns.items()]
+                arrays[str(len(parts))] = np.rec.fromarrays(list(columns.values()), kinds)
                 parts.append([at, span.start, span.stop])
         header = {"release": __version__, "settings": self._identities, "parts": parts}
         with atomic(self.path) as scratch, scratch.open("wb") as file:

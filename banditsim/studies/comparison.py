@@ -8,6 +8,8 @@ from banditsim.interval import Interval
 from banditsim.studies.grid import name_of
 from banditsim.studies.metrics import PAIRED, Estimate, Summary, mean
 
+FEW_GROUPS = 3  # up to this many are told one by one, and more are summed up first
+
 
 def difference(summary: Summary, against: Summary, measure: str) -> Estimate:
     return mean(summary.final[PAIRED[measure]] - against.final[PAIRED[measure]])

@@ -133,10 +133,8 @@ def first_change(world: World, steps: int) -> float:
 def _action_values(setting: Setting) -> Array | None:
     """Each action's true value in each unchanging part of the world. Actions that come and go have no one value."""
     at = np.linspace(0, setting.steps - 1, _STEPS_JUDGED).astype(np.int64)
-    parts = [part.reference for part, share in setting.world.mixture(at) if share.any()]
-    if any(getattr(rows, "available", None) is not None for rows in parts):
-        return None
-    return np.array([rows.means.mean(axis=0) for rows in parts])
+    parts = [part for part, share in setting.world.mixture(at) if share.any()]
+    return None if setting.world.has_availability else np.array([part.reference.means.mean(axis=0) for part in parts])
 
 
 def _wrong_verdicts(runs: Columns, setting: Setting, rule: Any) -> Iterator[tuple[str, str, Array]]:

@@ -16,7 +16,7 @@ from banditsim.studies.study import Study
 
 GRID_REPLICATIONS, SUITE_REPLICATIONS = 100, 10
 _DEEPEST = 20
-_STUDY_KEYS = {"title": str, "replications": int, "looks": int | list[int], "estimators": list[str]}
+_STUDY_KEYS: Table = {"title": str, "replications": int, "looks": int | list[int], "estimators": list[str]}
 _STUDY_KEYS |= {"agents": list[Table], "grid": Table, "cases": dict[str, Table]}
 _OUTER_KEYS = {*_STUDY_KEYS, *SETTING_KEYS} - {"seed", "clipping", "metrics", "available"}  # no table has these
 _SUITE = "world.data"
@@ -127,7 +127,7 @@ def _suite_axis(world: Table, builder: Builder) -> tuple[Axis, list[str]]:
     from banditsim.data.datasets.classification import expand_suite
 
     names, changes, notes = [], [], []
-    for source in expand_suite(world["data"], builder.openml_server):
+    for source in expand_suite(world["data"], openml_server=builder.openml_server):
         try:
             member = builder.base_world(world | {"data": source})
             run_replications(member, "ucb", range(1), steps=1)
@@ -154,7 +154,8 @@ def scenario_of(table: Table, flags: Table, builder: Builder) -> Scenario:
 
     def combined(labels: Labels, changes: Sequence[Changes]) -> Table:
         wholes_first = sorted(zip(labels, changes, strict=True), key=lambda pair: (pair[0] == CASE, pair[0].count(".")))
-        _check_places(whole := functools.reduce(merged, [base, *(change for _, change in wholes_first), flags]))
+        whole: Table = functools.reduce(merged, [*(change for _, change in wholes_first), flags], base)
+        _check_places(whole)
         return whole
 
     def setting(labels: Labels, changes: Sequence[Changes]) -> Setting:

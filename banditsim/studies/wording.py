@@ -5,15 +5,14 @@ from collections import Counter
 from collections.abc import Sequence
 
 from banditsim.errors import listing
-from banditsim.interval import defined, format_number, z_score
+from banditsim.interval import Interval, defined, format_number, z_score
 from banditsim.report.document import Grid, Section
-from banditsim.studies.comparison import Group, difference, interval_of, regret_ratios
+from banditsim.studies.comparison import FEW_GROUPS, Group, difference, interval_of, regret_ratios
 from banditsim.studies.metrics import OPTIMAL, Estimate, Summary, first_change
 
 _SLIGHT = 0.025  # of coverage
 _TOO_FEW = 30  # replications, to judge coverage by
 _FALSE_ALARM = 0.02  # the chance of calling any setting's sound interval short
-_MOST_ANSWERS = 3  # comparisons that get a sentence each
 _MEANINGS = {
     "dream": "dream estimates the average value of the greedy policies used so far",
     "current": "current estimates the value of the last greedy policy",
@@ -45,6 +44,13 @@ def give_or_take(figure: Estimate, *, as_share: bool = False) -> str:
         return f"{100 * value:.{digits}f} ± {100 * error:.{digits}f}%"
     digits = max(1 - math.floor(math.log10(error)), 0)
     return f"{value:,.{digits}f} ± {error:,.{digits}f}" if digits <= 8 else format_number(value)
+
+
+def _rounded(interval: Interval) -> list[str]:
+    """Its value and bounds, to the second digit of its standard error."""
+    digits = max(1 - math.floor(math.log10(interval.se)), 0) if interval.se else 9
+    numbers = interval.value, interval.lower, interval.upper
+    return [format_number(x) if x is None or digits > 8 else f"{x:,.{digits}f}" for x in numbers]
 
 
 def title(summaries: Sequence[Summary]) -> str:
@@ -140,7 +146,7 @@ def _answer(group: Group, measure: str) -> str:
     figures = f"mean {measure} {format_number(least)} against {format_number(more)}"
     if lead.lower is None:
         return f"One run cannot rank them. {group.label(best)} had {figures} for {group.label(rival)}."
-    paired = f"paired difference {format_number(lead.lower)} to {format_number(lead.upper)}"
+    paired = "paired difference {1} to {2}".format(*_rounded(lead))
     if clear:
         claim = f"{group.label(best)} {_BEST[measure]}, {1 - least / more:.0%} below {group.label(rival)}"
         return f"{claim}: {figures} ({paired})."
@@ -153,7 +159,7 @@ def _answers(groups: Sequence[Group]) -> list[str]:
     ranked = [(group, group.measure) for group in groups if group.measure]
     each = [f"{group.name}: " * bool(group.name) + _answer(group, measure) for group, measure in ranked]
     if len(ranked) < 2 or len(measures := {measure for _, measure in ranked}) > 1:
-        return each[:_MOST_ANSWERS]
+        return each[:FEW_GROUPS]
     rankings = [(group, group.ranking(measure)) for group, measure in ranked]
     wins = Counter(group.label(ranking.best) for group, ranking in rankings if ranking.clear)
     worlds = len({id(group.members[0].setting.world) for group, _ in ranked})
@@ -170,7 +176,7 @@ def _answers(groups: Sequence[Group]) -> list[str]:
     if measures == {"regret"} and (ratios := list(regret_ratios([group for group, _ in ranked]).items())):
         shares = listing((f"{ratio:.2f} for {name}" for name, ratio in ratios[1:]), 5)
         overall.append(f"Regret relative to {ratios[0][0]} is {shares} (geometric mean)")
-    return [". ".join(overall) + ".", *(each if len(each) <= _MOST_ANSWERS else ())]
+    return [". ".join(overall) + ".", *(each if len(each) <= FEW_GROUPS else ())]
 
 
 def verdict(summaries: Sequence[Summary], groups: Sequence[Group], estimators: Sequence[str]) -> list[str]:
@@ -224,15 +230,27 @@ def _learning_table(summaries: Sequence[Summary]) -> list[Section]:
     return _table("Learning", columns, list(map(row, summaries)), note)
 
 
+def _ranking_table(groups: Sequence[Group], measure: str) -> Section:
+    def row(group: Group) -> list[object]:
+        ranking, figures = group.ranking(measure), (give_or_take(member.run[measure]) for member in group.members)
+        return [group.name, *figures, group.label(ranking.best) if ranking.clear else "too close"]
+
+    grid = Grid(["", *map(groups[0].label, groups[0].members), _BEST[measure]], list(map(row, groups)))
+    return Section(f"Mean {measure}", grid, notes=["Ranked run by run, on the same contexts and noise."])
+
+
 def _differences_table(groups: Sequence[Group]) -> list[Section]:
     if not (groups := [group for group in groups if group.measure]):
         return []
+    if len(groups) > FEW_GROUPS and len(measures := {str(group.measure) for group in groups}) == 1:
+        return [_ranking_table(groups, measures.pop())]
     shown = {"regret": "regret", "policy_value": "last policy's value"}
     shown = {"steps": "steps"} | shown if any(group.measure == "steps" for group in groups) else shown
     rows: list[Row] = []
     for first, *others in (group.members for group in groups):
         for other in others:
-            gaps = [interval_of(difference(other, first, name), first.config.level) for name in shown]
+            intervals = [interval_of(difference(other, first, name), first.config.level) for name in shown]
+            gaps = ["{} ({} to {})".format(*_rounded(gap)) if gap.se else gap for gap in intervals]
             reference = float(first.run["regret"].value)
             rows.append((other, [*gaps, other.run["regret"].value / reference if reference > 0 else None]))
     first = groups[0].members[0]

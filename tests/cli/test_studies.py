@@ -9,6 +9,8 @@ import pandas as pd
 import pytest
 
 import banditsim as bs
+from banditsim.storage import WriterLock
+from tests.openml_server import serving
 
 STUDY = ("run", "cosine", "--steps", 100, "--replications", 40)
 STUDY_FILES = {"summary.json", "report.html", "runs.parquet", "figures.csv", "replications.npz"}
@@ -58,10 +60,44 @@ def test_a_folder_holds_one_result(cli, tmp_path):
     assert names(tmp_path) == RUN_FILES - {"log.parquet", "trace.parquet"} | {"notes.txt"}
 
 
+@pytest.mark.parametrize("command", [STUDY, ("run", "cosine"), ("replay", "river:Phishing")])
+def test_a_folder_has_one_writer(cli, tmp_path, command):
+    with WriterLock(tmp_path):
+        refused = cli(*command, "--out", tmp_path, "--overwrite")
+        assert refused.code == 2 and "in use" in refused.err and names(tmp_path) == {".lock"}
+
+
+def test_a_refused_command_leaves_no_folder(cli, tmp_path):
+    assert cli("run", "cosin", "--out", tmp_path / "new" / "deeper").code == 2
+    assert not names(tmp_path)
+
+
+def test_a_suite_is_a_study_over_its_sets(cli, tmp_path, monkeypatch):
+    def arff(classes):
+        head = f"@relation r\n@attribute x numeric\n@attribute class {{{','.join(map(str, range(classes)))}}}\n@data\n"
+        return head + "".join(f"{row % classes + row / 1e5},{row % classes}\n" for row in range(3 * max(classes, 30)))
+
+    with serving(tmp_path, monkeypatch) as server:
+        for number, (name, classes) in enumerate({"two": 2, "three": 3, "too-many": 1_100}.items(), 1):
+            server.add(number, name, arff(classes))
+            server.add_task(10 + number, number)
+        server.add_suite(99, [11, 12, 13])
+        options = ("--steps", 100, "--openml-server", server.url, "--json")
+        found = cli("replay", "openml:suite/99", *options).json
+        alone = cli("replay", "openml:task/12", "--replications", 10, *options).json
+        (tmp_path / "suite.toml").write_text('world.data = "openml:suite/99"\nagents = ["ucb", "eg"]')
+        compared = cli("run", tmp_path / "suite.toml", "--replications", 3, *options).json
+    assert [len(cell["actions"]) for cell in found["grid"]] == [2, 3]
+    assert "three" in found["grid"][1]["setting"]["world.data"] and found["grid"][1]["regret"] == alone["regret"]
+    assert "openml:task/13 is left out" in found["warnings"][0]
+    assert len(compared["grid"]) == 4 and {row["against"] for row in compared["comparisons"]} == {"ucb"}
+
+
 def test_resuming_names_what_differs(cli, tmp_path):
     cli(*STUDY, "--out", tmp_path)
     refused = cli(*STUDY, "--out", tmp_path, "--resume", "--agent", "ts")
     assert refused.code == 2 and "agent was UCB and is now Thompson" in refused.err
+    assert "success.threshold was None" in cli(*STUDY, "--out", tmp_path, "--resume", "--stop-above", 3).err
 
 
 @pytest.mark.parametrize(("how", "code"), [(signal.SIGKILL, -9), (signal.SIGINT, 130)])

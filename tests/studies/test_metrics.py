@@ -174,3 +174,18 @@ def test_charts_for_one_a_few_and_many_settings(values):
 def test_bad_options_are_refused_by_name(options, words):
     with pytest.raises(bs.InputError, match=words):
         bs.replicate(COSINE, **options)
+
+
+def test_a_withheld_bound_is_no_miss_but_the_other_bound_is_judged():
+    lower = np.array([0, 0, 2, np.nan, -np.inf, np.nan])
+    upper = np.array([2, np.nan, np.inf, 2, 0.5, np.nan])
+    runs = dict.fromkeys(("dream", "dream_se", "true_dream"), np.ones(6)) | {"dream_lower": lower, "dream_upper": upper}
+    figures = metrics.of_estimator(runs, "dream")
+    assert (figures["coverage"].value, figures["coverage"].count) == (3 / 5, 5)
+    assert (figures["withheld"].value, figures["width"].value) == (5 / 6, 2)
+
+
+@pytest.mark.parametrize("at", [1, 777, 10**7 - 1, 10**7])
+def test_the_first_change_is_found_inside_other_worlds(at):
+    world = bs.worlds.Restricted(bs.worlds.Drift(COSINE, bs.worlds.Rotated(COSINE), at=at), [1, 0.5])
+    assert metrics.first_change(world, 10**7) == (at if at < 10**7 else math.inf)

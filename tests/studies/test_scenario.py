@@ -79,6 +79,39 @@ def test_every_key_means_what_it_does_in_python(read):
     assert str(found) == str(expected)
 
 
+TRAFFIC = """
+steps = 100
+replications = 2
+world = { name = "rates", rates = { delay = 1.0, agent = 1.5 }, noise = { name = "lognormal", sigma = 1.5, basket = 20 } }
+shifts = [{ at = 30, scale = 0.5 }]
+returning = { users = 40, spread = 0.5 }
+trend = { factor = 1.2, over = 80 }
+weekly = { weekend = 1.3, per_day = 10 }
+available = [1, 0.5]
+metrics.returned = { mean = [0.1, 0.2] }
+"""
+
+
+def test_traffic_means_what_it_does_in_python(read):
+    w = bs.worlds
+    base = w.Rates({"delay": 1.0, "agent": 1.5}, noise=w.LogNormal(1.5, basket=20))
+    world = w.Drift(*(w.Returning(part, users=40, spread=0.5) for part in (base, w.Scaled(base, 0.5))), at=30)
+    world = w.Weekly(w.Trend(world, 1.2, over=80), weekend=1.3, per_day=10)
+    world = w.Restricted(w.WithMetric(world, "returned", mean=[0.1, 0.2]), [1, 0.5])
+    built, expected = (each.log(200) for each in (read(TRAFFIC).settings[0].world, world))
+    for name in ("reward", "unit_index", "available"):
+        np.testing.assert_array_equal(getattr(built, name), getattr(expected, name))
+    np.testing.assert_array_equal(built.metrics["returned"], expected.metrics["returned"])
+    catalogue = read('world = { name = "catalogue", items = 12, on_offer = 3 }\nreturning = 50').settings[0].world
+    assert (len(catalogue.actions), catalogue.has_availability, catalogue.has_units) == (12, True, True)
+
+
+def test_agents_are_named_by_what_differs(read):
+    agents = '[{ name = "eg", ridge = 2, epsilon = 0.1 }, { name = "eg", ridge = 2, epsilon = 0.3 }, { ridge = 3 }]'
+    names = [setting.name for setting in read(f'world = "cosine"\nagents = {agents}').settings]
+    assert names == ["eg epsilon=0.1", "eg epsilon=0.3", "ucb"]
+
+
 def test_a_grid_reaches_into_tables(read):
     scenario = read("""
         agents = ["ucb", { name = "eg", epsilon = 0.2, label = "steady" }]

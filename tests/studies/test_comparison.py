@@ -1,0 +1,63 @@
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from matplotlib.figure import Figure
+from scipy import stats
+
+import banditsim as bs
+from banditsim.studies import metrics
+from banditsim.studies.comparison import Group
+
+COSINE = bs.worlds.Cosine()
+CAREFUL, WASTEFUL = (bs.EpsilonGreedy(epsilon=epsilon) for epsilon in (0.05, 0.6))
+SIZE = {"steps": 200, "replications": 12}
+
+
+def test_the_answer_comes_first_and_agents_are_named_by_what_differs():
+    result = bs.replicate(COSINE, grid={"agent": [WASTEFUL, CAREFUL], "batch": [5]}, **SIZE)
+    regret = result.runs.pivot(index="replication", columns="agent", values="regret")
+    wasteful, careful = regret["EpsilonGreedy epsilon=0.6"], regret["EpsilonGreedy epsilon=0.05"]
+    low, high = stats.ttest_rel(wasteful, careful).confidence_interval()
+    answer = result.document().verdict[0]
+    assert answer.startswith(f"EpsilonGreedy epsilon=0.05 lost least, {1 - careful.mean() / wasteful.mean():.0%} below")
+    assert f"paired difference {low:.1f} to {high:.1f}" in answer
+
+    reference, other = result.document().charts()[0].lines
+    assert reference.lower is None and reference.y[-1] == pytest.approx(wasteful.mean())
+    assert (other.lower[-1], other.upper[-1]) == pytest.approx((wasteful.mean() - high, wasteful.mean() - low))
+    axes = Figure().subplots()
+    assert result.plot(ax=axes) is axes.figure and len(axes.lines) == 2
+
+
+def test_each_world_has_its_own_panel_and_ranking():
+    worlds = [bs.worlds.Linear(actions=actions) for actions in (2, 3, 4, 5)]
+    result = bs.replicate(grid={"world": worlds, "agent": {"wasteful": WASTEFUL, "careful": CAREFUL}}, **SIZE)
+    regret = result.runs.pivot_table(index="world", columns="agent", values="regret")
+    ratio, document = stats.gmean(regret.careful / regret.wasteful), result.document()
+    assert document.verdict[0].startswith("careful lost least in 4 of 4 worlds.")
+    assert f"relative to wasteful is {ratio:.2f} for careful" in document.verdict[0]
+    assert [chart.title for chart in document.charts()[1:5]] == [f"Regret: linear actions={n}" for n in (2, 3, 4, 5)]
+    assert [row[-1] for row in document.sections[0].grid.rows] == ["careful"] * 4
+
+
+@pytest.mark.parametrize("grid", [{"world": [COSINE, bs.worlds.Linear()]}, {"steps": [100, 200]}])
+def test_regret_is_not_ranked_across_worlds_or_lengths(grid):
+    assert "lost least" not in str(bs.replicate(COSINE, grid=grid, **SIZE))
+
+
+def test_runs_that_stop_are_ranked_by_their_length():
+    result = bs.replicate(COSINE, steps=2_000, replications=10, grid={"stop_above": [3.1, 2.0]})
+    assert result.document().verdict[0].startswith("stop_above 2.0 stopped soonest")
+
+
+@pytest.mark.parametrize("count", [2, 6])
+def test_equals_are_seldom_told_apart(count):
+    rng, clear = np.random.default_rng(0), []
+    for _ in range(1_000):
+        runs = rng.normal(size=8) + rng.normal(size=(count, 8))
+        config = SimpleNamespace(level=0.95)
+        members = [SimpleNamespace(final={"regret": r}, run={"regret": metrics.mean(r)}, config=config) for r in runs]
+        clear.append(Group("", "agent", members).ranking("regret").clear)
+    assert np.mean(clear) < 0.05 + 2 * 0.007
+    assert count > 2 or np.mean(clear) > 0.05 - 2 * 0.007
