@@ -82,7 +82,9 @@ def test_every_key_means_what_it_does_in_python(read):
 TRAFFIC = """
 steps = 100
 replications = 2
-world = { name = "rates", rates = { delay = 1.0, agent = 1.5 }, noise = { name = "lognormal", sigma = 1.5, basket = 20 } }
+world.name = "rates"
+world.rates = { delay = 1.0, agent = 1.5 }
+world.noise = { name = "lognormal", sigma = 1.5, basket = 20 }
 shifts = [{ at = 30, scale = 0.5 }]
 returning = { users = 40, spread = 0.5 }
 trend = { factor = 1.2, over = 80 }
