@@ -100,6 +100,7 @@ class Section:
     grid: Grid | None = None
     verbatim: str = ""
     notes: Sequence[str] = ()
+    detail: bool = False  # shown on the page, and left out of the terminal
 
 
 @dataclass(frozen=True)

@@ -59,7 +59,7 @@ def render(document: "Document", *, warnings: bool = True) -> str:
     blocks = [_prose(document.title, width), [line for text in document.verdict for line in _prose(text, width)]]
     if warnings:
         blocks += [_prose(f"Warning: {warning}", width) for warning in document.warnings]
-    blocks += [_section(section, width - len(INDENT)) for section in document.sections]
+    blocks += [_section(section, width - len(INDENT)) for section in document.sections if not section.detail]
     return "\n\n".join("\n".join(line.rstrip() for line in block) for block in blocks if any(block))
 
 

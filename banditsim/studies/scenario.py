@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from banditsim import limits
+from banditsim.data.datasets.classification import expand_suite, is_suite
+from banditsim.data.tables.text import open_text
 from banditsim.errors import InputError, LimitError, near_miss
 from banditsim.online.simulation.replicate import run_replications
 from banditsim.studies.building import SETTING_KEYS, Builder, Table, checked, merged, spelled_out
@@ -39,8 +41,6 @@ def _is_deeper(value: Any, levels: int) -> bool:
 
 
 def read_toml(path: str | Path) -> Table:
-    from banditsim.data.tables.text import open_text
-
     try:
         with open_text(Path(path), str(path)) as file:
             text = file.read(limits.SCENARIO_CHARACTERS + 1)
@@ -124,8 +124,6 @@ def _check_places(table: Table) -> None:
 
 def _suite_axis(world: Table, builder: Builder) -> tuple[Axis, list[str]]:
     """The sets of an OpenML suite, by name. One that is past a limit is left out with a note, and the rest go on."""
-    from banditsim.data.datasets.classification import expand_suite
-
     names, changes, notes = [], [], []
     for source in expand_suite(world["data"], openml_server=builder.openml_server):
         try:
@@ -164,13 +162,13 @@ def scenario_of(table: Table, flags: Table, builder: Builder) -> Scenario:
 
     expand(axes, lambda *point: builder.arguments(combined(*point)))  # a slip is found before any data is fetched
     world = merged(base, flags).get("world", {})
-    is_suite = str(world.get("data")).lower().startswith("openml:suite/") and not {"world", _SUITE} & set(axes)
-    if is_suite:
+    over_suite = is_suite(world.get("data")) and not {"world", _SUITE} & set(axes)
+    if over_suite:
         sets, notes = _suite_axis(world, builder)
         axes, base["world"] = {_SUITE: sets, **axes}, world
         flags.pop("world", None)
     settings = expand(axes, setting)
-    usual = SUITE_REPLICATIONS if is_suite else 1 if len(settings) == 1 else GRID_REPLICATIONS
+    usual = SUITE_REPLICATIONS if over_suite else 1 if len(settings) == 1 else GRID_REPLICATIONS
     others = {key: study.get(key) for key in ("looks", "estimators", "title")}
     return Scenario(settings, study.get("replications", usual), **others, notes=notes, inputs=tuple(builder.inputs))
 

@@ -4,6 +4,7 @@ from rich.cells import cell_len
 
 from banditsim.interval import Interval
 from banditsim.report.document import Document, Grid, Section
+from banditsim.report.html import page
 from banditsim.report.text import render
 
 
@@ -61,3 +62,8 @@ def test_users_text_stays_text(document_saying):
 
 def test_a_table_may_have_no_rows():
     assert table_lines(["a", "b"], []) == ["  a  b", "  -  -"]
+
+
+def test_details_are_left_to_the_page():
+    document = Document("Title", [], sections=[Section("Fine print", detail=True)])
+    assert render(document) == "Title" and "Fine print" in page(document)
