@@ -17,17 +17,24 @@ if TYPE_CHECKING:
     from banditsim.agents.clipping import Clipping as Clipping
     from banditsim.agents.conformance import check_agent as check_agent
     from banditsim.agents.epsilon_greedy import EpsilonGreedy as EpsilonGreedy
+    from banditsim.agents.fixed_split import FixedSplit as FixedSplit
+    from banditsim.agents.learning import LearningAgent as LearningAgent
+    from banditsim.agents.learning import RiverBandit as RiverBandit
     from banditsim.agents.thompson import Thompson as Thompson
+    from banditsim.agents.top_two import TopTwo as TopTwo
     from banditsim.agents.ucb import UCB as UCB
     from banditsim.data.log import Log as Log
     from banditsim.data.logs.reading import read_log as read_log
     from banditsim.interval import Interval as Interval
+    from banditsim.models.base import RewardModel as RewardModel
     from banditsim.offline.evaluation import evaluate as evaluate
     from banditsim.offline.learning import learn_tree as learn_tree
     from banditsim.online import monitors as monitors
+    from banditsim.online.estimators.averages import Estimator as Estimator
     from banditsim.online.live.experiment import Experiment as Experiment
     from banditsim.online.logs.monitor import monitor_log as monitor_log
     from banditsim.online.logs.replay import replay_log as replay_log
+    from banditsim.online.simulation import processes as processes
     from banditsim.online.simulation.simulator import simulate as simulate
     from banditsim.online.timing import Arrivals as Arrivals
     from banditsim.online.timing import Delay as Delay
@@ -37,12 +44,18 @@ if TYPE_CHECKING:
     from banditsim.studies.study import replicate as replicate
 
 # Each name loads on first use, so that importing banditsim costs nothing.
-_MODULES = {"worlds": "worlds", "monitors": "online.monitors"}
+_MODULES = {"worlds": "worlds", "monitors": "online.monitors", "processes": "online.simulation.processes"}
 _HOMES = {
     "Agent": "agents.base",
     "UCB": "agents.ucb",
     "Thompson": "agents.thompson",
     "EpsilonGreedy": "agents.epsilon_greedy",
+    "FixedSplit": "agents.fixed_split",
+    "TopTwo": "agents.top_two",
+    "LearningAgent": "agents.learning",
+    "RiverBandit": "agents.learning",
+    "RewardModel": "models.base",
+    "Estimator": "online.estimators.averages",
     "Clipping": "agents.clipping",
     "Decay": "agents.base",
     "check_agent": "agents.conformance",

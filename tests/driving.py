@@ -23,7 +23,7 @@ def drive(experiment, steps, lag=0):
         made.append(experiment.decide(context_at(step)))
         if step >= lag:
             late = step - lag
-            action = experiment._trial.page.between(late, late + 1).decisions["action"][0]
+            action = experiment.engine.chunk.between(late, late + 1).decisions["action"][0]
             experiment.observe(late, float(context_at(late)[action % 3] + np.sin(late)))
     return [(decision.action, decision.propensity) for decision in made]
 

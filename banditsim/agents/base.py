@@ -1,9 +1,8 @@
 """What all agents share: the options of the reward model and of clipping, and the link to the step kernel."""
 
-import copy
 import functools
-from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass, field
 from typing import Any, ClassVar, TypedDict, Unpack
 
 import numpy as np
@@ -11,16 +10,22 @@ from numba.extending import is_jitted
 from numpy.typing import ArrayLike, NDArray
 
 from banditsim.agents.clipping import Clipping
-from banditsim.agents.scores import Menu, accept, new_menu, survey
+from banditsim.agents.scores import ActionScores, accept, scores_of
+from banditsim.data.features import Feature
 from banditsim.errors import InputError, check_choice, check_number
-from banditsim.jit.calls import Hook, compiled_hook, python_hook, run_hook
+from banditsim.jit.calls import Fault, Hook, compiled_hook, python_hook, run_hook
+from banditsim.models.registry import check_model
 
-Rule = Callable[[Menu], None]
+Rule = Callable[[ActionScores], None]
 
 
 @dataclass(frozen=True)
 class Decay:
-    """A parameter that falls as `start * step ** -power`."""
+    """A parameter that falls as `start * step ** -power`.
+
+    >>> print(Decay(2, 0.5))
+    2 / step^0.5
+    """
 
     start: float
     power: float
@@ -46,6 +51,18 @@ class AgentOptions(TypedDict, total=False):
     model: Any
 
 
+@dataclass
+class AgentLink:
+    """What a run shows its agent, and where the agent leaves the hooks that the step calls."""
+
+    scores: ActionScores
+    fault: Fault
+    actions: tuple[Any, ...]
+    row: Callable[[], tuple[tuple[Feature, ...], NDArray[np.float64]]]  # the features, and the context in hand
+    rule: Hook = field(default_factory=Hook)
+    learn: Hook = field(default_factory=Hook)  # optional: called with each reward, as it arrives
+
+
 class Agent:
     """Subclass this and write `probabilities`. An agent is a description: each run works on its own copy.
 
@@ -53,14 +70,21 @@ class Agent:
     clipping: a `Clipping`, or "default", "paper" or "none".
     rescale: standardise features and rewards by what came before, so that units do not matter.
     half_life: forget old rows, halving their weight after this many rewards.
-    model: a river regressor, copied for each action, that gives the means in place of the linear model.
+    model: "ridge", "flexible", a river model that is copied for each action, or a subclass of `RewardModel`.
+
+    >>> class Uniform(Agent):
+    ...     def probabilities(self, means, widths, step):
+    ...         return np.full(len(means), 1 / len(means))
     """
 
     ridge: float = 1.0
     clipping: Clipping = Clipping()
     rescale: bool = True
     half_life: float | None = None
-    model: Any = None
+    model: Any = "ridge"
+    plain: ClassVar[bool] = False  # built in, and rebuilt from `options` alone
+    has_state: ClassVar[bool] = False  # asking it may change it, so a preview asks a copy
+    fixed_shares: ClassVar[bool] = False  # no monitor may change its probabilities
 
     def __init__(self, **options: Unpack[AgentOptions]) -> None:
         for name, value in options.items():
@@ -71,8 +95,7 @@ class Agent:
             raise InputError(f"rescale must be true or false, not {self.rescale!r}.")
         if self.half_life is not None:
             check_number("half_life", self.half_life, at_least=1)
-        if self.model is not None and not (hasattr(self.model, "learn_one") and hasattr(self.model, "predict_one")):
-            raise InputError("model must be a river regressor: an object with learn_one and predict_one.")
+        self.model = check_model(self.model)
 
     def probabilities(self, means: NDArray[np.float64], widths: NDArray[np.float64], step: int) -> ArrayLike:
         """One probability for each action, from its mean reward and the uncertainty of that mean.
@@ -86,31 +109,55 @@ class Agent:
         return type(self).__name__
 
     def options(self) -> dict[str, Any]:
-        """Plain values that rebuild the agent, but for its own code and its `model`."""
+        """Plain values that rebuild the agent, but for any code of the user's."""
         clipping = asdict(Clipping.of(self.clipping))
-        return {"ridge": self.ridge, "clipping": clipping, "rescale": self.rescale, "half_life": self.half_life}
+        shared = {"ridge": self.ridge, "clipping": clipping, "rescale": self.rescale, "half_life": self.half_life}
+        return shared | ({"model": self.model} if isinstance(self.model, str) and self.model != "ridge" else {})
 
     def own_options(self) -> dict[str, Any]:
         """The plain attributes of a user's agent, so that a report shows them and a resumed run can check them."""
         attributes = getattr(getattr(self.probabilities, "__self__", self), "__dict__", {})
-        return {name: value for name, value in attributes.items() if isinstance(value, int | float | str)}
+        return {
+            name: value
+            for name, value in attributes.items()
+            if isinstance(value, int | float | str) and name not in AgentOptions.__annotations__
+        }
 
-    def attach(self, menu: Menu) -> Hook:
-        """The hook through which the step kernel asks this agent about the menu."""
+    def attach(self, link: AgentLink) -> None:
+        """Put this agent's hooks on the link. A run calls it on its own copy, and again after each new action."""
+        scores = link.scores
         if is_jitted(self.probabilities):
-            return compiled_hook(_compiled_rule(self.probabilities), Menu)
-        rule = copy.deepcopy(self).probabilities
+            link.rule = compiled_hook(_compiled_rule(self.probabilities), scores)
+            return
+        rule = self.probabilities
+        link.rule = python_hook(
+            lambda: self._take(scores, rule(scores.means.copy(), scores.widths.copy(), int(scores.step))), link.fault
+        )
 
-        def ask() -> None:
-            answer = rule(menu.means.copy(), menu.widths.copy(), int(menu.step))
-            try:
-                accept(menu, np.array(answer, dtype=np.float64).ravel())
-            except (TypeError, ValueError):
-                menu.invalid = 1
-            if menu.invalid:
-                raise self.invalid_answer(f", not {answer!r}")
+    def _take(self, scores: ActionScores, answer: Any) -> None:
+        try:
+            accept(scores, np.array(answer, dtype=np.float64).ravel())
+        except (TypeError, ValueError, OverflowError):
+            scores.invalid = 1
+        if scores.invalid:
+            raise self.invalid_answer(f", not {answer!r}")
 
-        return python_hook(ask)
+    def state(self) -> Mapping[str, ArrayLike]:
+        """What the agent has learnt by itself, as arrays for a checkpoint."""
+        return {}
+
+    def load_state(self, arrays: Mapping[str, NDArray[Any]]) -> None:
+        """Take back what `state` gave."""
+
+    def __repr__(self) -> str:
+        defaults = type(self)().options() if type(self).__module__.startswith("banditsim.") and self.plain else {}
+        changed = {name: getattr(self, name) for name, value in self.options().items() if defaults.get(name) != value}
+        shown = self.own_options() | changed if defaults else self.own_options()
+        words = (
+            f"{name}={value.start if isinstance(value, Decay) and not value.power else value!r}"
+            for name, value in shown.items()
+        )
+        return f"{self.name}({', '.join(words)})"
 
     def invalid_answer(self, detail: str = "") -> InputError:
         return InputError(f"{self.name}.probabilities must return one probability an action, summing to 1{detail}.")
@@ -118,10 +165,10 @@ class Agent:
 
 @functools.cache
 def _compiled_rule(probabilities: Any) -> Rule:
-    def rule(menu: Menu) -> None:
-        menu.invalid = 1  # stands if the rule raises: an exception cannot leave compiled code
-        answer = probabilities(menu.means.copy(), menu.widths.copy(), int(menu.step))
-        accept(menu, np.asarray(answer).astype(np.float64))
+    def rule(scores: ActionScores) -> None:
+        scores.invalid = 1  # stands if the rule raises: an exception cannot leave compiled code
+        answer = probabilities(scores.means.copy(), scores.widths.copy(), int(scores.step))
+        accept(scores, np.asarray(answer).astype(np.float64))
 
     return rule
 
@@ -131,24 +178,23 @@ class BuiltInAgent(Agent):
 
     rule: ClassVar[Rule]
     parameter: ClassVar[str]
+    plain = True
 
-    def attach(self, menu: Menu) -> Hook:
+    def attach(self, link: AgentLink) -> None:
         if type(self).probabilities is not BuiltInAgent.probabilities:  # a subclass has put its own rule in
-            return super().attach(menu)
-        return self._attach_rule(menu)
+            super().attach(link)
+        else:
+            link.rule = self._rule_on(link.scores)
 
-    def _attach_rule(self, menu: Menu) -> Hook:
+    def _rule_on(self, scores: ActionScores) -> Hook:
         schedule = getattr(self, self.parameter)
-        menu.size, menu.decay = schedule.start, schedule.power
-        return compiled_hook(type(self).rule, Menu)
+        scores.size, scores.decay = schedule.start, schedule.power
+        return compiled_hook(type(self).rule, scores)
 
-    def probabilities(self, means: NDArray[np.float64], widths: NDArray[np.float64], step: int) -> ArrayLike:
-        menu = new_menu(len(means))
-        menu.means[:], menu.widths[:], menu.step = means, widths, step
-        menu.available = int(np.isfinite(menu.means).sum())
-        survey(menu)
-        run_hook(self._attach_rule(menu), menu)
-        return menu.probabilities
+    def probabilities(self, means: ArrayLike, widths: ArrayLike, step: int) -> ArrayLike:
+        scores = scores_of(means, widths, step)
+        run_hook(self._rule_on(scores))
+        return scores.probabilities
 
     def options(self) -> dict[str, Any]:
         return {self.parameter: asdict(getattr(self, self.parameter)), **super().options()}

@@ -1,13 +1,15 @@
 """A check that a user's agent keeps the contract that the intervals rest on."""
 
+import copy
 from typing import Any
 
 import numpy as np
 
+from banditsim.agents.base import Agent, AgentLink
 from banditsim.agents.loading import as_agent
-from banditsim.agents.scores import new_menu, survey
+from banditsim.agents.scores import scores_of
 from banditsim.errors import InputError
-from banditsim.jit.calls import run_hook
+from banditsim.jit.calls import Fault, run_hook
 
 
 def _situations() -> list[tuple[str, list[float], list[float]]]:
@@ -23,18 +25,21 @@ def _situations() -> list[tuple[str, list[float], list[float]]]:
     ]
 
 
-def _answer(agent: Any, means: list[float], widths: list[float], step: int) -> list[float]:
-    menu = new_menu(len(means))
-    menu.means[:], menu.widths[:], menu.step, menu.available = means, widths, step, int(np.isfinite(means).sum())
-    survey(menu)
-    run_hook(agent.attach(menu), menu)
-    if menu.invalid:
-        raise agent.invalid_answer()
-    return menu.probabilities.tolist()
+def _answer(agent: Agent, means: list[float], widths: list[float], step: int) -> list[float]:
+    link = AgentLink(scores_of(means, widths, step), Fault(), tuple(range(len(means))), lambda: ((), np.empty(0)))
+    (own := copy.deepcopy(agent)).attach(link)
+    run_hook(link.rule)
+    link.fault.check()
+    if link.scores.invalid:
+        raise own.invalid_answer()
+    return link.scores.probabilities.tolist()
 
 
 def check_agent(agent: Any) -> None:
-    """Raise InputError, naming the situation, if an agent fails to give repeatable probabilities in any of them."""
+    """Raise InputError, naming the situation, if an agent fails to give repeatable probabilities in any of them.
+
+    >>> check_agent("ts")
+    """
     agent = as_agent(agent)
     for situation, means, widths in _situations():
         for step in (1, 100, 10**9):

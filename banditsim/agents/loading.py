@@ -7,11 +7,13 @@ from typing import Any
 
 from banditsim.agents.base import Agent, AgentOptions
 from banditsim.agents.epsilon_greedy import EpsilonGreedy
+from banditsim.agents.fixed_split import FixedSplit
 from banditsim.agents.thompson import Thompson
+from banditsim.agents.top_two import TopTwo
 from banditsim.agents.ucb import UCB
 from banditsim.errors import InputError, near_miss
 
-BUILT_IN: dict[str, type[Agent]] = {"ucb": UCB, "ts": Thompson, "eg": EpsilonGreedy}
+BUILT_IN: dict[str, type[Agent]] = {"ucb": UCB, "ts": Thompson, "eg": EpsilonGreedy, "ab": FixedSplit, "toptwo": TopTwo}
 
 
 class _Adapted(Agent):
@@ -56,9 +58,11 @@ def import_named(name: str) -> Any:
 def load_agent(name: str, **options: Any) -> Agent:
     """A built-in agent, or a user's from `package.module:Class`, which runs that module's code."""
     if name not in BUILT_IN and ":" not in name:
-        raise InputError(f"The agent must be ucb, ts, eg or module:Class, not {name!r}.{near_miss(name, BUILT_IN)}")
+        raise InputError(
+            f"The agent must be {', '.join(BUILT_IN)} or module:Class, not {name!r}.{near_miss(name, BUILT_IN)}"
+        )
     build = BUILT_IN.get(name) or import_named(name)
-    shared = {key: options.pop(key) for key in list(options) if key in AgentOptions.__annotations__}
+    shared = {key: options.pop(key) for key in list(options) if key in AgentOptions.__annotations__ and ":" in name}
     try:
         agent = as_agent(build(**options))
     except TypeError as error:
@@ -69,5 +73,5 @@ def load_agent(name: str, **options: Any) -> Agent:
 
 def built_in_name(agent: Agent) -> str | None:
     """The name that rebuilds this agent from its options, if none of it is a user's code."""
-    names = [name for name, kind in BUILT_IN.items() if type(agent) is kind and agent.model is None]
+    names = [name for name, kind in BUILT_IN.items() if type(agent) is kind and isinstance(agent.model, str)]
     return names[0] if names else None

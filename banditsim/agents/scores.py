@@ -3,29 +3,35 @@
 import math
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from banditsim.jit.compile import inner, kernel
 from banditsim.jit.structs import Floats, Matrix, Struct, struct
 
 
 @struct
-class Menu(Struct):
+class ActionScores(Struct):
+    """One decision's means and widths, and the probabilities that are made from them."""
+
     means: Floats  # minus infinity for an action that is not available
     widths: Floats
     probabilities: Floats
     step: float  # counted from 1
     available: int
-    greedy: int  # the first action with the highest mean
+    greedy: int  # an action with the highest mean
     ties: int  # how many share that mean
     size: float  # a built-in rule's parameter is size * step ** -decay
     decay: float
     invalid: int  # set when a user's rule did not give probabilities
     scratch: Matrix
+    action: int  # for an agent that learns: the decision whose reward has come
+    reward: float
+    propensity: float
 
 
-def new_menu(actions: int) -> Menu:
+def new_scores(actions: int) -> ActionScores:
     arrays = {name: np.zeros(actions) for name in ("means", "widths", "probabilities")}
-    return Menu(**arrays, available=actions, scratch=np.zeros((actions, 5)))
+    return ActionScores(**arrays, available=actions, scratch=np.zeros((actions, 5)))
 
 
 @inner(forceinline=True)
@@ -36,45 +42,59 @@ def decayed(size: float, decay: float, step: float) -> float:
 
 
 @inner(forceinline=True)
-def highest(scores: Floats) -> tuple[int, int]:
-    """The first position of the highest score, and how many share it."""
-    best, top = 0, scores[0]
-    for action in range(1, len(scores)):
-        best = action if scores[action] > top else best
-        top = max(top, scores[action])
+def highest(values: Floats) -> tuple[int, int]:
+    """The first position of the highest value, and how many share it."""
+    best, top = 0, values[0]
+    for action in range(1, len(values)):
+        best = action if values[action] > top else best
+        top = max(top, values[action])
     ties = 0
-    for action in range(len(scores)):
-        ties += scores[action] == top
+    for action in range(len(values)):
+        ties += values[action] == top
     return best, ties
 
 
 @kernel()
-def survey(menu: Menu) -> None:
-    menu.greedy, menu.ties = highest(menu.means)
+def find_greedy(scores: ActionScores) -> None:
+    scores.greedy, scores.ties = highest(scores.means)
 
 
 @inner(forceinline=True)
-def blend(menu: Menu, kept: float, greedy: float, uniform: float) -> None:
-    """Mix the probabilities with the greedy choice and with the uniform one, in these shares."""
-    means, top = menu.means, menu.means[np.uint64(menu.greedy)]
-    uniform /= menu.available
-    if menu.ties > 1:
-        greedy /= menu.ties
+def mix(scores: ActionScores, kept: float, greedy: float, uniform: float) -> None:
+    """Mix the probabilities with the greedy choice and with the uniform one, with these weights."""
+    means, top = scores.means, scores.means[np.uint64(scores.greedy)]
+    uniform /= scores.available
+    if scores.ties > 1:
+        greedy /= scores.ties
     for action in range(len(means)):
         added = (greedy if means[action] == top else 0.0) + (uniform if means[action] > -math.inf else 0.0)
-        menu.probabilities[action] = kept * menu.probabilities[action] + added
+        scores.probabilities[action] = kept * scores.probabilities[action] + added
+
+
+@inner()
+def take_probabilities(scores: ActionScores, answer: Floats) -> None:
+    """Take these probabilities, and move what they give to unavailable actions onto the rest."""
+    total = usable = 0.0
+    scores.invalid = len(answer) != len(scores.means)
+    for action in range(0 if scores.invalid else len(answer)):
+        scores.invalid |= not answer[action] >= 0
+        total += answer[action]
+        usable += answer[action] if scores.means[action] > -math.inf else 0.0
+    scores.invalid |= not abs(total - 1) < 1e-6
+    for action in range(0 if scores.invalid else len(answer)):
+        share = answer[action] / usable if usable > 0 else 1 / scores.available
+        scores.probabilities[action] = share if scores.means[action] > -math.inf else 0.0
 
 
 @kernel()
-def accept(menu: Menu, answer: Floats) -> None:
-    """Take a user's probabilities, and move what they give to unavailable actions onto the rest."""
-    total = usable = 0.0
-    menu.invalid = len(answer) != len(menu.means)
-    for action in range(0 if menu.invalid else len(answer)):
-        menu.invalid |= not answer[action] >= 0
-        total += answer[action]
-        usable += answer[action] if menu.means[action] > -math.inf else 0.0
-    menu.invalid |= not abs(total - 1) < 1e-6
-    for action in range(0 if menu.invalid else len(answer)):
-        share = answer[action] / usable if usable > 0 else 1 / menu.available
-        menu.probabilities[action] = share if menu.means[action] > -math.inf else 0.0
+def accept(scores: ActionScores, answer: Floats) -> None:
+    take_probabilities(scores, answer)
+
+
+def scores_of(means: ArrayLike, widths: ArrayLike, step: int) -> ActionScores:
+    """One decision outside any run."""
+    scores = new_scores(np.size(means))
+    scores.means[:], scores.widths[:], scores.step = means, widths, step
+    scores.available = int(np.isfinite(scores.means).sum())
+    find_greedy(scores)
+    return scores

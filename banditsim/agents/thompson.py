@@ -7,7 +7,7 @@ from typing import Unpack
 import numpy as np
 
 from banditsim.agents.base import AgentOptions, BuiltInAgent, Decay
-from banditsim.agents.scores import Menu, blend, decayed
+from banditsim.agents.scores import ActionScores, decayed, mix
 from banditsim.jit.compile import inner
 
 _REACH = 4.5  # deviations; a score strays further once in 150,000 draws
@@ -18,7 +18,7 @@ _TABLE_REACH, _TABLE_DENSITY = 7, 64
 _GRID = np.linspace(-_TABLE_REACH, _TABLE_REACH, 2 * _TABLE_REACH * _TABLE_DENSITY + 1)
 _CDF, _PDF = (np.array([function(z) for z in _GRID]) for function in (NormalDist().cdf, NormalDist().pdf))
 
-# Columns of the menu's scratch table, which has a row for each contender.
+# Columns of the scratch table, which has a row for each contender.
 _ACTION, _MEAN, _DEVIATION, _WINS, _HAZARDS = range(5)
 
 
@@ -60,22 +60,22 @@ def _integrate(table: np.ndarray, count: int, at: float) -> None:
         at += 2 * half
 
 
-def _rule(menu: Menu) -> None:
-    spread, table = decayed(menu.size, menu.decay, menu.step), menu.scratch
-    top, top_deviation = menu.means[np.uint64(menu.greedy)], spread * menu.widths[np.uint64(menu.greedy)]
+def _rule(scores: ActionScores) -> None:
+    spread, table = decayed(scores.size, scores.decay, scores.step), scores.scratch
+    top, top_deviation = scores.means[np.uint64(scores.greedy)], spread * scores.widths[np.uint64(scores.greedy)]
     count, start, widest = 0, -math.inf, 0.0
-    for action in range(len(menu.means)):
-        gap, deviation = menu.means[action] - top, spread * menu.widths[action]
+    for action in range(len(scores.means)):
+        gap, deviation = scores.means[action] - top, spread * scores.widths[action]
         table[count, _ACTION], table[count, _MEAN], table[count, _DEVIATION] = action, gap, deviation
         count += gap * gap <= _REACH**2 * (deviation * deviation + top_deviation * top_deviation)
-        menu.probabilities[action] = 0.0
+        scores.probabilities[action] = 0.0
     if count == 1:
-        menu.probabilities[np.uint64(menu.greedy)] = 1.0
+        scores.probabilities[np.uint64(scores.greedy)] = 1.0
         return
     for row in range(count):
         widest = max(widest, table[row, _DEVIATION])
     if widest == 0:
-        blend(menu, 0.0, 1.0, 0.0)
+        mix(scores, 0.0, 1.0, 0.0)
         return
     if count == 2:
         deviation = math.sqrt(table[0, _DEVIATION] ** 2 + table[1, _DEVIATION] ** 2)
@@ -90,11 +90,17 @@ def _rule(menu: Menu) -> None:
     for row in range(count):
         total += table[row, _WINS]
     for row in range(count):
-        menu.probabilities[int(table[row, _ACTION])] = table[row, _WINS] / total
+        scores.probabilities[int(table[row, _ACTION])] = table[row, _WINS] / total
 
 
 class Thompson(BuiltInAgent):
-    """Plays each action with the probability that a draw from N(mean, (spread * width)^2) makes it the best."""
+    """Plays each action with the probability that a draw from N(mean, (spread * width)^2) makes it the best.
+
+    The probabilities are computed, not sampled, so the log holds them exactly (Agrawal and Goyal, 2013).
+
+    >>> Thompson().probabilities([0.0, 0.0], [1.0, 2.0], step=1).round(2).tolist()
+    [0.5, 0.5]
+    """
 
     rule = _rule
     parameter = "spread"

@@ -5,23 +5,27 @@ from typing import Unpack
 import numpy as np
 
 from banditsim.agents.base import AgentOptions, BuiltInAgent, Decay
-from banditsim.agents.scores import Menu, decayed, highest
+from banditsim.agents.scores import ActionScores, decayed, highest
 
 
-def _rule(menu: Menu) -> None:
-    optimism, scores = decayed(menu.size, menu.decay, menu.step), menu.probabilities
-    for action in range(len(scores)):
-        scores[action] = menu.means[action] + optimism * menu.widths[action]
-    best, ties = highest(scores)
-    top, share = scores[np.uint64(best)], 1.0
+def _rule(scores: ActionScores) -> None:
+    optimism, bounds = decayed(scores.size, scores.decay, scores.step), scores.probabilities
+    for action in range(len(bounds)):
+        bounds[action] = scores.means[action] + optimism * scores.widths[action]
+    best, ties = highest(bounds)
+    top, share = bounds[np.uint64(best)], 1.0
     if ties > 1:
         share /= ties
-    for action in range(len(scores)):
-        scores[action] = share if scores[action] == top else 0.0
+    for action in range(len(bounds)):
+        bounds[action] = share if bounds[action] == top else 0.0
 
 
 class UCB(BuiltInAgent):
-    """Plays the action with the highest mean + optimism * width."""
+    """Plays the action with the highest mean + optimism * width (Li, Chu, Langford and Schapire, 2010).
+
+    >>> UCB(optimism=2).probabilities([1.0, 0.5], [0.1, 0.5], step=1).tolist()
+    [0.0, 1.0]
+    """
 
     rule = _rule
     parameter = "optimism"

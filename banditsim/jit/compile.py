@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 import numba
 from numba.core.caching import FunctionCache, NullCache
+from numba.core.ccallback import CFunc
 from numba.core.codegen import JITCodeLibrary
 from numba.core.compiler import Compiler
 
@@ -130,6 +131,14 @@ def kernel(*, allocates: bool = False, **options: Any) -> Callable[[Function], F
     return lambda function: with_cache(
         numba.njit(pipeline_class=_Compiler, **_options(allocates, options))(function), function
     )
+
+
+def c_function(function: Callable[[Any], None], argument: Any) -> Any:
+    """Compile a function of one argument for calls by address."""
+    ours = function.__closure__ is None  # a closure wraps a user's function, which may allocate and cannot be cached
+    compiled = CFunc(function, ((argument,), numba.void), {}, {"error_model": "numpy", "_nrt": not ours})
+    (with_cache(compiled, function) if ours else compiled).compile()
+    return compiled
 
 
 def inner(*, allocates: bool = False, **options: Any) -> Callable[[Function], Function]:

@@ -55,22 +55,30 @@ def new_solver(size: int) -> Solver:
     )
 
 
+@inner(forceinline=True)
+def _succeeded(solver: Solver) -> bool:
+    return solver.arguments[_INFO // 4] == 0
+
+
 @inner()
-def invert_root(solver: Solver) -> None:
-    """Replace a positive definite L L' by the inverse of L. Fortran sees the transpose, hence "upper"."""
+def invert_root(solver: Solver) -> bool:
+    """Replace L L' by the inverse of L, or say that it is not positive definite. Fortran sees the transpose."""
     at, matrix = address_of(solver.arguments), address_of(solver.matrix)
     call_with(solver.potrf, (at + _UPPER, at + _SIZE, matrix, at + _SIZE, at + _INFO))
-    call_with(solver.trtri, (at + _UPPER, at + _NO, at + _SIZE, matrix, at + _SIZE, at + _INFO))
+    if _succeeded(solver):
+        call_with(solver.trtri, (at + _UPPER, at + _NO, at + _SIZE, matrix, at + _SIZE, at + _INFO))
+    return _succeeded(solver)
 
 
 @inner()
-def solve_eigenvalues(solver: Solver, with_vectors: bool) -> None:
-    """Eigenvalues in rising order and, on request, their vectors as the rows of the matrix."""
+def solve_eigenvalues(solver: Solver, with_vectors: bool) -> bool:
+    """Eigenvalues in rising order and, on request, their vectors as the matrix's rows. False if that fails."""
     at = address_of(solver.arguments)
     job = at + (_VECTORS if with_vectors else _NO)
     problem = (job, at + _UPPER, at + _SIZE, address_of(solver.matrix), at + _SIZE, address_of(solver.eigenvalues))
     space = (address_of(solver.work), at + _WORK_SIZE, address_of(solver.integer_work), at + _INTEGER_WORK_SIZE)
     call_with(solver.syevd, problem + space + (at + _INFO,))
+    return _succeeded(solver)
 
 
 @functools.cache

@@ -23,11 +23,14 @@ class Rewind:
     """Call it to restore all numbers and arrays but those named in `skip`. No array may be replaced meanwhile."""
 
     def __init__(self, structs: Sequence[Struct], skip: Collection[str]) -> None:
-        live = {}
-        for owner, name in (leaf for root in structs for leaf in root.leaves()):
-            live[id(owner)] = owner.raw()
-            if isinstance(array := getattr(owner, name), np.ndarray) and name not in skip:
-                live[id(array)] = array
+        live, waiting = {}, list(structs)
+        while waiting:
+            owner = waiting.pop()
+            if id(owner) not in live:
+                live[id(owner)] = owner.raw()
+                waiting += [value for value in vars(owner).values() if isinstance(value, Struct)]
+                arrays = (value for name, value in owner.fields() if isinstance(value, np.ndarray) and name not in skip)
+                live |= {id(array): array for array in arrays if array.size}
         self._pairs = [(array, array.copy()) for array in live.values()]
         self._spans = np.array([(now.ctypes.data, then.ctypes.data, now.nbytes) for now, then in self._pairs], np.int64)
 

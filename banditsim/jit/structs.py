@@ -6,15 +6,25 @@ tuple is unpacked array by array on every call. A struct crosses into compiled c
 
 import ctypes
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Annotated, Any, ClassVar, TypeVar, get_args
 
 import numba
 import numpy as np
 from llvmlite import ir
-from numba.core import cgutils, imputils, types
-from numba.core.typing import templates
-from numba.extending import NativeValue, models, register_model, typeof_impl, unbox
+from numba import types
+from numba.core import cgutils
+from numba.core.typing.templates import AttributeTemplate
+from numba.extending import (
+    NativeValue,
+    infer_getattr,
+    lower_getattr_generic,
+    lower_setattr_generic,
+    models,
+    register_model,
+    typeof_impl,
+    unbox,
+)
 from numpy.typing import NDArray
 
 # An array field is annotated with its dtype and its number of dimensions.
@@ -22,6 +32,7 @@ Floats = Annotated[NDArray[np.float64], np.float64, 1]
 Matrix = Annotated[NDArray[np.float64], np.float64, 2]
 Cube = Annotated[NDArray[np.float64], np.float64, 3]
 Integers = Annotated[NDArray[np.int64], np.int64, 1]
+IntegerMatrix = Annotated[NDArray[np.int64], np.int64, 2]
 
 _SCALARS: dict[Any, tuple[Any, Any]] = {int: (ctypes.c_int64, types.int64), float: (ctypes.c_double, types.float64)}
 _CACHE_LINE = 64
@@ -34,9 +45,13 @@ class StructType(types.Type):
 
 
 class Struct(ctypes.Structure):
-    """Subclasses carry `@struct` and annotate fields as int, float, an array alias or another struct."""
+    """Subclasses carry `@struct` and annotate fields as int, float, an array alias or another struct.
+
+    `derived` names the fields that are no part of its state: settings, scratch space, and structs that others own.
+    """
 
     _numba_type_: ClassVar[StructType]
+    derived: ClassVar[tuple[str, ...]] = ()
 
     def __init__(self, **values: Any) -> None:
         for name, value in values.items():
@@ -46,14 +61,39 @@ class Struct(ctypes.Structure):
         """The struct's own bytes, in place."""
         return np.frombuffer(memoryview(self), np.uint8)
 
-    def leaves(self) -> Iterator[tuple["Struct", str]]:
-        """Every number and array at any depth, as the struct that has it and the field's name."""
-        for name in self._numba_type_.fields:
-            value = getattr(self, name)
+    def fields(self) -> Iterator[tuple[str, Any]]:
+        return ((name, getattr(self, name)) for name in self._numba_type_.fields)
+
+    def state(self) -> dict[str, NDArray[Any]]:
+        """Every number and array at any depth that is not `derived`, by its dotted path. Arrays are not copied."""
+        arrays = {}
+        for name, value in self.fields():
+            if name not in self.derived:
+                arrays |= prefixed(name, value.state()) if isinstance(value, Struct) else {name: np.asarray(value)}
+        return arrays
+
+    def load_state(self, arrays: Mapping[str, NDArray[Any]]) -> None:
+        """Copy in the `state` of a struct that was built alike."""
+        for name, value in self.fields():
+            if name in self.derived:
+                continue
             if isinstance(value, Struct):
-                yield from value.leaves()
+                value.load_state(within(name, arrays))
+            elif arrays[name].shape != np.shape(value):
+                raise ValueError(f"{name} has the wrong shape")
+            elif isinstance(value, np.ndarray):
+                value[...] = arrays[name]
             else:
-                yield self, name
+                setattr(self, name, arrays[name].item())
+
+
+def prefixed(prefix: str, arrays: Mapping[str, NDArray[Any]]) -> dict[str, NDArray[Any]]:
+    return {f"{prefix}.{name}": array for name, array in arrays.items()}
+
+
+def within(prefix: str, arrays: Mapping[str, NDArray[Any]]) -> dict[str, NDArray[Any]]:
+    """The reverse of `prefixed`."""
+    return {name[len(prefix) + 1 :]: array for name, array in arrays.items() if name.startswith(f"{prefix}.")}
 
 
 StructClass = TypeVar("StructClass", bound=type[Struct])
@@ -121,8 +161,8 @@ def _unbox(kind: StructType, instance: Any, c: Any) -> NativeValue:
     return NativeValue(address)
 
 
-@templates.infer_getattr
-class _Fields(templates.AttributeTemplate):
+@infer_getattr
+class _Fields(AttributeTemplate):
     key = StructType
 
     def generic_resolve(self, kind: StructType, name: str) -> Any:
@@ -140,7 +180,7 @@ def _load_fixed(builder: Any, base: Any, offset: int, element: Any) -> Any:
     return value
 
 
-@imputils.lower_getattr_generic(StructType)
+@lower_getattr_generic(StructType)
 def _get(context: Any, builder: Any, owner: StructType, base: Any, name: str) -> Any:
     offset, kind = owner.fields[name]
     if isinstance(kind, StructType):
@@ -158,7 +198,7 @@ def _get(context: Any, builder: Any, owner: StructType, base: Any, name: str) ->
     return array._getvalue()
 
 
-@imputils.lower_setattr_generic(StructType)
+@lower_setattr_generic(StructType)
 def _set(context: Any, builder: Any, signature: Any, arguments: Any, name: str) -> None:
     offset, kind = signature.args[0].fields[name]
     value = context.cast(builder, arguments[1], signature.args[1], kind)

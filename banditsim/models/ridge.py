@@ -1,278 +1,182 @@
-"""One ridge regression for each action, updated a row at a time.
-
-The inverse Gram matrix is kept as a square root S, with Potter's update. A width is then the length of S'x, which
-cannot turn negative however ill-conditioned the data are.
-
-Rescaling never touches the stored sums. It is a prior: the penalty that ridge on standardised features and centred
-rewards implies. Whenever the row count doubles, that prior is renewed and the roots are rebuilt from the sums.
-"""
+"""The default reward model: one ridge regression for each action."""
 
 import math
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from banditsim.data.encoding import Encoder, matching_columns, numeric_columns
-from banditsim.jit import vectors as v
+from banditsim import limits
+from banditsim.data.encoding import Encoder, encode, new_encoder
+from banditsim.jit.calls import compiled_hook
 from banditsim.jit.compile import inner, kernel
-from banditsim.jit.lapack import Solver, invert_root, new_solver
-from banditsim.jit.structs import Cube, Floats, Integers, Matrix, Struct, aligned_zeros, struct
-from banditsim.limits import CONTEXT_SIZE
-
-_INDICATOR_SCALE = 1.0
-_RANGE_IN_DEVIATIONS = 6  # a rare or heavy-tailed feature is scaled by its range, or it would escape the penalty
-_JITTER = 1e-12  # relative to the diagonal; outweighs rounding in the sums, so that factorising cannot fail
-_FADES_PER_HALF_LIFE = 8
+from banditsim.jit.structs import Cube, Floats, Integers, Matrix, Struct, struct
+from banditsim.models import regression
+from banditsim.models.base import ModelPort, ModelSpec, PolicyHistory, RewardModel
+from banditsim.models.coverage import Coverage, least_coverage, least_covered, new_coverage, note_context
+from banditsim.models.regression import Ridge
+from banditsim.policies.linear import GreedyPolicy, LinearPolicy, linear_mean
+from banditsim.storage import Arrays
 
 
 @struct
-class Ridge(Struct):
-    """Rows of `root` and `sums` are padded to whole vectors, and give their first place to the reward's side."""
+class RidgeState(Struct):
+    derived = ("port",)
 
-    encoder: Encoder
-    solver: Solver
-    penalty: float
-    rescale: int
-    half_life: float  # in rewards; infinite for no forgetting
-    root: Cube  # [action, j] = coefficient j, then row j of S
-    sums: Cube  # [action, j] = sum of x_j reward, then row j of the Gram matrix
-    squares: Floats  # each action's sum of squared rewards
-    count: int
-    refitted_at: int
-    next_refit: int
-    reward_anchor: float  # the sums measure rewards from here
-    noise: float  # the variance of rewards about the model, from its errors before each update
-    centre: Floats
-    scale: Floats  # 0 for a number that has not varied yet, which the model ignores
-    numeric: Integers
-    anchored: Integers
-    unvaried: int
-    low: Floats
-    high: Floats
-    dense: Floats  # the row being learnt: its reward, then its columns
-    projections: Matrix  # for the row in hand: [action] = its mean, then S'x
-    leverages: Floats  # for the row in hand: each action's squared width
-
-
-def new_ridge(encoder: Encoder, actions: int, *, penalty: float, rescale: bool, half_life: float | None) -> Ridge:
-    width, padded = encoder.width, v.padded(encoder.width + 1)
-    numeric = np.zeros(width, dtype=np.int64)
-    numeric[numeric_columns(encoder)] = 1
-    scale = np.where(numeric, 0.0, _INDICATOR_SCALE) if rescale else np.ones(width)
-    scale[0] = 1.0
-    root, opened = aligned_zeros(actions, width, padded), np.flatnonzero(scale)
-    root[:, opened, opened + 1] = 1 / (math.sqrt(penalty) * scale[opened])
-    return Ridge(
-        encoder=encoder,
-        solver=new_solver(width),
-        penalty=penalty,
-        rescale=rescale,
-        half_life=half_life or math.inf,
-        root=root,
-        sums=aligned_zeros(actions, width, padded),
-        squares=np.zeros(actions),
-        next_refit=1 if rescale or half_life else -1,
-        centre=np.eye(1, width)[0],
-        scale=scale,
-        numeric=numeric,
-        anchored=np.zeros(len(encoder.start), dtype=np.int64),
-        unvaried=width - len(opened),
-        low=aligned_zeros(padded),
-        high=aligned_zeros(padded),
-        dense=aligned_zeros(padded),
-        projections=aligned_zeros(actions, padded),
-        leverages=np.zeros(actions),
-    )
-
-
-def widened(old: Ridge, encoder: Encoder) -> Ridge:
-    """The same model with more columns, which were zero in every row so far."""
-    settings = {"penalty": old.penalty, "rescale": bool(old.rescale), "half_life": old.half_life}
-    new, places = new_ridge(encoder, len(old.root), **settings), matching_columns(old.encoder, encoder)  # type: ignore[arg-type]
-    lanes = np.append(0, places + 1)
-    for table in ("root", "sums"):
-        getattr(new, table)[:, places[:, None], lanes] = getattr(old, table)[:, :, : len(lanes)]
-    for name in ("squares", "count", "refitted_at", "next_refit", "reward_anchor", "noise"):
-        setattr(new, name, getattr(old, name))
-    new.centre[places], new.scale[places] = old.centre, old.scale
-    new.low[lanes], new.high[lanes] = old.low[: len(lanes)], old.high[: len(lanes)]
-    new.anchored[: len(old.anchored)], encoder.anchor[: len(old.anchored)] = old.anchored, old.encoder.anchor
-    new.unvaried = int((new.scale == 0).sum())
-    return new
+    port: ModelPort
+    ridge: Ridge
+    coverage: Coverage
 
 
 @inner(forceinline=True)
-def project(ridge: Ridge, first: int, stop: int) -> None:
-    """Means and squared widths of these actions for the encoded row. Two at a time, to share the row's loads."""
-    root, encoder = ridge.root, ridge.encoder
-    width, padded = root.shape[1], root.shape[2]
-    for one in range(first, stop, 2):
-        other = min(one + 1, stop - 1)
-        length, other_length = v.splat(0.0), v.splat(0.0)
-        for lane in range(0, padded, v.LANES):
-            here, there = one * width * padded + lane, other * width * padded + lane
-            part, other_part = v.load(root, here), v.load(root, there)
-            for entry in range(1, len(encoder.columns)):
-                value, offset = v.splat(encoder.values[entry]), encoder.columns[entry] * padded
-                part = v.multiply_add(value, v.load(root, here + offset), part)
-                other_part = v.multiply_add(value, v.load(root, there + offset), other_part)
-            v.store(ridge.projections, one * padded + lane, part)
-            v.store(ridge.projections, other * padded + lane, other_part)
-            if lane == 0:
-                part, other_part = v.with_first(part, 0.0), v.with_first(other_part, 0.0)
-            length = v.multiply_add(part, part, length)
-            other_length = v.multiply_add(other_part, other_part, other_length)
-        ridge.leverages[np.uint64(one)] = v.total(length)
-        ridge.leverages[np.uint64(other)] = v.total(other_length)
+def predict_ridge(state: RidgeState) -> None:
+    ridge, port = state.ridge, state.port
+    encode(ridge.encoder, port.context, 0)
+    regression.project(ridge, 0, len(port.means))
+    for action in range(len(port.means)):
+        port.means[action], port.leverages[action] = ridge.projections[action, 0], ridge.leverages[action]
 
 
 @inner(forceinline=True)
-def rewards_seen(ridge: Ridge) -> tuple[float, float]:
-    """The lowest and highest reward so far."""
-    return ridge.reward_anchor + ridge.low[0], ridge.reward_anchor + ridge.high[0]
+def update_ridge(state: RidgeState) -> None:
+    ridge, port = state.ridge, state.port
+    if ridge.unvaried or not port.predicted:
+        if ridge.unvaried:
+            regression.start_scaling(ridge, port.context, 0)
+        encode(ridge.encoder, port.context, 0)
+        regression.project(ridge, port.action, port.action + 1)
+    note_context(state.coverage, ridge)
+    regression.learn(ridge, port.action, port.reward)
+    port.noise, port.total_coverage = ridge.noise, state.coverage.upper
+    if state.coverage.scales_of != ridge.refitted_at:
+        port.least_coverage = -math.inf
 
 
-@inner()
-def take_bearings(ridge: Ridge, rows: Matrix, row: int) -> None:
-    """Anchor each number at its first value, and let the model use it once it has varied."""
-    encoder = ridge.encoder
-    for index in range(len(encoder.start)):
-        cell, column = rows[row, index], encoder.start[index]
-        if encoder.levels[index] >= 0 or ridge.scale[column] > 0 or cell != cell:
-            continue
-        if not ridge.anchored[index]:
-            ridge.anchored[index], encoder.anchor[index] = 1, cell
-        elif abs(cell - encoder.anchor[index]) > 1 / CONTEXT_SIZE:
-            ridge.scale[column] = abs(cell - encoder.anchor[index]) / 2
-            ridge.unvaried -= 1
-            for action in range(len(ridge.root)):
-                ridge.root[action, column, column + 1] = 1 / (math.sqrt(ridge.penalty) * ridge.scale[column])
+def _predict(state: RidgeState) -> None:
+    predict_ridge(state)
 
 
-@inner(forceinline=True)
-def _add_to_sums(ridge: Ridge, action: int, reward: float) -> None:
-    encoder, dense, sums = ridge.encoder, ridge.dense, ridge.sums
-    padded = len(dense)
-    for lane in range(0, padded, v.LANES):
-        v.store(dense, lane, v.splat(0.0))
-    dense[0] = reward
-    for entry in range(len(encoder.columns)):
-        dense[np.uint64(encoder.columns[entry] + 1)] = encoder.values[entry]
-    for lane in range(0, padded, v.LANES):
-        part = v.load(dense, lane)
-        v.store(ridge.low, lane, v.smaller(v.load(ridge.low, lane), part))
-        v.store(ridge.high, lane, v.larger(v.load(ridge.high, lane), part))
-        for entry in range(len(encoder.columns)):
-            at = (action * sums.shape[1] + encoder.columns[entry]) * padded + lane
-            v.store(sums, at, v.multiply_add(v.splat(encoder.values[entry]), part, v.load(sums, at)))
-    ridge.squares[np.uint64(action)] += reward * reward
+def _update(state: RidgeState) -> None:
+    update_ridge(state)
 
 
-@inner(forceinline=True)
-def _update_root(ridge: Ridge, action: int, error: float, inflation: float) -> None:
-    root, projections = ridge.root, ridge.projections
-    width, padded = root.shape[1], root.shape[2]
-    start = action * padded
-    shrink = v.splat(-1 / (inflation + math.sqrt(inflation)))
-    head = v.with_first(v.load(projections, start), 0.0)
-    head_change = v.with_first(v.multiply(head, shrink), error / inflation)
-    for at in range(action * width * padded, (action + 1) * width * padded, padded):
-        products = v.multiply(v.load(root, at), head)
-        for lane in range(v.LANES, padded, v.LANES):
-            products = v.multiply_add(v.load(root, at + lane), v.load(projections, start + lane), products)
-        gain = v.splat(v.total(products))
-        v.store(root, at, v.multiply_add(gain, head_change, v.load(root, at)))
-        gain = v.multiply(gain, shrink)
-        for lane in range(v.LANES, padded, v.LANES):
-            v.store(root, at + lane, v.multiply_add(gain, v.load(projections, start + lane), v.load(root, at + lane)))
+def _underexplored(state: RidgeState) -> None:
+    port = state.port
+    port.action = least_covered(state.coverage, state.ridge, port.means, port.rate)
+    port.least_coverage, port.total_coverage = least_coverage(state.coverage, state.ridge), state.coverage.upper
 
 
-@inner(forceinline=True)
-def learn(ridge: Ridge, action: int, reward: float) -> None:
-    """Add the encoded row, which `project` has seen for this action since the model last changed."""
-    error = reward - ridge.projections[np.uint64(action), 0]
-    inflation = 1 + ridge.leverages[np.uint64(action)]
-    if ridge.count == 0 and ridge.rescale:
-        ridge.reward_anchor = reward
-    else:  # later errors weigh more, so that those of the untrained model fade
-        rate = 1 / (min(ridge.count / 2, ridge.half_life) + 1)
-        ridge.noise += (error * (error / inflation) - ridge.noise) * rate
-    _update_root(ridge, action, error, inflation)
-    _add_to_sums(ridge, action, reward - ridge.reward_anchor)
-    ridge.count += 1
-    if ridge.count == ridge.next_refit:
-        _refit(ridge)
+def _residual_variance(state: RidgeState) -> None:
+    state.port.variance = regression.residual_variance(state.ridge, state.port.action)
 
 
-@inner()
-def _renew_scales(ridge: Ridge) -> float:
-    """Measure each feature's centre and scale over all actions, and return the mean reward."""
-    sums = ridge.sums
-    rows = rewards = 0.0
-    for action in range(len(sums)):
-        rows += sums[action, 0, 1]
-        rewards += sums[action, 0, 0]
-    for column in range(1, sums.shape[1]):
-        mean = square = 0.0
-        for action in range(len(sums)):
-            mean += sums[action, column, 1] / rows
-            square += sums[action, column, column + 1] / rows
-        ridge.centre[column] = mean
-        if ridge.numeric[column] and ridge.scale[column] > 0:
-            reach = (ridge.high[column + 1] - ridge.low[column + 1]) / _RANGE_IN_DEVIATIONS
-            ridge.scale[column] = math.sqrt(max(square - mean * mean, reach * reach))
-    return rewards / rows
+def _encoder(spec: ModelSpec) -> Encoder:
+    encoder = new_encoder(spec.features, spec.has_missing)
+    cells, hint = len(spec.actions) * encoder.width**2, "Use fewer actions or context columns."
+    limits.check_limit("Actions times encoded features squared", cells, limits.MODEL_CELLS, hint)
+    return encoder
 
 
-@inner()
-def _rebuild_root(ridge: Ridge, action: int, prior_mean: float) -> None:
-    sums, root, matrix = ridge.sums, ridge.root, ridge.solver.matrix
-    width, centre, scale = len(matrix), ridge.centre, ridge.scale
-    for j in range(width):
-        for k in range(j + 1):
-            matrix[j, k] = sums[action, j, k + 1] + ridge.penalty * centre[j] * centre[k]
-        if j > 0:
-            matrix[j, j] += ridge.penalty * scale[j] * scale[j] if scale[j] > 0 else 1.0
-        matrix[j, j] *= 1 + _JITTER
-        root[action, j, 0] = 0.0
-    invert_root(ridge.solver)
-    for k in range(width):
-        rotated = 0.0
-        for j in range(k + 1):
-            rotated += matrix[k, j] * (sums[action, j, 0] + ridge.penalty * prior_mean * centre[j])
-        for j in range(width):
-            entry = matrix[k, j] if j <= k and scale[j] > 0 else 0.0
-            root[action, j, k + 1] = entry
-            root[action, j, 0] += entry * rotated
-    root[action, 0, 0] += ridge.reward_anchor
+class RidgeModel(RewardModel):
+    """Linear in the numbers and in one indicator for each category, as in LinUCB (Li et al., 2010)."""
+
+    def build(self) -> None:
+        spec = self.spec
+        options: dict[str, Any] = {"penalty": spec.ridge, "rescale": spec.rescale, "half_life": spec.half_life}
+        ridge = regression.new_ridge(_encoder(spec), len(spec.actions), **options)
+        self.linear = RidgeState(port=self.port, ridge=ridge, coverage=new_coverage(*ridge.root.shape[:2]))
+
+    def connect(self) -> None:
+        port, state = self.port, self.linear
+        port.predict, port.update = compiled_hook(_predict, state), compiled_hook(_update, state)
+        port.underexplored, port.least_coverage = compiled_hook(_underexplored, state), -math.inf
+
+    def cached(self) -> list[NDArray[Any]]:
+        coverage = self.linear.coverage
+        return [self.port.raw(), coverage.raw(), coverage.direction, coverage.smallest, coverage.rows_at_solve]
+
+    def offer_residual_variance(self) -> None:
+        self.port.residual_variance = compiled_hook(_residual_variance, self.linear)
+
+    def state(self) -> Arrays:
+        return self.linear.state()
+
+    def load_state(self, arrays: Mapping[str, NDArray[Any]]) -> None:
+        state = self.linear
+        state.load_state(arrays)
+        if not 0 <= state.coverage.unspanned < state.ridge.encoder.width:
+            raise ValueError("its eigenvalues do not fit its features")
+        self.port.least_coverage, self.port.total_coverage = -math.inf, state.coverage.upper
+
+    def grow(self, before: ModelSpec) -> None:
+        state, encoder, actions = self.linear, _encoder(self.spec), len(self.spec.actions)
+        if encoder.width > state.ridge.encoder.width or actions > len(before.actions):
+            state.ridge = regression.extended(state.ridge, encoder, actions)
+            state.coverage = new_coverage(actions, encoder.width)
+
+    def policy(self) -> GreedyPolicy:
+        spec, ridge = self.spec, self.linear.ridge
+        fit = {"anchor": ridge.encoder.anchor, "coefficients": ridge.root[:, :, 0]}
+        return LinearPolicy(spec.actions, spec.features, has_missing=spec.has_missing, **fit)
+
+    def history(self, length: int) -> PolicyHistory:
+        return CoefficientHistory(self.linear.ridge, length)
 
 
-@inner()
-def _refit(ridge: Ridge) -> None:
-    sums = ridge.sums
-    if ridge.half_life < math.inf:
-        kept = 0.5 ** ((ridge.count - ridge.refitted_at) / ridge.half_life)
-        for at in range(0, sums.size, v.LANES):
-            v.store(sums, at, v.multiply(v.load(sums, at), v.splat(kept)))
-        for action in range(len(sums)):
-            ridge.squares[action] *= kept
-    prior_mean = _renew_scales(ridge) if ridge.rescale else 0.0
-    for action in range(len(sums)):
-        _rebuild_root(ridge, action, prior_mean)
-    gap = 1.0 if ridge.count < 4 else min(ridge.count, ridge.half_life / _FADES_PER_HALF_LIFE)
-    ridge.refitted_at, ridge.next_refit = ridge.count, ridge.count + max(int(gap), 1)
+@struct
+class Coefficients(Struct):
+    ridge: Ridge
+    snapshots: Cube
+    taken: int
+
+
+def _note_coefficients(notes: Coefficients) -> None:
+    for action in range(notes.snapshots.shape[1]):
+        for column in range(notes.snapshots.shape[2]):
+            notes.snapshots[notes.taken, action, column] = notes.ridge.root[action, column, 0]
+    notes.taken += 1
 
 
 @kernel()
-def residual_variance(ridge: Ridge, action: int) -> float:
-    """The variance of an action's rewards about today's fit; until it has rows to spare, that of all actions."""
-    sums, root = ridge.sums, ridge.root
-    width, rows = sums.shape[1], sums[action, 0, 1]
-    if rows < width + 2:
-        return ridge.noise
-    loss = ridge.squares[action]
-    for j in range(width):
-        fitted = -2 * sums[action, j, 0] - ridge.reward_anchor * sums[action, j, 1]
-        for k in range(width):
-            fitted += sums[action, j, k + 1] * root[action, k, 0]
-        loss += (root[action, j, 0] - (ridge.reward_anchor if j == 0 else 0.0)) * fitted
-    return max(loss, 0.0) / (rows - width)
+def _shortfalls(
+    notes: Coefficients, first: int, probes: Integers, starts: Integers, contexts: Matrix, table: Matrix, out: Floats
+) -> None:
+    encoder = notes.ridge.encoder
+    for index in range(len(probes)):
+        coefficients, row, total = notes.snapshots[first + index], starts[index] % len(table), 0.0
+        for _ in range(probes[index]):
+            encode(encoder, contexts, row)
+            top, shortfall, ties = -math.inf, 0.0, 0.0
+            for action in range(len(coefficients)):
+                mean = linear_mean(encoder, coefficients, action) if table[row, action] < math.inf else math.nan
+                shortfall, ties = (0.0, 0.0) if mean > top else (shortfall, ties)
+                top = mean if mean > top else top
+                shortfall, ties = (shortfall + table[row, action], ties + 1) if mean == top else (shortfall, ties)
+            total += shortfall if ties == 1 else shortfall / ties
+            row = row + 1 if row + 1 < len(table) else 0
+        out[index] = total / max(probes[index], 1)
+
+
+class CoefficientHistory(PolicyHistory):
+    """Notes the coefficients without leaving compiled code, which short runs need."""
+
+    probes_per_step = 2**31
+
+    def __init__(self, ridge: Ridge, length: int) -> None:
+        self.notes = Coefficients(ridge=ridge, snapshots=np.zeros((length, *ridge.root.shape[:2])))
+        self.note = compiled_hook(_note_coefficients, self.notes)
+
+    def shortfalls(self, first: int, probes: Integers, starts: Integers, contexts: Matrix, table: Matrix) -> Floats:
+        out = np.empty(len(probes))
+        _shortfalls(self.notes, first, probes, starts, contexts, table, out)
+        return out
+
+    def skip(self, count: int) -> None:
+        self.notes.taken += count
+
+    def load_coefficients(self, snapshots: Any) -> None:
+        self.notes.snapshots[: len(snapshots)], self.notes.taken = snapshots, len(snapshots)
+
+    def forget_last(self) -> None:
+        self.notes.taken -= 1

@@ -1,61 +1,116 @@
-"""A river regressor in place of the linear reward model. Widths still come from the linear one."""
+"""A river regressor or classifier as the reward model. Widths come from a ridge model beside it."""
 
 import copy
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from numbers import Real
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from banditsim.data.features import Context, Feature
+from banditsim.data.features import Feature
 from banditsim.errors import InputError
+from banditsim.jit.calls import python_hook, run_hook
+from banditsim.models.base import ModelPolicy, ModelSpec, PolicyHistory
+from banditsim.models.ridge import RidgeModel
+from banditsim.storage import Arrays
 
 
-def named(features: Sequence[Feature], row: NDArray[np.float64]) -> dict[str, float]:
+def river_row(features: Sequence[Feature], row: NDArray[np.float64]) -> dict[str, float]:
     """A context as river takes it: missing cells are left out, and a category is `name=label: 1`."""
     cells = {}
     for feature, cell in zip(features, row.tolist(), strict=False):
         if feature.categories is None and cell == cell:
             cells[feature.name] = cell
-        elif feature.categories is not None and cell >= 0:
+        elif feature.categories is not None and 0 <= cell < len(feature.categories):
             cells[f"{feature.name}={feature.categories[int(cell)]}"] = 1.0
     return cells
 
 
-class RiverModels:
-    """One copy of the regressor for each action."""
-
-    def __init__(self, model: Any, actions: int) -> None:
-        self.models = [copy.deepcopy(model) for _ in range(actions)]
-        self.taught: list[int] = []  # steps in the order learnt, from which a checkpoint rebuilds the models
-
-    def means(self, row: dict[str, float]) -> list[float]:
-        means = [model.predict_one(row) or 0.0 for model in self.models]
-        if not all(map(math.isfinite, means)):
-            raise InputError(f"The reward model predicted {means}. Put river's StandardScaler in front of it.")
-        return means
-
-    def learn(self, step: int, row: dict[str, float], action: int, reward: float) -> None:
-        self.models[action].learn_one(row, reward)
-        self.taught.append(step)
+def _is_classifier(model: Any) -> bool:
+    last = list(model.steps.values())[-1] if hasattr(model, "steps") else model  # a pipeline has every method
+    return hasattr(last, "predict_proba_one")
 
 
-class RiverPolicy:
-    """The greedy policy of river models as they stand now. It cannot be saved, because it is code."""
+class RiverModel(RidgeModel):
+    """One copy of the river model for each action. A classifier's mean is its probability of a reward of 1."""
 
-    def __init__(self, models: RiverModels, actions: Sequence[Any], features: Sequence[Feature]) -> None:
-        self.actions, self.features, self._models = tuple(actions), tuple(features), copy.copy(models)
-        self._models.models = copy.deepcopy(models.models)
+    def build(self) -> None:
+        super().build()
+        self.models = [copy.deepcopy(self.spec.given) for _ in self.spec.actions]
+        self._classifies = _is_classifier(self.spec.given)
+        self._learnt: list[NDArray[np.float64]] = []  # action, reward and context, from which a checkpoint rebuilds it
 
-    def best(self, context: Context) -> tuple[NDArray[np.int32], NDArray[np.float64]]:
-        """Each row's best action and its modelled mean."""
-        rows = [self._models.means(named(self.features, row)) for row in context.values]
-        means = np.reshape(rows, (len(context), len(self.actions)))
-        return means.argmax(axis=1).astype(np.int32), means.max(axis=1)
+    def _mean(self, model: Any, row: dict[str, float]) -> float:
+        mean = model.predict_proba_one(row).get(True, 0.0) if self._classifies else model.predict_one(row)
+        if mean is not None and not (isinstance(mean, Real) and math.isfinite(mean)):
+            raise InputError(f"The reward model predicted {mean!r}. Put river's StandardScaler in front of it.")
+        return float(mean or 0.0)
 
-    def predict(self, context: Any) -> NDArray[Any]:
-        from banditsim.data.context import as_context
-        from banditsim.data.labels import label_array
+    def learn(self, context: NDArray[np.float64], action: int, reward: float) -> None:
+        if self._classifies and reward not in (0, 1):
+            raise InputError(f"The reward model is a classifier, so rewards must be 0 or 1, not {reward:g}.")
+        self.models[action].learn_one(
+            river_row(self.spec.features, context), reward == 1 if self._classifies else reward
+        )
+        if self.spec.keeps_log:
+            self._learnt.append(np.concatenate([(action, reward), context]))
 
-        return label_array(self.actions)[self.best(as_context(context, self.features))[0]]
+    def connect(self) -> None:
+        super().connect()
+        port, fault = self.port, self.spec.fault
+        predict_linear, update_linear = port.predict, port.update
+
+        def predict() -> None:
+            run_hook(predict_linear)
+            row = river_row(self.spec.features, port.context[0])
+            port.means[:] = [self._mean(model, row) for model in self.models]
+
+        def update() -> None:
+            self.learn(port.context[0], port.action, port.reward)
+            run_hook(update_linear)
+
+        port.predict, port.update = python_hook(predict, fault), python_hook(update, fault)
+
+    def state(self) -> Arrays:
+        if not self.spec.keeps_log:
+            raise InputError("A river model is saved as the rows it learnt, so it needs log=True.")
+        learnt = np.full((len(self._learnt), 2 + len(self.spec.features)), np.nan)
+        for row, cells in zip(learnt, self._learnt, strict=True):
+            row[: len(cells)] = cells
+        return super().state() | {"learnt": learnt}
+
+    def load_state(self, arrays: Mapping[str, NDArray[Any]]) -> None:
+        super().load_state(arrays)
+        for row in arrays["learnt"]:
+            self.learn(row[2:], int(row[0]), float(row[1]))
+
+    def copy(self) -> Self:
+        twin = type(self)(self.spec)
+        RidgeModel.load_state(twin, RidgeModel.state(self))
+        twin._keep(self._kept())
+        twin.models, twin._learnt = copy.deepcopy(self.models), self._learnt.copy()
+        return twin
+
+    def grow(self, before: ModelSpec) -> None:
+        super().grow(before)
+        self.models += [copy.deepcopy(self.spec.given) for _ in self.spec.actions[len(self.models) :]]
+
+    def policy(self) -> ModelPolicy:
+        twin = self.copy()
+        twin._learnt = []
+        return ModelPolicy(twin)
+
+    def history(self, length: int) -> PolicyHistory:
+        return _RiverHistory(self)
+
+
+class _RiverHistory(PolicyHistory):
+    def __init__(self, model: RiverModel) -> None:
+        super().__init__(model)
+        self._model = model
+
+    def load_coefficients(self, snapshots: Any) -> None:
+        """Version 1 did not keep a river model's earlier policies, and let the loaded one stand for them."""
+        self.policies += [self._model.policy()] * len(snapshots)

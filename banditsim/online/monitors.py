@@ -2,22 +2,23 @@
 
 import copy
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from banditsim.errors import InputError, check_count, check_number
 
-if TYPE_CHECKING:
-    from banditsim.online.results.status import Status
-
-__all__ = ["Baseline", "Drift", "Futility", "Monitor", "Precision", "Success"]
+__all__ = ["Baseline", "Drift", "Futility", "Guardrail", "Monitor", "Precision", "Success", "Winner"]
 
 
 @dataclass(frozen=True)
 class Futility:
-    """Fires when `ceiling`, the most that more learning could reach, falls below the threshold."""
+    """Fires when `ceiling`, the most that more learning could reach, falls below the threshold.
+
+    >>> Futility(0.02)  # the same as stop_below=0.02
+    Futility(threshold=0.02)
+    """
 
     threshold: float
 
@@ -27,7 +28,11 @@ class Futility:
 
 @dataclass(frozen=True)
 class Success:
-    """Fires when the lower confidence sequence of `dream` rises above the threshold."""
+    """Fires when the lower confidence sequence of `dream` rises above the threshold.
+
+    >>> Success(0.3)  # the same as stop_above=0.3
+    Success(threshold=0.3)
+    """
 
     threshold: float
 
@@ -37,7 +42,11 @@ class Success:
 
 @dataclass(frozen=True)
 class Precision:
-    """Fires when the confidence sequence of `dream` reaches no further than `radius` from its middle."""
+    """Fires when the confidence sequence of `dream` reaches no further than `radius` from its middle.
+
+    >>> Precision(0.01)
+    Precision(radius=0.01)
+    """
 
     radius: float
 
@@ -47,26 +56,75 @@ class Precision:
 
 @dataclass(frozen=True)
 class Baseline:
-    """Fires when the greedy policies have surely beaten always taking one action, by at least `margin`.
+    """Fires when the greedy policies have surely beaten one action, where it was on offer, by at least `margin`.
 
     An agent soon stops playing an action that looks worse, and the comparison would starve. So where banditsim makes
-    the decisions, it gives the baseline a `share` of them, as a trial keeps a control arm.
+    the decisions, the baseline gets half of them until it is beaten, which decides soonest. With a `share`, it gets
+    that much on top of what the agent gives it, for good.
+
+    >>> Baseline("email", margin=0.01)
+    Baseline(action='email', margin=0.01, share=None)
     """
 
     action: Any
     margin: float = 0.0
-    share: float = 0.1
+    share: float | None = None
 
     def __post_init__(self) -> None:
-        check_number("share", self.share, at_least=0, at_most=0.5)
+        if self.share is not None:
+            check_number("share", self.share, at_least=0, at_most=0.5)
         check_number("margin", self.margin)
 
 
-BUILT_IN: dict[str, Any] = {"futility": Futility, "success": Success, "precision": Precision, "baseline": Baseline}
+@dataclass(frozen=True)
+class Winner:
+    """Fires as "winner" when one action is surely the best, or surely within `margin` of the best.
+
+    With a `control`, a winner must also surely beat that action, and the monitor fires as "no_winner" when no action
+    can beat it by `margin`.
+
+    >>> Winner(margin=0.005, control="old page")
+    Winner(margin=0.005, control='old page')
+    """
+
+    margin: float = 0.0
+    control: Any = None
+
+    def __post_init__(self) -> None:
+        check_number("margin", self.margin, at_least=0)
+
+
+@dataclass(frozen=True)
+class Guardrail:
+    """Fires when a second metric's mean is surely `above` or `below` a limit: over all decisions, or one action's.
+
+    >>> Guardrail("returned", above=0.1)
+    Guardrail(metric='returned', above=0.1, below=None)
+    """
+
+    metric: str
+    above: float | None = None
+    below: float | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.metric, str) or not self.metric:
+            raise InputError(f"A guardrail's metric must be a name, not {self.metric!r}.")
+        if self.above is None and self.below is None:
+            raise InputError(f"The guardrail on {self.metric!r} needs a limit: above= or below=.")
+        low = None if self.below is None else check_number("below", self.below)
+        if self.above is not None:
+            check_number("above", self.above, above=low)
 
 
 class Monitor:
-    """Subclass this and write `check`. A plain function of the status serves too. Each run works on its own copy."""
+    """Subclass this and write `check`. A plain function of the status serves too. Each run works on its own copy.
+
+    >>> class Backlog(Monitor):
+    ...     every = 100
+    ...
+    ...     def check(self, status):
+    ...         return status.pending > 10_000
+    """
 
     every: int = 1  # rewards between two checks
 
@@ -74,28 +132,35 @@ class Monitor:
     def name(self) -> str:
         return type(self).__name__
 
-    def check(self, status: "Status") -> bool:
+    def check(self, status: Any) -> bool:
         """Whether to stop. Use `status.sequence`, not `status.dream`, for an error rate that survives many looks."""
         raise InputError(f"{self.name} must implement check(status).")
 
     def take_residuals(self, residuals: NDArray[np.float64]) -> None:
         """Called before `check` with each new greedy decision's reward minus its modelled mean, over the noise."""
 
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}()"
+
 
 class Drift(Monitor):
-    """Fires when a river drift detector sees the reward model's errors grow or lean. The default detector is ADWIN."""
+    """Fires when rewards change. However long nothing does, it fires with a probability of at most 1 - level.
+
+    A river `detector` for numbers, such as ADWIN, takes the place of that test, and has its own rate of false alarms.
+    It is shown the reward model's errors after `every` rewards.
+
+    >>> Drift()
+    Drift()
+    """
 
     name = "drift"
     _SETTLING = 200  # residuals of the untrained model, which are no sign of drift
     _LARGEST = 4.0  # deviations
 
     def __init__(self, detector: Any = None, *, every: int = 100) -> None:
-        self.every, self.is_default = check_count("every", every), detector is None
-        if detector is None:
-            from river.drift import ADWIN
-
-            detector = ADWIN()
-        self.detector, self._seen, self._found = detector, 0, False
+        self.every, self.detector, self._seen, self._found = check_count("every", every), detector, 0, False
+        if detector is not None:
+            _check_detector(detector)
         # Errors shrink when clicks stop altogether, and only their sign shows it.
         self._signed = copy.deepcopy(detector) if hasattr(detector, "estimation") else None
 
@@ -114,8 +179,48 @@ class Drift(Monitor):
             if detector.drift_detected and (before is None or abs(detector.estimation) > abs(before)):
                 self._found = True
 
-    def check(self, status: "Status") -> bool:
+    def check(self, status: Any) -> bool:
         return self._found
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Drift) and other.detector is self.detector
+
+    __hash__ = None  # type: ignore[assignment]
+
+    def __repr__(self) -> str:
+        return "Drift()" if self.detector is None else f"Drift({type(self.detector).__name__}(), every={self.every})"
+
+
+def _check_detector(detector: Any) -> None:
+    from river import base, drift
+
+    name, advice = type(detector).__name__, "Use Drift() with no detector, or ADWIN."
+    if isinstance(detector, type) or not (hasattr(detector, "update") and hasattr(detector, "drift_detected")):
+        raise InputError(f"{detector!r} is not a drift detector: it needs update() and drift_detected. {advice}")
+    if isinstance(detector, base.BinaryDriftDetector):
+        raise InputError(f"{name} watches a classifier's mistakes, and a reward model's errors are numbers. {advice}")
+    if isinstance(detector, drift.KSWIN):
+        raise InputError(f"{name} repeats its test at every row, so it soon stops a run that has no drift. {advice}")
+
+
+# These run in compiled code, and are checked after every settled decision.
+BUILT_IN: dict[str, Any] = {
+    "futility": Futility,
+    "success": Success,
+    "precision": Precision,
+    "baseline": Baseline,
+    "winner": Winner,
+    "guardrail": Guardrail,
+    "drift": Drift,
+}
+
+
+def rule_name(monitor: Any) -> str | None:
+    """What a built-in monitor is known by, of which an experiment has at most one; None for any other."""
+    if type(monitor) is Drift and monitor.detector is not None:
+        return None
+    name = next((name for name, kind in BUILT_IN.items() if type(monitor) is kind), None)
+    return f"guardrail {monitor.metric}" if name == "guardrail" else name
 
 
 class _Adapted(Monitor):
@@ -128,7 +233,7 @@ class _Adapted(Monitor):
     def name(self) -> str:
         return getattr(self.given, "name", getattr(self.given, "__name__", type(self.given).__name__))
 
-    def check(self, status: "Status") -> bool:
+    def check(self, status: Any) -> bool:
         return getattr(self.given, "check", self.given)(status)
 
 

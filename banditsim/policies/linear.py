@@ -1,4 +1,4 @@
-"""The greedy policy of a linear reward model."""
+"""Greedy policies, and that of a linear reward model."""
 
 from collections.abc import Sequence
 from typing import Any, ClassVar, Self
@@ -9,33 +9,45 @@ from numpy.typing import NDArray
 from banditsim.data.encoding import Encoder, encode, new_encoder
 from banditsim.data.features import Context, Feature
 from banditsim.jit.compile import inner, kernel
-from banditsim.jit.structs import Floats, Matrix
-from banditsim.policies.base import Policy
+from banditsim.jit.structs import Matrix
+from banditsim.policies.base import Policy, best_allowed
+
+_BLOCK_CELLS = 2**18
 
 
 @inner(forceinline=True)
-def best_action(encoder: Encoder, coefficients: Matrix, rows: Matrix, row: int) -> tuple[int, float]:
-    """The first action with the highest mean, and that mean."""
-    encode(encoder, rows, row)
-    best, highest = 0, -np.inf
-    for action in range(len(coefficients)):
-        mean = 0.0
-        for entry in range(len(encoder.columns)):
-            mean += encoder.values[entry] * coefficients[action, np.uint64(encoder.columns[entry])]
-        best = action if mean > highest else best
-        highest = max(mean, highest)
-    return best, highest
+def linear_mean(encoder: Encoder, coefficients: Matrix, action: int) -> float:
+    """An action's mean at the encoded row."""
+    mean = 0.0
+    for entry in range(len(encoder.columns)):
+        mean += encoder.values[entry] * coefficients[action, np.uint64(encoder.columns[entry])]
+    return mean
 
 
 @kernel()
-def _best_actions(
-    encoder: Encoder, coefficients: Matrix, rows: Matrix, actions: NDArray[np.int32], means: Floats
-) -> None:
+def _means(encoder: Encoder, coefficients: Matrix, rows: Matrix, means: Matrix) -> None:
     for row in range(len(rows)):
-        actions[row], means[row] = best_action(encoder, coefficients, rows, row)
+        encode(encoder, rows, row)
+        for action in range(len(coefficients)):
+            means[row, action] = linear_mean(encoder, coefficients, action)
 
 
-class LinearPolicy(Policy):
+class GreedyPolicy(Policy):
+    """Takes the action with the highest modelled mean."""
+
+    def means(self, context: Context) -> Matrix:
+        """A table of rows by actions."""
+        raise NotImplementedError
+
+    def choose(self, context: Context, allowed: NDArray[np.bool_] | None) -> NDArray[np.integer]:
+        chosen, size = np.empty(len(context), dtype=np.int32), max(_BLOCK_CELLS // len(self.actions), 1)
+        for start in range(0, len(context), size):
+            rows = slice(start, start + size)
+            chosen[rows] = best_allowed(self.means(context.take(rows)), None if allowed is None else allowed[rows])
+        return chosen
+
+
+class LinearPolicy(GreedyPolicy):
     """Picks the action whose linear function of the encoded context is highest."""
 
     kind: ClassVar[str] = "linear"
@@ -59,16 +71,12 @@ class LinearPolicy(Policy):
         if not (np.isfinite(self.coefficients).all() and np.isfinite(self.anchor).all()):
             raise ValueError("coefficients and anchor must be finite numbers")
 
-    def action_index(self, context: Context) -> NDArray[np.int32]:
-        return self.best(context)[0]
-
-    def best(self, context: Context) -> tuple[NDArray[np.int32], Floats]:
-        """Each row's best action and its modelled mean."""
+    def means(self, context: Context) -> Matrix:
         encoder = new_encoder(self.features, self.has_missing)  # it holds the row in hand, so threads cannot share one
         encoder.anchor[:] = self.anchor
-        actions, means = np.empty(len(context), dtype=np.int32), np.empty(len(context))
-        _best_actions(encoder, self.coefficients, context.values, actions, means)
-        return actions, means
+        means = np.empty((len(context), len(self.actions)))
+        _means(encoder, self.coefficients, context.values, means)
+        return means
 
     def body(self) -> dict[str, Any]:
         return {

@@ -123,7 +123,7 @@ def test_a_context_model_finds_where_an_agent_explores(model):
         sign = rng.choice([-1.0, 1.0])
         decision = experiment.decide([sign], available=[0] if sign > 0 else [0, 1])
         experiment.observe(decision.id, 1 - decision.action)
-    page = experiment._trial.page.between(2800, 3000)
-    chance, signs = page.decisions["chance"], page.contexts[:, 0]
+    page = experiment.engine.chunk.between(2800, 3000)
+    chance, signs = page.decisions["greedy_propensity"], page.contexts[:, 0]
     assert chance[signs > 0].mean() > 0.85
     assert chance[signs < 0].mean() == pytest.approx(0.5, abs=0.1)

@@ -25,7 +25,7 @@ def test_incremental_ridge_equals_a_batch_fit(features, count, penalty, seed):
     design, at = _with_ones(rows), np.append(1, probe)
     inverse = np.linalg.inv(design.T @ design + penalty * np.eye(features + 1))
     assert experiment.means(probe)[0] == pytest.approx(at @ inverse @ design.T @ rewards, abs=1e-9)
-    assert experiment._trial.engine.menu.widths[0] == pytest.approx(np.sqrt(at @ inverse @ at))
+    assert experiment.engine.state.scores.widths[0] == pytest.approx(np.sqrt(at @ inverse @ at))
 
 
 @pytest.mark.parametrize("count", [64, 100])

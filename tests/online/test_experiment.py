@@ -199,7 +199,7 @@ def test_a_warm_start_knows_the_world_and_scores_only_its_own_decisions():
 
 @pytest.mark.parametrize("on_disk", [False, True])
 def test_memory_stays_flat_without_a_log_in_memory(tmp_path, monkeypatch, on_disk):
-    monkeypatch.setattr("banditsim.online.engine.engine._WRITTEN_PAGE_BYTES", 2**20)
+    monkeypatch.setattr("banditsim.online.engine.engine._WRITTEN_CHUNK_BYTES", 2**20)
     experiment, rows, held = bs.Experiment(actions=2, log=on_disk and tmp_path / "log"), np.ones((10_000, 2)), []
     tracemalloc.start()
     for _ in range(20):

@@ -43,7 +43,7 @@ def test_a_live_experiment_makes_the_simulators_decisions(agent):
 def test_the_clock_delivers_rewards_as_a_plain_event_queue_would(timing):
     world, steps = bs.worlds.Linear(actions=3, features=2), 400
     run = bs.simulate(world, bs.Thompson(), steps=steps, **timing)
-    block = setup.draw_block(world, run._timing, Draws([setup.world_key(0)], 0, steps))
+    block = setup.draw_block(world, run._timing, Draws([setup.world_key(0)], 0, steps), run.engine)
     times = np.append(0, np.cumsum(block.gaps if len(block.gaps) else np.ones(steps)))
     window = {name: timing.get(name) for name in ("window", "default_reward")}
     experiment, queue = bs.Experiment(bs.Thompson(), actions=3, **window), []
@@ -62,7 +62,7 @@ def test_the_clock_delivers_rewards_as_a_plain_event_queue_would(timing):
 def test_blocks_and_pages_change_nothing(monkeypatch, options):
     usual = bs.simulate(COSINE, bs.Thompson(), steps=3000, **options)
     monkeypatch.setattr(setup, "block_rows", lambda world: 37)
-    monkeypatch.setattr("banditsim.online.engine.engine._KEPT_PAGE_BYTES", 1)
+    monkeypatch.setattr("banditsim.online.engine.engine._KEPT_CHUNK_BYTES", 1)
     chopped = bs.simulate(COSINE, bs.Thompson(), steps=3000, **options)
     assert _same(usual, chopped)
     assert usual.trace.equals(chopped.trace)

@@ -1,122 +1,130 @@
-"""The checkpoint file: a zip of a JSON header and plain arrays, described in docs/checkpoints.md."""
+"""An engine in a checkpoint, as docs/checkpoints.md describes it."""
 
-import json
-import operator
-import zipfile
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
-from numpy.typing import NDArray
 
+from banditsim.data.features import Context, Feature
 from banditsim.errors import InputError
-from banditsim.jit.structs import Struct
-from banditsim.models.river import named
-from banditsim.online.engine.decision_log import Page
-from banditsim.online.engine.engine import Trial
-from banditsim.online.engine.stopping import CUSTOM
+from banditsim.jit.structs import prefixed, within
+from banditsim.online.engine.engine import Engine
+from banditsim.online.engine.exploration import is_river_classifier
+from banditsim.online.engine.migration import restore_version_1
+from banditsim.online.estimators.base import NEVER, STOP_NAMES
+from banditsim.online.records import DECISION, LogChunk
+from banditsim.storage import Arrays, open_container, write_container
 
-VERSION = 1
-Arrays = dict[str, NDArray[Any]]
-
-# All that a run changes. Whatever the settings and features determine is rebuilt from them, never read from a file.
-_STATE = {
-    "": "key warmup head_start decided settled observed discarded defaulted reward_sum",
-    "ridge.": "root sums squares count refitted_at next_refit reward_anchor noise centre scale anchored unvaried "
-    "low high encoder.anchor",
-    "clipper.": "forced scales_of unspanned lower upper direction smallest rows_at_solve",
-    "exploration.": "seen greedy_seen weights gradients",
-    "tally.": "count stopped_on sums noise headroom residual_variance matched lowest highest at_lowest at_highest "
-    "at_zero challenges surprise side_sums side_squares",
-    "watch.": "armed fired fired_at fired_on bound",
-}
-_PATHS = [prefix + name for prefix, names in _STATE.items() for name in names.split()]
-_PAGE_PARTS = ("decisions", "contexts", "probabilities")
+VERSION = 2
+_TABLES = ("decisions", "contexts", "probabilities", "predictions", "metrics")
 
 
-def state_of(engine: Struct) -> Arrays:
-    return {path: np.asarray(operator.attrgetter(path)(engine)) for path in _PATHS}
+def _agent_state(engine: Engine) -> Arrays:
+    state = engine.agent.state()
+    if not isinstance(state, Mapping) or any(np.asarray(array).dtype == object for array in state.values()):
+        raise InputError(f"{engine.agent.name}.state must return a dict of arrays of numbers or text.")
+    return {name: np.asarray(array) for name, array in state.items()}
 
 
-def restore_state(engine: Struct, arrays: Arrays) -> None:
-    for path, now in state_of(engine).items():
-        if arrays[path].shape != now.shape:
-            raise ValueError(f"{path} has the wrong shape")
-        parent, _, name = path.rpartition(".")
-        if now.ndim:
-            now[...] = arrays[path]
-        else:
-            setattr(operator.attrgetter(parent)(engine) if parent else engine, name, arrays[path].item())
-
-
-def write(file: IO[bytes], kind: str, trial: Trial, header: dict[str, Any], arrays: Arrays) -> None:
-    pages = [*trial.archive.pages, trial.page]
-    arrays = state_of(trial.engine) | arrays
-    if trial.models is not None:
-        if not trial.archive.in_memory or trial.engine.head_start:
-            raise InputError("A river model is saved as the rows it learnt, so it needs log=True and no warm start.")
-        arrays["taught"] = np.array(trial.models.taught, dtype=np.int64)
-    if trial.design.to_json()["exploration"] == "your classifier":
+def write(file: IO[bytes], kind: str, engine: Engine, header: dict[str, Any], arrays: Arrays) -> None:
+    if is_river_classifier(engine.config.exploration):
         raise InputError("A river exploration model cannot be saved. The built-in 'logistic' model can.")
-    for index, page in enumerate(pages):
-        arrays |= {f"page.{index}.{part}": getattr(page, part) for part in _PAGE_PARTS}
-    stamp = {"format": f"banditsim {kind}", "version": VERSION, "pages": [page.first for page in pages]}
-    text = json.dumps(stamp | {"stopped_by": trial.stopped_by} | header, default=lambda number: number.item())
-    np.savez(file, allow_pickle=False, header=np.frombuffer(text.encode(), np.uint8), **arrays)
+    chunks, items = [*engine.log.chunks, engine.chunk], engine.model.spec.action_features
+    arrays = arrays | prefixed("step", engine.state.state()) | prefixed("agent", _agent_state(engine))
+    for name, model in (("model", engine.model), ("ordered", engine.ordered)):
+        arrays |= {} if model is None else prefixed(name, model.stored())
+    # Estimators catch up first, so that the file does not depend on who has looked. They are rebuilt from a whole log.
+    if not engine.log.in_memory:
+        engine.estimators.update_all()
+    names = engine.estimators.watched if engine.log.in_memory else sorted(engine.estimators.built)
+    for index, name in enumerate(names):
+        arrays |= prefixed(f"estimator.{index}", engine.estimators.update(name).state())
+    for index, chunk in enumerate(chunks):
+        arrays |= prefixed(f"chunk.{index}", chunk.tables)
+    described = {
+        "chunks": [chunk.first for chunk in chunks],
+        "estimators": names,
+        "estimates_from": engine.estimators.start,
+        "stopped_by": engine.stopped_by,
+        "notes": engine.notes,
+        "metrics": engine.metrics,
+        "units": list(engine.units),
+        "units_from": engine.state.feed.units_from,
+        "action_features": items and [[feature.name, feature.categories] for feature in items.features],
+    }
+    arrays |= {} if items is None else {"action_features": items.values}
+    write_container(file, kind, VERSION, described | header, arrays)
 
 
-@contextmanager
-def opened(source: Any, name: str | Path, kind: str) -> Iterator[tuple[dict[str, Any], Arrays]]:
-    """A checkpoint's header and arrays. Whatever fails while they are put to use is blamed on the file."""
-    try:
-        with zipfile.ZipFile(source) as archive:
-            arrays = {
-                entry.removesuffix(".npy"): np.lib.format.read_array(archive.open(entry), allow_pickle=False)
-                for entry in archive.namelist()
-            }
-        header = json.loads(arrays["header"].tobytes())
-        if header["version"] > VERSION:
-            raise InputError(f"It was written by a newer banditsim (checkpoint version {header['version']}).")
-        if header["format"] != f"banditsim {kind}":
-            raise InputError(f"It is the checkpoint of a {header['format']}, not of a {kind}.")
-        yield header, arrays
-    except InputError as error:
-        raise InputError(f"Cannot open {name}. {error}") from error
-    except OSError as error:
-        raise InputError(f"Cannot read {name}: {error.strerror or error}.") from error
-    except Exception as error:  # zip, numpy and JSON each have their own ways to fail on damaged bytes
-        raise InputError(f"{name} is damaged, or is not a checkpoint ({type(error).__name__}: {error}).") from error
+def opened(source: Any, name: str | Path, kind: str) -> AbstractContextManager[tuple[dict[str, Any], Arrays]]:
+    return open_container(source, name, kind, VERSION)
 
 
-def restore(trial: Trial, header: dict[str, Any], arrays: Arrays) -> None:
-    """Bring a fresh trial of the same design and features to the stored state."""
-    engine = trial.engine
-    restore_state(engine, arrays)
-    pages = [
-        Page(first, *(arrays[f"page.{index}.{part}"] for part in _PAGE_PARTS))
-        for index, first in enumerate(header["pages"])
-    ]
-    last, played = pages[-1], pages[-1].decisions[["action", "greedy"]]
-    if not (  # the kernels index with these, unchecked
-        last.first <= engine.settled <= engine.decided == last.first + len(last)
-        and last.contexts.shape == (len(last), len(trial.features))
-        and last.probabilities.shape == (len(last), len(trial.actions))
-        and all(((played[name] >= 0) & (played[name] < len(trial.actions))).all() for name in ("action", "greedy"))
-        and 0 <= engine.clipper.unspanned < engine.ridge.encoder.width
-        and 0 <= engine.watch.fired <= CUSTOM
-    ):
+def steps_in(header: dict[str, Any], arrays: Arrays) -> int:
+    return int(arrays["decided" if header["version"] == 1 else "step.decided"])
+
+
+def action_features_in(header: dict[str, Any], arrays: Arrays) -> Context | None:
+    if header.get("action_features") is None:
+        return None
+    features = tuple(Feature(name, kinds and tuple(kinds)) for name, kinds in header["action_features"])
+    return Context(features, np.array(arrays["action_features"], dtype=np.float64).reshape(-1, len(features)))
+
+
+def restore(engine: Engine, header: dict[str, Any], arrays: Arrays) -> None:
+    """Bring a fresh engine of the same config, actions and features to the stored state."""
+    state = engine.state
+    if header["version"] == 1:
+        restore_version_1(engine, header, arrays, _adopt_chunks)
+    else:
+        _restore(engine, header, arrays)
+    engine.flushed, engine.stopped_by = engine.events, header["stopped_by"]
+    engine.monitored, engine.looked_at = state.settled, state.observed
+    for chunk in [*engine.log.chunks, engine.chunk] if engine.monitors else ():
+        engine.show_monitors(chunk.between(0, state.settled))
+
+
+def _restore(engine: Engine, header: dict[str, Any], arrays: Arrays) -> None:
+    state, estimators = engine.state, engine.estimators
+    engine.add_metrics(header["metrics"])
+    engine.notes, engine.units = header["notes"], {label: code for code, label in enumerate(header["units"])}
+    state.assigned = np.zeros(len(arrays["step.assigned"]), dtype=np.int64)
+    state.assigned_probabilities = np.zeros((len(state.assigned), len(engine.actions)))
+    if arrays["step.ordered_from"] != NEVER:
+        engine.start_ordered_model()
+    state.load_state(within("step", arrays))
+    engine.agent.load_state(within("agent", arrays))
+    for name, model in (("model", engine.model), ("ordered", engine.ordered)):
+        if model is not None:
+            model.restore(within(name, arrays))
+    tables = ((arrays[f"chunk.{index}.{name}"] for name in _TABLES) for index in range(len(header["chunks"])))
+    _adopt_chunks(engine, [LogChunk(first, *parts) for first, parts in zip(header["chunks"], tables, strict=True)])
+    state.feed.units_from, estimators.start = header["units_from"], header["estimates_from"]
+    estimators.rebuild()
+    for index, name in enumerate(header["estimators"]):
+        if name in estimators.factories:
+            estimators[name].load_state(within(f"estimator.{index}", arrays))
+            if estimators[name].sums.cursor != state.settled:
+                raise ValueError("its estimates do not fit its decisions")
+    engine.offer(None)
+
+
+def _adopt_chunks(engine: Engine, chunks: list[LogChunk]) -> None:
+    """Check all that kernels index with, and then put the chunks in the log and the buffer."""
+    state, last, actions = engine.state, chunks[-1], len(engine.actions)
+    sound = last.first <= state.settled <= state.decided == last.first + len(last) and last.columns == engine.columns
+    sound &= 0 <= state.stopping.fired < len(STOP_NAMES) and state.stopping.action < actions
+    sound &= bool((state.assigned < actions).all()) and (not state.sticky or len(engine.units) <= len(state.assigned))
+    for chunk in chunks:
+        tables, rows = list(chunk.tables.values()), chunk.decisions
+        sound &= rows.dtype == DECISION and all(len(table) == len(rows) for table in tables)
+        sound &= all(table.dtype == np.float64 and table.ndim == 2 for table in tables[1:])
+        sound &= chunk.predictions.shape == chunk.probabilities.shape and chunk.columns[1] <= actions
+        for name in ("action", "greedy", "ordered_greedy"):
+            sound &= bool(((rows[name] >= 0) & (rows[name] < chunk.columns[1])).all())
+    if not sound:
         raise ValueError("its parts do not fit together")
-    trial.open_page(last)
-    trial.flushed = trial.events
-    trial.archive.pages, trial.archive.resumed = pages[:-1], (last.first, len(last))
-    trial.stopped_by, trial.monitored, trial.looked_at = header["stopped_by"], engine.settled, engine.observed
-    for page in pages if trial.monitors else ():
-        trial.show_monitors(page.between(0, engine.settled))
-    if trial.models is not None:
-        firsts = [page.first for page in pages]
-        for step in arrays["taught"].tolist():
-            page = pages[np.searchsorted(firsts, step, side="right") - 1].between(step, step + 1)
-            row = named(trial.features, page.contexts[0])
-            trial.models.learn(step, row, int(page.decisions["action"][0]), float(page.decisions["reward"][0]))
+    state.buffer.show(last)
+    engine.log.chunks, engine.log.resumed = chunks[:-1], (last.first, len(last))

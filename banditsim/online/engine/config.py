@@ -10,9 +10,11 @@ from banditsim.agents.loading import BUILT_IN as BUILT_IN_AGENTS
 from banditsim.agents.loading import as_agent, built_in_name, load_agent
 from banditsim.errors import InputError, check_choice, check_count, check_number
 from banditsim.interval import z_score
-from banditsim.online.engine.stopping import NO_BASELINE, Watch
-from banditsim.online.estimators.exploration import check_exploration, is_river_model
-from banditsim.online.monitors import BUILT_IN, Drift, Futility, Success
+from banditsim.online.engine.exploration import check_exploration, is_river_classifier
+from banditsim.online.estimators.averages import Estimator
+from banditsim.online.monitors import BUILT_IN, Futility, Success, rule_name
+
+_PLAIN = ("seed", "level", "exploration", "variance", "sequence", "bounds")
 
 
 class ConfigOptions(TypedDict, total=False):
@@ -22,10 +24,12 @@ class ConfigOptions(TypedDict, total=False):
     level: the confidence level of every interval and sequence.
     exploration: "exact", "share", "logistic", "constant", a constant probability of exploring, or a river classifier.
     variance: of `dream`; "sample" or "published".
-    sequence: "asymptotic", or "finite" for bounded rewards.
-    bounds: the lowest and highest possible reward.
+    sequence: "asymptotic", or "finite" to use no normal approximation anywhere.
+    bounds: the lowest and highest possible reward. One of them may be None.
     stop_below, stop_above: thresholds for futility and success.
     monitors: any of `banditsim.monitors`, or your own.
+    sticky: keep each unit on its first action.
+    estimators: your own `Estimator`s, to stand beside `dream`.
     """
 
     seed: int
@@ -33,10 +37,28 @@ class ConfigOptions(TypedDict, total=False):
     exploration: Any
     variance: str
     sequence: str
-    bounds: Sequence[float] | None
+    bounds: Sequence[float | None] | None
     stop_below: float | None
     stop_above: float | None
     monitors: Sequence[Any]
+    sticky: bool
+    estimators: Sequence[Estimator]
+
+
+def check_bounds(bounds: Any) -> tuple[float, float] | None:
+    """A pair of which one side may be infinite, or None."""
+    if bounds is None:
+        return None
+    if isinstance(bounds, str) or not hasattr(bounds, "__len__") or len(bounds) != 2:
+        raise InputError(f"bounds must be the lowest and the highest reward, not {bounds!r}.")
+    low, high = bounds
+    low = -math.inf if low in (None, -math.inf) else check_number("The lower of bounds", low)
+    high = math.inf if high in (None, math.inf) else check_number("The upper of bounds", high, above=low)
+    return None if (low, high) == (-math.inf, math.inf) else (low, high)
+
+
+def _as_list(given: Any) -> list[Any]:
+    return [] if given is None else list(given) if isinstance(given, Iterable) else [given]
 
 
 @dataclass
@@ -48,95 +70,83 @@ class Config:
     variance: str = "sample"
     sequence: str = "asymptotic"
     bounds: Any = None
-    rules: dict[str, Any] = field(default_factory=dict)  # the built-in monitors, by name
+    sticky: bool = False
+    rules: dict[str, Any] = field(default_factory=dict)  # the built-in monitors, by `rule_name`
     monitors: list[Any] = field(default_factory=list)  # those that run in Python
+    estimators: list[Estimator] = field(default_factory=list)
 
     @classmethod
     def of(cls, agent: Any, **options: Unpack[ConfigOptions]) -> "Config":
         given: dict[str, Any] = {
             check_choice("An option", name, ConfigOptions.__annotations__): value for name, value in options.items()
         }
-        monitors = given.pop("monitors", None) or []
-        monitors = list(monitors) if isinstance(monitors, Iterable) else [monitors]
+        monitors = _as_list(given.pop("monitors", None))
         for name, kind in (("stop_below", Futility), ("stop_above", Success)):
             if (threshold := given.pop(name, None)) is not None:
                 monitors.append(kind(threshold))
-        design = cls(as_agent("ucb" if agent is None else agent), **given)
-        names = {kind: name for name, kind in BUILT_IN.items()}
+        config = cls(as_agent("ucb" if agent is None else agent), **given)
         for monitor in monitors:
-            if type(monitor) not in names:
-                design.monitors.append(monitor)
-            elif design.rules.setdefault(names[type(monitor)], monitor) != monitor:
-                raise InputError(f"There are two {names[type(monitor)]} monitors. Keep one.")
-        return design
+            if (rule := rule_name(monitor)) is None:
+                config.monitors.append(monitor)
+            elif config.rules.setdefault(rule, monitor) != monitor:
+                raise InputError(f"There are two {rule} monitors. Keep one.")
+        return config
 
     def __post_init__(self) -> None:
-        self.seed = check_count("seed", self.seed, at_least=0)
+        self.seed, self.bounds = check_count("seed", self.seed, at_least=0), check_bounds(self.bounds)
         z_score(self.level)
         check_exploration(self.exploration)
         check_choice("variance", self.variance, ("sample", "published"))
-        check_choice("sequence", self.sequence, ("asymptotic", "finite"))
-        if self.bounds is not None:
-            if not hasattr(self.bounds, "__len__") or len(self.bounds) != 2:
-                raise InputError(f"bounds must be the lowest and the highest reward, not {self.bounds!r}.")
-            low = check_number("The lower of bounds", self.bounds[0])
-            self.bounds = low, check_number("The upper of bounds", self.bounds[1], above=low)
-        elif self.sequence == "finite":
+        if check_choice("sequence", self.sequence, ("asymptotic", "finite")) == "finite" and self.bounds is None:
             raise InputError("The finite-sample sequence needs bounds: the lowest and the highest possible reward.")
+        if self.sticky not in (True, False):
+            raise InputError(f"sticky must be true or false, not {self.sticky!r}.")
+        self.estimators = _as_list(self.estimators)
+        if not all(isinstance(estimator, Estimator) for estimator in self.estimators):
+            raise InputError("Each of estimators must be an instance of a subclass of banditsim.Estimator.")
 
-    def new_watch(self, actions: Sequence[Any]) -> Watch:
-        def setting(rule: str, name: str) -> float:
-            return getattr(self.rules.get(rule), name, math.nan)
-
-        baseline = NO_BASELINE
-        if "baseline" in self.rules:
-            from banditsim.data.labels import find_label
-
-            baseline = find_label(actions, self.rules["baseline"].action)
-        return Watch(
-            armed=bool(self.rules),
-            futility=setting("futility", "threshold"),
-            success=setting("success", "threshold"),
-            precision=setting("precision", "radius"),
-            baseline=baseline,
-            share=setting("baseline", "share"),
-            margin=setting("baseline", "margin"),
-        )
+    @property
+    def guardrails(self) -> list[Any]:
+        return [rule for name, rule in self.rules.items() if name.startswith("guardrail ")]
 
     def to_json(self) -> dict[str, Any]:
         """Plain values. A user's own agent, model or monitor appears by name only: code is never stored."""
         return {
             "agent": built_in_name(self.agent) or f"your {self.agent.name}",
             "agent_options": self.agent.options(),
-            "seed": self.seed,
-            "level": self.level,
-            "exploration": "your classifier" if is_river_model(self.exploration) else self.exploration,
-            "variance": self.variance,
-            "sequence": self.sequence,
-            "bounds": self.bounds,
-            "rules": {name: asdict(rule) for name, rule in self.rules.items()},
-            "monitors": [
-                monitor.every if type(monitor) is Drift and monitor.is_default else "your own"
-                for monitor in self.monitors
-            ],
+            **{name: getattr(self, name) for name in _PLAIN},
+            "exploration": "your classifier" if is_river_classifier(self.exploration) else self.exploration,
+            "bounds": self.bounds and [bound if math.isfinite(bound) else None for bound in self.bounds],
+            "sticky": self.sticky,
+            "rules": {name: {} if name == "drift" else asdict(rule) for name, rule in self.rules.items()},
+            "monitors": ["your own"] * len(self.monitors),
+            "estimators": [estimator.name for estimator in self.estimators],
         }
 
     @classmethod
-    def from_json(cls, stored: dict[str, Any], *, agent: Any = None, monitors: Sequence[Any] | None = None) -> "Config":
+    def from_json(
+        cls, stored: dict[str, Any], *, agent: Any = None, monitors: Any = None, estimators: Any = None
+    ) -> "Config":
         if agent is None and stored["agent"] not in BUILT_IN_AGENTS:
             raise InputError(f"It was run by {stored['agent']}, and files hold no code. Give it again as agent=.")
         if monitors is None and "your own" in stored["monitors"]:
             raise InputError("It had monitors of your own, and files hold no code. Give them again as monitors=.")
-        if monitors is None:
-            monitors = [Drift(every=every) for every in stored["monitors"]]
-        rules = {name: BUILT_IN[name](**options) for name, options in stored["rules"].items()}
-        if any(type(monitor) in BUILT_IN.values() and monitor not in rules.values() for monitor in monitors):
-            raise InputError("Its thresholds are part of it, and monitors= cannot change them.")
+        if estimators is None and stored.get("estimators"):
+            raise InputError("It had estimators of your own, and files hold no code. Give them again as estimators=.")
+        # Version 1 kept a plain `Drift` among Python's monitors, as the number of rewards between its checks.
+        drift: dict[str, Any] = {"drift": {}} if set(stored["monitors"]) - {"your own"} else {}
+        rules = {name: BUILT_IN[name.split()[0]](**options) for name, options in (stored["rules"] | drift).items()}
+        for monitor in _as_list(monitors):
+            name = rule_name(monitor)
+            if name is not None and not _same_rule(monitor, rules.get(name)):
+                raise InputError("Its thresholds are part of it, and monitors= cannot change them.")
         return cls(
             load_agent(stored["agent"], **stored["agent_options"]) if agent is None else as_agent(agent),
-            **{name: stored[name] for name in ("seed", "level", "exploration", "variance", "sequence", "bounds")},
+            **{name: stored[name] for name in _PLAIN},
+            sticky=stored.get("sticky", False),
             rules=rules,
-            monitors=[monitor for monitor in monitors if type(monitor) not in BUILT_IN.values()],
+            monitors=[monitor for monitor in _as_list(monitors) if rule_name(monitor) is None],
+            estimators=estimators,
         )
 
     def settings(self) -> dict[str, object]:
@@ -146,6 +156,12 @@ class Config:
             name: str(Decay(**value)) if isinstance(value, dict) and "power" in value else value
             for name, value in stored["agent_options"].items()
         }
-        options = self.agent.own_options() | options
-        shown = ("seed", "level", "exploration", "variance", "sequence", "bounds")
-        return {"agent": self.agent.name, **options, **{name: stored[name] for name in shown}, **stored["rules"]}
+        shown = {name: stored[name] for name in (*_PLAIN, *(name for name in ("sticky", "estimators") if stored[name]))}
+        return {"agent": self.agent.name, **self.agent.own_options(), **options, **shown, **stored["rules"]}
+
+
+def _same_rule(given: Any, stored: Any) -> bool:
+    """An option that is left to its default of None takes the stored value."""
+    if stored is None or given == stored:
+        return stored is not None
+    return all(value is None or value == getattr(stored, name) for name, value in vars(given).items())

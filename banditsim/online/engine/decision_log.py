@@ -1,76 +1,78 @@
-"""Where decisions go once they are scored: kept in memory, written to a folder, or dropped."""
+"""Where decisions go once they are settled: kept in memory, written to a folder, or dropped."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from banditsim.data.features import Context, Feature
+from banditsim.data.log import Log
+from banditsim.data.logs.reading import read_log
 from banditsim.errors import InputError
-from banditsim.online.estimators.dream import DECISION, DISCARDED
-
-if TYPE_CHECKING:
-    from banditsim.data.log import Log
+from banditsim.online.records import DISCARDED, LogChunk
+from banditsim.outputs import check_outputs
 
 
 @dataclass(frozen=True)
-class Page:
-    """Consecutive ledger rows, from step `first` (counted from 0)."""
+class LogLabels:
+    """What the positions and codes in a chunk stand for."""
 
-    first: int
-    decisions: NDArray[Any]
-    contexts: NDArray[np.float64]
-    probabilities: NDArray[np.float64]
+    actions: tuple[Any, ...]
+    features: tuple[Feature, ...]
+    metrics: tuple[str, ...]
+    units: Mapping[Any, int]  # empty where the codes are their own labels
+    action_features: Context | None
 
-    @classmethod
-    def blank(cls, first: int, rows: int, features: int, actions: int) -> "Page":
-        return cls(first, np.empty(rows, DECISION), np.empty((rows, features)), np.empty((rows, actions)))
-
-    def __len__(self) -> int:
-        return len(self.decisions)
-
-    def between(self, start: int, stop: int) -> "Page":
-        rows = slice(min(max(start - self.first, 0), len(self)), max(stop - self.first, 0))
-        return Page(self.first + rows.start, self.decisions[rows], self.contexts[rows], self.probabilities[rows])
-
-    def paste(self, page: "Page") -> None:
-        """Copy in the rows of a page, which lacks any feature that appeared after it."""
-        rows = slice(page.first - self.first, page.first - self.first + len(page))
-        self.decisions[rows], self.probabilities[rows] = page.decisions, page.probabilities
-        self.contexts[rows, : page.contexts.shape[1]] = page.contexts
-        self.contexts[rows, page.contexts.shape[1] :] = np.nan
-
-    def to_log(self, actions: Sequence[Any], features: Sequence[Feature]) -> "Log":
-        from banditsim.data.log import Log
-
-        decisions = self.decisions
-        kept = decisions["status"] != DISCARDED
+    def to_log(self, chunk: LogChunk) -> Log:
+        chunk = join([chunk], (len(self.features), len(self.actions), len(self.metrics)))
+        kept = chunk.decisions["status"] != DISCARDED
         rows = slice(None) if kept.all() else np.flatnonzero(kept)
-        action, probabilities = decisions["action"][rows].astype(np.int32), self.probabilities[rows].copy()
+        decisions, probabilities, predictions = (
+            chunk.decisions[rows],
+            chunk.probabilities[rows].copy(),
+            chunk.predictions[rows],
+        )
+        action, available = decisions["action"].astype(np.int32), predictions != -np.inf
         return Log.from_indices(
-            actions=actions,
+            actions=self.actions,
             action_index=action,
-            reward=decisions["reward"][rows].copy(),
+            reward=decisions["reward"].copy(),
             propensity=probabilities[np.arange(len(action)), action],
-            context=Context(tuple(features), self.contexts[rows].copy()),
+            context=Context(self.features, chunk.contexts[rows].copy()),
             probabilities=None if np.isnan(probabilities).any() else probabilities,
-            greedy_index=decisions["greedy"][rows].astype(np.int32),
-            step=np.arange(self.first + 1, self.first + 1 + len(self))[rows],
+            greedy_index=decisions["greedy"].astype(np.int32),
+            step=np.arange(chunk.first + 1, chunk.first + 1 + len(chunk))[rows],
             adaptive=True,
+            available=None if available.all() else available,
+            time=None if np.isnan(decisions["time"]).all() else decisions["time"].copy(),
+            metrics={name: column.copy() for name, column in zip(self.metrics, chunk.metrics[rows].T, strict=True)},
+            predictions=np.where(available, predictions, np.nan),
+            action_features=self.action_features,
+            **self._units(decisions["unit"]),
         )
 
+    def _units(self, codes: Any) -> dict[str, Any]:
+        if not (codes >= 0).any():
+            return {}
+        present, index = np.unique(codes, return_inverse=True)
+        index, present = index - (present[0] < 0), present[present >= 0].tolist()
+        labels = list(itertools.islice(self.units, present[-1] + 1))
+        return {
+            "unit_index": index.astype(np.int32),
+            "units": [labels[code] for code in present] if labels else present,
+        }
 
-def join(pages: Sequence[Page]) -> Page:
-    pages = [page for page in pages if len(page)] or pages[-1:]
-    if len(pages) == 1:
-        return pages[0]
-    last = pages[-1]
-    whole = Page.blank(pages[0].first, sum(map(len, pages)), last.contexts.shape[1], last.probabilities.shape[1])
-    for page in pages:
-        whole.paste(page)
+
+def join(chunks: Sequence[LogChunk], columns: tuple[int, int, int]) -> LogChunk:
+    chunks = [chunk for chunk in chunks if len(chunk)] or chunks[-1:]
+    if len(chunks) == 1 and chunks[0].columns == columns:
+        return chunks[0]
+    whole = LogChunk.blank(chunks[0].first, sum(map(len, chunks)), *columns)
+    for chunk in chunks:
+        whole.paste(chunk)
     return whole
 
 
@@ -78,19 +80,17 @@ def _part_name(first: int) -> str:
     return f"steps-{first + 1:012}.parquet"
 
 
-class Archive:
+class DecisionLog:
     """`where` is True for memory, False for nowhere, or a folder of Parquet parts that `read_log` opens."""
 
     def __init__(self, where: bool | str | Path) -> None:
         self.in_memory = where is True
         self.folder = None if isinstance(where, bool) else Path(where).absolute()
-        self.pages: list[Page] = []
-        self.resumed: tuple[int, int] | None = None  # the first step and length of a checkpoint's open page
+        self.chunks: list[LogChunk] = []
+        self.resumed: tuple[int, int] | None = None  # the first step and length of a checkpoint's open chunk
 
     def claim(self) -> None:
         """Make sure that a new experiment can write here and will mix with nothing."""
-        from banditsim.outputs import check_outputs
-
         if self.folder is not None:
             if self.folder.exists() and (not self.folder.is_dir() or any(self.folder.iterdir())):
                 raise InputError(f"The log goes to a new or empty folder, and {self.folder} is neither.")
@@ -108,10 +108,8 @@ class Archive:
             for path in later:
                 path.rename(aside / path.name)
 
-    def read(self, latest: "Log", steps: int) -> "Log":
-        """The folder's log as it stood after so many steps, `latest` being the open page."""
-        from banditsim.data.logs.reading import read_log
-
+    def read(self, latest: Log, steps: int) -> Log:
+        """The folder's log as it stood after so many steps, `latest` being the open chunk."""
         log = read_log(self.folder)
         if self.resumed is None or log.step is None:
             return log
@@ -120,15 +118,15 @@ class Archive:
         log.pending_rows = latest.pending_rows
         return log
 
-    def add(self, page: Page, actions: Sequence[Any], features: Sequence[Feature]) -> None:
-        if self.in_memory and len(page):
-            self.pages.append(page)
+    def add(self, chunk: LogChunk, to_log: Callable[[LogChunk], Log]) -> None:
+        if self.in_memory and len(chunk):
+            self.chunks.append(chunk)
         else:
-            self.write(page, actions, features)
+            self.write(chunk, to_log)
 
-    def write(self, page: Page, actions: Sequence[Any], features: Sequence[Feature]) -> None:
+    def write(self, chunk: LogChunk, to_log: Callable[[LogChunk], Log]) -> None:
         """A part is named after its first step, so a longer version replaces it."""
-        if self.folder is not None and len(page):
+        if self.folder is not None and len(chunk):
             if self.resumed is not None:
                 self._set_aside_later_parts(self.folder)
-            page.to_log(actions, features).save(self.folder / _part_name(page.first), overwrite=True)
+            to_log(chunk).save(self.folder / _part_name(chunk.first), overwrite=True)

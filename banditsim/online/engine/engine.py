@@ -1,280 +1,394 @@
-"""An engine with all that Python keeps around it: the ledger's pages, users' models and monitors, and a lock."""
+"""The step's state with all that Python keeps around it: the agent, models, estimators, monitors, log and lock."""
 
+import copy
 import math
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
 
-from banditsim import limits
+from banditsim.agents.base import AgentLink
 from banditsim.agents.clipping import Clipping, new_clipper
-from banditsim.agents.scores import new_menu
-from banditsim.data.encoding import Encoder, matching_columns, new_encoder
+from banditsim.agents.scores import new_scores
 from banditsim.data.features import Context, Feature
+from banditsim.data.labels import find_label
+from banditsim.data.log import Log
 from banditsim.errors import InputError
-from banditsim.jit.calls import Hook, python_hook, raise_failure
+from banditsim.jit.calls import Fault, Hook
 from banditsim.jit.draws import key_of
-from banditsim.jit.structs import Matrix
-from banditsim.models.ridge import new_ridge, widened
-from banditsim.models.river import RiverModels, RiverPolicy, named
+from banditsim.models.base import RewardModel
+from banditsim.models.registry import new_model
 from banditsim.online.engine.config import Config
-from banditsim.online.engine.decision_log import Archive, Page, join
-from banditsim.online.engine.step import NOTHING, Engine
-from banditsim.online.engine.stopping import CUSTOM, RULE_NAMES
-from banditsim.online.estimators.dream import DECISION, OBSERVED, Tally, new_tally
-from banditsim.online.estimators.exploration import exploration_hook, new_exploration
-from banditsim.online.estimators.readings import read
-from banditsim.online.estimators.sequences import new_sequence
+from banditsim.online.engine.decision_log import DecisionLog, LogLabels
+from banditsim.online.engine.estimates import Estimators
+from banditsim.online.engine.exploration import exploration_hooks, new_exploration
+from banditsim.online.engine.step import NOTHING, EngineState
+from banditsim.online.estimators.base import CUSTOM, NEVER, STOP_NAMES, Feed, LateRewards, Setting, Stopping
 from banditsim.online.monitors import own_copy
-from banditsim.policies.linear import LinearPolicy
+from banditsim.online.records import DECISION, NO_UNIT, DecisionBuffer, LogChunk
+from banditsim.policies.linear import GreedyPolicy
 
-if TYPE_CHECKING:
-    from banditsim.online.results.status import Status
-
-NEVER = 2**62
-_KEPT_PAGE_BYTES = 2**27  # large enough for the system's huge pages, which halve the cost of fresh memory
-_WRITTEN_PAGE_BYTES = 2**24
-_DROPPED_PAGE_BYTES = 2**20
+_KEPT_CHUNK_BYTES = 2**27  # large enough for the system's huge pages, which halve the cost of fresh memory
+_WRITTEN_CHUNK_BYTES = 2**24
+_DROPPED_CHUNK_BYTES = 2**20
 
 
 def agent_key(seed: int, replication: int = 0) -> int:
     return key_of("agent", seed, replication)
 
 
-class Trial:
-    """`features` describe the log. `levels` caps, by name, how many of a feature's categories get a model column.
+def _padded(array: Any, shape: tuple[int, ...], fill: float = 0) -> Any:
+    out = np.full(shape, fill, dtype=array.dtype)
+    out[tuple(map(slice, array.shape))] = array
+    return out
 
-    A trial that `chooses` makes its own decisions; any other follows a log, and knows only the played action's chance.
+
+class Engine:
+    """`features` describe the log. `levels` caps, by name, how many of a feature's categories the model is shown.
+
+    An engine that `chooses` makes its own decisions; any other follows a log. `wanted` names the estimators that may be
+    read when no log is kept in memory; by default, all.
     """
 
     def __init__(
         self,
-        design: Config,
+        config: Config,
         actions: Sequence[Any],
         features: Sequence[Feature],
         has_missing: Sequence[bool],
         *,
         log: bool | str | Path = True,
         levels: Mapping[str, int] | None = None,
+        action_features: Context | None = None,
+        metrics: Sequence[str] = (),
         chooses: bool = True,
+        live: bool = False,
+        wanted: Sequence[str] | None = None,
+        fault: Fault | None = None,
     ) -> None:
-        agent, count = design.agent, len(actions)
-        self.design, self.actions, self.chooses = design, tuple(actions), chooses
-        self.archive, self.lock = Archive(log), threading.RLock()
-        if design.variance == "published" and log is not True:
+        if config.variance == "published" and log is not True:
             raise InputError("The published variance looks back over all contexts, so it needs the log in memory.")
-        self.monitors = [own_copy(monitor) for monitor in design.monitors]
-        self.monitored = self.looked_at = 0  # settled steps and rewards that the monitors know of
-        self.stopped_by, self.flushed = "", 0
-        self.models = None if agent.model is None else RiverModels(agent.model, count)
+        self.config, self.chooses, self.agent = config, chooses, copy.deepcopy(config.agent)
+        self.log, self.lock = DecisionLog(log), threading.RLock()
+        self.features, self.has_missing, self.levels = tuple(features), tuple(has_missing), dict(levels or {})
+        self.metrics = tuple(dict.fromkeys([*(rule.metric for rule in config.guardrails), *metrics]))
+        self.units: dict[Any, int] = {}  # each label's code; empty where the codes are their own labels
+        self.monitors = [own_copy(monitor) for monitor in config.monitors]
+        self.monitored = self.looked_at = self.flushed = 0  # settled steps, rewards and events that they have seen
+        self.stopped_by, self.notes = "", list[str]()
 
-        encoder = self._lay_out(features, has_missing, levels or {})
-        clipping, menu = Clipping.of(agent.clipping), new_menu(count)
-        ridge = new_ridge(encoder, count, penalty=agent.ridge, rescale=agent.rescale, half_life=agent.half_life)
-        self.engine = engine = Engine(
-            ridge=ridge,
-            menu=menu,
-            clipper=new_clipper(clipping, count, encoder.width),
-            exploration=new_exploration(ridge),
-            tally=self.new_tally(),
-            sequence=new_sequence(
-                level=design.level, finite=design.sequence == "finite", parameters=self._parameters()
-            ),
-            watch=design.new_watch(actions),
-            rule=agent.attach(menu) if chooses else Hook(),
-            predict=Hook() if self.models is None else python_hook(self._predict),
-            teach=Hook() if self.models is None else python_hook(self._teach),
-            key=agent_key(design.seed),
-            warmup=clipping.warmup_for(count),
-            next_look=min((monitor.every for monitor in self.monitors), default=NEVER),
-            projected=NOTHING,
-            allowed=np.ones(count, dtype=np.int64),
+        agent, fault = self.agent, Fault() if fault is None else fault
+        self.model = new_model(
+            agent.model,
+            **{"actions": tuple(actions), "action_features": action_features, "live": live, "fault": fault},
+            **{"features": _modelled(features, self.levels), "has_missing": self.has_missing, "keeps_log": log is True},
+            **{"ridge": agent.ridge, "rescale": agent.rescale, "half_life": agent.half_life},
         )
-        engine.explore = exploration_hook(design.exploration, lambda: engine.exploration, self._row_in_hand)
-        self.open_page(Page.blank(0, 0, len(features), count))
+        self.ordered: RewardModel | None = None
+        self.state = state = self._new_state(fault)
+        self._exploration_hook = exploration_hooks(config.exploration)
+        self._link_actions(self._attached(self.actions))
+        self._link_models(None)
+        state.buffer.show(LogChunk.blank(0, 0, *self.columns))
+        self.estimators = Estimators(state, self.log, self._setting, config, wanted)
+
+    def _new_state(self, fault: Fault) -> EngineState:
+        config, rule = self.config, self.config.rules.get("baseline")
+        shared = {"buffer": DecisionBuffer(), "stopping": Stopping(), "late": LateRewards(sums=np.zeros((1, 2)))}
+        low, high = config.bounds or (-math.inf, math.inf)
+        feed = Feed(**shared, error=1 - config.level, low=low, high=high, units_from=NEVER)
+        feed.betting_only, feed.exact = config.sequence == "finite", config.exploration == "exact"
+        favoured = rule is not None and self.chooses and not self.agent.fixed_shares
+        return EngineState(
+            **shared,
+            **{name: np.zeros(0, dtype=np.int64) for name in ("played", "retired_at", "last_offered", "assigned")},
+            assigned_probabilities=np.zeros((0, 0)),
+            feed=feed,
+            fault=fault,
+            rescale=self.agent.rescale,
+            baseline=find_label(self.actions, rule.action) if rule and favoured else NOTHING,
+            share=math.nan if rule is None or rule.share is None else rule.share,
+            sticky=config.sticky and self.chooses,
+            next_look=min((monitor.every for monitor in self.monitors), default=NEVER),
+            key=agent_key(config.seed),
+            warmup=Clipping.of(self.agent.clipping).warmup_for(len(self.actions)),
+            ordered_from=NEVER,
+            last_full_offer=NOTHING,
+            unit=NO_UNIT,
+            time=math.nan,
+        )
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("A run or experiment cannot be pickled or copied. Use its save(), to_dict(), log or policy.")
 
-    def _lay_out(self, features: Sequence[Feature], has_missing: Sequence[bool], levels: Mapping[str, int]) -> Encoder:
-        modelled = tuple(Feature(f.name, f.categories and f.categories[: levels.get(f.name)]) for f in features)
-        encoder = new_encoder(modelled, has_missing)
-        cells, hint = len(self.actions) * encoder.width**2, "Use fewer actions or context columns."
-        limits.check_limit("Actions times encoded features squared", cells, limits.MODEL_CELLS, hint)
-        self.features, self.modelled, self.has_missing, self.levels = (
-            tuple(features),
-            modelled,
-            tuple(has_missing),
-            dict(levels),
+    def _attached(self, actions: tuple[Any, ...]) -> tuple[AgentLink, Any]:
+        link = AgentLink(
+            new_scores(len(actions)), self.state.fault, actions, lambda: (self.features, self.model.port.context[0])
         )
-        return encoder
+        clipper = new_clipper(Clipping.of(self.agent.clipping), len(actions))
+        if self.chooses:
+            self.agent.attach(link)
+        return link, clipper
 
-    def _parameters(self) -> int:
-        free = sum(1 if f.categories is None else max(len(f.categories) - 1, 0) for f in self.modelled)
-        return len(self.actions) * (1 + free)
+    def _link_actions(self, attached: tuple[AgentLink, Any]) -> None:
+        """Size whatever has an entry for each action."""
+        state, (link, clipper), count, known = self.state, attached, len(self.actions), len(self.state.played)
+        clipper.forced = state.clipper.forced if known else 0
+        state.scores, state.rule, state.learn, state.clipper = link.scores, link.rule, link.learn, clipper
+        state.played = state.feed.played = _padded(state.played, (count,))
+        state.retired_at = state.feed.retired_at = _padded(state.retired_at, (count,), NEVER)
+        state.last_offered = _padded(state.last_offered, (count,), state.decided)
+        state.assigned_probabilities = _padded(state.assigned_probabilities, (len(state.assigned), count))
+        state.late.sums = np.insert(state.late.sums, [known] * (count - known), 0.0, axis=0)
 
-    def new_tally(self) -> Tally:
-        """The finite-sample sequence may use the model only where the greedy action's chance is always known."""
-        design = self.design
-        known = self.chooses or design.exploration != "exact"
-        return new_tally(
-            level=design.level,
-            published=design.variance == "published",
-            bounds=design.bounds,
-            truncation=max(2, len(self.actions)) if known else 0,
+    def _link_models(self, exploration: Any) -> None:
+        state, model = self.state, self.model
+        if self.config.variance == "published":
+            model.offer_residual_variance()
+        state.model, state.ordered = model.port, (self.ordered or model).port
+        state.published, state.predicted = model.port.residual_variance.address != 0, NOTHING
+        state.scores.means, state.feed.parameters = model.port.means, model.parameters
+        state.exploration = new_exploration(self.config.exploration, model.port, model.spec, exploration)
+        state.explore = self._exploration_hook(state.exploration, model.spec) if not state.feed.exact else Hook()
+        self.offer(None)
+
+    def _setting(self, feed: Feed) -> Setting:
+        return Setting(
+            feed=feed,
+            fault=self.state.fault,
+            level=self.config.level,
+            actions=self.actions,
+            metrics=self.metrics,
+            rules=self.config.rules,
+            to_log=self.to_log,
         )
+
+    @property
+    def actions(self) -> tuple[Any, ...]:
+        return self.model.spec.actions
+
+    @property
+    def columns(self) -> tuple[int, int, int]:
+        return len(self.features), len(self.actions), len(self.metrics)
+
+    def offer(self, mask: Sequence[int] | None) -> None:
+        """Allow these actions from now on, or all. A retired one never is."""
+        state = self.state
+        state.model.allowed[:] = (
+            (state.retired_at == NEVER) if mask is None else (state.retired_at == NEVER) & np.array(mask, bool)
+        )
+        state.scores.available, state.offered = state.model.allowed.sum(), np.count_nonzero(state.retired_at == NEVER)
+
+    def start_ordered_model(self) -> None:
+        """Call it before the first decision that is made while an earlier one waits for its reward."""
+        if self.ordered is None:
+            self.ordered = self.model.copy()
+            self.state.ordered, self.state.ordered_from = self.ordered.port, self.state.settled
+
+    def use_model(self, model: RewardModel) -> None:
+        self.model = model
+        model.port.predicted = 0
+        self._link_models(self.state.exploration)
+
+    def _extend_models(self, **changes: Any) -> None:
+        for model in (self.model, self.ordered):
+            if model is not None:
+                model.extend(**changes)
 
     def widen(self, features: Sequence[Feature], has_missing: Sequence[bool], levels: Mapping[str, int]) -> None:
-        """Take on features, categories or gaps that no earlier context had."""
-        engine, old = self.engine, self.engine.ridge.encoder
-        encoder = self._lay_out(features, has_missing, levels)
-        if encoder.width > old.width:
-            places, before = np.append(matching_columns(old, encoder), encoder.width), engine.exploration
-            engine.ridge = widened(engine.ridge, encoder)
-            engine.exploration = after = new_exploration(engine.ridge)
-            after.chance, after.seen, after.greedy_seen = before.chance, before.seen, before.greedy_seen
-            after.weights[places], after.gradients[places] = before.weights, before.gradients
-            engine.clipper.direction, engine.clipper.scales_of = np.zeros(encoder.width), -1
-            engine.sequence.parameters, engine.projected = self._parameters(), NOTHING
-        if len(features) > engine.contexts.shape[1]:
-            self.rewrite_page(engine.base, len(engine.decisions))
+        """Take on features, categories or missing cells that no earlier context had."""
+        modelled, spec = (_modelled(features, levels), tuple(has_missing)), self.model.spec
+        if modelled != (spec.features, spec.has_missing):
+            self._extend_models(features=modelled[0], has_missing=modelled[1])
+            self._link_models(self.state.exploration)
+        self.features, self.has_missing, self.levels = tuple(features), tuple(has_missing), dict(levels)
+        self._fit_buffer()
+
+    def add_action(self, label: Any, action_features: Context | None = None) -> None:
+        """`action_features` is the whole table, with the new action's row last."""
+        actions = (*self.actions, label)
+        self.estimators.check_actions(len(actions))
+        attached = self._attached(actions)
+        try:
+            self._extend_models(actions=actions, action_features=action_features)
+        except BaseException:
+            self._link_actions(self._attached(self.actions))
+            self._link_models(self.state.exploration)
+            raise
+        self._link_actions(attached)
+        self._link_models(self.state.exploration)
+        self._fit_buffer()
+        self.estimators.rebuild()
+
+    def retire_action(self, action: int) -> None:
+        if self.state.retired_at[action] == NEVER:
+            if self.state.offered == 1:
+                raise InputError(f"{self.actions[action]!r} is the last action, and cannot be retired.")
+            self.state.retired_at[action] = self.state.decided
+            self.offer(None)
+
+    def add_metrics(self, names: Sequence[str]) -> None:
+        self.metrics = tuple(dict.fromkeys([*self.metrics, *names]))
+        self._fit_buffer()
+
+    def use_units(self, count: int = 0) -> None:
+        """Call it before a decision that has a unit. Sticky units must have codes below `count`."""
+        state = self.state
+        if state.feed.units_from == NEVER:
+            state.feed.units_from = state.decided
+            self.estimators.rebuild()
+        if state.sticky and count > len(state.assigned):
+            state.assigned = _padded(state.assigned, (2 * count,), NOTHING)
+            state.assigned_probabilities = _padded(state.assigned_probabilities, (2 * count, len(self.actions)))
+
+    def unit_codes(self, labels: Sequence[Any]) -> list[int]:
+        """Codes count from 0 in the order of first appearance. None has no unit."""
+        units = self.units
+        codes = [NO_UNIT if label is None else units.setdefault(label, len(units)) for label in labels]
+        if units:
+            self.use_units(len(units))
+        return codes
 
     @property
     def row_bytes(self) -> int:
-        return DECISION.itemsize + 8 * (len(self.features) + len(self.actions))
+        features, actions, metrics = self.columns
+        return DECISION.itemsize + 8 * (features + 2 * actions + metrics)
 
     @property
-    def page_rows(self) -> int:
-        size = _WRITTEN_PAGE_BYTES if self.archive.folder else _DROPPED_PAGE_BYTES
-        return max((_KEPT_PAGE_BYTES if self.archive.in_memory else size) // self.row_bytes, 256)
+    def chunk_rows(self) -> int:
+        size = _WRITTEN_CHUNK_BYTES if self.log.folder else _DROPPED_CHUNK_BYTES
+        return max((_KEPT_CHUNK_BYTES if self.log.in_memory else size) // self.row_bytes, 256)
 
     @property
-    def page(self) -> Page:
-        """The ledger's rows that are in use."""
-        engine = self.engine
-        return Page(engine.base, engine.decisions, engine.contexts, engine.probabilities).between(0, engine.decided)
+    def chunk(self) -> LogChunk:
+        """The buffer's rows that are in use."""
+        return self.state.buffer.chunk.between(0, self.state.decided)
 
-    def open_page(self, page: Page) -> None:
-        engine = self.engine
-        engine.decisions, engine.contexts, engine.probabilities = page.decisions, page.contexts, page.probabilities
-        engine.base = page.first
+    def _fit_buffer(self) -> None:
+        if (whole := self.state.buffer.chunk).columns != self.columns:
+            self.rewrite_buffer(whole.first, len(whole))
 
-    def rewrite_page(self, first: int, rows: int) -> None:
-        fresh = Page.blank(first, rows, len(self.features), len(self.actions))
-        fresh.paste(self.page.between(first, self.engine.decided))
-        self.open_page(fresh)
+    def rewrite_buffer(self, first: int, rows: int) -> None:
+        fresh = LogChunk.blank(first, rows, *self.columns)
+        fresh.paste(self.chunk.between(first, self.state.decided))
+        self.state.buffer.show(fresh)
 
     def make_room(self, wanted: int, at_least: int = 1) -> int:
-        """Return the ledger's free rows. If too few, archive what is settled and make room for `wanted`."""
-        engine = self.engine
-        if engine.decided + at_least > engine.base + len(engine.decisions):
+        """Return the buffer's free rows. If too few, move what is settled to the log and make room for `wanted`."""
+        state, buffer = self.state, self.state.buffer
+        if state.decided + at_least > buffer.first + len(buffer.decisions):
             self._feed_monitors()
+            if not self.log.in_memory and state.settled > buffer.first:
+                self.estimators.update_all()
             # Rows that a flush has written stay on disk, though the part that held them is about to be cut short.
-            self.archive.write(self.page.between(engine.settled, engine.decided), self.actions, self.features)
-            self.archive.add(self.page.between(engine.base, engine.settled), self.actions, self.features)
-            held = engine.decided - engine.settled
-            self.rewrite_page(engine.settled, held + max(min(wanted, self.page_rows), held, at_least))
-        return engine.base + len(engine.decisions) - engine.decided
+            self.log.write(self.chunk.between(state.settled, state.decided), self.to_log)
+            self.log.add(self.chunk.between(buffer.first, state.settled), self.to_log)
+            held = state.decided - state.settled
+            self.rewrite_buffer(state.settled, held + max(min(wanted, self.chunk_rows), held, at_least))
+        return buffer.first + len(buffer.decisions) - state.decided
+
+    def to_log(self, chunk: LogChunk) -> Log:
+        labels = LogLabels(self.actions, self.features, self.metrics, self.units, self.model.spec.action_features)
+        return labels.to_log(chunk)
 
     @property
     def pending(self) -> int:
-        return self.engine.decided - self.engine.observed - self.engine.discarded
+        return self.state.decided - self.state.observed - self.state.discarded
 
     @property
     def mean_reward(self) -> float | None:
-        return self.engine.reward_sum / self.engine.observed if self.engine.observed else None
+        return self.state.reward_sum / self.state.settled_rewards if self.state.settled_rewards else None
 
     @property
     def stopped(self) -> str | None:
-        fired = self.engine.watch.fired
-        return RULE_NAMES.get(fired, self.stopped_by) if fired else None
+        fired = self.state.stopping.fired
+        return (STOP_NAMES[fired] or self.stopped_by) if fired else None
 
     @property
     def events(self) -> int:
-        return self.engine.decided + self.engine.observed + self.engine.discarded
+        return self.state.decided + self.state.observed + self.state.discarded
 
     def flush(self) -> None:
-        """Write the open page, if it has changed. Looking at a loaded checkpoint must not touch a live log."""
+        """Write the buffer, if it has changed. Looking at a loaded checkpoint must not touch a live log."""
         if self.events != self.flushed:
-            self.archive.write(self.page, self.actions, self.features)
+            self.log.write(self.chunk, self.to_log)
             self.flushed = self.events
 
-    def pages(self) -> Iterator[Page]:
+    def chunks(self) -> Iterator[LogChunk]:
         """Every decision so far."""
-        if not self.archive.in_memory and self.engine.base:
+        if not self.log.in_memory and self.state.buffer.first:
             raise InputError("This needs the earlier decisions, and they were not kept in memory (log=True).")
-        yield from self.archive.pages
-        yield self.page
+        yield from self.log.chunks
+        yield self.chunk
 
-    def policy(self) -> LinearPolicy | RiverPolicy:
-        if self.models is not None:
-            return RiverPolicy(self.models, self.actions, self.features)
-        ridge = self.engine.ridge
-        fit = {"has_missing": self.has_missing, "anchor": ridge.encoder.anchor, "coefficients": ridge.root[:, :, 0]}
-        return LinearPolicy(self.actions, self.modelled, **fit)  # type: ignore[arg-type]
+    def retired(self) -> list[int]:
+        """Actions that were retired, or were never on offer in the stretch that `current` speaks of."""
+        state = self.state
+        gone = state.retired_at != NEVER
+        if state.last_full_offer < state.decided - 1:
+            first = self.estimators.figures("current")["current_from"] - 1
+            gone = gone | (np.maximum(state.last_offered, state.last_full_offer) < first)
+        return [] if gone.all() else np.flatnonzero(gone).tolist()
 
-    def read_into(self, readings: Matrix, row: int) -> None:
-        engine = self.engine
-        if engine.tally.published and engine.tally.count:
-            scored = join([page.between(engine.warmup, engine.settled) for page in self.pages()])
-            engine.tally.model_variance = self.policy().best(Context(self.features, scored.contexts))[1].var()
-        settled = engine.tally.count + min(engine.warmup, engine.settled)
-        read(engine.sequence, engine.tally, readings, row, max(1 - settled / max(engine.observed, 1), 0.0))
+    def policy(self) -> GreedyPolicy:
+        policy = self.model.policy()
+        policy.retired = tuple(self.actions[action] for action in self.retired())
+        return policy
 
-    def _row_in_hand(self) -> dict[str, float]:
-        return named(self.features, self.engine.contexts[self.engine.row])
-
-    def _predict(self) -> None:
-        assert self.models is not None
-        self.engine.menu.means[:] = self.models.means(self._row_in_hand())
-
-    def _teach(self) -> None:
-        assert self.models is not None
-        decision = self.engine.decisions[self.engine.row]
-        step = self.engine.base + self.engine.row
-        self.models.learn(step, self._row_in_hand(), int(decision["action"]), float(decision["reward"]))
+    def model_variance(self) -> float | None:
+        """The second term of the published variance: that of today's highest mean over past contexts."""
+        if self.config.variance != "published" or not self.state.scored:
+            return None
+        policy, features = self.model.policy(), len(self.features)
+        rows = (chunk.between(self.state.warmup, self.state.settled).contexts for chunk in self.chunks())
+        tables = (Context(self.features, _padded(table, (len(table), features), np.nan)) for table in rows)
+        return float(np.concatenate([policy.means(table).max(axis=1) for table in tables]).var())
 
     def raise_failure(self) -> None:
         """Raise whatever a user's agent or model raised inside the last kernel call."""
-        engine = self.engine
-        invalid, engine.menu.invalid = engine.menu.invalid, 0
-        try:
-            raise_failure(engine.predict, engine.rule, engine.explore, engine.teach)
-        finally:
-            engine.rule.failed = 0
+        invalid, self.state.scores.invalid = self.state.scores.invalid, 0
+        self.state.fault.check()
         if invalid:
-            raise self.design.agent.invalid_answer()
+            raise self.agent.invalid_answer()
 
     def _feed_monitors(self) -> None:
-        engine = self.engine
-        if self.monitors and not engine.watch.fired:
-            self.show_monitors(self.page.between(self.monitored, engine.settled))
-        self.monitored = engine.settled
+        state = self.state
+        if self.monitors and not state.stopping.fired:
+            self.show_monitors(self.chunk.between(self.monitored, state.settled))
+        self.monitored = state.settled
 
-    def show_monitors(self, page: Page) -> None:
-        rows = page.between(self.engine.warmup, NEVER).decisions
-        rows = rows[(rows["action"] == rows["greedy"]) & (rows["status"] == OBSERVED) & (rows["noise"] > 0)]
+    def show_monitors(self, chunk: LogChunk) -> None:
+        rows = chunk.between(self.state.warmup, NEVER).decisions
+        rows = rows[(rows["action"] == rows["ordered_greedy"]) & (rows["status"] % 2 == 1) & (rows["noise"] > 0)]
         for monitor in self.monitors:
-            monitor.take_residuals((rows["reward"] - rows["mean"]) / rows["noise"])
+            monitor.take_residuals((rows["reward"] - rows["ordered_mean"]) / rows["noise"])
 
-    def consult_monitors(self, status: "Status") -> None:
+    def consult_monitors(self, status: Any) -> None:
         """Run those of Python's monitors that are due."""
-        engine, observed = self.engine, self.engine.observed
-        if observed < engine.next_look:
+        state, observed = self.state, self.state.observed
+        if observed < state.next_look:
             return
         self._feed_monitors()
         before, self.looked_at = self.looked_at, observed
-        engine.next_look = min((observed // monitor.every + 1) * monitor.every for monitor in self.monitors)
+        state.next_look = min((observed // monitor.every + 1) * monitor.every for monitor in self.monitors)
         for monitor in self.monitors:
-            if observed // monitor.every > before // monitor.every and not engine.watch.fired and monitor.check(status):
+            if (
+                observed // monitor.every > before // monitor.every
+                and not state.stopping.fired
+                and monitor.check(status)
+            ):
                 self.stop(monitor.name)
-        if engine.watch.fired:
-            engine.next_look = NEVER
+        if state.stopping.fired:
+            state.next_look = NEVER
 
     def stop(self, name: str) -> None:
-        watch = self.engine.watch
-        if not watch.fired:
-            watch.fired, watch.fired_at, watch.bound, watch.armed = CUSTOM, self.engine.decided, math.nan, 0
-            watch.fired_on, self.stopped_by = self.engine.settled, name
+        stopping = self.state.stopping
+        if not stopping.fired:
+            stopping.fired, stopping.bound, stopping.threshold, self.stopped_by = CUSTOM, math.nan, math.nan, name
+            stopping.decided, stopping.settled = self.state.decided, self.state.settled
+
+
+def _modelled(features: Sequence[Feature], levels: Mapping[str, int]) -> tuple[Feature, ...]:
+    return tuple(Feature(f.name, f.categories and f.categories[: levels.get(f.name)]) for f in features)

@@ -6,110 +6,138 @@ from numpy.typing import NDArray
 from banditsim.jit.compile import inner, kernel
 from banditsim.jit.structs import Floats, Integers, Matrix, Struct, struct
 from banditsim.limits import CONTEXT_SIZE, REWARD_SIZE
-from banditsim.online.engine.step import NOTHING, Engine, appraise, choose, failed, observe, record
-from banditsim.online.estimators.dream import OBSERVED, PENDING
+from banditsim.online.engine.step import (
+    NOTHING,
+    EngineState,
+    Mask,
+    choose,
+    failed,
+    needs_ordered_model,
+    note_late,
+    observe,
+    offer,
+    predict,
+    record,
+)
+from banditsim.online.records import NO_UNIT, OBSERVED, PENDING
 
 # What a kernel returns in place of an action or of DONE.
-DONE, FULL, NOT_FINITE, FAILED, NOT_PENDING, OUT_OF_BOUNDS, LOOK_DUE = 0, -1, -2, -3, -4, -5, -6
-DECIDE, APPRAISE, PREVIEW, DICTATE = range(4)
+DONE, NOT_READY, NOT_FINITE, FAILED, NOT_PENDING, OUT_OF_BOUNDS, LOOK_DUE = 0, -1, -2, -3, -4, -5, -6
+DECIDE, PREDICT, PREVIEW, REPLAY_JOURNAL = range(4)
 
 
 @struct
-class Desk(Struct):
-    engine: Engine
-    inbox: Matrix
-    lenient: int  # whether NaN in the inbox is a missing cell, and not a mistake
+class LiveBuffer(Struct):
+    state: EngineState
+    context: Matrix
+    mask: Mask  # one row, which counts if `masked`
+    masked: int
+    lenient: int  # whether NaN in the context is a missing cell, and not a mistake
     mode: int
-    dictated: Floats  # a journal's probabilities, with its action and whether that was forced
-    dictated_action: int
-    dictated_forced: int
+    journal_probabilities: Floats  # with a journal's action, and whether that was forced
+    journal_action: int
+    journal_forced: int
 
 
-def new_desk(engine: Engine) -> Desk:
-    return Desk(engine=engine, inbox=np.zeros((1, engine.contexts.shape[1])), dictated=np.zeros(len(engine.allowed)))
+def new_live_buffer(state: EngineState) -> LiveBuffer:
+    actions = len(state.played)
+    arrays = {"context": np.zeros_like(state.model.context), "mask": np.zeros((1, actions), dtype=bool)}
+    return LiveBuffer(state=state, journal_probabilities=np.zeros(actions), **arrays)
 
 
 @inner()
-def _decide(desk: Desk, contexts: Matrix, row: int) -> int:
-    engine, menu = desk.engine, desk.engine.menu
-    appraise(engine, contexts, row)
-    action = 0 if desk.mode == APPRAISE else choose(engine)
-    if failed(engine):
-        return FAILED
-    if desk.mode == DICTATE:
-        action, engine.forcing = desk.dictated_action, desk.dictated_forced
-        for other in range(len(desk.dictated)):
-            menu.probabilities[other] = desk.dictated[other]
-    if desk.mode in (DECIDE, DICTATE):
-        record(engine, action)
-    else:
-        engine.projected = NOTHING
-    return action
+def _decide(live: LiveBuffer, contexts: Matrix, masks: Mask, row: int, masked: bool) -> int:
+    state, scores = live.state, live.state.scores
+    if masked:
+        offer(state, masks, row)
+    predict(state, contexts, row)
+    action = 0 if live.mode == PREDICT or failed(state) else choose(state)
+    if live.mode == REPLAY_JOURNAL:
+        action, state.forcing = live.journal_action, live.journal_forced
+        for other in range(len(live.journal_probabilities)):
+            scores.probabilities[other] = live.journal_probabilities[other]
+    if live.mode in (DECIDE, REPLAY_JOURNAL) and not failed(state):
+        record(state, action)
+    if state.predicted == state.decided:
+        state.predicted = NOTHING
+    if masked:
+        offer(state, masks, np.int64(-1))
+    state.unit = NO_UNIT
+    return FAILED if failed(state) else action
 
 
 @kernel()
-def decide_inbox(desk: Desk) -> tuple[int, int, int, float]:
-    """The action, or why there is none; then the decision's id, greedy action and propensity."""
-    engine, step = desk.engine, desk.engine.decided
-    if step - engine.base >= len(engine.decisions):
-        return FULL, 0, 0, 0.0
-    for column in range(0 if desk.lenient else desk.inbox.shape[1]):
-        if not abs(desk.inbox[0, column]) <= CONTEXT_SIZE:
-            return NOT_FINITE, 0, 0, 0.0
-    action = _decide(desk, desk.inbox, len(desk.inbox) - 1)
-    return action, step, engine.menu.greedy, engine.menu.probabilities[max(action, 0)]
+def decide_one(live: LiveBuffer) -> tuple[int, int, int, float]:
+    """The action, or why there is none; then the decision's step, greedy action and propensity.
 
-
-@kernel()
-def decide_rows(desk: Desk, contexts: Matrix, allowed: Matrix, picks: NDArray[np.int64], propensities: Floats) -> None:
-    """Decide every row, until a user's code fails. The ledger must have room, and `allowed` is empty or a mask a row.
-
-    `picks` gets three rows: the ids, the actions and the greedy actions.
+    NOT_READY asks for room in the buffer, or for the ordered model.
     """
-    engine, menu = desk.engine, desk.engine.menu
+    state, step = live.state, live.state.decided
+    full = step - state.buffer.first >= len(state.buffer.decisions)
+    if live.mode in (DECIDE, REPLAY_JOURNAL) and (full or needs_ordered_model(state)):
+        return NOT_READY, 0, 0, 0.0
+    for column in range(0 if live.lenient else live.context.shape[1]):
+        if not abs(live.context[0, column]) <= CONTEXT_SIZE:
+            return NOT_FINITE, 0, 0, 0.0
+    action = _decide(live, live.context, live.mask, len(live.context) - 1, live.masked != 0)
+    return action, step, state.scores.greedy, state.scores.probabilities[max(action, 0)]
+
+
+@kernel()
+def decide_rows(
+    live: LiveBuffer, contexts: Matrix, masks: Mask, units: Integers, picks: NDArray[np.int64], propensities: Floats
+) -> None:
+    """Decide every row, until a user's code fails. `masks` and `units` are empty, or have a row for each.
+
+    The buffer must have room, and the ordered model must have been started. `picks` gets three rows: the steps, the
+    actions and the greedy actions.
+    """
+    state, scores = live.state, live.state.scores
     for row in range(len(contexts)):
-        if len(allowed):
-            menu.available = 0
-            for action in range(allowed.shape[1]):
-                engine.allowed[action] = allowed[row, action] > 0
-                menu.available += engine.allowed[action]
-        picks[0, row], action = engine.decided, _decide(desk, contexts, row)
-        menu.available = len(engine.allowed)
+        state.unit = units[row] if len(units) else NO_UNIT
+        picks[0, row], action = state.decided, _decide(live, contexts, masks, row, len(masks) > 0)
         if action == FAILED:
             return
-        picks[1, row], picks[2, row], propensities[row] = action, menu.greedy, menu.probabilities[action]
+        picks[1, row], picks[2, row], propensities[row] = action, scores.greedy, scores.probabilities[action]
 
 
 @kernel()
-def objection(engine: Engine, step: int, reward: float) -> int:
+def validate_reward(state: EngineState, step: int, reward: float) -> int:
     """Why this reward cannot be taken, or DONE."""
-    if not engine.settled <= step < engine.decided or engine.decisions[step - engine.base].status != PENDING:
+    if not state.settled <= step < state.decided or state.buffer.decisions[step - state.buffer.first].status != PENDING:
         return NOT_PENDING
     if not abs(reward) <= REWARD_SIZE:
         return NOT_FINITE
-    return DONE if engine.tally.low <= reward <= engine.tally.high else OUT_OF_BOUNDS
+    return DONE if state.feed.low <= reward <= state.feed.high else OUT_OF_BOUNDS
 
 
 @kernel()
-def observe_one(engine: Engine, step: int, reward: float, may_discard: bool) -> int:
-    problem = objection(engine, step, reward)
-    if problem != DONE and not (may_discard and problem == NOT_FINITE):
+def observe_one(state: EngineState, step: int, reward: float, unanswered: bool) -> int:
+    """An `unanswered` decision gets a default reward, or is discarded on NaN."""
+    problem = validate_reward(state, step, reward)
+    if problem != DONE and not (unanswered and problem == NOT_FINITE):
         return problem
-    observe(engine, step, reward)
-    if engine.teach.failed | engine.explore.failed:
+    observe(state, step, reward, unanswered)
+    if state.fault.raised:
         return FAILED
-    return LOOK_DUE if engine.observed >= engine.next_look else DONE
+    return LOOK_DUE if state.observed >= state.next_look else DONE
 
 
 @kernel()
-def observe_all(engine: Engine, steps: Integers, rewards: Floats) -> bool:
-    """Take every reward or, if there is an objection to any, none."""
-    claimed = 0
-    while claimed < len(steps) and objection(engine, steps[claimed], rewards[claimed]) == DONE:
-        engine.decisions[steps[claimed] - engine.base].status = OBSERVED  # so that a second reward meets an objection
+def observe_all(state: EngineState, steps: Integers, rewards: Floats) -> bool:
+    """Take every reward or, if any is not valid, none. A failure of a user's code ends it early."""
+    claimed, decisions, first = 0, state.buffer.decisions, state.buffer.first
+    while claimed < len(steps) and validate_reward(state, steps[claimed], rewards[claimed]) == DONE:
+        decisions[steps[claimed] - first].status = OBSERVED  # so that a second reward is not valid
         claimed += 1
     for index in range(claimed):
-        engine.decisions[steps[index] - engine.base].status = PENDING
+        decisions[steps[index] - first].status = PENDING
     for index in range(claimed if claimed == len(steps) else 0):
-        observe_one(engine, steps[index], rewards[index], bool(0))
+        if observe_one(state, steps[index], rewards[index], bool(0)) == FAILED:
+            break
     return claimed == len(steps)
+
+
+@kernel()
+def observe_late(state: EngineState, step: int, action: int, reward: float, default_reward: float) -> None:
+    note_late(state, step, action, reward, default_reward)

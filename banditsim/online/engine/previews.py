@@ -1,57 +1,58 @@
 """Asking an engine about a context, for a decision or only to look."""
 
 import copy
+from dataclasses import replace
 from typing import Any
 
-from banditsim.online.engine import checkpoints
 from banditsim.online.engine import live_kernels as kernels
-from banditsim.online.engine.decision_log import Page
-from banditsim.online.engine.engine import Trial
+from banditsim.online.engine.engine import Engine
 from banditsim.online.engine.schema import Schema
-from banditsim.online.engine.step import Engine
 
 
-def run_desk(trial: Trial, desk: kernels.Desk, mask: list[int] | None, mode: int) -> tuple[int, int, int, float]:
-    """Run the checked context in the desk's inbox, with these actions available."""
-    engine = trial.engine
-    desk.mode, desk.lenient = mode, 1
+def run_decision(
+    engine: Engine, live: kernels.LiveBuffer, mask: list[int] | None, mode: int
+) -> tuple[int, int, int, float]:
+    """Run the checked context in the live buffer, with these actions available."""
+    live.mode, live.lenient, live.masked = mode, 1, mask is not None
     if mask is not None:
-        engine.allowed[:], engine.menu.available = mask, sum(mask)
+        live.mask[0] = mask
     try:
-        outcome = kernels.decide_inbox(desk)
+        outcome = kernels.decide_one(live)
     finally:
-        desk.mode, desk.lenient, engine.menu.available = kernels.DECIDE, 0, len(trial.actions)
+        live.mode, live.lenient, live.masked = kernels.DECIDE, 0, 0
     if outcome[0] < 0:
-        trial.raise_failure()
+        engine.raise_failure()
     return outcome
 
 
-def _twin(trial: Trial, schema: Schema) -> Trial:
-    """A copy of the model and its clipping, with the schema's features."""
-    design = copy.copy(trial.design)
-    design.monitors, design.variance = [], "sample"
-    twin = Trial(design, trial.actions, trial.features, trial.has_missing, log=False, levels=trial.levels)
-    checkpoints.restore_state(twin.engine, checkpoints.state_of(trial.engine))
-    twin.models = trial.models
-    twin.open_page(Page.blank(trial.engine.decided, 0, len(trial.features), len(trial.actions)))
+def _twin(engine: Engine, schema: Schema) -> Engine:
+    """A copy of all that decides, with the schema's features."""
+    baseline = {name: rule for name, rule in engine.config.rules.items() if name == "baseline"}
+    config = replace(engine.config, agent=engine.agent, rules=baseline, monitors=[], estimators=[], variance="sample")
+    shape = {"levels": engine.levels, "action_features": engine.model.spec.action_features, "chooses": engine.chooses}
+    shape["fault"] = engine.state.fault  # which the copy of the model reports to
+    twin = Engine(config, engine.actions, engine.features, engine.has_missing, log=False, **shape)
+    twin.state.assigned, twin.state.assigned_probabilities = map(
+        copy.copy, (engine.state.assigned, engine.state.assigned_probabilities)
+    )
+    twin.state.load_state(engine.state.state())
+    twin.use_model(engine.model.copy())
+    twin.state.decided = 0
     twin.widen(schema.features, schema.has_missing, schema.levels)
+    twin.state.decided = engine.state.decided
     return twin
 
 
-def look(trial: Trial, schema: Schema, context: Any, mask: list[int] | None, mode: int) -> Engine:
-    """An engine that has this context on its menu. Whatever later steps depend on is left as it was."""
-    grown, rows = schema.read(context, trial.engine.decided)
-    if grown is not schema:
-        trial = _twin(trial, grown)
-    engine, desk = trial.engine, kernels.new_desk(trial.engine)
-    ledger, clipper = Page(engine.base, engine.decisions, engine.contexts, engine.probabilities), engine.clipper
-    bounds: list[Any] = [clipper.raw(), clipper.direction, clipper.smallest, clipper.rows_at_solve]
-    before, desk.inbox = [array.copy() for array in bounds], rows
-    trial.open_page(Page.blank(engine.decided, 1, len(trial.features), len(trial.actions)))
+def look(engine: Engine, schema: Schema, context: Any, mask: list[int] | None, mode: int) -> Engine:
+    """An engine that has just predicted this context. Whatever later steps depend on is left as it was."""
+    grown, rows = schema.read(context, engine.state.decided)
+    if grown is not schema or (mode == kernels.PREVIEW and engine.agent.has_state):
+        engine = _twin(engine, grown)
+    live, cached = kernels.new_live_buffer(engine.state), engine.model.cached()
+    before, live.context = [array.copy() for array in cached], rows
     try:
-        run_desk(trial, desk, mask, mode)
+        run_decision(engine, live, mask, mode)
     finally:
-        trial.open_page(ledger)
-        for array, saved in zip(bounds, before, strict=True):
+        for array, saved in zip(cached, before, strict=True):
             array[:] = saved
     return engine

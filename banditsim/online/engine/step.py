@@ -1,190 +1,366 @@
-"""One step, written once: choose an action, record the decision, observe its reward.
+"""One step, written once: predict, choose an action, record the decision, observe its reward, and settle it.
 
-The simulator, the live experiment, log monitoring and log replay all call these three and nothing else.
+The simulator, the live experiment, log monitoring and log replay all call these and nothing else.
 """
 
 import math
+from typing import Annotated, Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from banditsim.agents.clipping import Clipper, clip, note_context
-from banditsim.agents.scores import Menu, blend, highest
-from banditsim.data.encoding import encode
-from banditsim.jit.calls import Hook, call
+from banditsim.agents.clipping import Clipper, clip
+from banditsim.agents.scores import ActionScores, highest, mix
+from banditsim.jit.calls import Fault, Hook, call, call_with
 from banditsim.jit.compile import inner
 from banditsim.jit.draws import uniform_at
-from banditsim.jit.structs import Integers, Matrix, Struct, struct
-from banditsim.models.ridge import Ridge, learn, project, residual_variance, rewards_seen, take_bearings
-from banditsim.online.engine.stopping import NO_BASELINE, Watch, check
-from banditsim.online.estimators.dream import DISCARDED, OBSERVED, PENDING, Decisions, Tally, add_score
-from banditsim.online.estimators.exploration import Exploration
-from banditsim.online.estimators.sequences import Sequence
+from banditsim.jit.structs import IntegerMatrix, Integers, Matrix, Struct, struct
+from banditsim.models.base import ModelPort
+from banditsim.online import tuning
+from banditsim.online.engine.exploration import Exploration
+from banditsim.online.estimators.base import BASELINE, NEVER, Feed, LateRewards, Stopping
+from banditsim.online.records import DEFAULTED, DISCARDED, OBSERVED, PENDING, DecisionBuffer, has_reward
 
+Mask = Annotated[NDArray[np.bool_], np.bool_, 2]
 NOTHING = -1
+_TIE_KEY = 1  # the same in every run, so that monitoring a run's log finds the run's own greedy actions
 
 
 @struct
-class Engine(Struct):
-    """All the state of one experiment.
+class EngineState(Struct):
+    """All that the step works on.
 
-    The ledger (`decisions`, `contexts`, `probabilities`) holds steps from `base` on. Those before `settled` have been
-    scored; the next one waits for its reward, and holds back all after it, so that quick rewards count no more than
-    slow ones.
+    Decisions before `settled` have been shown to the estimators. The next one waits for its reward, and holds back all
+    after it, so that quick rewards count no more than slow ones.
     """
 
-    ridge: Ridge
-    menu: Menu
+    derived = (
+        *("model", "ordered", "scores", "buffer", "feed", "fault", "rule", "learn", "explore", "watchers", "published"),
+        *("rescale", "baseline", "share", "sticky", "next_look", "unit", "time", "predicted", "forcing", "offered"),
+    )
+
+    model: ModelPort  # learns each reward as it arrives, and makes the decisions
+    ordered: ModelPort  # learns in the order of decision; the same model until the two orders first differ
+    scores: ActionScores
     clipper: Clipper
     exploration: Exploration
-    tally: Tally
-    sequence: Sequence
-    watch: Watch
+    buffer: DecisionBuffer
+    feed: Feed
+    stopping: Stopping
+    late: LateRewards
+    fault: Fault
     rule: Hook
+    learn: Hook
     explore: Hook
-    predict: Hook  # a user's reward model, with `teach`
-    teach: Hook
+    watchers: IntegerMatrix  # the address and argument of each estimator that a monitor watches
+    published: int
+    rescale: int
+    baseline: int
+    share: float  # of decisions that the baseline gets besides the agent's; NaN for half in all
+    sticky: int
+    next_look: int  # the count of rewards at which Python's monitors are due
     key: int
     warmup: int
     head_start: int  # rows of a warm start, which count towards the agent's schedules
-    decisions: Decisions
-    contexts: Matrix
-    probabilities: Matrix
-    base: int
+    ordered_from: int  # the first step that the second model learns; NEVER while there is none
     decided: int
-    settled: int
     observed: int
     discarded: int
+    settled: int
+    settled_rewards: int
+    scored: int
     defaulted: int
     reward_sum: float
-    next_look: int  # the count of rewards at which Python's monitors are due
-    row: int  # the ledger row in hand
-    projected: int  # the step that the ridge model's projections are valid for
+    played: Integers
+    retired_at: Integers
+    last_offered: Integers  # steps at which each action was last among only some, and at which all were on offer
+    last_full_offer: int
+    assigned: Integers  # each sticky unit's action, or NOTHING, and the probabilities that it was drawn from
+    assigned_probabilities: Matrix
+    offered: int  # actions that are not retired
+    unit: int  # the rest is of the decision in hand
+    time: float
+    predicted: int  # the step that the model last predicted, if it has not changed since
     forcing: int
-    allowed: Integers
 
 
 @inner(forceinline=True)
-def failed(engine: Engine) -> bool:
+def failed(state: EngineState) -> bool:
     """Whether a user's code went wrong. Python raises the error once the kernel has returned."""
-    return (engine.rule.failed | engine.predict.failed | engine.explore.failed | engine.menu.invalid) != 0
+    return (state.fault.raised | state.scores.invalid) != 0
 
 
 @inner(forceinline=True)
-def appraise(engine: Engine, contexts: Matrix, row: int) -> None:
-    """Put a context in the ledger's next row, and its means and widths on the menu."""
-    ridge, menu = engine.ridge, engine.menu
-    engine.row = engine.decided - engine.base
+def needs_ordered_model(state: EngineState) -> bool:
+    """Whether the next decision would be the first to be made while an earlier one waits."""
+    return state.settled < state.decided and state.ordered_from == NEVER
+
+
+@inner()
+def offer(state: EngineState, masks: Mask, row: int) -> None:
+    """Allow the actions of one row of the masks, or with a row below 0 all of them, but never a retired one."""
+    allowed, count = state.model.allowed, 0
+    for action in range(len(allowed)):
+        allowed[action] = (row < 0 or masks[row, action]) and state.retired_at[action] == NEVER
+        count += allowed[action]
+    state.scores.available = count
+
+
+@inner()
+def _break_tie(means: Any, first: int, ties: int, step: int) -> int:
+    """One of the tied actions at random, so that the order of their labels does not matter."""
+    skip = int(uniform_at(_TIE_KEY, step) * ties)
+    for action in range(first, len(means)):
+        if means[action] == means[first]:
+            if skip == 0:
+                return action
+            skip -= 1
+    return first
+
+
+@inner(forceinline=True)
+def _greedy(model: ModelPort, restricted: bool, step: int) -> tuple[int, int]:
+    """The greedy action of a model that has just predicted, and how many tie for it."""
+    for action in range(len(model.means) if restricted else 0):
+        model.means[action] = model.means[action] if model.allowed[action] else -math.inf
+    greedy, ties = highest(model.means)
+    return (greedy if ties < 2 else _break_tie(model.means, greedy, ties, step)), ties
+
+
+@inner(forceinline=True)
+def _load_context(model: ModelPort, contexts: Matrix, row: int) -> None:
     for column in range(contexts.shape[1]):
-        engine.contexts[np.uint64(engine.row), column] = contexts[row, column]
-    encode(ridge.encoder, contexts, row)
-    project(ridge, 0, len(menu.means))
-    engine.projected, engine.forcing = engine.decided, 0
-    unit = ridge.noise if ridge.rescale else 1.0
-    for action in range(len(menu.means)):
-        menu.means[action], menu.widths[action] = (
-            ridge.projections[action, 0],
-            math.sqrt(unit * ridge.leverages[action]),
-        )
-    if engine.predict.address:
-        call(engine.predict.address, engine)
-    if menu.available < len(menu.means):
-        for action in range(len(menu.means)):
-            menu.means[action] = menu.means[action] if engine.allowed[action] else -math.inf
-    menu.greedy, menu.ties = highest(menu.means)
-    menu.step = engine.decided + engine.head_start + 1
+        model.context[0, column] = contexts[np.uint64(row), column]
 
 
 @inner(forceinline=True)
-def choose(engine: Engine) -> int:
-    """Put the clipped probabilities on the menu, and draw an action from exactly those."""
-    menu = engine.menu
-    if engine.decided < engine.warmup:
-        blend(menu, 0.0, 0.0, 1.0)
-    else:
-        call(engine.rule.address, menu)
-        engine.forcing = clip(engine.clipper, engine.ridge, menu)
-        share, baseline = engine.watch.share, engine.watch.baseline
-        if share > 0 and menu.means[baseline] > -math.inf:
-            for other in range(len(menu.probabilities)):
-                menu.probabilities[other] = (1 - share) * menu.probabilities[other] + share * (other == baseline)
-    # The greedy action is tried first. The processor guesses that branch, and starts on the reward before it is known.
-    left, action = uniform_at(engine.key, engine.decided) - menu.probabilities[np.uint64(menu.greedy)], menu.greedy
-    for other in range(len(menu.probabilities)):
-        if left < 0:
-            break
-        if other != menu.greedy and menu.probabilities[other] > 0:
-            left, action = left - menu.probabilities[other], other
+def predict(state: EngineState, contexts: Matrix, row: int) -> None:
+    """Show the agent each action's mean and width at a context."""
+    model, scores = state.model, state.scores
+    _load_context(model, contexts, row)
+    call(model.predict)
+    state.predicted, state.forcing = state.decided, 0
+    variance = model.noise if state.rescale else 1.0
+    for action in range(len(scores.widths)):
+        scores.widths[action] = math.sqrt(variance * model.leverages[action])
+    scores.greedy, scores.ties = _greedy(model, scores.available < len(scores.means), state.decided)
+    scores.step = state.decided + state.head_start + 1
+
+
+@inner()
+def _favour_baseline(state: EngineState) -> None:
+    means, probabilities, baseline, share = state.scores.means, state.scores.probabilities, state.baseline, state.share
+    if share == share:
+        for action in range(len(means)):
+            probabilities[action] = (1 - share) * probabilities[action] + share * (action == baseline)
+    elif state.stopping.fired != BASELINE and state.scores.available > 1:
+        top, ties, moved = -math.inf, 0, probabilities[baseline]  # the agent's share of the baseline goes to its rival
+        for action in range(len(means)):
+            if action != baseline and means[action] >= top:
+                top, ties = means[action], ties + 1 if means[action] == top else 1
+        for action in range(len(means)):
+            probabilities[action] = (probabilities[action] + (moved / ties if means[action] == top else 0.0)) / 2
+        probabilities[baseline] = 0.5
+
+
+@inner()
+def _keep_assignment(state: EngineState) -> int:
+    """Give a returning unit the probabilities of its first visit, and its action if that is on offer."""
+    probabilities, first, allowed = (
+        state.scores.probabilities,
+        state.assigned_probabilities[state.unit],
+        state.model.allowed,
+    )
+    drawn_afresh = 0.0
+    for action in range(len(allowed)):
+        drawn_afresh += 0.0 if allowed[action] else first[action]
+    action = state.assigned[state.unit] if allowed[state.assigned[state.unit]] else _draw(state)
+    for other in range(len(allowed)):
+        probabilities[other] = first[other] + drawn_afresh * probabilities[other] if allowed[other] else 0.0
+    state.forcing = 0
     return action
 
 
 @inner(forceinline=True)
-def record(engine: Engine, action: int) -> None:
-    """Enter the appraised decision in the ledger, with the probabilities that are on the menu."""
-    menu, ridge, row = engine.menu, engine.ridge, np.uint64(engine.row)
-    decision, greedy = engine.decisions[row], np.uint64(menu.greedy)
-    top, noise, headroom = menu.means[greedy], math.sqrt(ridge.noise), 0.0
-    for other in range(len(menu.means)):
-        engine.probabilities[row, other] = menu.probabilities[other]
-        hope = menu.means[other] - top + 2 * noise * math.sqrt(ridge.leverages[other] + ridge.leverages[greedy])
-        headroom = hope if (hope > headroom) & (other != menu.greedy) else headroom
-    decision.action, decision.greedy, decision.status, decision.forced = action, menu.greedy, PENDING, engine.forcing
-    decision.reward, decision.mean, decision.chance = math.nan, top, menu.probabilities[greedy]
-    decision.headroom, decision.noise, decision.lead = headroom, noise, 0.0
-    if ridge.rescale:  # an outlying context throws a linear mean far past any reward, and that only adds variance
-        low, high = rewards_seen(ridge)
-        decision.mean, decision.headroom = min(max(top, low), high), min(headroom, high - low)
-    decision.variance = residual_variance(ridge, menu.greedy) if engine.tally.published else 0.0
-    if engine.watch.baseline != NO_BASELINE and menu.means[engine.watch.baseline] > -math.inf:
-        decision.lead = top - menu.means[engine.watch.baseline]
-    if engine.explore.address and engine.decided >= engine.warmup:
-        engine.exploration.step, engine.exploration.was_greedy = menu.step, action == menu.greedy
-        call(engine.explore.address, engine.exploration)
-        decision.chance = engine.exploration.chance
-    engine.clipper.forced += engine.forcing
-    engine.decided += 1
+def _draw(state: EngineState) -> int:
+    """The greedy action is tried first. The processor guesses that branch, and starts on the reward before it knows."""
+    scores = state.scores
+    left, action = uniform_at(state.key, state.decided) - scores.probabilities[np.uint64(scores.greedy)], scores.greedy
+    for other in range(len(scores.probabilities)):
+        if left < 0:
+            break
+        if other != scores.greedy and scores.probabilities[other] > 0:
+            left, action = left - scores.probabilities[other], other
+    return action
 
 
 @inner(forceinline=True)
-def teach(engine: Engine, step: int) -> None:
-    """Give the reward model a ledger row that has its reward."""
-    ridge = engine.ridge
-    engine.row = step - engine.base
-    decision = engine.decisions[np.uint64(engine.row)]
-    action = int(decision.action)
-    if ridge.unvaried or engine.projected != step:
-        if ridge.unvaried:
-            take_bearings(ridge, engine.contexts, engine.row)
-        encode(ridge.encoder, engine.contexts, engine.row)
-        project(ridge, action, action + 1)
-    engine.projected = NOTHING
-    note_context(engine.clipper, ridge)
-    learn(ridge, action, decision.reward)
-    if engine.teach.address:
-        call(engine.teach.address, engine)
+def choose(state: EngineState) -> int:
+    """Work out the clipped probabilities, and draw an action from exactly those."""
+    scores = state.scores
+    if state.decided < state.warmup:
+        mix(scores, 0.0, 0.0, 1.0)
+    else:
+        call(state.rule)
+        state.forcing = clip(state.clipper, state.model, scores)
+        if state.baseline != NOTHING and scores.means[state.baseline] > -math.inf:
+            _favour_baseline(state)
+    if state.sticky and state.unit >= 0 and state.assigned[state.unit] != NOTHING:
+        return _keep_assignment(state)
+    return _draw(state)
 
 
 @inner(forceinline=True)
-def observe(engine: Engine, step: int, reward: float) -> None:
-    """Take a pending decision's reward, or discard the decision on NaN, and score whatever no longer waits."""
-    decision, watch = engine.decisions[np.uint64(step - engine.base)], engine.watch
+def _rate_greedy(state: EngineState, model: ModelPort, greedy: int, step: int, decision: Any) -> float:
+    """Record what `current` and `ceiling` need of a model that has just predicted, and return its greedy mean."""
+    top, noise, headroom = model.means[np.uint64(greedy)], math.sqrt(model.noise), 0.0
+    span = state.feed.high - state.feed.low
+    if noise == 0 and span < math.inf:  # no reward has differed yet, and the next could: count half of one
+        noise = span / math.sqrt(2.0 * step + 2)
+    for other in range(len(model.means)):
+        error = noise * math.sqrt(model.leverages[other] + model.leverages[np.uint64(greedy)])
+        gap = model.means[other] - top + tuning.HEADROOM_ERRORS * error
+        headroom = gap if (gap > headroom) & (other != greedy) else headroom
+    if state.rescale and model.lowest <= model.highest:  # a mean far past any reward only adds variance
+        top = min(max(top, model.lowest), model.highest)
+        headroom = min(headroom, span if span < math.inf else model.highest - model.lowest)
+    decision.ordered_greedy, decision.ordered_mean, decision.headroom, decision.noise = greedy, top, headroom, noise
+    return top
+
+
+@inner()
+def _record_offer_and_unit(state: EngineState, action: int) -> None:
+    for other in range(len(state.last_offered)):
+        state.last_offered[other] = state.decided if state.model.allowed[other] else state.last_offered[other]
+    if state.sticky and state.unit >= 0 and state.assigned[state.unit] == NOTHING:
+        state.assigned[state.unit] = action
+        for other in range(len(state.last_offered)):
+            state.assigned_probabilities[state.unit, other] = state.scores.probabilities[other]
+
+
+@inner(forceinline=True)
+def record(state: EngineState, action: int) -> None:
+    """Enter the decision in hand in the buffer, which must have room. If a user's code fails, it is not entered."""
+    scores, model, buffer = state.scores, state.model, state.buffer
+    row = np.uint64(state.decided - buffer.first)
+    decision = buffer.decisions[row]
+    for column in range(buffer.contexts.shape[1]):
+        buffer.contexts[row, column] = model.context[0, column]
+    for other in range(len(scores.means)):
+        buffer.probabilities[row, other], buffer.predictions[row, other] = (
+            scores.probabilities[other],
+            scores.means[other],
+        )
+    for column in range(buffer.metrics.shape[1]):
+        buffer.metrics[row, column] = math.nan
+    decision.action, decision.greedy, decision.status, decision.forced = action, scores.greedy, PENDING, state.forcing
+    decision.reward, decision.unit, decision.time, decision.variance = math.nan, state.unit, state.time, model.noise
+    decision.mean = _rate_greedy(state, model, scores.greedy, state.decided, decision)
+    decision.greedy_propensity = scores.probabilities[np.uint64(scores.greedy)]
+    if state.published:
+        model.action = scores.greedy
+        call(model.residual_variance)
+        decision.variance = model.variance
+    if state.explore.address and state.decided >= state.warmup:
+        state.exploration.step, state.exploration.was_greedy = scores.step, action == scores.greedy
+        call(state.explore)
+        decision.greedy_propensity = state.exploration.greedy_propensity
+        if state.fault.raised:
+            return
+    if scores.available == len(scores.means):
+        state.last_full_offer = state.decided
+    if scores.available < len(scores.means) or state.sticky:
+        _record_offer_and_unit(state, action)
+    state.played[np.uint64(action)] += 1
+    state.clipper.forced += state.forcing
+    state.decided += 1
+
+
+@inner(forceinline=True)
+def update(model: ModelPort, action: int, reward: float, predicted: bool) -> None:
+    """Teach a model the context that is on its port."""
+    model.action, model.reward, model.predicted = action, reward, predicted
+    call(model.update)
+    model.lowest, model.highest = min(model.lowest, reward), max(model.highest, reward)
+
+
+@inner(forceinline=True)
+def teach(state: EngineState, action: int, reward: float, propensity: float, predicted: bool) -> None:
+    """Teach the agent and the model that decides."""
+    state.predicted = NOTHING
+    if state.learn.address:
+        state.scores.action, state.scores.reward, state.scores.propensity = action, reward, propensity
+        call(state.learn)
+        if state.fault.raised:
+            return
+    update(state.model, action, reward, predicted)
+
+
+@inner()
+def rate_in_order(state: EngineState, buffer: DecisionBuffer, row: int) -> None:
+    """Rate a rewarded row by the model that has learnt all earlier ones, and then teach it that row."""
+    model, decision = state.ordered, buffer.decisions[row]
+    _load_context(model, buffer.contexts, row)
+    for action in range(len(model.allowed)):
+        model.allowed[action] = buffer.predictions[row, action] != -math.inf
+    call(model.predict)
+    if not state.fault.raised:
+        _rate_greedy(state, model, _greedy(model, True, buffer.first + row)[0], buffer.first + row, decision)
+        update(model, decision.action, decision.reward, True)
+
+
+@inner(forceinline=True)
+def settle(state: EngineState, stop: int) -> None:
+    """Settle the buffer's decisions up to step `stop` or one that waits, and check the monitors after each."""
+    buffer, stopping, feed = state.buffer, state.stopping, state.feed
+    while state.settled < stop and not (stopping.final and stopping.fired):
+        row = state.settled - buffer.first
+        decision = buffer.decisions[np.uint64(row)]
+        if decision.status == PENDING:
+            return
+        if has_reward(decision):
+            if state.settled >= state.ordered_from:
+                rate_in_order(state, buffer, row)
+                if state.fault.raised:
+                    return
+            state.settled_rewards += 1
+            state.scored += state.settled >= state.warmup
+            state.defaulted += decision.status == DEFAULTED
+            state.reward_sum += decision.reward
+        state.settled += 1
+        if len(state.watchers) and not stopping.fired:
+            feed.stop, feed.watching = state.settled, 1
+            for watcher in range(len(state.watchers)):
+                call_with(state.watchers[watcher, 0], (state.watchers[watcher, 1],))
+            feed.watching, stopping.decided = 0, state.decided
+
+
+@inner(forceinline=True)
+def observe(state: EngineState, step: int, reward: float, by_default: bool) -> None:
+    """Take a pending decision's reward, or discard it on NaN. If a user's code fails on it, it stays pending."""
+    buffer = state.buffer
+    row = step - buffer.first
+    decision = buffer.decisions[np.uint64(row)]
     if reward == reward:
-        decision.reward, decision.status = reward, OBSERVED
-        engine.observed += 1
-        engine.reward_sum += reward
-        teach(engine, step)
+        if state.predicted != step:
+            _load_context(state.model, buffer.contexts, row)
+        propensity = buffer.probabilities[np.uint64(row), np.uint64(decision.action)]
+        teach(state, decision.action, reward, propensity, state.predicted == step)
+        if state.fault.raised:
+            return
+        decision.reward, decision.status = reward, DEFAULTED if by_default else OBSERVED
+        state.observed += 1
     else:
         decision.status = DISCARDED
-        engine.discarded += 1
-    while engine.settled < engine.decided and not (watch.final and watch.fired):
-        row = np.uint64(engine.settled - engine.base)
-        decision = engine.decisions[row]
-        if decision.status == PENDING:
-            break
-        engine.settled += 1
-        if decision.status == OBSERVED and engine.settled > engine.warmup:
-            challenge = decision.action == watch.baseline
-            chance = decision.chance if decision.greedy == watch.baseline else engine.probabilities[row, watch.baseline]
-            add_score(engine.tally, decision, 1 / chance if challenge else 0.0)
-            if watch.armed:
-                watch.fired_at, watch.fired_on = engine.decided, engine.settled
-                check(watch, engine.sequence, engine.tally)
+        state.discarded += 1
+    settle(state, state.decided)
+
+
+@inner()
+def note_late(state: EngineState, step: int, action: int, reward: float, default_reward: float) -> None:
+    """Count a reward that came after its window. `action` is NOTHING if it is no longer known."""
+    late = state.late
+    taken = default_reward if default_reward == default_reward else state.reward_sum / max(state.settled_rewards, 1)
+    late.count, late.longest = late.count + 1, max(late.longest, state.settled - step)
+    late.sums[action, 0] += reward - taken
+    late.sums[action, 1] += (reward - taken) ** 2

@@ -1,1 +1,1 @@
-"""Incremental ridge, exploration models, DREAM and confidence sequences."""
+"""Online estimators. Each reads settled decisions in order, keeps its own sums, and may stop the experiment."""

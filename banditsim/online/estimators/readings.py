@@ -1,66 +1,86 @@
-"""Every figure that a tally gives, read into one row of numbers."""
+"""A reading is an estimator's sums boiled down to a few numbers. Intervals are made from readings, many at a time."""
+
+import math
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from banditsim.jit.compile import kernel
-from banditsim.jit.structs import Integers, Matrix
-from banditsim.online.estimators import sequences
-from banditsim.online.estimators.dream import (
-    CURRENT,
-    DREAM,
-    GAIN,
-    OBSERVED,
-    SUPPORT,
-    Decisions,
-    Tally,
-    add_score,
-    interval_of,
+from banditsim.jit.compile import inner
+from banditsim.jit.structs import Floats
+from banditsim.online import tuning
+from banditsim.online.estimators.base import Feed
+from banditsim.online.estimators.sequences import anytime_critical, effective_rows
+from banditsim.online.estimators.series import (
+    COUNT,
+    Outcomes,
+    Series,
+    is_light,
+    known_range,
     mean_of,
-    recent_headroom,
+    moments_of,
+    outcome_moments,
+    residual_variance,
 )
-from banditsim.online.estimators.sequences import Sequence
+from banditsim.stats.intervals import confidence_bounds, student_quantile
+from banditsim.stats.moments import Moments
 
-INTERVALS = ("dream", "current", "reward", "ipw", "direct", "gain")  # in the order of their lanes
-FIGURES = (
-    *(f"{name}{part}" for name in INTERVALS for part in ("", "_se", "_lower", "_upper")),
-    *("sequence_lower", "sequence_upper", "ceiling", "gain_sequence_lower", "support", "supported"),
-)
-COLUMN = {name: index for index, name in enumerate(FIGURES)}
+_WITHHELD, _ONE_LOOK, _ANY_LOOK = range(3)
 
 
-def new_readings(rows: int) -> Matrix:
-    return np.full((rows, len(FIGURES)), np.nan)
+class Reading(NamedTuple):
+    """One mean. Each field is an array, with an entry for each look or run."""
+
+    mean: Any
+    variance: Any
+    skewness: Any
+    df: Any
+    count: Any
+    low: Any  # the range that it is known to lie in
+    high: Any
+    lower_holds: Any  # at which looks the outcomes support a bound on each side
+    upper_holds: Any
+
+    @classmethod
+    def of(cls, readings: Floats, at: int = 0) -> "Reading":
+        return cls(*np.moveaxis(readings[..., at : at + SIZE], -1, 0))
+
+    def interval(self, level: float, any_look: Any = False, scores: Any = None) -> tuple[Any, Any, Any, Any]:
+        """The value, standard error and bounds. Where `any_look`, the bounds have a sequence's radius."""
+        with np.errstate(all="ignore"):
+            df, error = np.maximum(self.df, 1.0), 1 - level
+            critical = anytime_critical(self.count if scores is None else scores, df, error, error)
+            if not np.all(any_look):
+                critical = np.where(any_look, critical, student_quantile(level, np.nan_to_num(df, nan=np.inf)))
+            moments = Moments(self.mean, self.variance, self.skewness, self.df)
+            lower, upper = confidence_bounds(moments, critical=critical, bounds=(self.low, self.high))
+            needed = np.where(any_look, _ANY_LOOK, _ONE_LOOK)
+            lower, upper = (
+                np.where(self.lower_holds >= needed, lower, np.nan),
+                np.where(self.upper_holds >= needed, upper, np.nan),
+            )
+            return np.clip(self.mean, self.low, self.high), moments.se, lower, upper
 
 
-@kernel()
-def read(sequence: Sequence, tally: Tally, out: Matrix, row: int, unscored: float) -> None:
-    """`unscored` is the share of the model's rewards that wait in the backlog: today's policy has learnt from them."""
-    if tally.count == 0:
-        return
-    # A monitor picks the moment at which the scores have strayed furthest, and only a sequence's radius holds there.
-    z = sequences.anytime_z(sequence, tally, DREAM) if tally.count == tally.stopped_on else tally.z
-    for series in range(GAIN + 1):
-        at = 4 * series
-        gain = unscored * recent_headroom(tally) if series == CURRENT else 0.0
-        out[row, at], out[row, at + 1], out[row, at + 2], out[row, at + 3] = interval_of(tally, series, z, gain)
-    at = 4 * (GAIN + 1)
-    out[row, at] = sequences.value_bound(sequence, tally, -1.0)
-    out[row, at + 1] = sequences.value_bound(sequence, tally, 1.0)
-    if tally.count == tally.stopped_on:  # `dream` then shows the very bounds that the monitors saw
-        out[row, 4 * DREAM + 2], out[row, 4 * DREAM + 3] = out[row, at], out[row, at + 1]
-    out[row, at + 2] = sequences.ceiling(sequence, tally)
-    out[row, at + 3] = sequences.gain_bound(sequence, tally)
-    out[row, at + 4] = mean_of(tally, SUPPORT)
-    out[row, at + 5] = sequences.is_supported(tally)
+SIZE = len(Reading._fields)
 
 
-@kernel()
-def retrace(sequence: Sequence, tally: Tally, decisions: Decisions, skip: int, looks: Integers, out: Matrix) -> None:
-    """Score these decisions again, but for the first `skip`, and take a reading after each one listed in `looks`."""
-    look = 0
-    for index in range(len(decisions)):
-        if index >= skip and decisions[index].status == OBSERVED:
-            add_score(tally, decisions[index], 0.0)
-        if look < len(looks) and looks[look] == index:
-            read(sequence, tally, out, look, 0.0)
-            look += 1
+@inner()
+def write_reading(
+    out: Floats, at: int, feed: Feed, series: Series, index: int, outcomes: Outcomes, scale: float
+) -> None:
+    """Write a mean of outcomes as a `Reading`. `scale` is 1 if its scores have residuals about the model, else 0."""
+    variance, skewness, df = moments_of(series, index, scale * residual_variance(outcomes))
+    low, high = known_range(outcomes, feed.low, feed.high)
+    rows, shape = effective_rows(series, index), outcome_moments(outcomes)[2]
+    expected = min(max(shape / math.sqrt(rows), -1.0), 1.0)  # a short or thin series can miss the rare large outcomes
+    out[at], out[at + 1], out[at + 2] = (
+        mean_of(series, index),
+        variance,
+        expected if abs(expected) > abs(skewness) else skewness,
+    )
+    out[at + 3], out[at + 4], out[at + 5], out[at + 6] = df, series.sums[index, COUNT], low, high
+    few = outcomes.events < tuning.LEAST_EVENTS and outcomes.events < outcomes.count
+    for side in range(2):
+        limited = abs(high if side else low) < math.inf
+        holds = _ANY_LOOK if is_light(shape, rows, 2.0 * side - 1) else _ONE_LOOK
+        out[at + 7 + side] = _ANY_LOOK if limited else _WITHHELD if few else holds

@@ -1,111 +1,168 @@
-"""Confidence sequences: bounds that hold at every step at once, so that one may look as often as one likes."""
+"""Confidence sequences: bounds that hold at every step at once, so that one may look as often as one likes.
+
+A side on which outcomes have a limit gets a sequence by betting (Waudby-Smith, Wu, Ramdas, Karampatziakis and Mineiro,
+2024), which assumes nothing else. A side that passes the tail test gets the asymptotic normal-mixture sequence
+(Waudby-Smith, Arbour, Sinha, Kennedy and Ramdas, 2024). With both the tighter counts, and with neither there is none.
+"""
 
 import math
+from typing import Any
+
+import numpy as np
+from numba.extending import register_jitable
 
 from banditsim.jit.compile import inner
-from banditsim.jit.structs import Struct, struct
-from banditsim.online.estimators.dream import (
-    CEILING,
-    DREAM,
-    GAIN,
-    SUPPORT,
-    Tally,
+from banditsim.jit.structs import Cube, Matrix, Struct, struct
+from banditsim.online import tuning
+from banditsim.online.estimators.base import Feed
+from banditsim.online.estimators.series import (
+    COUNT,
+    WWH,
+    Outcomes,
+    Series,
+    design_effect,
+    is_light,
+    known_range,
     mean_of,
-    skew_of,
-    spread_of,
-    stretched,
+    moments_of,
+    outcome_moments,
+    residual_variance,
 )
+from banditsim.stats.intervals import skew_corrected
+from banditsim.stats.overlap import weights_stray
 
-_TIGHTEST_AT = 300  # scores
-_LEAST_SCORES = 50
-_LEAST_UNUSUAL = 10  # rewards other than the commonest, without which the sample variance means nothing
-_ALLOWANCE = 0.5
-_BETS = 12
+_SIZES = 0.4 * 2.0 ** np.arange(-12, 12)  # of the bets, over the outcomes' scale
+_MOST_LOST, _MOST_STAKED = 0.8, 0.7  # shares of a bet's wealth: on any one row, and against the running mean
+_RAMP = 4096  # a bet that favours later rows has its nominal size at this row
+_GAINS, _STAKES = range(2)
+
+_skew_corrected, _weights_stray = inner()(skew_corrected), inner()(weights_stray)
 
 
 @struct
-class Sequence(Struct):
-    error: float
-    mixture: float
-    finite: int  # use the finite-sample sequence throughout, not only while rewards are too rare for the other
-    parameters: float  # in the reward model, over all actions
+class Bets(Struct):
+    """For each series and side: bets that the mean is further from the limit on that side than any given value."""
+
+    totals: Cube  # [2 series + side]: for each bet, its log wealth at a distance of 0, and the sum of its stakes
+    scales: Matrix  # [series, side]
 
 
-def new_sequence(*, level: float, finite: bool, parameters: int) -> Sequence:
-    error = 1 - level
-    mixture = (-2 * math.log(error) + math.log(1 - 2 * math.log(error))) / _TIGHTEST_AT
-    return Sequence(error=error, mixture=mixture, finite=finite, parameters=parameters)
+def new_bets(series: int) -> Bets:
+    return Bets(totals=np.zeros((2 * series, 2, len(_SIZES))), scales=np.zeros((series, 2)))
+
+
+@inner(fastmath={"contract"})
+def _bet(totals: Matrix, size: float, most: float, distances: Any, weight: float, excess: float) -> None:
+    """Each bet's wealth grows by 1 + stake (score - centre), whose logarithm a Padé approximant bounds from below.
+
+    The model's part in the score is cut to what keeps that positive, however the row had turned out.
+    """
+    outcome, model, centre, headroom = distances
+    for bet in range(totals.shape[1]):
+        stake = min(_SIZES[bet] * size, most)
+        against = min(stake * centre, _MOST_STAKED)
+        modelled = min(stake * model, (_MOST_LOST - against) * excess)
+        gain = modelled + weight * (stake * outcome - modelled) - against
+        loss = min(gain, 0.0)
+        totals[_GAINS, bet] += gain * (2 + loss) / (2 + gain + loss) + against - stake * headroom
+        totals[_STAKES, bet] += stake
 
 
 @inner()
-def anytime_z(sequence: Sequence, tally: Tally, series: int) -> float:
-    """The normal-mixture sequence's radius, in standard errors."""
-    information, error = sequence.mixture * tally.count, sequence.error
-    if series == CEILING:  # weights t / t* add up in squares to t^3 / 3 t*^2, which replaces t
-        information *= (tally.count / _TIGHTEST_AT) ** 2
-        error = min(2 * error, 1.0)  # it has only one side
-    return math.sqrt((1 + 1 / information) * math.log((information + 1) / (error * error)))
+def place_bets(bets: Bets, index: int, outcomes: Outcomes, limits: Any, row: Any, weight: float, later: float) -> None:
+    """Bet on a row (outcome, modelled mean, running mean, headroom, least propensity) before `outcomes` has seen it.
+
+    `weight` is its importance weight. With `later` above 0, stakes grow with it, and only the upper side is bet on.
+    """
+    outcome, model, centre, headroom, propensity = row
+    for side in range(1 if later > 0 else 0, 2):
+        limit, sign = limits[side], 1.0 - 2 * side
+        if abs(limit) == math.inf or sign * (outcome - limit) < 0:
+            continue
+        if bets.scales[index, side] == 0:
+            furthest = outcomes.lowest - limit if side else outcomes.highest - limit
+            bets.scales[index, side] = sign * furthest if sign * furthest > 0 else limits[1] - limits[0]
+        if bets.scales[index, side] == math.inf:
+            bets.scales[index, side] = 0.0
+            continue
+        distance = max(sign * ((centre if centre == centre else model) - limit), 0.0)
+        distances = (sign * (outcome - limit), max(sign * (model - limit), 0.0), distance, headroom)
+        size, most = (later / _RAMP, 0.4 / distance) if later > 0 else (1.0, math.inf)
+        odds = propensity / (1 - propensity)
+        _bet(bets.totals[2 * index + side], size / bets.scales[index, side], most, distances, weight, odds)
 
 
 @inner()
-def _normal_reach(sequence: Sequence, tally: Tally, series: int, sign: float) -> float:
-    """From a series' mean to its lower (sign -1) or upper (sign 1) bound."""
-    errors = stretched(anytime_z(sequence, tally, series), sign * skew_of(tally, series))
-    return sign * errors * math.sqrt(spread_of(tally, series)[0])
+def _betting_distance(totals: Matrix, error: float, effect: float, needed: float) -> float:
+    """The distance from the limit at which the bets' mean wealth is 1 / error; 0 at once if it is short of `needed`.
+
+    Units that return make each bet count as one that is `effect` times smaller. Newton's steps stay on the safe side.
+    """
+    count, evidence = totals.shape[1], -effect * math.log(error)
+    distance = furthest = 0.0
+    spare = effect * math.log(count)
+    for bet in range(count if totals[_STAKES, 0] > 0 else 0):
+        furthest = max(furthest, (totals[_GAINS, bet] - evidence) / totals[_STAKES, bet])
+        distance = max(distance, (totals[_GAINS, bet] - evidence - spare) / totals[_STAKES, bet])
+    if furthest <= max(needed, 0.0):
+        return 0.0
+    for _ in range(3):
+        wealth = slope = 0.0
+        for bet in range(count):
+            exponent = (totals[_GAINS, bet] - totals[_STAKES, bet] * distance - evidence - spare) / effect
+            if exponent > -8:
+                part = math.exp(exponent)
+                wealth, slope = wealth + part, slope + part * totals[_STAKES, bet] / effect
+        distance += max(math.log(wealth) * wealth / slope, 0.0) if wealth > 0 else 0.0
+    return distance
 
 
-@inner()
-def _finite_share(sequence: Sequence, tally: Tally, side: int) -> float:
-    """An empirical-Bernstein lower bound by Fan's inequality, as the best of a few fixed bets."""
-    reach, evidence = tally.truncation + 1, math.log(2 * _BETS / sequence.error)
-    best, bet = 0.0, 0.9
-    for _ in range(_BETS):
-        cost = reach * evidence - (math.log(1 - bet) + bet) * tally.side_squares[side] / reach
-        best = max(best, (tally.side_sums[side] - cost / bet) / tally.count)
-        bet /= 2
-    return best
+@register_jitable
+def anytime_critical(scores: Any, df: Any, level_error: float, error: float) -> Any:
+    """The normal-mixture sequence's radius in standard errors, for a two-sided `error`, with Student's first term."""
+    information = (np.log(1 - 2 * np.log(level_error)) - 2 * np.log(level_error)) * scores / tuning.TIGHTEST_AT
+    z = np.sqrt((1 + 1 / information) * np.log((information + 1) / (error * error)))
+    return z * (1 + (z * z + 1) / (4 * df))
 
 
 @inner(forceinline=True)
-def _is_regular(tally: Tally) -> bool:
-    unusual = tally.matched - max(tally.at_lowest, tally.at_highest, tally.at_zero)
-    return tally.count >= _LEAST_SCORES and unusual >= _LEAST_UNUSUAL
+def effective_rows(series: Series, index: int) -> float:
+    """How many outcomes of equal weight a series of importance-weighted scores is worth."""
+    sums = series.sums
+    return sums[index, 0] ** 2 / (sums[index, 1] + sums[index, WWH]) / design_effect(series, index)
 
 
 @inner()
-def is_supported(tally: Tally) -> bool:
-    """Whether the weights average 1, as they do if the greedy action always had a chance of being played."""
-    return not mean_of(tally, SUPPORT) + 3 * math.sqrt(spread_of(tally, SUPPORT)[0]) < 0.95
+def sequence_bound(feed: Feed, series: Series, bets: Bets, index: int, outcomes: Outcomes, side: Any) -> float:
+    """One side of a series' sequence, or NaN. `side` is its sign, error, limit, and the scores to size the radius for.
+
+    It ends with the value that a monitor needs the bound to pass, or NaN. A bound that will not may be left looser.
+    """
+    sign, error, limit, scores, needed = side
+    bound, count = math.nan, series.sums[index, COUNT]
+    if abs(limit) < math.inf and count > 0:
+        totals, wanted = bets.totals[2 * index + (sign > 0)], sign * (limit - needed) if needed == needed else 0.0
+        bound = limit - sign * _betting_distance(totals, error, design_effect(series, index), wanted)
+    if count >= tuning.LEAST_SCORES and not feed.betting_only:
+        variance, skewness, df = moments_of(series, index, residual_variance(outcomes))
+        if variance > 0 and is_light(outcome_moments(outcomes)[2], effective_rows(series, index), sign):
+            critical = _skew_corrected(anytime_critical(scores, df, feed.error, min(2 * error, 1.0)), sign * skewness)
+            normal = mean_of(series, index) + sign * critical * math.sqrt(variance)
+            bound = normal if not sign * normal >= sign * bound else bound
+    return bound
 
 
 @inner()
-def value_bound(sequence: Sequence, tally: Tally, sign: float) -> float:
-    """The lower (sign -1) or upper (sign 1) bound on what `dream` estimates; NaN while there is none."""
-    if tally.count < _LEAST_SCORES or not is_supported(tally):
-        return math.nan
-    if _is_regular(tally) and not sequence.finite:
-        bound = mean_of(tally, DREAM) + _normal_reach(sequence, tally, DREAM, sign)
-        return min(max(bound, tally.low), tally.high)
-    if tally.high == math.inf:
-        return math.nan
-    distance = (tally.high - tally.low) * _finite_share(sequence, tally, int(sign > 0))
-    return tally.high - distance if sign > 0 else tally.low + distance
+def value_bound(feed: Feed, series: Series, bets: Bets, outcomes: Outcomes, sign: float, needed: float) -> float:
+    """The lower (sign -1) or upper (sign 1) side of the first series' two-sided sequence."""
+    low, high = known_range(outcomes, feed.low, feed.high)
+    side = (sign, feed.error / 2, high if sign > 0 else low, series.sums[0, COUNT], needed)
+    bound = sequence_bound(feed, series, bets, np.int64(0), outcomes, side)
+    return low if bound < low else high if bound > high else bound
 
 
 @inner()
-def ceiling(sequence: Sequence, tally: Tally) -> float:
-    """An upper bound on what more learning could reach: scores plus headroom, plus an allowance for a wrong model."""
-    bound = mean_of(tally, CEILING) + _ALLOWANCE * tally.noise * math.sqrt(sequence.parameters / tally.count)
-    if _is_regular(tally) and not sequence.finite and is_supported(tally):
-        bound += _normal_reach(sequence, tally, CEILING, 1.0)
-    else:
-        bound = value_bound(sequence, tally, 1.0) + max(bound - mean_of(tally, DREAM), 0.0)
-    return tally.high if bound > tally.high else bound
-
-
-@inner()
-def gain_bound(sequence: Sequence, tally: Tally) -> float:
-    """The lower bound on the greedy policies' gain over the baseline action."""
-    if not (_is_regular(tally) and tally.challenges >= _LEAST_UNUSUAL and is_supported(tally)):
-        return math.nan
-    return mean_of(tally, GAIN) + _normal_reach(sequence, tally, GAIN, -1.0)
+def is_supported(weights: Series, index: int, exact: bool) -> bool:
+    """Whether importance weights average 1, as they do if the action always had a chance of being played."""
+    mean = mean_of(weights, index)
+    return not _weights_stray(mean if exact else min(mean, 1.0), math.sqrt(moments_of(weights, index, 1.0)[0]))

@@ -12,9 +12,8 @@ from numpy.typing import ArrayLike, NDArray
 from banditsim.online.engine import live_kernels as kernels
 from banditsim.online.engine import previews
 from banditsim.online.engine.config import Config, ConfigOptions
-from banditsim.online.engine.engine import Trial
+from banditsim.online.engine.engine import Engine
 from banditsim.online.engine.schema import Schema
-from banditsim.online.estimators.dream import PENDING
 from banditsim.online.live import persistence
 from banditsim.online.live.decisions import (
     Decision,
@@ -27,6 +26,7 @@ from banditsim.online.live.decisions import (
 )
 from banditsim.online.live.runner import Runner
 from banditsim.online.live.windows import Window
+from banditsim.online.records import PENDING
 from banditsim.online.results.status import Status
 from banditsim.outputs import atomic
 
@@ -62,19 +62,25 @@ class Experiment(Status):
         warm_start: "Log | None" = None,
         **options: Unpack[ConfigOptions],
     ) -> None:
-        design, schema = Config.of(agent, **options), Schema.declared(features)
+        config, schema = Config.of(agent, **options), Schema.declared(features)
         log = False if log is None else log
-        trial = Trial(
-            design, action_labels(actions), schema.features, schema.has_missing, log=log, levels=schema.levels
+        engine = Engine(
+            config,
+            action_labels(actions),
+            schema.features,
+            schema.has_missing,
+            log=log,
+            levels=schema.levels,
+            live=True,
         )
-        trial.archive.claim()
-        runner = Runner(trial, schema, Window(window, default_reward, design.bounds))
+        engine.log.claim()
+        runner = Runner(engine, schema, Window(window, default_reward, config.bounds))
         if warm_start is not None:
             persistence.warm_start(runner, warm_start)
         self._take_over(persistence.with_journal(runner, journal, sync=sync))
 
     def _take_over(self, runner: Runner) -> Self:
-        self._runner, self._trial, self._lock = runner, runner.trial, runner.trial.lock
+        self._runner, self.engine, self._lock = runner, runner.engine, runner.engine.lock
         return self
 
     def decide(self, context: Any = None, available: Sequence[Any] | None = None) -> Decision:
@@ -92,7 +98,7 @@ class Experiment(Status):
         runner, outcome = self._runner, kernels.NOT_PENDING
         with self._lock:
             if runner.plain and type(id) is int and 0 <= id < 2**62 and is_plain_number(reward):
-                outcome = runner.observe_one(runner.engine, id, reward, False)
+                outcome = runner.observe_one(runner.state, id, reward, False)
                 if outcome == kernels.DONE:
                     return
             if outcome not in (kernels.LOOK_DUE, kernels.FAILED) and runner.accepts(
@@ -118,7 +124,7 @@ class Experiment(Status):
     def pending_ids(self) -> list[int]:
         """The decisions that wait for a reward, oldest first."""
         with self._lock:
-            page = self._trial.page
+            page = self.engine.chunk
             return (page.first + np.flatnonzero(page.decisions["status"] == PENDING)).tolist()
 
     def probabilities(self, context: Any = None, available: Sequence[Any] | None = None) -> NDArray[np.float64]:
@@ -126,24 +132,24 @@ class Experiment(Status):
         mask = None if available is None else availability(self._runner.places, available)
         with self._lock:
             return previews.look(
-                self._trial, self._runner.schema, context, mask, kernels.PREVIEW
-            ).menu.probabilities.copy()
+                self.engine, self._runner.schema, context, mask, kernels.PREVIEW
+            ).state.scores.probabilities.copy()
 
     def _context_schema(self) -> Schema:
         return self._runner.schema
 
     @property
     def log(self) -> "Log":
-        if self._trial.archive.folder is None or not self.steps:
+        if self.engine.log.folder is None or not self.steps:
             return super().log
         with self._lock:
             self.flush()
-            return self._trial.archive.read(self._trial.page.to_log(self.actions, self._trial.features), self.steps)
+            return self.engine.log.read(self.engine.to_log(self.engine.chunk), self.steps)
 
     def flush(self) -> None:
         """Write the latest decisions to the log's folder, if it has one."""
         with self._lock:
-            self._trial.flush()
+            self.engine.flush()
 
     def save(self, path: str | Path) -> None:
         """Write a checkpoint, atomically. It replaces an earlier checkpoint, but no other kind of file."""

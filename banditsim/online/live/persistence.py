@@ -10,12 +10,10 @@ from typing import IO, TYPE_CHECKING, Any
 
 import numpy as np
 
-from banditsim.data.labels import relabel
 from banditsim.errors import InputError
-from banditsim.online.engine import checkpoints
+from banditsim.online.engine import checkpoints, log_kernels
 from banditsim.online.engine.config import Config
-from banditsim.online.engine.engine import Trial
-from banditsim.online.engine.log_kernels import learn_rows, logged
+from banditsim.online.engine.engine import Engine
 from banditsim.online.engine.schema import Schema
 from banditsim.online.live.journal import Journal, JournalReader
 from banditsim.online.live.runner import Runner
@@ -37,35 +35,41 @@ def may_replace(path: str | Path) -> bool:
 
 
 def write(runner: Runner, file: IO[bytes]) -> None:
-    runner.trial.flush()
-    trial, window = runner.trial, runner.window
+    runner.engine.flush()
+    engine, window = runner.engine, runner.window
     header = {
-        "design": trial.design.to_json(),
-        "actions": trial.actions,
+        "design": engine.config.to_json(),
+        "actions": engine.actions,
         "schema": runner.schema.to_json(),
-        "log": str(trial.archive.folder) if trial.archive.folder else trial.archive.in_memory,
+        "log": str(engine.log.folder) if engine.log.folder else engine.log.in_memory,
         "window": {name: getattr(window, name) for name in ("length", "by_clock", "default_reward", "closed")},
     }
-    checkpoints.write(file, "live experiment", trial, header, {"times": np.array(window.times, dtype=np.float64)})
+    checkpoints.write(file, "live experiment", engine, header, {"times": np.array(window.times, dtype=np.float64)})
 
 
 def read(source: Any, name: str | Path, *, log: str | Path | None, **code: Any) -> Runner:
     with checkpoints.opened(source, name, "live experiment") as (header, arrays):
-        design, schema = Config.from_json(header["design"], **code), Schema.from_json(header["schema"])
+        config, schema = Config.from_json(header["design"], **code), Schema.from_json(header["schema"])
         stored, where = header["window"], header["log"]
         if log is not None and isinstance(where, bool):
             raise InputError("Its log was not on disk, so log= has nothing to find.")
-        if isinstance(where, str) and arrays["decided"] and not os.path.isdir(log or where):
+        if isinstance(where, str) and checkpoints.steps_in(header, arrays) and not os.path.isdir(log or where):
             raise InputError(f"Its log was in {log or where}, which is gone. Give the folder's new place as log=.")
-        trial = Trial(
-            design, header["actions"], schema.features, schema.has_missing, log=log or where, levels=schema.levels
+        engine = Engine(
+            config,
+            header["actions"],
+            schema.features,
+            schema.has_missing,
+            log=log or where,
+            levels=schema.levels,
+            live=True,
         )
-        checkpoints.restore(trial, header, arrays)
+        checkpoints.restore(engine, header, arrays)
         length = timedelta(seconds=stored["length"]) if stored["by_clock"] else stored["length"]
-        window = Window(length, stored["default_reward"], design.bounds)
+        window = Window(length, stored["default_reward"], config.bounds)
         window.closed = stored["closed"]
         window.times.extend(arrays["times"].tolist())
-        return Runner(trial, schema, window)
+        return Runner(engine, schema, window)
 
 
 def with_journal(runner: Runner, path: str | Path | None, *, sync: bool) -> Runner:
@@ -85,11 +89,11 @@ def recover(path: str | Path, sync: bool, **options: Any) -> Runner:
             elif kind == "reward":
                 runner.settle(int(event[0]), math.nan if event[1] is None else float(event[1]))
             elif kind == "expire":
-                runner.expire(min(event[0], runner.engine.decided))
+                runner.expire(min(event[0], runner.state.decided))
             elif kind == "features":
                 runner.adopt(Schema.from_json(event[0]))
             elif kind == "stop":
-                runner.trial.stop(event[0])
+                runner.engine.stop(event[0])
             else:
                 raise ValueError(f"unknown event {kind!r}")
         except (ValueError, TypeError, LookupError) as error:
@@ -101,12 +105,7 @@ def recover(path: str | Path, sync: bool, **options: Any) -> Runner:
 def warm_start(runner: Runner, log: "Log") -> None:
     from banditsim.data.logs.reading import read_log
 
-    log, trial = read_log(log, need_propensity=False), runner.trial
+    log, engine = read_log(log, need_propensity=False), runner.engine
     schema, contexts = runner.schema.adopt(log.require_context("A warm start"), 0)
-    rows = logged(log, contexts)
-    rows.actions[:] = relabel(trial.actions, log.action_index, log.actions)
     runner.adopt(schema)
-    runner.make_room(1)
-    learn_rows(trial.engine, rows)
-    trial.raise_failure()
-    trial.engine.head_start, trial.engine.warmup = len(log), max(trial.engine.warmup - len(log), 0)
+    log_kernels.warm_start(engine, log, contexts)

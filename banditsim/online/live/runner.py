@@ -1,4 +1,4 @@
-"""The moving parts of a live experiment: its trial, features, window and journal. The caller holds the lock."""
+"""The moving parts of a live experiment: its engine, features, window and journal. The caller holds the lock."""
 
 import math
 import struct
@@ -13,38 +13,43 @@ from banditsim.data.labels import label_array
 from banditsim.errors import InputError
 from banditsim.jit.calls import entry_point
 from banditsim.online.engine import live_kernels as kernels
-from banditsim.online.engine.engine import Trial
-from banditsim.online.engine.previews import run_desk
+from banditsim.online.engine.engine import Engine
+from banditsim.online.engine.previews import run_decision
 from banditsim.online.engine.schema import Schema
 from banditsim.online.live.decisions import Decision, Decisions, availability
 from banditsim.online.live.journal import Journal
 from banditsim.online.live.windows import Window
 
 _new_tuple = tuple.__new__
-_ALL_ALLOWED = np.empty((0, 0))
+_ALL_ALLOWED = np.empty((0, 0), bool)
 _FIRST_PAGE = 256
 
 
 class Runner:
     """While it is `plain`, with no journal and no wall clock, an everyday call goes straight to its kernel."""
 
-    def __init__(self, trial: Trial, schema: Schema, window: Window) -> None:
-        self.trial, self.engine, self.window, self.desk = trial, trial.engine, window, kernels.new_desk(trial.engine)
-        self.places = {label: place for place, label in enumerate(trial.actions)}
+    def __init__(self, engine: Engine, schema: Schema, window: Window) -> None:
+        self.engine, self.state, self.window, self.live = (
+            engine,
+            engine.state,
+            window,
+            kernels.new_live_buffer(engine.state),
+        )
+        self.places = {label: place for place, label in enumerate(engine.actions)}
         self.plain, self.closed = not window.by_clock, False
-        self.observe_one = entry_point(kernels.observe_one, self.engine, 0, 0.0, False)
-        self._objection = entry_point(kernels.objection, self.engine, 0, 0.0)
-        self._decide_inbox = entry_point(kernels.decide_inbox, self.desk)
-        self._labels, self._label_array = trial.actions, label_array(trial.actions)
-        self._chances = self.engine.menu.probabilities
+        self.observe_one = entry_point(kernels.observe_one, self.state, 0, 0.0, False)
+        self._validate_reward = entry_point(kernels.validate_reward, self.state, 0, 0.0)
+        self._decide_one = entry_point(kernels.decide_one, self.live)
+        self._labels, self._label_array = engine.actions, label_array(engine.actions)
+        self._chances = self.state.scores.probabilities
         self._journal: Journal | None = None
         self._events: list[Any] = []  # not yet in the journal
         self.adopt(schema)
 
     def adopt(self, schema: Schema) -> None:
-        self.trial.widen(schema.features, schema.has_missing, schema.levels)
-        self.schema, self.desk.inbox = schema, np.zeros((1, len(schema.features)))
-        self._row, self._pack = self.desk.inbox[0], struct.Struct(f"{len(schema.features)}d").pack_into
+        self.engine.widen(schema.features, schema.has_missing, schema.levels)
+        self.schema, self.live.context = schema, np.zeros((1, len(schema.features)))
+        self._row, self._pack = self.live.context[0], struct.Struct(f"{len(schema.features)}d").pack_into
         self._shape = self._row.shape if schema.numeric and (schema.features or schema.closed) else None
         self._note("features", schema.to_json())
 
@@ -52,7 +57,7 @@ class Runner:
         self._journal, self.plain = journal, False
 
     def close(self) -> None:
-        self.trial.flush()
+        self.engine.flush()
         self.closed, self.plain = True, False
         if self._journal is not None:
             self._journal.close()
@@ -91,11 +96,11 @@ class Runner:
         return True
 
     def decide(self, context: Any, available: Sequence[Any] | None) -> Decision:
-        loaded, action = self._load_quickly(context), kernels.FULL
+        loaded, action = self._load_quickly(context), kernels.NOT_READY
         if loaded and self.plain and available is None:
-            action, step, greedy, propensity = self._decide_inbox(self.desk)
+            action, step, greedy, propensity = self._decide_one(self.live)
         if action < 0:
-            self.trial.raise_failure()
+            self.engine.raise_failure()
             action, step, greedy, propensity = self._decide_with_care(context, available, loaded)
         elif self.window.length:
             self.expire(self.window.due(step + 1))
@@ -109,29 +114,29 @@ class Runner:
         if loaded and (type(context) is dict or sum(map(abs, self._row.tolist())) <= limits.CONTEXT_SIZE):
             self._prepare(self.schema, 1)
         else:
-            schema, rows = self.schema.read(context, self.engine.decided)
+            schema, rows = self.schema.read(context, self.state.decided)
             self._prepare(schema, 1)
-            self.desk.inbox[:] = rows
-        outcome = run_desk(self.trial, self.desk, mask, kernels.DECIDE)
+            self.live.context[:] = rows
+        outcome = run_decision(self.engine, self.live, mask, kernels.DECIDE)
         self._after_decisions(outcome[1], None if mask is None else [mask])
         return outcome
 
     def decide_batch(self, contexts: Any, available: Sequence[Sequence[Any]] | None) -> Decisions:
-        engine = self.engine
-        schema, rows = self.schema.read_many(contexts, engine.decided)
+        state = self.state
+        schema, rows = self.schema.read_many(contexts, state.decided)
         masks = None if available is None else [availability(self.places, one) for one in available]
         if masks is not None and len(masks) != len(rows):
             raise InputError(f"available has {len(masks):,} lists of actions for {len(rows):,} contexts.")
         self._prepare(schema, len(rows))
-        first, picks, propensities = engine.decided, np.empty((3, len(rows)), np.int64), np.empty(len(rows))
-        allowed = np.array(masks, dtype=np.float64) if masks else _ALL_ALLOWED
-        kernels.decide_rows(self.desk, rows, allowed, picks, propensities)
-        chances = engine.probabilities[first - engine.base :][: len(rows)].copy()
+        first, picks, propensities = state.decided, np.empty((3, len(rows)), np.int64), np.empty(len(rows))
+        allowed = np.array(masks, dtype=bool) if masks else _ALL_ALLOWED
+        kernels.decide_rows(self.live, rows, allowed, np.empty(0, np.int64), picks, propensities)
+        chances = state.buffer.probabilities[first - state.buffer.first :][: len(rows)].copy()
         self._after_decisions(first, masks)
         try:
-            self.trial.raise_failure()
+            self.engine.raise_failure()
         except BaseException:  # the caller never sees these ids, so they must not hold the intervals back
-            for step in range(first, engine.decided):
+            for step in range(first, state.decided):
                 self.settle(step, math.nan)
             self._write_journal()
             raise
@@ -141,82 +146,88 @@ class Runner:
         self._check_open()
         if schema is not self.schema:
             self.adopt(schema)
-        self.expire(self.window.due(self.engine.decided))
+        self.expire(self.window.due(self.state.decided))
         self.make_room(decisions)
 
     def make_room(self, decisions: int) -> None:
-        engine, trial = self.engine, self.trial
-        if engine.decided + decisions > engine.base + len(engine.decisions):
-            trial.make_room(trial.page_rows if trial.archive.folder else max(engine.decided, _FIRST_PAGE), decisions)
+        state, engine = self.state, self.engine
+        if state.settled < state.decided + decisions - 1:
+            engine.start_ordered_model()
+        if state.decided + decisions > state.buffer.first + len(state.buffer.decisions):
+            engine.make_room(engine.chunk_rows if engine.log.folder else max(state.decided, _FIRST_PAGE), decisions)
 
     def _after_decisions(self, first: int, masks: Any) -> None:
-        now = self.window.stamp(self.engine.decided - first)
+        now = self.window.stamp(self.state.decided - first)
         if self._journal is not None:
-            page = self.trial.page.between(first, self.engine.decided)
+            page = self.engine.chunk.between(first, self.state.decided)
             tables = page.decisions["action"], page.probabilities, page.decisions["forced"], page.contexts
             for row, cells in enumerate(zip(*(table.tolist() for table in tables), strict=True)):
                 self._note("decision", first + row, *cells, masks and masks[row], now)
-        self.expire(self.window.due(self.engine.decided))
+        self.expire(self.window.due(self.state.decided))
         self._write_journal()
 
     def redo(self, step: int, action: int, chances: Any, forced: int, context: Any, mask: Any, now: Any) -> None:
         """Make a journal's decision again. Its action and probabilities stand, whatever today's agent would choose."""
-        if step != self.engine.decided or not 0 <= action < len(self._labels):
+        if step != self.state.decided or not 0 <= action < len(self._labels):
             raise ValueError("a decision is out of place")
-        desk = self.desk
-        desk.inbox[0], desk.dictated[:], desk.dictated_action, desk.dictated_forced = context, chances, action, forced
+        live = self.live
+        live.context[0], live.journal_probabilities[:], live.journal_action, live.journal_forced = (
+            context,
+            chances,
+            action,
+            forced,
+        )
         self.make_room(1)
-        run_desk(self.trial, desk, mask, kernels.DICTATE)
+        run_decision(self.engine, live, mask, kernels.REPLAY_JOURNAL)
         self.window.stamp(1, now)
 
     def accepts(self, step: int, reward: float, *, discarding: bool = False) -> bool:
         """False for a reward that is too late, and an error for one that is wrong."""
         self._check_open()
-        if not 0 <= step < self.engine.decided:
+        if not 0 <= step < self.state.decided:
             raise InputError(f"There is no decision with id {step}.")
         if not abs(reward) <= limits.REWARD_SIZE:
             raise InputError(f"The reward of decision {step} is {reward}, not a number within ±{limits.REWARD_SIZE:g}.")
-        if step < self.window.due(self.engine.decided):
+        if step < self.window.due(self.state.decided):
             return False
-        problem = self._objection(self.engine, step, reward)
+        problem = self._validate_reward(self.state, step, reward)
         if problem == kernels.NOT_PENDING:
             raise InputError(f"Decision {step} already has its reward, or was discarded. The duplicate is refused.")
         if problem == kernels.OUT_OF_BOUNDS and not discarding:
             raise InputError(
-                f"The reward of decision {step} is {reward:g}, outside the bounds {self.trial.design.bounds}."
+                f"The reward of decision {step} is {reward:g}, outside the bounds {self.engine.config.bounds}."
             )
         return True
 
     def settle(self, step: int, reward: float) -> None:
         """Give a decision its reward, or discard it on NaN."""
-        self.observe_one(self.engine, step, reward, True)
+        self.observe_one(self.state, step, reward, reward != reward)
         self._note("reward", step, reward if reward == reward else None)
 
     def settle_all(self, steps: NDArray[np.int64], rewards: NDArray[np.float64]) -> None:
-        if self.plain and kernels.observe_all(self.engine, steps, rewards):
+        if self.plain and kernels.observe_all(self.state, steps, rewards):
             return
         taken = np.array([self.accepts(*pair) for pair in zip(steps.tolist(), rewards.tolist(), strict=True)], bool)
-        if not kernels.observe_all(self.engine, steps[taken], rewards[taken]):
+        if not kernels.observe_all(self.state, steps[taken], rewards[taken]):
             raise InputError("The batch has the same id twice. The duplicate is refused.")
         for pair in zip(steps[taken].tolist(), rewards[taken].tolist(), strict=True):
             self._note("reward", *pair)
 
     def after_rewards(self, status: Any) -> None:
         """Close windows, write the journal, and let Python's monitors look at the status."""
-        self.expire(self.window.due(self.engine.decided))
+        self.expire(self.window.due(self.state.decided))
         self._write_journal()
-        self.trial.raise_failure()
-        running = not self.engine.watch.fired
-        self.trial.consult_monitors(status)
-        if running and self.engine.watch.fired:
-            self._note("stop", self.trial.stopped_by)
+        self.engine.raise_failure()
+        running = not self.state.stopping.fired
+        self.engine.consult_monitors(status)
+        if running and self.state.stopping.fired:
+            self._note("stop", self.engine.stopped_by)
             self._write_journal()
 
     def expire(self, until: int) -> None:
-        window, engine = self.window, self.engine
+        window, state = self.window, self.state
         if until > window.closed:
             reward = math.nan if window.default_reward is None else float(window.default_reward)
             for step in window.close(until):
-                if self.observe_one(engine, step, reward, True) != kernels.NOT_PENDING:
-                    engine.defaulted += reward == reward
+                self.observe_one(state, step, reward, True)
             self._note("expire", until)

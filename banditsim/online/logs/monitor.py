@@ -1,6 +1,8 @@
 """DREAM intervals and a verdict for an experiment that another system runs, from its log."""
 
+import math
 from dataclasses import replace
+from itertools import zip_longest
 from typing import Any, Unpack
 
 import numpy as np
@@ -9,23 +11,29 @@ from numpy.typing import NDArray
 from banditsim import limits
 from banditsim.agents.base import Agent
 from banditsim.agents.clipping import Clipping
+from banditsim.data.design import failed_checks
 from banditsim.data.encoding import gaps_in
 from banditsim.data.features import Context
 from banditsim.data.labels import match_labels
 from banditsim.data.log import Log
 from banditsim.data.logs.reading import read_log
 from banditsim.errors import InputError, check_number
-from banditsim.online.engine.config import Config, ConfigOptions
-from banditsim.online.engine.engine import Trial
-from banditsim.online.engine.log_kernels import DISCARD, Logged, follow_rows, logged
+from banditsim.jit.lapack import one_thread
+from banditsim.online.engine.config import Config, ConfigOptions, check_bounds
+from banditsim.online.engine.engine import Engine
+from banditsim.online.engine.log_kernels import LogArrays, follow_rows, interleaved, log_arrays
 from banditsim.online.results.status import Status
+from banditsim.stats.design import FailedCheck
 
 _SORTED_ROWS = 20
 _THIN_SHARE = 0.02  # of rows that took the greedy action
+_REPEATED_CHECK = 1e-4  # the p-value at which a design check fails when it is run again and again on a growing log
 
 
-class RidgeModel(Agent):
+class _Follower(Agent):
     """The reward model alone: the log's own system made the decisions."""
+
+    name = "reward model"
 
 
 def context_of(log: Log, purpose: str) -> Context:
@@ -39,31 +47,31 @@ def in_cost_terms(options: dict[str, Any], is_cost: bool) -> dict[str, Any]:
     """The engine maximises. With costs, ending up below a threshold is success, and above one futility."""
     if not is_cost:
         return options
-    below, above, bounds = (options.get(name) for name in ("stop_below", "stop_above", "bounds"))
+    below, above, bounds = options.get("stop_below"), options.get("stop_above"), check_bounds(options.get("bounds"))
     return options | {
-        "stop_below": None if above is None else -above,
-        "stop_above": None if below is None else -below,
-        "bounds": None if bounds is None else [-bound for bound in reversed(bounds)],
+        "stop_below": None if above is None else -check_number("stop_above", above),
+        "stop_above": None if below is None else -check_number("stop_below", below),
+        "bounds": None if bounds is None else [0.0 - bound for bound in reversed(bounds)],
     }
 
 
-def check_bounds(log: Log, design: Config) -> None:
-    if design.bounds and len(log) and not design.bounds[0] <= log.reward.min() <= log.reward.max() <= design.bounds[1]:
+def check_log(log: Log, config: Config) -> None:
+    if config.bounds and len(log) and not config.bounds[0] <= log.reward.min() <= log.reward.max() <= config.bounds[1]:
         outcomes = -log.reward if log.is_cost else log.reward
         raise InputError(f"The log's outcomes run from {outcomes.min():g} to {outcomes.max():g}, outside the bounds.")
+    if log.weight is not None and np.ptp(log.weight):
+        raise InputError(
+            "Row weights, and reweighting for missing outcomes, are for evaluate and learn. Leave them out."
+        )
 
 
-def _with_pending(log: Log) -> Logged:
+def _with_pending(log: Log, metrics: list[str]) -> LogArrays:
     """All rows, with those that have no reward back in their places."""
     parts = [part for part in (log, log.pending_rows) if part is not None]
-    rows = [logged(part, context_of(part, "Monitoring").values) for part in parts]
+    rows = [log_arrays(part, context_of(part, "Monitoring").values, metrics) for part in parts]
     if len(rows) == 1:
         return rows[0]
-    order = np.argsort(np.concatenate([part.step for part in parts]), kind="stable")
-    names = ("contexts", "actions", "rewards", "propensities")
-    merged = {name: np.concatenate([getattr(part, name) for part in rows])[order] for name in names}
-    tables = np.concatenate([part.probabilities for part in rows])
-    return Logged(**merged, probabilities=tables[order] if len(tables) else tables)
+    return interleaved(rows, np.argsort(np.concatenate([part.step for part in parts]), kind="stable"))
 
 
 def _is_sorted(outcomes: NDArray[np.float64]) -> bool:
@@ -84,12 +92,13 @@ def _refuse_sorted(log: Log) -> None:
 
 
 class LogMonitor(Status):
-    """Follows a log in order, and scores the greedy policy of a linear model fitted to the rows before each one.
+    """Follows a log in order, and scores the greedy policy of a reward model fitted to the rows before each one.
 
+    model: as an agent's.
     warmup: first rows, which only train the model. By default 30, or 5 for each action if that is more.
     half_life: forget old rows in the model.
     default_reward, discard_pending: what to do with rows that have no reward. By default they hold back later rows.
-    growing: more rows will come through `extend`, so a baseline action need not have appeared yet.
+    growing: more rows will come through `extend`, so a baseline or control need not have appeared yet.
     The other options are those of `ConfigOptions`. Without propensities, `exploration` must name a model.
     """
 
@@ -99,6 +108,7 @@ class LogMonitor(Status):
         self,
         log: Log,
         *,
+        model: Any = "ridge",
         warmup: int | None = None,
         half_life: float | None = None,
         default_reward: float | None = None,
@@ -111,76 +121,151 @@ class LogMonitor(Status):
             self._notes += (
                 "The outcomes only ever move one way. If the file was sorted by them, no figure here holds.",
             )
-        model = RidgeModel(half_life=half_life, clipping=Clipping(warmup=warmup))
-        self._design = design = Config.of(model, **in_cost_terms(dict(options), log.is_cost))
-        if log.propensity is None and (design.exploration == "exact" or "baseline" in design.rules):
-            raise InputError("The log has no propensities. Name them, or an exploration model and no baseline.")
-        if design.variance == "published" and design.exploration == "exact":
+        follower = _Follower(model=model, half_life=half_life, clipping=Clipping(warmup=warmup))
+        self._config = config = Config.of(follower, **in_cost_terms(dict(options), log.is_cost))
+        if log.propensity is None and (config.exploration == "exact" or config.rules.keys() & {"baseline", "winner"}):
+            raise InputError(
+                "The log has no propensities. Name them, or an exploration model and no baseline or winner."
+            )
+        if config.variance == "published" and config.exploration == "exact":
             raise InputError("The published variance needs an exploration model, such as exploration='share'.")
         if default_reward is not None and discard_pending:
             raise InputError("Rows without a reward can get a default or be discarded, not both.")
-        self._silence = DISCARD if discard_pending else np.nan
+        self._silence = math.inf if discard_pending else math.nan
         if default_reward is not None:
             self._silence = self.sign * check_number("default_reward", default_reward)
+            if config.bounds and not config.bounds[0] <= self._silence <= config.bounds[1]:
+                raise InputError(f"default_reward is {default_reward:g}, outside the bounds.")
         _refuse_sorted(log)
-        self._pieces: list[Logged] = []
+        self.failed_checks: list[FailedCheck] = []
+        self._pieces: list[LogArrays] = []
+        self._checked_rows = 0
         self._start(log)
         self.extend(log)
 
     def _start(self, log: Log) -> None:
-        features = context_of(log, "Monitoring").features
-        design, baseline = self._design, self._design.rules.get("baseline")
-        if self._growing and baseline is not None and match_labels(log.actions, [baseline.action])[0] < 0:
-            design = replace(design, rules={name: rule for name, rule in design.rules.items() if rule is not baseline})
-        self._trial = Trial(design, log.actions, features, [False] * len(features), chooses=False)
+        features, rules = context_of(log, "Monitoring").features, dict(self._config.rules)
+        for name, action in self._named_actions().items() if self._growing else ():
+            if match_labels(log.actions, [action])[0] < 0:
+                del rules[name]
+        config = replace(self._config, rules=rules)
+        self.engine = Engine(
+            config, log.actions, features, [False] * len(features), action_features=log.action_features, chooses=False
+        )
         self._latest = np.zeros(len(log.actions))
+
+    def _named_actions(self) -> dict[str, Any]:
+        named = {
+            name: getattr(self._config.rules.get(name), key, None)
+            for name, key in (("baseline", "action"), ("winner", "control"))
+        }
+        return {name: action for name, action in named.items() if action is not None}
 
     def extend(self, log: Log) -> None:
         """Take in the next rows. Their actions and categories must continue the lists of the earlier ones."""
-        check_bounds(log, self._design)
-        rows = _with_pending(log)
-        size = (self.steps + len(rows.actions)) * self._trial.row_bytes
+        check_log(log, self._config)
+        rows = _with_pending(log, [rule.metric for rule in self._config.guardrails])
+        size = (self.steps + len(rows.actions)) * self.engine.row_bytes
         limits.check_limit("Bytes in the monitored log", size, limits.LOG_BYTES, "Use fewer context columns or rows.")
         self._pieces.append(rows)
         again = log.actions != self.actions  # a new action changes every earlier greedy choice
         if again:
             self._start(log)
             for piece in self._pieces[:-1]:
-                piece.probabilities = np.empty((0, 0))  # they lack the new action's column
-        features = context_of(log, "Monitoring").features
+                _add_actions(piece, len(log.actions))
+        engine, features = self.engine, context_of(log, "Monitoring").features
         for piece in self._pieces if again else [rows]:
-            gaps = gaps_in(Context(features, piece.contexts))
-            self._trial.widen(
-                features, [old or new for old, new in zip(self._trial.has_missing, gaps, strict=True)], {}
-            )
+            piece.contexts = _widened(piece.contexts, len(features), np.nan)
+            gaps = zip_longest(engine.has_missing, gaps_in(Context(features, piece.contexts)), fillvalue=self.steps > 0)
+            engine.widen(features, [old or new for old, new in gaps], {})
+            if len(piece.units):
+                engine.use_units()
             self._follow(piece)
+        self._check_design(log)
 
-    def _follow(self, rows: Logged) -> None:
-        trial, row, rewards = self._trial, 0, rows.rewards
-        rows.latest, rows.rewards = self._latest, np.where(np.isnan(rewards), self._silence, rewards)
-        trial.engine.defaulted += int(np.isnan(rewards).sum() * np.isfinite(self._silence))
-        while row < len(rewards):
-            room = trial.make_room(max(len(rewards) - row, 4096))
-            row = follow_rows(trial.engine, rows, row, min(row + room, len(rewards)))
-            trial.raise_failure()
-            trial.consult_monitors(self)
-        rows.rewards = rewards
+    def _follow(self, rows: LogArrays) -> None:
+        engine, row, count, rows.latest = self.engine, 0, len(rows.actions), self._latest
+        with one_thread():
+            while row < count:
+                room = engine.make_room(max(count - row, 4096))
+                row = follow_rows(engine.state, rows, row, min(row + room, count), self._silence)
+                engine.offer(None)
+                engine.raise_failure()
+                engine.consult_monitors(self)
+
+    def _check_design(self, log: Log) -> None:
+        """On a growing log: each time it has doubled, and before a verdict is given."""
+        rows = self.engine.state.observed
+        if (
+            rows
+            and log.propensity is not None
+            and not self.failed_checks
+            and (rows >= 2 * self._checked_rows or self.engine.stopped)
+        ):
+            whole, self._checked_rows = self.log if self._pieces[1:] else log, rows
+            whole.adaptive, whole.propensity_estimated = log.adaptive, log.propensity_estimated
+            self.failed_checks = [
+                check for check in failed_checks(whole) if not self._growing or check.p_value < _REPEATED_CHECK
+            ]
+
+    def _gives_bounds(self, estimator: str) -> bool:
+        if estimator.startswith("guardrail"):  # it makes no use of propensities
+            return True
+        return not self.failed_checks and (estimator == "actions" or self.supported)
+
+    @property
+    def stopped(self) -> str | None:
+        return None if self.failed_checks and self.engine.stopped != "guardrail" else self.engine.stopped
+
+    def _verdict(self) -> list[str]:
+        if self.failed_checks and self.stopped is None:
+            return [
+                "No verdict: the log fails a check of its design.",
+                *(check.message for check in self.failed_checks),
+            ]
+        return super()._verdict()
+
+    def to_dict(self) -> dict[str, Any]:
+        return super().to_dict() | {"failed_checks": [check.to_dict() for check in self.failed_checks]}
 
     @property
     def warnings(self) -> list[str]:
-        found, tally = [*self._notes, *super().warnings], self._trial.engine.tally
-        if self._design.exploration != "exact":
-            found.append(
+        sentences, matched = [*self._notes, *super().warnings], int(self.engine.estimators.figures("dream")["matched"])
+        if self._config.exploration != "exact":
+            sentences.append(
                 "The chance of a greedy decision is modelled, not logged. The intervals hold if that model or the "
-                "linear reward model is right, and only if the context holds all that the log's system acted on."
+                "reward model is right, and only if the context holds all that the log's system acted on."
             )
-        if self._design.rules.keys() - self._trial.design.rules.keys():
-            found.append(f"The baseline action {self._design.rules['baseline'].action} has not appeared in the log.")
-        if self.supported and tally.count >= 50 and tally.matched < _THIN_SHARE * tally.count:
-            found.append(f"Only {tally.matched:,} of {tally.count:,} scored rows took the greedy action.")
-        return found
+        for name in self._config.rules.keys() - self.engine.config.rules.keys():
+            role = "baseline action" if name == "baseline" else "control"
+            sentences.append(f"The {role} {self._named_actions()[name]} has not appeared in the log.")
+        if self.supported and self.scored >= 50 and matched < _THIN_SHARE * self.scored:
+            sentences.append(f"Only {matched:,} of {self.scored:,} scored rows took the greedy action.")
+        return sentences
+
+
+def _widened(table: NDArray[Any], columns: int, fill: float) -> NDArray[Any]:
+    return (
+        np.pad(table, ((0, 0), (0, columns - table.shape[1])), constant_values=fill)
+        if columns > table.shape[1]
+        else table
+    )
+
+
+def _add_actions(rows: LogArrays, actions: int) -> None:
+    """Earlier rows that list every probability, or what was available, did not have the new actions on offer."""
+    if len(rows.probabilities) and not len(rows.available):
+        rows.available = np.ones(rows.probabilities.shape, bool)
+    for name in ("probabilities", "available"):
+        if len(table := getattr(rows, name)):
+            setattr(rows, name, _widened(table, actions, 0))
 
 
 def monitor_log(log: Any, **options: Any) -> LogMonitor:
-    """The intervals and verdict after the last row of a `Log` or file. The options are those of `LogMonitor`."""
+    """The intervals and verdict after the last row of a `Log` or file. The options are those of `LogMonitor`.
+
+    >>> from banditsim import worlds
+    >>> monitor_log(worlds.Cosine().log(3_000), stop_above=3.0).stopped
+    'success'
+    """
     return LogMonitor(read_log(log, need_propensity=False, allow_pending=True), **options)

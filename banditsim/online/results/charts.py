@@ -1,27 +1,19 @@
 """An experiment's history as charts."""
 
-from typing import TYPE_CHECKING
-
 import numpy as np
 
-from banditsim.online.engine.engine import Trial
-from banditsim.online.results.trace import whole_trace
+from banditsim.online.estimators.base import Figures
+from banditsim.online.results.estimates import Estimates
 from banditsim.report.document import BarChart, Chart, Line, LineChart
-
-if TYPE_CHECKING:
-    from banditsim.online.results.status import Status
 
 _POINTS = 600
 _SPANS = 40
 _SHORTEST_SPAN = 25
+_MOST_BARS = 20
 
 
-def _intervals(status: "Status", trial: Trial) -> LineChart:
-    rules, stop = trial.design.rules, status.stopped
-    marks = {f"stop: {stop}": trial.engine.watch.fired_on} if stop else {}
-    steps = np.linspace(trial.engine.warmup + 1, max(trial.engine.settled, trial.engine.warmup + 1), _POINTS)
-    trace = whole_trace(trial, status.sign, np.unique(np.append(steps, list(marks.values())).astype(np.int64)))
-    step = trace["step"]
+def intervals_over_time(status: Estimates, trace: Figures) -> LineChart:
+    rules, step = status.engine.config.rules, trace["step"]
     lines = [
         Line(name, step, trace[name], trace[f"{name}_lower"], trace[f"{name}_upper"]) for name in ("current", "dream")
     ]
@@ -36,29 +28,37 @@ def _intervals(status: "Status", trial: Trial) -> LineChart:
         "mean reward" if status.sign > 0 else "mean cost",
         lines,
         levels={name: status.sign * rules[name].threshold for name in ("futility", "success") if name in rules},
-        marks=marks,
+        marks={f"stop: {status.stopped}": status.engine.state.stopping.settled} if status.stopped else {},
     )
 
 
-def of_trial(status: "Status", trial: Trial) -> list[Chart]:
-    if not status.steps or (trial.engine.base and not trial.archive.in_memory):
+def action_values(status: Estimates) -> list[Chart]:
+    arms = sorted((arm for arm in status.arms if arm.value is not None), key=lambda arm: -arm.count)[:_MOST_BARS]
+    arms.sort(key=lambda arm: -status.sign * (arm.value or 0.0))
+    columns = (np.array([getattr(arm, name) for arm in arms], dtype=float) for name in ("value", "lower", "upper"))
+    label = "mean reward" if status.sign > 0 else "mean cost"
+    return [BarChart("Always taking one action", label, [str(arm.action) for arm in arms], *columns)] if arms else []
+
+
+def history(status: Estimates) -> list[Chart]:
+    engine, state = status.engine, status.engine.state
+    if not status.steps:
         return []
-    span = max(-(-status.steps // _SPANS), _SHORTEST_SPAN)
-    totals, played = np.zeros((3, _SPANS)), np.zeros(len(trial.actions))
-    for page in trial.pages():
-        rows, spans = page.decisions, np.arange(page.first, page.first + len(page)) // span
+    order = np.argsort(-state.played, kind="stable")
+    labels, shares = [str(engine.actions[at]) for at in order], state.played[order] / max(state.played.sum(), 1)
+    by_action = [*action_values(status), BarChart("Actions played", "share of steps", labels, shares)]
+    if state.buffer.first and not engine.log.in_memory:
+        return by_action
+    span, totals = max(-(-status.steps // _SPANS), _SHORTEST_SPAN), np.zeros((3, _SPANS))
+    for chunk in engine.chunks():
+        rows, spans = chunk.decisions, np.arange(chunk.first, chunk.first + len(chunk)) // span
         for total, weights in zip(totals, (None, rows["action"] != rows["greedy"], rows["forced"]), strict=True):
             total += np.bincount(spans, weights, _SPANS)
-        played += np.bincount(rows["action"], minlength=len(played))
     steps, explored, forced = totals[:, totals[0] > 0]
     lines = [Line("not greedy", steps.cumsum(), explored / steps)]
-    if trial.chooses:
+    if engine.chooses:
         lines.append(Line("forced", steps.cumsum(), forced / steps))
-    order = np.argsort(-played, kind="stable")
-    return [
-        _intervals(status, trial),
-        LineChart("Exploration", "step", f"share of each {span:,} steps", lines),
-        BarChart(
-            "Actions played", "share of steps", [str(trial.actions[i]) for i in order], played[order] / status.steps
-        ),
-    ]
+    looks = np.linspace(state.warmup + 1, max(state.settled, state.warmup + 1), _POINTS)
+    trace = status.trace_at(np.unique(np.append(looks, max(state.stopping.settled, looks[0])).astype(np.int64)))
+    exploration = LineChart("Exploration", "step", f"share of each {span:,} steps", lines)
+    return [intervals_over_time(status, trace), exploration, *by_action]

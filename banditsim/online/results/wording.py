@@ -1,16 +1,22 @@
-"""An experiment's standing in words and tables."""
-
-from typing import TYPE_CHECKING
+"""An experiment's figures in words and tables."""
 
 from banditsim.errors import listing
 from banditsim.interval import Interval, format_number
-from banditsim.online.engine.engine import Trial
+from banditsim.online import tuning
+from banditsim.online.results.estimates import Estimates, Stop
 from banditsim.report.document import Grid, Section
 
-if TYPE_CHECKING:
-    from banditsim.online.results.status import Status, Stop
-
 _QUIET_BACKLOG = 20, 0.2, 5_000  # held-back rewards are worth a warning past both the first two, or past the third
+_MOST_ARMS = 12
+
+
+def _outcome(status: Estimates) -> str:
+    name = "reward" if status.sign > 0 else "cost"
+    return f"{name} within the window" if status.late else name
+
+
+def _stretch(stretch: tuple[int, int] | None) -> str:
+    return "" if stretch is None else f"{stretch[0]:,} to {stretch[1]:,}"
 
 
 def _apart(bound: float | None, threshold: float | None) -> tuple[str, str]:
@@ -19,119 +25,212 @@ def _apart(bound: float | None, threshold: float | None) -> tuple[str, str]:
     return format_number(bound, gap), f"{threshold:.12g}" if threshold is not None else "n/a"
 
 
-def _why_stopped(status: "Status", trial: Trial, stop: "Stop") -> str:
-    bound, threshold = _apart(stop.bound, stop.threshold)
+def _why_stopped(status: Estimates, stop: Stop) -> str:
+    (bound, threshold), rules = _apart(stop.bound, stop.threshold), status.engine.config.rules
     most, least = ("at most", "at least") if status.sign > 0 else ("a cost of at least", "a cost of at most")
     if stop.bound is None:
         return f"The monitor {stop.monitor} fired."
-    if stop.monitor == "futility":
-        return f"More learning could reach {most} {bound}, which misses the threshold of {threshold}."
-    if stop.monitor == "success":
-        return f"The greedy policies had reached {least} {bound}, which beats the threshold of {threshold}."
-    if stop.monitor == "precision":
-        return f"Their value was known to within {bound}, and {threshold} was asked for."
-    action = trial.design.rules["baseline"].action
-    return f"The greedy policies had beaten always taking {action} by at least {bound}; the margin was {threshold}."
+    match stop.monitor:
+        case "futility":
+            return f"More learning could reach {most} {bound}, which misses the threshold of {threshold}."
+        case "success":
+            return f"The greedy policies had reached {least} {bound}, which beats the threshold of {threshold}."
+        case "precision":
+            return f"Their value was known to within {bound}, and {threshold} was asked for."
+        case "baseline":
+            beaten = f"had beaten always taking {rules['baseline'].action}"
+            return f"The greedy policies {beaten} by at least {bound}; the margin was {threshold}."
+        case "winner" if stop.bound < 0:
+            return f"The action {stop.action} is the best, or within {format_number(-stop.bound)} of it."
+        case "winner":
+            return f"The action {stop.action} is the best: it leads every other by at least {bound}."
+        case "no_winner":
+            return f"No action can beat {rules['winner'].control} by the margin of {threshold}."
+        case "guardrail":
+            among = "all decisions" if stop.action is None else f"the decisions for {stop.action}"
+            side = "at least" if stop.bound > (stop.threshold or 0.0) else "at most"
+            return f"Among {among}, the mean of {stop.metric} is {side} {bound}, past its limit of {threshold}."
+    return "Rewards are no longer distributed as they were for the same action and a like context."
 
 
-def _why_running(status: "Status", trial: Trial) -> list[str]:
-    rules, sequence, sentences = trial.design.rules, status.sequence, []
-    if "futility" in rules and status.ceiling is not None:
-        bound, threshold = _apart(status.ceiling, status.sign * rules["futility"].threshold)
+def _why_running(status: Estimates) -> list[str]:
+    rules, sequence, ceiling, sentences = status.engine.config.rules, status.sequence, status.ceiling, []
+    sure = sequence.lower if status.sign > 0 else sequence.upper
+    if "futility" in rules and ceiling is not None:
+        bound, threshold = _apart(ceiling, status.sign * rules["futility"].threshold)
         sentences.append(f"More learning could still reach {bound}; futility needs that to miss {threshold}.")
-    if "success" in rules and sequence.lower is not None:
-        sure = sequence.lower if status.sign > 0 else sequence.upper
+    if "success" in rules and sure is not None:
         bound, threshold = _apart(sure, status.sign * rules["success"].threshold)
         sentences.append(f"The greedy policies have surely reached {bound}; success needs that to beat {threshold}.")
-    if rules and sequence.lower is None and status.supported:
-        sentences.append(
-            "There can be no verdict before 50 decisions are scored and 10 rewards differ from the commonest. "
-            "Declaring the rewards' bounds lifts the second condition."
-        )
     return sentences
 
 
-def verdict(status: "Status", trial: Trial) -> list[str]:
-    stop, current, level = status.verdict, status.current, f"{status.level * 100:g}%"
-    worth = "is worth" if status.sign > 0 else "costs"
-    if not status.supported and not trial.chooses:
-        value = "This log cannot tell what the greedy policy is worth."
-    elif current.lower is None:
-        value = f"There is no interval yet: {status.scored:,} of {status.steps:,} decisions are scored."
-    else:
-        bounds = " to ".join(format_number(bound, current.se) for bound in (current.lower, current.upper))
-        value = f"The policy learnt in {status.steps:,} steps {worth} {format_number(current.value, current.se)}"
-        value += f" a decision ({level} interval {bounds})."
-    if stop is not None:
-        return [f"Stop: {stop.monitor} at step {stop.step:,}.", _why_stopped(status, trial, stop), value]
-    if trial.design.rules or trial.monitors:
-        return ["Continue: no monitor has fired.", *_why_running(status, trial), value]
-    return [value]
-
-
-def warnings(status: "Status", trial: Trial) -> list[str]:
-    engine, found = trial.engine, []
-    held, (least, share, most) = engine.decided - engine.settled - status.pending, _QUIET_BACKLOG
-    if not (engine.watch.final and status.stopped) and held > min(max(least, share * engine.decided), most):
-        ways_out = "Give such rows a --default-reward if silence means something, or else --discard-pending."
-        if trial.chooses:
-            ways_out = "Set a window, with a default reward if silence means something, or discard the decision."
-        found.append(
-            f"Decision {engine.settled} (counted from 0) still has no reward, and holds {held:,} later rewards out of "
-            f"the intervals, because scores enter in the order of decision. {ways_out}"
-        )
-    if engine.discarded:
-        found.append(
-            f"Decisions discarded without a reward: {engine.discarded:,}. The intervals hold only if their rewards "
-            "were like the rest. If silence means failure, give a default reward instead."
-        )
-    if not status.supported:
-        found.append(
-            f"The log cannot support the greedy policy: its weights average {status.support:.2f}, not 1, so for part "
-            "of the population the greedy action was never tried, or the propensities are wrong. No monitor can fire."
-        )
-    return found
-
-
-def _row(name: str, meaning: str, interval: Interval) -> list[object]:
-    cells = (format_number(number, interval.se) for number in (interval.value, interval.lower, interval.upper))
-    return [name, *cells, meaning]
-
-
-def estimates(status: "Status", trial: Trial) -> Section:
-    ceiling, sequence = status.ceiling, status.sequence
-    reach = Interval(upper=ceiling) if status.sign > 0 else Interval(lower=ceiling)
-    rows = [
-        _row("current", "today's greedy policy", status.current),
-        _row("dream", "the greedy policies so far, on average", status.dream),
-        _row("sequence", "dream, however often you look", sequence),
-        ["" if cell == "n/a" and ceiling is not None else cell for cell in _row("ceiling", "the best in reach", reach)],
-    ]
-    if (gain := status.gain) is not None:
-        rows.append(_row("gain", "over the baseline action", gain))
-    notes = [
-        "current is approximate while the policy still improves quickly. ceiling rests on the linear model, and is a "
-        "calibrated heuristic where that is wrong."
-    ]
-    if status.scored and status.scored == trial.engine.tally.stopped_on:
-        notes.append(
-            "A stop comes when the estimates have strayed, so at this one all intervals are widened to allow for it."
-        )
-    columns = ["estimate", "value", "lower", "upper", "of what"]
-    return Section(
-        f"Mean {'reward' if status.sign > 0 else 'cost'}, at {status.level * 100:g}%", Grid(columns, rows), notes=notes
+def _value(status: Estimates) -> str:
+    current, level = status.current, f"{status.level * 100:g}%"
+    if not status.supported and not status.engine.chooses:
+        return "This log cannot tell what the greedy policy is worth."
+    if current.lower is None and current.upper is None:
+        return f"There is no interval yet: {status.scored:,} of {status.steps:,} decisions are scored."
+    lower, upper = (format_number(bound, current.se) for bound in (current.lower, current.upper))
+    bounds = f"interval {lower} to {upper}"
+    if current.width is None:
+        bounds = f"lower bound {lower}" if current.upper is None else f"upper bound {upper}"
+    return (
+        f"The policy learnt in {status.steps:,} steps {'is worth' if status.sign > 0 else 'costs'} "
+        f"{format_number(current.value, current.se)} a decision{' within the window' * bool(status.late)} "
+        f"({level} {bounds}), over decisions {_stretch(status.stretches['current'])}."
     )
 
 
-def counts(status: "Status", trial: Trial) -> Section:
+def _best_action(status: Estimates) -> list[str]:
+    winner, gain, sentences = status.winner, status.personalising, []
+    if winner is not None and status.stopped != "winner":
+        sentences.append(f"The best single action is {winner}.")
+    elif winner is None and "winner" in status.engine.config.rules and status.stopped is None:
+        sentences.append("No action is surely the best yet.")
+    if gain is not None and gain.lower is not None and gain.lower > 0:
+        sentences.append(f"Personalising beats the best single action, by {gain}.")
+    return sentences
+
+
+def verdict(status: Estimates) -> list[str]:
+    stop, engine, findings = status.verdict, status.engine, [_value(status), *_best_action(status)]
+    if stop is not None:
+        return [f"Stop: {stop.monitor.replace('_', ' ')} at step {stop.step:,}.", _why_stopped(status, stop), *findings]
+    if engine.config.rules or engine.monitors:
+        return ["Continue: no monitor has fired.", *_why_running(status), *findings]
+    return findings
+
+
+def _withheld(status: Estimates) -> list[str]:
+    sequence, rules = status.sequence, status.engine.config.rules
+    sides = [side for side, bound in (("lower", sequence.lower), ("upper", sequence.upper)) if bound is None]
+    if not sides or sequence.se is None or not status.supported:
+        return []
+    if status.scored < tuning.LEAST_SCORES:
+        return [
+            f"No monitor can fire before {tuning.LEAST_SCORES} decisions are scored, unless bounds are declared."
+        ] * bool(rules)
+    cause = "have not varied" if not sequence.se else "have a long tail, and its largest values may not have come yet"
+    return [
+        f"There is no {' or '.join(sides)} bound that holds at any look, so no monitor can stop on one: the outcomes "
+        f"{cause}. To get one, declare their limits (bounds=, --bounds). Outcomes that you cap give a bound for the "
+        "capped outcome."
+    ]
+
+
+def warnings(status: Estimates) -> list[str]:
+    engine, state = status.engine, status.engine.state
+    sentences, (least, share, most) = list(engine.notes), _QUIET_BACKLOG
+    held = state.decided - state.settled - status.pending
+    if not (state.stopping.final and status.stopped) and held > min(max(least, share * state.decided), most):
+        hint = "Give such rows a --default-reward if silence means something, or else --discard-pending."
+        if engine.chooses:
+            hint = "Set a window, with a default reward if silence means something, or discard the decision."
+        sentences.append(
+            f"Decision {state.settled} (counted from 0) still has no reward, and holds {held:,} later rewards out of "
+            f"the intervals, because scores enter in the order of decision. {hint}"
+        )
+    if status.late:
+        sentences.append(
+            f"Rewards that came after their window: {status.late:,}. Every figure speaks of rewards within the window, "
+            "and no monitor fires while the late ones could undo its verdict. A longer window would count them."
+        )
+    if state.discarded:
+        sentences.append(
+            f"Decisions discarded without a reward: {state.discarded:,}. The intervals hold only if their rewards "
+            "were like the rest. If silence means failure, give a default reward instead."
+        )
+    if not status.supported:
+        sentences.append(
+            f"The log cannot support the greedy policy: its weights average {status.support:.2f}, not 1, so for part "
+            "of the population the greedy action was never tried, or the propensities are wrong. No monitor can fire."
+        )
+    return sentences + _withheld(status)
+
+
+def _cells(interval: Interval) -> list[str]:
+    return [format_number(number, interval.se) for number in (interval.value, interval.lower, interval.upper)]
+
+
+def estimates(status: Estimates) -> Section:
+    ceiling, stretches, state = status.ceiling, status.stretches, status.engine.state
+    reach = ["", "", format_number(ceiling)] if status.sign > 0 else ["", format_number(ceiling), ""]
+    rows = [
+        ["current", *_cells(status.current), _stretch(stretches["current"]), "today's greedy policy"],
+        ["dream", *_cells(status.dream), _stretch(stretches["dream"]), "the greedy policies so far"],
+        ["sequence", *_cells(status.sequence), _stretch(stretches["sequence"]), "dream, at any look"],
+        ["ceiling", *reach, _stretch(stretches["ceiling"]), "the best in the model's reach"],
+    ]
+    if (gain := status.gain) is not None:
+        rows.append(["gain", *_cells(gain), _stretch(stretches["sequence"]), "over the baseline action"])
+    rows += [
+        [name, *_cells(own), _stretch(stretches["sequence"]), "your own"] for name, own in status.estimates.items()
+    ]
+    notes = []
+    if status.stopped and state.stopping.settled == state.settled:
+        notes.append("A stop comes when the estimates have strayed, so all intervals are widened to hold at one.")
+    grid = Grid(["estimate", "value", "lower", "upper", "decisions", "of what"], rows)
+    return Section(f"Mean {_outcome(status)}, at {status.level * 100:g}%", grid, notes=notes)
+
+
+def arms(status: Estimates) -> list[Section]:
+    table, gain = status.arms, status.personalising
+    if (stretch := status.stretches["arms"]) is None or len(table) < 2:
+        return []
+    shown = sorted(
+        sorted(table, key=lambda arm: -arm.count)[:_MOST_ARMS],
+        key=lambda arm: (arm.value is None, -status.sign * (arm.value or 0)),
+    )
+    rows = [
+        [
+            f"{arm.action}{' (retired)' * arm.retired}",
+            arm.count,
+            *_cells(arm.interval),
+            *(("", "") if arm.versus is None else (str(arm.difference), str(arm.versus))),
+        ]
+        for arm in shown
+    ]
+    notes = [
+        f"Always taking each action where it was on offer, over decisions {_stretch(stretch)}. These hold at any look."
+    ]
+    if len(table) > len(shown):
+        notes.append(
+            f"The other {len(table) - len(shown):,} actions, which were played less, are in arms and the JSON."
+        )
+    if gain is not None and gain.lower is not None and gain.lower <= 0:
+        notes.append(f"Personalising is not shown to beat the best single action: it gains {gain}.")
+    return [
+        Section(
+            "Actions", Grid(["action", "count", "value", "lower", "upper", "difference", "from"], rows), notes=notes
+        )
+    ]
+
+
+def guardrails(status: Estimates) -> list[Section]:
+    rows = []
+    for metric, table in status.guardrails.items():
+        limits = ", ".join(f"{side} {table[side]:g}" for side in ("above", "below") if table[side] is not None)
+        rows.append([metric, "all", *_cells(table["mean"]), limits])
+        worst = sorted(
+            table["by_action"].items(), key=lambda item: (item[1].value or 0) * (1 if table["above"] is None else -1)
+        )
+        rows += [["", str(action), *_cells(mean), ""] for action, mean in worst[:_MOST_ARMS] if mean.value is not None]
+    return (
+        [Section("Guardrails", Grid(["metric", "among", "mean", "lower", "upper", "stops if"], rows))] if rows else []
+    )
+
+
+def counts(status: Estimates) -> Section:
+    engine = status.engine
     figures = {
         "steps": status.steps,
         "scored": status.scored,
         "pending": status.pending,
-        **({"forced": status.forced} if trial.chooses else {}),
-        **({"given the default": trial.engine.defaulted} if trial.engine.defaulted else {}),
-        "mean reward" if status.sign > 0 else "mean cost": status.mean_reward,
+        **({"forced": status.forced} if engine.chooses else {}),
+        **({"given the default": engine.state.defaulted} if engine.state.defaulted else {}),
+        **({"late": status.late} if status.late else {}),
+        f"mean {_outcome(status)}": status.mean_reward,
     }
-    context = listing(feature.name for feature in trial.features) or "none"
-    notes = [f"Actions: {listing(status.actions)}.", f"Context: {context}."]
+    notes = [f"Context: {listing(feature.name for feature in engine.features) or 'none'}."]
     return Section("Decisions", Grid(list(figures), [list(figures.values())]), notes=notes)

@@ -11,80 +11,97 @@ from banditsim.jit.draws import Draws
 from banditsim.jit.lapack import one_thread
 from banditsim.jit.rewind import Rewind
 from banditsim.online.engine.config import Config
-from banditsim.online.engine.engine import Trial, agent_key
-from banditsim.online.estimators.exploration import is_river_model
-from banditsim.online.estimators.readings import COLUMN, FIGURES, new_readings
+from banditsim.online.engine.engine import Engine, agent_key
+from banditsim.online.engine.estimates import EstimatorGroup
+from banditsim.online.engine.exploration import is_river_classifier
+from banditsim.online.estimators.base import WINNER, named
+from banditsim.online.estimators.current import FIRST
 from banditsim.online.simulation import setup
-from banditsim.online.simulation.event_loop import EXPLORATION, REGRET, Stage, play
+from banditsim.online.simulation.event_loop import EXPLORATION, REGRET, run_block
 from banditsim.online.simulation.setup import SimulationOptions
-from banditsim.online.simulation.simulator import Simulation
-from banditsim.online.simulation.truth import Oracle
+from banditsim.online.simulation.simulator import Process, Simulation
+from banditsim.online.simulation.truth import Oracle, Truth
 from banditsim.online.timing import Timing
 from banditsim.worlds.base import World
 
 Columns = dict[str, NDArray[Any]]
 
-_NOTED = (
-    *("replication", "look", "steps", "pending", "forced", "stopped", "mean_reward", "regret", "exploration"),
-    *("true_dream", "true_current", "true_optimal"),
-)
-_COUNTS = _NOTED[:5]
+_COUNTS = ("replication", "look", "steps", "pending", "forced", "late", "winner")
+_NOTED = (*_COUNTS, "stopped", "mean_reward", "regret", "exploration", "true_dream", "true_current", "true_optimal")
 _SHORT_RUN = 20_000  # steps; past it, setting up each run afresh costs next to nothing
+_OVERWRITTEN = ("decisions", "contexts", "probabilities", "predictions", "metrics", "heap", "snapshots", "work")
 
 
-class _Sheet:
-    def __init__(self, world: World, rows: int) -> None:
-        self.oracle, self.readings, self.rows = Oracle(world), new_readings(rows), list[tuple[Any, ...]]()
+class _Results:
+    """A row for each replication at each look. Readings are turned into figures at the end, all at once."""
 
-    def note(self, replication: int, look: int, trial: Trial, stage: Stage, policies: Sequence[Any] = ()) -> None:
-        engine, totals = trial.engine, stage.totals.tolist()
-        trial.read_into(self.readings, len(self.rows))
-        truth = self.oracle.measure(trial, stage, policies)
-        self.rows.append((
-            *(replication, look, engine.decided, trial.pending, engine.clipper.forced),
-            *(trial.stopped or "", trial.mean_reward),
+    def __init__(self, engine: Engine, names: Sequence[str], rows: int, *, truth: bool) -> None:
+        self.measures_truth = truth
+        self.engine, self.names, self.noted, self.played = engine, names, list[tuple[Any, ...]](), list[Any]()
+        self.group = EstimatorGroup(engine.state.feed, [engine.estimators[name] for name in names])
+        self.readings, self.at_stop, self.model_variance = (
+            np.empty((rows, self.group.width)),
+            np.zeros(rows, bool),
+            np.zeros(rows),
+        )
+
+    def note(self, replication: int, look: int, oracle: Oracle, world: World) -> None:
+        engine, state, row, totals = oracle.engine, oracle.engine.state, len(self.noted), oracle.clock.totals.tolist()
+        if engine is self.engine:
+            state.feed.learnt = state.observed
+            self.group.read(np.array([state.settled]), self.readings[row:], state.settled)
+        else:
+            self.readings[row] = np.concatenate([engine.estimators.reading(name) for name in self.names])
+        stopping, first = state.stopping, engine.estimators["current"].sums.reading[FIRST]
+        self.at_stop[row] = stopping.fired and stopping.settled == state.settled
+        self.model_variance[row] = engine.model_variance() or 0.0
+        truth = oracle.measure(world, first) if self.measures_truth else Truth(None, np.nan, np.nan)
+        self.played.append(state.played.copy())
+        self.noted.append((
+            *(replication, look, state.decided, engine.pending, state.clipper.forced, state.late.count),
+            *(stopping.action if stopping.fired == WINNER else -1, engine.stopped or "", engine.mean_reward),
             *(totals[REGRET], totals[EXPLORATION], truth.dream, truth.current, truth.optimal),
         ))  # fmt: skip
 
     def columns(self) -> Columns:
         kinds = {**dict.fromkeys(_NOTED, np.float64), **dict.fromkeys(_COUNTS, np.int64), "stopped": np.str_}
-        noted: Columns = {name: np.array([row[at] for row in self.rows], kinds[name]) for at, name in enumerate(_NOTED)}
-        return noted | {name: self.readings[:, COLUMN[name]].copy() for name in FIGURES}
+        noted: Columns = {
+            name: np.array([row[at] for row in self.noted], kinds[name]) for at, name in enumerate(_NOTED)
+        }
+        published = {"model_variance": self.model_variance} if self.engine.config.variance == "published" else {}
+        figures = self.group.figures(self.readings, self.at_stop, **published)
+        if "actions" in self.names:
+            figures |= {"arm_count": np.array(self.played), "sure_best": figures.pop("winner")}
+        no_gain = named("gain", np.full((4, len(self.noted)), np.nan)) | {
+            "gain_sequence_lower": np.full(len(self.noted), np.nan)
+        }  # type: ignore[arg-type]
+        return noted | no_gain | {name: np.array(column) for name, column in figures.items() if name != "matched"}
 
 
-def _one_by_one(
-    sheet: _Sheet, world: World, design: Config, timing: Timing, replications: range, looks: Sequence[int]
-) -> None:
-    for replication in replications:
-        simulation = Simulation(
-            world, design, timing, looks[-1], log=design.variance == "published", replication=replication
-        )
-        for look in looks:
-            while not simulation.finished(look):
-                simulation.advance(look)
-            sheet.note(replication, look, simulation._trial, simulation._stage, simulation._policies)
-
-
-def _in_groups(
-    sheet: _Sheet, world: World, design: Config, timing: Timing, replications: range, looks: Sequence[int]
-) -> None:
+def _in_groups(results: _Results, world: World, timing: Timing, replications: range, looks: Sequence[int]) -> None:
     """Short runs share one draw of the world and one engine, which is wound back between them."""
-    steps, trial = looks[-1], Trial(design, world.actions, world.features, world.has_missing)
-    trial.rewrite_page(0, steps)
-    engine, stage = trial.engine, setup.new_stage(trial, timing, steps)
-    stage.heap = np.empty((steps, 3))
-    rewind = Rewind([engine, stage], skip=("decisions", "contexts", "probabilities", "heap", "snapshots", "work"))
+    steps, engine = looks[-1], results.engine
+    engine.rewrite_buffer(0, steps)
+    state, seed, clock = engine.state, engine.config.seed, setup.new_clock(timing, steps)
+    oracle, clock.heap = Oracle(engine, clock), np.empty((2 * steps, 3))
+    rewind = Rewind([state, clock, *(estimator.sums for estimator in engine.estimators.built.values())], _OVERWRITTEN)
     group_size = max(setup.block_rows(world) // steps, 1)
     for start in range(0, len(replications), group_size):
         group = replications[start : start + group_size]
-        keys = [setup.world_key(design.seed, replication) for replication in group]
-        block = setup.draw_block(world, timing, Draws(keys, 0, steps))
+        keys = [setup.world_key(seed, replication) for replication in group]
+        block = setup.draw_block(world, timing, Draws(keys, 0, steps), engine)
         for place, replication in enumerate(group):
             rewind()
-            engine.key, first = agent_key(design.seed, replication), place * steps
+            state.key, first = agent_key(seed, replication), place * steps
             for look in looks:
-                play(engine, stage, block, first + engine.decided, first + look, np.inf)
-                sheet.note(replication, look, trial, stage)
+                run_block(state, clock, block, first + state.decided, first + look, np.inf)
+                results.note(replication, look, oracle, world)
+
+
+def _is_all_compiled(world: World, config: Config, timing: Timing) -> bool:
+    in_python = config.monitors or config.estimators or config.sticky or is_river_classifier(config.exploration)
+    ridge = config.agent.model == "ridge" and world.action_features is None
+    return bool(built_in_name(config.agent) and ridge and not in_python and timing.refresh is None)
 
 
 def run_replications(
@@ -94,19 +111,41 @@ def run_replications(
     *,
     steps: int | None = None,
     looks: Sequence[int] = (),
+    processes: Sequence[Process] = (),
+    warm_start: Any = None,
+    arms: bool = False,
+    truth: bool = True,
     **options: Unpack[SimulationOptions],
 ) -> Columns:
     """A row for each replication at each look and at the end. A run that has stopped stays as it was.
 
-    `stopped` is empty for a run that has not. `exploration` sums the probability of exploring over all steps so far.
+    `stopped` is empty for a run that has not, and `winner` -1 unless a `Winner` monitor named an action. `exploration`
+    sums the probability of exploring over all steps so far. With `arms`, the columns `arm`, `difference`, their errors
+    and bounds, `arm_count` and `reference` have an entry for each action, and `leader` is the one that seems best.
+    Without `truth`, true values are not measured.
     """
-    design, timing = setup.plan(world, agent, **options)
+    config, timing = setup.plan(world, agent, **options)
     last = setup.check_steps(world, steps)
     looks = sorted({*(int(look) for look in looks if 0 < look < last), last})
-    sheet = _Sheet(world, len(replications) * len(looks))
-    compiled = built_in_name(design.agent) and not design.monitors and not is_river_model(design.exploration)
+    names = ["dream", "current", "ceiling", "baselines", *(estimator.name for estimator in config.estimators)]
+    names += ["gain"] * ("baseline" in config.rules) + ["actions"] * arms
+    shared: dict[str, Any] = {"warm_start": warm_start, "wanted": names}
     with one_thread():
-        (_in_groups if compiled and last <= _SHORT_RUN else _one_by_one)(
-            sheet, world, design, timing, replications, looks
+        results = _Results(
+            setup.new_engine(world, config, timing, log=True, **shared),
+            names,
+            len(replications) * len(looks),
+            truth=truth,
         )
-    return sheet.columns()
+        if _is_all_compiled(world, config, timing) and not processes and last <= _SHORT_RUN:
+            _in_groups(results, world, timing, replications, looks)
+            return results.columns()
+        for replication in replications:
+            simulation = Simulation(
+                world, config, timing, last, log=config.variance == "published", replication=replication, **shared
+            )
+            simulation.start(processes)
+            for look in looks:
+                simulation.run_to(look)
+                results.note(replication, look, simulation.oracle, simulation.world)
+    return results.columns()

@@ -1,7 +1,6 @@
 """The result of a simulation."""
 
 import functools
-from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -9,10 +8,8 @@ from typing import Any
 import numpy as np
 
 from banditsim.interval import Interval, format_number
-from banditsim.models.river import RiverPolicy
-from banditsim.online.engine.engine import Trial
 from banditsim.online.results.status import Status
-from banditsim.online.simulation.event_loop import REGRET, Stage
+from banditsim.online.simulation.event_loop import REGRET
 from banditsim.online.simulation.truth import Oracle, Truth
 from banditsim.online.timing import Timing
 from banditsim.report.document import Chart, Grid, Line, LineChart, Section
@@ -24,20 +21,19 @@ class Run(Status):
 
     interrupted = False
 
-    def __init__(
-        self, trial: Trial, stage: Stage, world: World, timing: Timing, policies: Sequence[RiverPolicy] = ()
-    ) -> None:
-        self._trial, self._stage, self.world, self._timing, self._policies = trial, stage, world, timing, policies
-        self.title = f"{trial.design.agent.name} on {world.name}"
+    def __init__(self, oracle: Oracle, world: World, timing: Timing) -> None:
+        self.engine, self._oracle, self.world, self._timing = oracle.engine, oracle, world, timing
+        self.title = f"{self.engine.agent.name} on {world.name}"
 
     @property
     def regret(self) -> float:
-        """The mean reward lost over all steps, against always taking the best action."""
-        return float(self._stage.totals[REGRET])
+        """The mean reward lost over all steps, against always taking the best action on offer."""
+        return float(self._oracle.clock.totals[REGRET])
 
     @functools.cached_property
     def truth(self) -> Truth:
-        return Oracle(self.world).measure(self._trial, self._stage, self._policies)
+        with self.engine.lock:
+            return self._oracle.measure(self.world, float(self._figures("current")["current_from"]))
 
     def save(self, folder: str | Path, *, overwrite: bool = False) -> None:
         """Write the files of `--out`."""
@@ -48,17 +44,17 @@ class Run(Status):
 
     @property
     def warnings(self) -> list[str]:
-        found = super().warnings
+        sentences = super().warnings
         if self.world.most_steps is not None:
-            found.append("In file order, current speaks of the latest rows, and its true value of the whole table.")
-        return found
+            sentences.append("In file order, current speaks of the latest rows, and its true value of the whole table.")
+        return sentences
 
     def settings(self) -> dict[str, object]:
         return self.world.settings() | {"steps": self.steps} | super().settings() | self._timing.settings()
 
     def _sections(self) -> list[Section]:
         def row(name: str, truth: float | None, interval: Interval) -> list[object]:
-            known = truth is not None and interval.lower is not None
+            known = truth is not None and interval.width is not None
             return [name, format_number(truth, interval.se), ("yes" if interval.covers(truth or 0) else "no") * known]
 
         truth = self.truth
@@ -69,10 +65,10 @@ class Run(Status):
         return [*super()._sections(), known]
 
     def _charts(self) -> list[Chart]:
-        stage, charts = self._stage, super()._charts()
+        clock, charts = self._oracle.clock, super()._charts()
         if charts and isinstance(charts[0], LineChart):
             charts[0] = replace(charts[0], levels={**charts[0].levels, "true value at the end": self.truth.current})
-        steps = np.append(stage.snapshot_steps[: stage.taken], self.steps)
-        regret = np.append(stage.snapshot_totals[: stage.taken, REGRET], self.regret)
+        steps = np.append(clock.snapshot_steps[: clock.taken], self.steps)
+        regret = np.append(clock.snapshot_totals[: clock.taken, REGRET], self.regret)
         charts.insert(1, LineChart("Regret", "step", "mean reward lost so far", [Line("regret", steps, regret)]))
         return charts

@@ -1,108 +1,121 @@
-"""The true values behind a simulated run, measured afterwards from the models that it went through.
+"""The true values behind a simulated run, measured afterwards from the policies that it went through.
 
 A policy is scored on the world's reference rows, never on the run's own contexts: those share their luck with the
 estimate, and would make every interval look as if it covered.
 """
 
-import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from banditsim.data.encoding import Encoder
-from banditsim.data.features import Context
-from banditsim.jit.compile import kernel
-from banditsim.jit.structs import Cube, Floats, Matrix
-from banditsim.models.river import RiverPolicy
-from banditsim.online.engine.engine import Trial
-from banditsim.online.simulation.event_loop import GREEDY_MEAN, Stage
-from banditsim.policies.linear import best_action
+from banditsim.jit.calls import run_hook
+from banditsim.jit.structs import Floats, Integers, Matrix
+from banditsim.online.engine.engine import Engine
+from banditsim.online.simulation.event_loop import GREEDY_MEAN, Clock
+from banditsim.online.simulation.setup import snapshot_steps
 from banditsim.worlds.base import World
 
 _LEAST_FINAL_STEPS = 256
-_PYTHON_PROBES_PER_STEP = 8
-_SHARE_POINTS = 16
+_SHARE_POINTS = 256
+
+Parts = list[tuple[int, World, Floats]]
 
 
 @dataclass(frozen=True)
 class Truth:
-    """What `dream` and `current` estimate, and the value of always taking the best action."""
+    """What `dream` and `current` estimate, and the value of always taking the best action over `current`'s stretch."""
 
     dream: float | None
     current: float
     optimal: float
 
 
-@kernel()
-def _shortfall(
-    encoder: Encoder, models: Cube, steps: Floats, contexts: Matrix, shortfalls: Matrix, probes: int, row: int
-) -> float:
-    """The models' mean shortfalls, each times its number of steps. Each takes the next stretch of reference rows."""
-    total = 0.0
-    for model in range(len(steps)):
-        count, coefficients, part = min(math.ceil(probes * steps[model]), len(contexts)), models[model], 0.0
-        for _ in range(count):
-            row = row + 1 if row + 1 < len(contexts) else 0
-            part += shortfalls[row, best_action(encoder, coefficients, contexts, row)[0]]
-        total += part * steps[model] / max(count, 1)
-    return total
-
-
-def _river_shortfall(policies: Sequence[RiverPolicy], steps: Floats, world: World) -> float:
-    total, row = 0.0, 0
-    for policy, weight in zip(policies, steps, strict=False):
-        count = min(math.ceil(_PYTHON_PROBES_PER_STEP * weight), len(world.shortfalls))
-        rows = np.arange(row, row := row + count) % len(world.shortfalls)
-        chosen = policy.best(Context(world.features, world.reference.context[rows]))[0]
-        total += world.shortfalls[rows, chosen].sum() * weight / max(count, 1)
-    return total
-
-
 class Oracle:
-    def __init__(self, world: World) -> None:
-        self.world = world
-        self._spans: dict[tuple[int, ...], list[tuple[World, Floats, float]]] = {}
+    """Notes an engine's policies as the clock runs. Each stands for the steps that are nearer to it than to another."""
 
-    def _weights(self, stage: Stage, first: int, stop: int, taken: int) -> list[tuple[World, Floats, float]]:
-        """For each unchanging part of the world: the steps that each snapshot stands for, and their total."""
-        if (first, stop, taken) not in self._spans:
-            marks = stage.snapshot_steps[:taken]
-            edges = np.concatenate([[first], (marks[:-1] + marks[1:] + 1) // 2, [stop]]).clip(first, stop)
-            lengths = np.diff(edges)
-            points = edges[:-1, None] + lengths[:, None] * np.arange(_SHARE_POINTS) // _SHARE_POINTS
-            parts = self.world.mixture(points.ravel())
-            spans = [(part, lengths * share.reshape(points.shape).mean(axis=1)) for part, share in parts]
-            self._spans[first, stop, taken] = [
-                (part, steps, float(steps.sum())) for part, steps in spans if steps.any()
+    def __init__(self, engine: Engine, clock: Clock) -> None:
+        self.engine, self.clock = engine, clock
+        self.history = engine.model.history(len(clock.snapshot_steps) + 1)
+        clock.note_policy = self.history.note
+        marks = snapshot_steps()[: len(clock.snapshot_steps) + 1]
+        self._edges = np.append(0, (marks[:-1] + marks[1:] + 1) // 2)
+        self._known = np.empty((0, 0))  # from a checkpoint: for each part of the world, the first policies' shortfalls
+        self._parts: dict[tuple[int, ...], Parts] = {}
+        self._probes: dict[int, tuple[Integers, Integers]] = {}
+
+    def _steps_by_part(self, world: World, first: int, stop: int, taken: int) -> Parts:
+        """For each unchanging part of the world: how many of these steps each of the first policies stands for."""
+        if (key := (id(world), first, stop, taken)) not in self._parts:
+            edges = np.append(self._edges[:taken], stop).clip(first, stop)
+            lengths, parts = np.diff(edges), world.mixture(edges[:1])
+            shares = [np.ones(taken)]
+            if len(parts) > 1:
+                count = _SHARE_POINTS * (16 if taken == 1 else 1)
+                points = edges[:-1, None] + lengths[:, None] * (2 * np.arange(count) + 1) // (2 * count)
+                shares = [share.reshape(points.shape).mean(axis=1) for _, share in world.mixture(points.ravel())]
+            self._parts[key] = [
+                (at, parts[at][0], lengths * share) for at, share in enumerate(shares) if (lengths * share).any()
             ]
-        return self._spans[first, stop, taken]
+        return self._parts[key]
 
-    def measure(self, trial: Trial, stage: Stage, policies: Sequence[RiverPolicy] = ()) -> Truth:
-        """`policies` stand in for the snapshots where the reward model is river's."""
-        engine, encoder = trial.engine, trial.engine.ridge.encoder
+    def _shortfalls(self, at: int, part: World, wanted: Floats | None = None) -> Floats:
+        """Of each policy so far in one part of the world, or only of those with a weight."""
+        per_step, known, taken = (
+            min(part.probes_per_step, self.history.probes_per_step),
+            self._known.shape[1],
+            self.clock.taken,
+        )
+        if at not in self._probes:
+            probes = np.minimum(per_step * np.diff(self._edges), len(part.shortfalls))
+            self._probes[at] = probes, probes.cumsum() - probes
+        probes, starts = (column[known:taken] for column in self._probes[at])
+        probes = probes if wanted is None else probes * (wanted[known:] > 0)
+        starts = starts + self.engine.state.key % len(part.shortfalls)
+        fresh = self.history.shortfalls(known, probes, starts, part.reference.context, part.shortfalls)
+        return np.append(self._known[at], fresh) if known else fresh
 
-        def shortfall(world: World, models: Cube, river: Sequence[RiverPolicy], steps: Floats) -> float:
-            if trial.models is not None:
-                return _river_shortfall(river, steps, world)
-            start = engine.key % len(world.shortfalls)
-            tables = world.reference.context, world.shortfalls
-            return _shortfall(encoder, models, steps, *tables, world.probes_per_step, start)
+    def measured(self, world: World) -> Matrix:
+        """What a checkpoint keeps in place of the policies."""
+        parts = world.mixture(np.zeros(1, np.int64))
+        self._known = np.array([self._shortfalls(at, part) for at, (part, _) in enumerate(parts)])
+        return self._known
 
-        first, stop, dream = engine.warmup, engine.settled, None
-        if stop > first and self.world.most_steps is not None:  # rows in file order are the population themselves
-            marks = np.append(stage.snapshot_steps[: stage.taken], engine.decided)
-            gains = np.append(stage.snapshot_totals[: stage.taken, GREEDY_MEAN], stage.totals[GREEDY_MEAN])
-            dream = float(np.diff(np.interp([first, stop], marks, gains))[0]) / (stop - first)
-        elif stop > first:
-            dream = 0.0
-            for part, steps, total in self._weights(stage, first, stop, stage.taken):
-                dream += (part.optimal * total - shortfall(part, stage.snapshots, policies, steps)) / (stop - first)
+    def go_on_from(self, measured: Matrix) -> None:
+        self._known = measured
+        self.history.skip(measured.shape[1])
 
-        final, current, optimal = engine.ridge.root[None, :, :, 0].copy(), 0.0, 0.0
-        river = [] if trial.models is None else [RiverPolicy(trial.models, trial.actions, trial.features)]
-        span = max(engine.decided, _LEAST_FINAL_STEPS)
-        for part, _, share in self._weights(stage, max(engine.decided - 1, 0), max(engine.decided, 1), 1):
-            current += share * (part.optimal - shortfall(part, final, river, np.full(1, float(span))) / span)
-            optimal += share * part.optimal
+    def _dream(self, world: World) -> float | None:
+        state, clock = self.engine.state, self.clock
+        first, stop = state.warmup, state.settled
+        if stop <= first:
+            return None
+        if world.most_steps is not None:  # rows in file order are the population themselves
+            marks = np.append(clock.snapshot_steps[: clock.taken], state.decided)
+            gains = np.append(clock.snapshot_totals[: clock.taken, GREEDY_MEAN], clock.totals[GREEDY_MEAN])
+            return float(np.diff(np.interp([first, stop], marks, gains))[0]) / (stop - first)
+        parts = self._steps_by_part(world, first, stop, clock.taken)
+        return float(sum(steps @ (part.optimal - self._shortfalls(at, part, steps)) for at, part, steps in parts)) / (
+            stop - first
+        )
+
+    def measure(self, world: World, current_from: float) -> Truth:
+        """`current_from` is the first step, counted from 1, of the stretch that `current` speaks of, or NaN."""
+        state, history = self.engine.state, self.history
+        first, stop = max(state.decided - 1, 0), max(state.decided, 1)
+        first, stop = (int(current_from) - 1, state.settled) if current_from <= state.settled else (first, stop)
+        dream, current, optimal = self._dream(world), 0.0, 0.0
+        run_hook(history.note)
+        state.fault.check()
+        try:
+            for _, part, steps in self._steps_by_part(world, first, stop, 1):
+                per_step, rows = min(part.probes_per_step, history.probes_per_step), len(part.shortfalls)
+                probes = (
+                    np.array([min(per_step * max(state.decided, _LEAST_FINAL_STEPS), rows)]),
+                    np.array([state.key % rows]),
+                )
+                shortfall = history.shortfalls(self.clock.taken, *probes, part.reference.context, part.shortfalls)[0]
+                share = float(steps[0]) / (stop - first)
+                current, optimal = current + share * (part.optimal - float(shortfall)), optimal + share * part.optimal
+        finally:
+            history.forget_last()
         return Truth(dream, current, optimal)

@@ -1,0 +1,277 @@
+"""What the step asks of a reward model, and the class that every model extends."""
+
+import copy
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from banditsim.data.features import Context, Feature
+from banditsim.errors import InputError
+from banditsim.jit.calls import Fault, Hook, call, python_hook
+from banditsim.jit.compile import kernel
+from banditsim.jit.structs import Floats, Integers, Matrix, Struct, struct
+from banditsim.policies.linear import GreedyPolicy
+from banditsim.storage import Arrays
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    """All that a model is built from. `features` list only the categories that get a column of their own."""
+
+    actions: tuple[Any, ...]
+    features: tuple[Feature, ...]
+    has_missing: tuple[bool, ...]
+    action_features: Context | None = None  # a row for each action
+    ridge: float = 1.0
+    rescale: bool = True
+    half_life: float | None = None
+    given: Any = None  # the user's own object, where the agent's `model` was one
+    live: bool = False  # callers wait on each call, so slow work belongs in the background
+    keeps_log: bool = True  # memory may grow with the rows
+    fault: Fault = field(default_factory=Fault)  # for `python_hook`
+
+
+@struct
+class ModelPort(Struct):
+    """All that the step and a model share. The step fills in a request, calls a hook, and reads the answer.
+
+    `predict` must change nothing that a later call depends on: previews call it too.
+    """
+
+    predict: Hook  # from `context` and `allowed`, set `means` and `leverages`; those of other actions are not read
+    update: Hook  # learn that `action` gave `reward` at `context`, and set `noise`
+    context: Matrix  # one row, with categories as codes and NaN for a missing cell
+    allowed: Integers
+    means: Floats
+    leverages: Floats  # the variance of each mean, in units of `noise`
+    noise: float  # the variance of rewards about the model
+    lowest: float  # the range of the rewards that it has learnt, which the step keeps
+    highest: float
+    action: int
+    reward: float
+    predicted: int  # 1 if `predict` was last called for this very row, with no update since
+
+    # Optional, for eigenvalue clipping. It is asked only while `least_coverage` < `rate` * `total_coverage`.
+    underexplored: Hook  # set `action` to one with a mean below the highest that is covered less than `rate`, or to -1
+    rate: float
+    least_coverage: float
+    total_coverage: float
+
+    residual_variance: Hook  # optional: set `variance` to that of `action`'s rewards about the fit
+    variance: float
+
+
+class RewardModel:
+    """Each action's mean reward at a context, and its uncertainty, learnt a row at a time.
+
+    A model in Python writes `predict`, `update`, `state` and `load_state`. A compiled one writes `connect` in place of
+    the first two. Either joins by one line in `registry.py`.
+
+    >>> class Average(RewardModel):
+    ...     def build(self):
+    ...         self.counts, self.sums = np.ones((2, len(self.spec.actions)))
+    ...
+    ...     def predict(self, context):
+    ...         return self.sums / self.counts, 1 / self.counts
+    ...
+    ...     def update(self, context, action, reward):
+    ...         self.counts[action] += 1
+    ...         self.sums[action] += reward
+    """
+
+    def __init__(self, spec: ModelSpec) -> None:
+        self.spec, self.port = (
+            spec,
+            ModelPort(underexplored=Hook(), residual_variance=Hook(), lowest=np.inf, highest=-np.inf),
+        )
+        self._updates = 0.0
+        self._size_port()
+        self.build()
+        self.connect()
+
+    def _size_port(self) -> None:
+        port, count = self.port, len(self.spec.actions)
+        port.context, port.allowed = np.zeros((1, len(self.spec.features))), np.ones(count, dtype=np.int64)
+        port.means, port.leverages, port.predicted = np.zeros(count), np.zeros(count), 0
+
+    def build(self) -> None:
+        """Set up a model of `self.spec` that has learnt nothing."""
+
+    def predict(self, context: Floats) -> tuple[ArrayLike, ArrayLike]:
+        """Each action's mean, and the variance of that mean over that of one reward: 1 / n for an average of n."""
+        raise NotImplementedError
+
+    def update(self, context: Floats, action: int, reward: float) -> None:
+        raise NotImplementedError
+
+    def connect(self) -> None:
+        """Put this model's hooks on the port."""
+        port = self.port
+
+        def predict() -> None:
+            port.means[:], port.leverages[:] = self._checked(self.predict(port.context[0].copy()))
+
+        def update() -> None:
+            context = port.context[0].copy()
+            if not port.predicted:
+                predict()
+            self.update(context, port.action, port.reward)
+            error = (port.reward - port.means[port.action]) ** 2 / (1 + port.leverages[port.action])
+            port.noise += (error - port.noise) / (self._updates / 2 + 1)
+            self._updates += 1
+
+        port.predict, port.update = python_hook(predict, self.spec.fault), python_hook(update, self.spec.fault)
+
+    def cached(self) -> list[NDArray[Any]]:
+        """Arrays that the `underexplored` hook updates. A preview puts them back."""
+        return []
+
+    def offer_residual_variance(self) -> None:
+        """Put that hook on the port, if the model has one. Few runs need it, so it is not compiled before."""
+
+    def _checked(self, answer: Any) -> NDArray[np.float64]:
+        try:
+            table = np.array(answer, dtype=np.float64)
+            if table.shape == (2, len(self.spec.actions)) and np.isfinite(table).all() and (table[1] >= 0).all():
+                return table
+        except (TypeError, ValueError):
+            pass
+        raise InputError(
+            f"{type(self).__name__}.predict must return a finite mean and a leverage of at least 0 for each of "
+            f"{len(self.spec.actions)} actions, not {answer!r}."
+        )
+
+    def state(self) -> Arrays:
+        """All that was learnt, for a checkpoint."""
+        raise InputError(f"{type(self).__name__} cannot be saved: it has no state().")
+
+    def load_state(self, arrays: Mapping[str, NDArray[Any]]) -> None:
+        """Copy in the `state` of a model of the same spec. Check whatever compiled code will index with."""
+        raise InputError(f"{type(self).__name__} cannot be loaded: it has no load_state().")
+
+    def stored(self) -> Arrays:
+        """`state`, with what this class keeps on the model's behalf."""
+        return self.state() | {"port": self._kept()}
+
+    def _kept(self) -> Floats:
+        return np.array([self.port.noise, self.port.lowest, self.port.highest, self._updates])
+
+    def _keep(self, kept: Floats) -> None:
+        self.port.noise, self.port.lowest, self.port.highest, self._updates = kept.tolist()
+
+    def restore(self, arrays: Mapping[str, NDArray[Any]]) -> None:
+        self.load_state({name: array for name, array in arrays.items() if name != "port"})
+        self._keep(arrays["port"])
+
+    def copy(self) -> Self:
+        """A model that has learnt the same, and goes on alone."""
+        twin = type(self)(self.spec)
+        if type(self).state is RewardModel.state:
+            vars(twin).update(copy.deepcopy({k: v for k, v in vars(self).items() if k not in ("spec", "port")}))
+            twin._keep(self._kept())
+        else:
+            twin.restore({name: np.array(array) for name, array in self.stored().items()})
+        return twin
+
+    def extend(self, **changes: Any) -> None:
+        """Take on actions, features, categories or missing cells. Each list of the spec only ever grows at its end."""
+        before, self.spec = self.spec, replace(self.spec, **changes)
+        try:
+            self.grow(before)
+        except BaseException:
+            self.spec = before
+            raise
+        self._size_port()
+        self.connect()
+
+    def grow(self, before: ModelSpec) -> None:
+        """Fit what was learnt under `before` to `self.spec`. Raise before changing anything, or not at all."""
+        if len(before.actions) != len(self.spec.actions):
+            raise InputError(f"{type(self).__name__} cannot take a new action: it has no grow().")
+
+    @property
+    def parameters(self) -> float:
+        """Roughly how many numbers the model fits. `ceiling` allows more for a larger model."""
+        free = sum(1 if f.categories is None else max(len(f.categories) - 1, 0) for f in self.spec.features)
+        return len(self.spec.actions) * (1 + free)
+
+    def policy(self) -> GreedyPolicy:
+        """The greedy policy as the model stands now."""
+        return ModelPolicy(self.copy())
+
+    def history(self, length: int) -> "PolicyHistory":
+        """Where a simulation notes up to `length` greedy policies, to measure their true values afterwards."""
+        return PolicyHistory(self)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}(actions={len(self.spec.actions)}, features={len(self.spec.features)})"
+
+
+@kernel()
+def _predict_rows(port: ModelPort, fault: Fault, rows: Matrix, means: Matrix) -> None:
+    for row in range(len(rows)):
+        for column in range(rows.shape[1]):
+            port.context[0, column] = rows[row, column]
+        call(port.predict)
+        if fault.raised:
+            return
+        for action in range(len(port.means)):
+            means[row, action] = port.means[action]
+
+
+class ModelPolicy(GreedyPolicy):
+    """The greedy policy of a model that is code, and so cannot be saved."""
+
+    def __init__(self, model: RewardModel) -> None:
+        self._model, self.actions, self.features = model, model.spec.actions, model.spec.features
+
+    def means(self, context: Context) -> NDArray[np.float64]:
+        means = np.empty((len(context), len(self.actions)))
+        _predict_rows(self._model.port, self._model.spec.fault, context.values, means)
+        self._model.spec.fault.check()
+        return means
+
+    def body(self) -> dict[str, Any]:
+        raise InputError("This policy is a model of your own, and files hold no code. Keep the object, or the log.")
+
+    @classmethod
+    def from_body(cls, body: dict[str, Any], *, actions: Sequence[Any], features: Sequence[Feature]) -> Self:
+        raise ValueError("files hold no code")
+
+
+class PolicyHistory:
+    """The greedy policies of a simulated run. The step calls `note` each time the run has grown by a thirty-second."""
+
+    probes_per_step = 8  # at most; the world may ask for fewer
+
+    def __init__(self, model: RewardModel) -> None:
+        self.policies: list[Any] = []
+        self.note = python_hook(lambda: self.policies.append(model.policy()), model.spec.fault)
+
+    def shortfalls(self, first: int, probes: Integers, starts: Integers, contexts: Matrix, table: Matrix) -> Floats:
+        """For each policy from number `first` on, the mean of `table` at its choices on some of the contexts.
+
+        Policy i takes `probes[i]` rows from `starts[i]` on, going round at the end. An infinite cell is an action that
+        is not available, and tied actions share equally.
+        """
+        out = np.zeros(len(probes))
+        for index in np.flatnonzero(probes):
+            policy, rows = self.policies[first + index], (starts[index] + np.arange(probes[index])) % len(table)
+            means = np.where(np.isinf(table[rows]), -np.inf, policy.means(Context(policy.features, contexts[rows])))
+            tied = means == means.max(axis=1, keepdims=True)
+            out[index] = (np.where(tied, table[rows], 0.0).sum(axis=1) / tied.sum(axis=1)).mean()
+        return out
+
+    def load_coefficients(self, snapshots: Any) -> None:
+        """Go on after linear policies, as version 1 of the checkpoint kept them."""
+        raise InputError("It was run with another reward model.")
+
+    def forget_last(self) -> None:
+        self.policies.pop()
+
+    def skip(self, count: int) -> None:
+        """Go on after `count` policies whose values are already known."""
+        self.policies += [None] * count

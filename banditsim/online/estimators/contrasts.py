@@ -1,0 +1,175 @@
+"""Differences between two ways of acting, from doubly robust scores on the same rows."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+from numba.extending import register_jitable
+
+from banditsim.data.labels import find_label
+from banditsim.jit.compile import inner
+from banditsim.jit.structs import Floats, Struct, struct
+from banditsim.online import tuning
+from banditsim.online.estimators.base import (
+    BASELINE,
+    Feed,
+    Figures,
+    OnlineEstimator,
+    fire,
+    late_change,
+    named,
+    new_rows,
+    unit_group,
+)
+from banditsim.online.estimators.dream import greedy_score
+from banditsim.online.estimators.sequences import anytime_critical, is_supported
+from banditsim.online.estimators.series import (
+    COUNT,
+    WWH,
+    Outcomes,
+    Series,
+    add,
+    mean_of,
+    moments_of,
+    new_outcomes,
+    new_series,
+    note_outcome,
+    note_residual,
+    residual_variance,
+    within_range,
+)
+from banditsim.online.records import has_reward
+from banditsim.stats.intervals import student_quantile
+
+_GAINS, _WEIGHTS = range(2)
+_EVEN_SPLIT = 16  # unweighted scores of an even split have this many times the weights' sum of squares of weighted ones
+
+
+@inner(forceinline=True)
+def modelled_mean(feed: Feed, row: int, action: int, outcomes: Outcomes) -> float:
+    prediction = feed.buffer.predictions[row, action]
+    return within_range(outcomes, prediction if prediction == prediction else feed.buffer.decisions[row].mean)
+
+
+@inner(forceinline=True)
+def action_score(feed: Feed, row: int, action: int, outcomes: Outcomes) -> tuple[float, float, float]:
+    """An action's doubly robust score, its importance weight, and its inverse propensity.
+
+    Where a log gives only the played action's propensity, the last is right on average. Where it is 0, so is the last.
+    """
+    decision, propensity = feed.buffer.decisions[np.uint64(row)], feed.buffer.probabilities[row, action]
+    mean = modelled_mean(feed, row, action, outcomes)
+    inverse = 1 / propensity if propensity > 0 else 0.0
+    weight = inverse if action == decision.action else 0.0
+    other = feed.buffer.probabilities[row, action - 1]
+    return mean + weight * (decision.reward - mean), weight, inverse if other + propensity >= 0 else weight * weight
+
+
+@register_jitable
+def contrast_radius(variance: Any, df: Any, scores: Any, level_error: float, error: float) -> Any:
+    return anytime_critical(scores, df, level_error, error) * np.sqrt(variance)
+
+
+@inner()
+def contrast_of(series: Series, index: int, outcomes: Outcomes) -> tuple[float, float, float, float]:
+    """A difference's mean, variance and degrees of freedom, and the weight of evidence that sizes its sequence.
+
+    The variance is the larger of the observed and the expected one. Their sum's exponential is a supermartingale
+    whatever the tails (Delyon, 2009), so a difference needs no limit on the rewards and no correction for skew.
+    """
+    variance, _, df = moments_of(series, index, residual_variance(outcomes))
+    known = series.sums[index, COUNT] >= tuning.LEAST_SCORES and variance > 0
+    return mean_of(series, index), variance if known else math.nan, max(df, 1.0), series.sums[index, WWH]
+
+
+class Contrast(NamedTuple):
+    mean: Any
+    variance: Any
+    df: Any
+    scores: Any
+
+    def interval(self, level: float, any_look: Any = True) -> tuple[Any, Any, Any, Any]:
+        with np.errstate(all="ignore"):
+            se, radius = (
+                np.sqrt(self.variance),
+                contrast_radius(self.variance, self.df, self.scores, 1 - level, 1 - level),
+            )
+            if not np.all(any_look):
+                radius = np.where(any_look, radius, student_quantile(level, np.nan_to_num(self.df, nan=np.inf)) * se)
+        return self.mean, se, self.mean - radius, self.mean + radius
+
+
+@struct
+class GainSums(Struct):
+    derived = ("feed", "reading", "baseline", "margin")
+
+    feed: Feed
+    cursor: int
+    reading: Floats
+    baseline: int
+    margin: float
+    series: Series
+    outcomes: Outcomes
+
+
+@inner()
+def _read_gain(sums: GainSums) -> float:
+    """Write the reading, and return the one-sided lower sequence."""
+    out, error = sums.reading, sums.feed.error
+    out[0], out[1], out[2], out[3] = contrast_of(sums.series, np.int64(_GAINS), sums.outcomes)
+    if not is_supported(sums.series, np.int64(_WEIGHTS), sums.feed.exact != 0):
+        out[1] = math.nan
+    out[3] /= _EVEN_SPLIT
+    out[4] = out[0] - contrast_radius(out[1], out[2], out[3], error, min(2 * error, 1.0))
+    return out[4]
+
+
+def _update(sums: GainSums) -> None:
+    feed, outcomes, baseline = sums.feed, sums.outcomes, sums.baseline
+    for row in range(*new_rows(feed, sums.cursor)):
+        decision = feed.buffer.decisions[np.uint64(row)]
+        if not has_reward(decision):
+            continue
+        offered = baseline < feed.buffer.predictions.shape[1] and feed.buffer.predictions[row, baseline] != -math.inf
+        if offered and feed.buffer.first + row >= feed.warmup:
+            gain = heaviness = 0.0
+            group = unit_group(feed, row)
+            score, weight, inverse = action_score(feed, row, baseline, outcomes)
+            if decision.greedy != baseline:
+                greedy = greedy_score(decision, decision.greedy, decision.mean, decision.greedy_propensity)
+                gain, heaviness = greedy[0] - score, greedy[2] + 1 + inverse
+                if greedy[1] + weight > 0:
+                    note_residual(outcomes, decision.reward - modelled_mean(feed, row, decision.action, outcomes))
+                add(sums.series, _WEIGHTS, 1.0, (greedy[1] + weight) / 2, heaviness / 4 - 1, group)
+            add(sums.series, _GAINS, 1.0, gain, heaviness, group)
+        note_outcome(outcomes, decision.reward)
+    sums.cursor = feed.stop
+    if feed.watching and mean_of(sums.series, _GAINS) > sums.margin:
+        bound = _read_gain(sums)
+        if (
+            bound > sums.margin
+            and bound - late_change(feed, baseline, 1.0) - late_change(feed, np.int64(-1), -1.0) > sums.margin
+        ):
+            fire(feed, BASELINE, bound, sums.margin)
+    if feed.reading:
+        _read_gain(sums)
+
+
+class Gain(OnlineEstimator):
+    """How far the greedy policies beat the action of a `Baseline` monitor, where that was on offer."""
+
+    update = _update
+
+    def build(self) -> Struct:
+        setting, rule = self.setting, self.setting.rules["baseline"]
+        return GainSums(
+            reading=np.zeros(5),
+            baseline=find_label(setting.actions, rule.action),
+            margin=rule.margin,
+            series=new_series(2, setting.groups),
+            outcomes=new_outcomes(),
+        )
+
+    def figures(self, readings: Floats, at_stop: Any) -> Figures:
+        interval = Contrast(*np.moveaxis(readings[..., :4], -1, 0)).interval(self.setting.level, at_stop)
+        return named("gain", interval) | {"gain_sequence_lower": readings[..., 4]}

@@ -1,0 +1,134 @@
+"""`current`: the value of today's greedy policy, over the latest stretch of decisions."""
+
+from typing import Any
+
+import numpy as np
+
+from banditsim.jit.compile import inner
+from banditsim.jit.structs import Floats, Integers, Struct, struct
+from banditsim.online import tuning
+from banditsim.online.estimators.base import (
+    NEVER,
+    Feed,
+    Figures,
+    OnlineEstimator,
+    named,
+    new_rows,
+    ordered_propensity,
+    unit_group,
+)
+from banditsim.online.estimators.dream import greedy_score
+from banditsim.online.estimators.readings import SIZE, Reading, write_reading
+from banditsim.online.estimators.series import (
+    COUNT,
+    Outcomes,
+    Series,
+    add,
+    clear,
+    new_outcomes,
+    new_series,
+    note_outcome,
+    note_residual,
+)
+from banditsim.online.records import has_reward
+
+_SPANS, _SHORTEST_SPAN = 3, 10
+FIRST, _CHANGE, _SCORED = range(SIZE, SIZE + 3)
+
+
+@struct
+class CurrentSums(Struct):
+    """Three series that start a span apart. The oldest is read, and starts afresh when a span ends."""
+
+    derived = ("feed", "reading")
+
+    feed: Feed
+    cursor: int
+    reading: Floats
+    series: Series
+    outcomes: Outcomes
+    firsts: Integers  # the step at which each series began
+    headroom: Floats
+    spans: int
+    scored: int
+    span_end: int
+
+
+@inner()
+def _restart(sums: CurrentSums, index: int) -> None:
+    clear(sums.series, index)
+    sums.headroom[index] = 0.0
+
+
+@inner()
+def _next_retirement(feed: Feed, step: int) -> int:
+    soonest = NEVER
+    for action in range(len(feed.retired_at)):
+        soonest = min(soonest, feed.retired_at[action]) if feed.retired_at[action] >= step else soonest
+    return soonest
+
+
+def _update(sums: CurrentSums) -> None:
+    feed, series, outcomes = sums.feed, sums.series, sums.outcomes
+    retirement = _next_retirement(feed, sums.cursor)
+    for row in range(*new_rows(feed, sums.cursor)):
+        decision, step = feed.buffer.decisions[np.uint64(row)], feed.buffer.first + row
+        if step == retirement:  # earlier scores are of policies that could still take that action
+            retirement = _next_retirement(feed, step + 1)
+            for index in range(_SPANS):
+                _restart(sums, index)
+        if not has_reward(decision):
+            continue
+        note_outcome(outcomes, decision.reward)
+        if step < feed.warmup:
+            continue
+        if sums.scored == sums.span_end:
+            _restart(sums, sums.spans % _SPANS)
+            sums.spans += 1
+            sums.span_end += max(int(sums.scored * tuning.CURRENT_SPAN), _SHORTEST_SPAN)
+        mean, group = decision.ordered_mean, unit_group(feed, row)
+        score, weight, heaviness = greedy_score(decision, decision.ordered_greedy, mean, ordered_propensity(feed, row))
+        if weight > 0:
+            note_residual(outcomes, decision.reward - mean)
+        for index in range(_SPANS):
+            if series.sums[index, COUNT] == 0:
+                sums.firsts[index] = step
+            add(series, index, 1.0, score, heaviness + 1, group)
+            sums.headroom[index] += decision.headroom
+        sums.scored += 1
+    sums.cursor = feed.stop
+    if feed.reading:
+        out, oldest = sums.reading, sums.spans % _SPANS
+        write_reading(out, np.int64(0), feed, series, oldest, outcomes, 1.0)
+        count, middle = series.sums[oldest, COUNT], outcomes.count - series.sums[oldest, COUNT] / 2
+        since = 1 - middle / max(feed.learnt, outcomes.count)  # the share of its rewards that came after the middle
+        out[FIRST], out[_CHANGE], out[_SCORED] = (
+            sums.firsts[oldest] + 1 if count else np.nan,
+            since * sums.headroom[oldest] / count,
+            sums.scored,
+        )
+
+
+class Current(OnlineEstimator):
+    """Scores are those of the model that had learnt all earlier decisions, so late rewards do not leave them behind.
+
+    Today's policy has learnt more than those of the stretch. It can differ from them only where they had headroom, so
+    the variance allows for a part of that.
+    """
+
+    update = _update
+
+    def build(self) -> Struct:
+        return CurrentSums(
+            reading=np.zeros(_SCORED + 1),
+            series=new_series(_SPANS, self.setting.groups),
+            outcomes=new_outcomes(),
+            firsts=np.zeros(_SPANS, dtype=np.int64),
+            headroom=np.zeros(_SPANS),
+        )
+
+    def figures(self, readings: Floats, at_stop: Any) -> Figures:
+        reading = Reading.of(readings)
+        reading = reading._replace(variance=reading.variance + (tuning.POLICY_CHANGE * readings[..., _CHANGE]) ** 2)
+        interval = reading.interval(self.setting.level, at_stop, readings[..., _SCORED])
+        return named("current", interval) | {"current_from": readings[..., FIRST]}

@@ -1,0 +1,140 @@
+"""A conformal test martingale for a change in the rewards (Vovk, Nouretdinov and Gammerman, 2003).
+
+Each greedy reward is ranked among those of the later part of the past that had the same action and a similar modelled
+mean. While nothing changes its rank is uniform, so bets on the ranks gain nothing, and by Ville's inequality their
+wealth passes 1 / error with a probability of at most `error`, however long the run.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from banditsim.jit.compile import inner
+from banditsim.jit.structs import Cube, Floats, Matrix, Struct, struct
+from banditsim.online.estimators.base import (
+    DRIFT,
+    Feed,
+    Figures,
+    OnlineEstimator,
+    fire,
+    is_scored,
+    new_rows,
+    unit_group,
+)
+from banditsim.online.estimators.series import (
+    Outcomes,
+    Series,
+    add,
+    design_effect,
+    new_outcomes,
+    new_series,
+    note_outcome,
+    outcome_moments,
+)
+
+_LEVELS, _STRATA = 64, 9  # of rewards, and of modelled means
+_ZEROS, _NEGATIVES = _LEVELS, _LEVELS + 1
+_FIRST_HISTOGRAM = 100  # rewards that only set its scale
+_TAILS = np.repeat([1 / 2, 1 / 8, 1 / 32, 1 / 128, 1 / 512], 4)  # a bet is that a tail's odds have changed
+_ODDS = np.tile([1 / 8, 1 / 2, 2, 8], 5)
+
+
+@struct
+class DriftSums(Struct):
+    """Two histograms. Ranks come from the older, which starts afresh each time the run has doubled."""
+
+    derived = ("feed", "reading")
+
+    feed: Feed
+    cursor: int
+    reading: Floats
+    outcomes: Outcomes
+    counts: Cube  # [action, histogram and stratum, level]
+    scales: Matrix  # each histogram's centre and scale
+    started: int
+    ranks: Series
+    wealth: Matrix  # on the upper and lower tails: of all rewards, then of those other than 0
+
+
+@inner()
+def _bet(wealth: Matrix, row: int, below: float, tied: float, total: float) -> None:
+    """A reward that ties with others is paid its mean winnings over their ranks."""
+    for tail in range(2):
+        beyond, share = (below if tail else total - below - tied) / total, tied / total
+        for bet in range(len(_TAILS)):
+            inside = min(max(_TAILS[bet] - beyond, 0.0) / share, 1.0)
+            wealth[row + tail, bet] *= (1 + inside * (_ODDS[bet] - 1)) / (1 + _TAILS[bet] * (_ODDS[bet] - 1))
+
+
+@inner()
+def _add_row(sums: DriftSums, decision: Any, group: int) -> None:
+    reward, wealth, count = decision.reward, sums.wealth, sums.outcomes.count
+    note_outcome(sums.outcomes, reward)
+    if count == _FIRST_HISTOGRAM << sums.started:
+        centre, deviation, _ = outcome_moments(sums.outcomes)
+        fresh = sums.started % 2
+        sums.scales[fresh, 0], sums.scales[fresh, 1], sums.started = centre, deviation, sums.started + 1
+        for action in range(len(sums.counts)):
+            for stratum in range(_STRATA):
+                for level in range(_NEGATIVES + 1):
+                    sums.counts[action, fresh * _STRATA + stratum, level] = 0.0
+    for histogram in range(min(sums.started, 2)):
+        centre, scale = sums.scales[histogram, 0], max(sums.scales[histogram, 1], 1e-300)
+        stratum = int(min(max(2 * (decision.ordered_mean - centre) / scale + _STRATA / 2, 0.0), _STRATA - 1))
+        level = int(min(max(5 * math.asinh(8 * (reward - centre) / scale) + _LEVELS / 2, 0.0), _LEVELS - 1))
+        counts = sums.counts[decision.action, histogram * _STRATA + stratum]
+        counts[level if reward != 0 else _ZEROS] += 1
+        counts[_NEGATIVES] += reward < 0
+        if histogram != (sums.started % 2 if sums.started > 1 else 0):
+            continue
+        below = events = 0.0
+        for other in range(_LEVELS):
+            below, events = below + (counts[other] if other < level else 0.0), events + counts[other]
+        # New bets start at every row, with a stake that adds up to 1 over an endless run.
+        stake = math.log(_FIRST_HISTOGRAM) / (count * math.log(count) ** 2)
+        for row in range(len(wealth)):
+            for bet in range(len(_TAILS)):
+                wealth[row, bet] += stake
+        tied, total = counts[level if reward != 0 else _ZEROS], events + counts[_ZEROS]
+        if reward != 0:
+            _bet(wealth, np.int64(2), below, tied, events)
+        below = counts[_NEGATIVES] if reward == 0 else below + (counts[_ZEROS] if reward > 0 else 0.0)
+        _bet(wealth, np.int64(0), below, tied, total)
+        add(sums.ranks, 0, 1.0, (below + tied / 2) / total, 0.0, group)
+
+
+def _update(sums: DriftSums) -> None:
+    feed = sums.feed
+    for row in range(*new_rows(feed, sums.cursor)):
+        decision = feed.buffer.decisions[row]
+        if is_scored(feed, row) and decision.action == decision.ordered_greedy:
+            _add_row(sums, decision, unit_group(feed, row))
+    sums.cursor, total = feed.stop, 0.0
+    for row in range(len(sums.wealth)):
+        for bet in range(len(_TAILS)):
+            sums.wealth[row, bet] = min(sums.wealth[row, bet], 1e200)
+            total += sums.wealth[row, bet]
+    evidence = total / sums.wealth.size
+    if evidence > 1:
+        evidence **= 1 / design_effect(sums.ranks, 0)
+    sums.reading[0] = evidence
+    if feed.watching and evidence >= 1 / feed.error:
+        fire(feed, DRIFT, evidence, 1 / feed.error)
+
+
+class DriftTest(OnlineEstimator):
+    update = _update
+
+    def build(self) -> Struct:
+        return DriftSums(
+            reading=np.zeros(1),
+            outcomes=new_outcomes(),
+            counts=np.zeros((len(self.setting.actions), 2 * _STRATA, _NEGATIVES + 1)),
+            scales=np.zeros((2, 2)),
+            ranks=new_series(1, self.setting.groups),
+            wealth=np.zeros((4, len(_TAILS))),
+        )
+
+    def figures(self, readings: Floats, at_stop: Any) -> Figures:
+        return {"drift_evidence": readings[..., 0]}

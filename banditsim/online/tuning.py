@@ -1,0 +1,20 @@
+"""Constants of the online half that change a reported figure, each with the case that fails without it."""
+
+# The normal-mixture sequence is tightest at this many scores. Futility on `cosine` stops a fifth later at 3,000.
+TIGHTEST_AT = 300
+# No sequence rests on a sample variance of fewer scores. Below it, skewed rewards pass the tail test by chance.
+LEAST_SCORES = 50
+# The tail test: the mean's skewness towards a side must be below this. Log-normal losses give false successes above it.
+LIGHT_TAIL = 0.1
+# A single look's bound on an unbounded side needs this many rewards other than 0. Rare purchases undercover with fewer.
+LEAST_EVENTS = 10
+# `current` rests on the last three spans, and a span ends when the run has grown by this share.
+CURRENT_SPAN = 1 / 8
+# The share of the headroom by which today's policy may differ from those of the stretch. Many actions in a short run.
+POLICY_CHANGE = 0.5
+# Headroom reaches this many standard errors. Futility fires falsely on rare clicks with many actions at 1.
+HEADROOM_ERRORS = 2.0
+# `ceiling` allows this times noise * sqrt(parameters / scores) for a wrong model. Real tables stop falsely without it.
+WRONG_MODEL = 0.5
+# A contextual agent's inverse propensities are averaged over this many earlier decisions, to weight a difference.
+WEIGHT_MEMORY = 32
