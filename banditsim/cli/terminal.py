@@ -25,13 +25,15 @@ def show(result: "Result", *, as_json: bool, report: Path | None = None) -> None
     from banditsim.report.text import render
 
     document = result.document()
-    print(strict_json(result.to_dict()) if as_json else render(document, warnings=False))
-    for warning in document.warnings:
-        complain(f"Warning: {warning}")
-    if report is not None:
-        from banditsim.report.html import page
+    try:
+        print(strict_json(result.to_dict()) if as_json else render(document, warnings=False), flush=True)
+        for warning in document.warnings:
+            complain(f"Warning: {warning}")
+    finally:  # also when the reader has gone, as `head` does
+        if report is not None:
+            from banditsim.report.html import page
 
-        write_text(report, page(document))
+            write_text(report, page(document))
 
 
 @contextmanager

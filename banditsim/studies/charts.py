@@ -138,8 +138,9 @@ def _regret(summaries: Sequence[Summary], groups: Sequence[Group]) -> list[Chart
     """A panel for each world, or whatever else the compared settings have in common."""
     if groups and all(group.measure for group in groups):
         ratios = regret_ratios(groups) if len(groups) > FEW_GROUPS else {}
-        title = f"Regret relative to {next(iter(ratios), '')}, over all {len(groups):,} comparisons"
-        overall = [BarChart(title, "geometric mean", list(ratios), list(ratios.values()))] * bool(ratios)
+        title = f"Regret relative to {groups[0].label(groups[0].members[0])}, over all {len(groups):,} comparisons"
+        columns = np.array([(ratio.value, ratio.lower, ratio.upper) for ratio in ratios.values()], float).T
+        overall = [BarChart(title, "geometric mean", list(ratios), *columns)] if ratios else []
         return [*overall, *map(_regret_panel, groups[:_MOST_PANELS])]
     if len(summaries) > _MOST_LINES or not any(summary.table.looks for summary in summaries):
         return [_bars("Regret", "mean reward lost", {s.name or "regret": s.run["regret"] for s in summaries})]

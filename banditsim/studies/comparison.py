@@ -1,8 +1,9 @@
 """Settings compared run by run. Replication i met the same contexts and noise in each, so differences are paired."""
 
-import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from banditsim.interval import Interval
 from banditsim.studies.grid import name_of
@@ -79,9 +80,21 @@ def groups_along(summaries: Sequence[Summary], axis: str | None, varied: Sequenc
     return [Group(name_of(dict(others)), str(axis), some) for others, some in members.items()]
 
 
-def regret_ratios(groups: Sequence[Group]) -> dict[str, float]:
-    """Each member's regret over the reference's: the geometric mean over groups, which may differ in scale."""
-    regrets = [[float(member.run["regret"].value) for member in group.members] for group in groups]
-    logs = [[math.log(regret / row[0]) for regret in row] for row in regrets if min(row) > 0]
-    labels = map(groups[0].label, groups[0].members)
-    return {label: math.exp(sum(c) / len(c)) for label, c in zip(labels, zip(*logs, strict=True), strict=False)}
+def regret_ratios(groups: Sequence[Group]) -> dict[str, Interval]:
+    """Each other member's regret over the reference's: the geometric mean over groups, which may differ in scale.
+
+    The interval is the delta method's over replications. It speaks of these worlds, and not of others like them.
+    """
+    regrets = np.array([[member.final["regret"] for member in group.members] for group in groups])
+    regrets = regrets[regrets.mean(axis=2).min(axis=1) > 0]
+    if not len(regrets):
+        return {}
+    means = regrets.mean(axis=2, keepdims=True)
+    logs = (np.log(means) + regrets / means).mean(axis=0)  # members x replications
+    ratios = {}
+    for member, row in zip(groups[0].members[1:], logs[1:] - logs[0], strict=True):
+        figure = mean(row)
+        radius = half_width(figure, member.config.level)
+        value, lower, upper = np.exp([figure.value, figure.value - radius, figure.value + radius])
+        ratios[groups[0].label(member)] = Interval(value, value * figure.error, lower, upper)
+    return ratios

@@ -46,16 +46,17 @@ def give_or_take(figure: Estimate, *, as_share: bool = False) -> str:
     return f"{value:,.{digits}f} ± {error:,.{digits}f}" if digits <= 8 else format_number(value)
 
 
-def _rounded(interval: Interval) -> list[str]:
+def _rounded(interval: Interval) -> str:
     """Its value and bounds, to the second digit of its standard error."""
     digits = max(1 - math.floor(math.log10(interval.se)), 0) if interval.se else 9
     numbers = interval.value, interval.lower, interval.upper
-    return [format_number(x) if x is None or digits > 8 else f"{x:,.{digits}f}" for x in numbers]
+    return str(interval) if digits > 8 else "{} ({} to {})".format(*(f"{number:,.{digits}f}" for number in numbers))
 
 
 def title(summaries: Sequence[Summary]) -> str:
     agents = listing(dict.fromkeys(summary.setting.agent.name for summary in summaries), 3)
-    worlds = listing(dict.fromkeys(summary.setting.world.name for summary in summaries), 3)
+    names = dict.fromkeys(summary.setting.world.name for summary in summaries)
+    worlds = listing(names) if len(names) < 3 else f"{len(names):,} worlds"
     count = summaries[0].table.replications
     runs = f"{count:,} run{'s' * (count > 1)}"
     return f"{agents} on {worlds}: {runs}" + (f" of each of {len(summaries):,} settings" if len(summaries) > 1 else "")
@@ -146,13 +147,13 @@ def _answer(group: Group, measure: str) -> str:
     figures = f"mean {measure} {format_number(least)} against {format_number(more)}"
     if lead.lower is None:
         return f"One run cannot rank them. {group.label(best)} had {figures} for {group.label(rival)}."
-    paired = "paired difference {1} to {2}".format(*_rounded(lead))
+    paired = f"a paired difference of {_rounded(lead)}"
     if clear:
         claim = f"{group.label(best)} {_BEST[measure]}, {1 - least / more:.0%} below {group.label(rival)}"
-        return f"{claim}: {figures} ({paired})."
+        return f"{claim}: {figures}, {paired}."
     if not lead.se and least == more:
         return f"{group.label(best)} and {group.label(rival)} did exactly alike: mean {measure} {format_number(least)}."
-    return f"{group.label(best)} and {group.label(rival)} are too close to call: {figures} ({paired})."
+    return f"{group.label(best)} and {group.label(rival)} are too close to call: {figures}, {paired}."
 
 
 def _answers(groups: Sequence[Group]) -> list[str]:
@@ -172,10 +173,11 @@ def _answers(groups: Sequence[Group]) -> list[str]:
             listing(parts, 5) + f"; {close:,} {'is' if close == 1 else 'are'} too close to call" * (close > 0)
         )
     else:
-        overall.append(f"All {total} are too close to call")
-    if measures == {"regret"} and (ratios := list(regret_ratios([group for group, _ in ranked]).items())):
-        shares = listing((f"{ratio:.2f} for {name}" for name, ratio in ratios[1:]), 5)
-        overall.append(f"Regret relative to {ratios[0][0]} is {shares} (geometric mean)")
+        overall.append(f"None clearly {_BEST[ranked[0][1]]} in any of {total}")
+    if measures == {"regret"} and (ratios := regret_ratios([group for group, _ in ranked])):
+        shares = listing((f"{_rounded(ratio)} for {name}" for name, ratio in ratios.items()), 5)
+        reference = groups[0].label(groups[0].members[0])
+        overall.append(f"Regret relative to {reference}, as a geometric mean, is {shares}")
     return [". ".join(overall) + ".", *(each if len(each) <= FEW_GROUPS else ())]
 
 
@@ -250,7 +252,7 @@ def _differences_table(groups: Sequence[Group]) -> list[Section]:
     for first, *others in (group.members for group in groups):
         for other in others:
             intervals = [interval_of(difference(other, first, name), first.config.level) for name in shown]
-            gaps = ["{} ({} to {})".format(*_rounded(gap)) if gap.se else gap for gap in intervals]
+            gaps = [*map(_rounded, intervals)]
             reference = float(first.run["regret"].value)
             rows.append((other, [*gaps, other.run["regret"].value / reference if reference > 0 else None]))
     first = groups[0].members[0]
