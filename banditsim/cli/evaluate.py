@@ -1,7 +1,7 @@
 """`banditsim evaluate`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
@@ -10,7 +10,7 @@ from banditsim.cli.terminal import progress_bar, show
 from banditsim.errors import InputError
 from banditsim.outputs import check_outputs
 
-_POLICY_FORMS = "always:ACTION, uniform, column:COL or a saved policy file"
+_POLICY_FORMS = "always:ACTION, uniform, logged, column:COL or a saved policy file"
 
 
 def _radii(texts: list[str]) -> list[float]:
@@ -22,13 +22,24 @@ def _radii(texts: list[str]) -> list[float]:
         ) from error
 
 
+def amounts_by_action(option: str, texts: list[str]) -> dict[str, float]:
+    amounts = {}
+    for text in texts:
+        label, _, amount = text.rpartition("=")
+        try:
+            amounts[label] = float(amount if label else "")
+        except ValueError as error:
+            raise InputError(f"{option} takes ACTION=AMOUNT, such as email=0.05, not {text!r}.") from error
+    return amounts
+
+
 def evaluate(
     log: Annotated[Path, Argument(metavar="LOG", help="A table, a folder of Parquet files or a Vowpal Wabbit log.")],
     policy: Annotated[list[str], Option(metavar="P", help=f"{_POLICY_FORMS}. Repeat it to compare several.")],
     delta: Annotated[
         list[str] | None, Option(metavar="0,0.1", help="KL radii. By default, 0 and radii that suit the rewards.")
     ] = None,
-    baseline: Annotated[str | None, Option(metavar="P", help="Add the paired difference from this policy.")] = None,
+    baseline: Annotated[str | None, Option(metavar="P", help="A policy to beat; logged is the status quo.")] = None,
     threshold: Annotated[
         float | None, Option(metavar="V", help="Find the radius at which the policy stops beating this value.")
     ] = None,
@@ -39,11 +50,21 @@ def evaluate(
         Path | None, Option(metavar="FILE", help="Contexts of a new population: adds the value there and a radius.")
     ] = None,
     estimator: Annotated[str, Option(metavar="stable|plain|full", help="Estimator for the joint ball.")] = "stable",
+    by: Annotated[str | None, Option(metavar="COL", help="Add the figures for each group of this column.")] = None,
+    guardrail: Annotated[list[str] | None, Option(metavar="COL", help="Report this outcome too. Repeatable.")] = None,
+    action_cost: Annotated[
+        list[str] | None,
+        Option(metavar="ACTION=AMOUNT", help="What each use of an action costs. By default, a saved policy's costs."),
+    ] = None,
     action: options.ActionColumn = None,
     reward: options.RewardColumn = None,
     cost: options.CostColumn = None,
     propensity: options.Propensity = None,
     context: options.ContextColumns = None,
+    exclude: options.Exclude = None,
+    unit: options.UnitColumn = None,
+    weight: options.WeightColumn = None,
+    missing_outcome: options.MissingOutcome = None,
     time: options.TimeColumn = None,
     adaptive: options.Adaptive = None,
     decimal: options.Decimal = None,
@@ -58,7 +79,8 @@ def evaluate(
 
     check_outputs([report], overwrite=overwrite, inputs=[log, population, baseline, *policy])
     columns = {"action": action, "reward": reward, "cost": cost, "propensity": propensity, "context": context}
-    reading = {**columns, "time": time, "adaptive": adaptive, "decimal": decimal}
+    reading: dict[str, Any] = {**columns, "time": time, "adaptive": adaptive, "decimal": decimal}
+    reading |= {"exclude": exclude, "unit": unit, "weight": weight, "missing_outcome": missing_outcome}
     with progress_bar("Reading the log") as progress:
         result = evaluation.evaluate(
             log,
@@ -68,6 +90,9 @@ def evaluate(
             threshold=threshold,
             shift=shift,
             population=population,
+            by=by,
+            guardrail=guardrail or (),
+            action_costs=amounts_by_action("--action-cost", action_cost) if action_cost else None,
             estimator=estimator,
             level=level,
             seed=seed,

@@ -246,7 +246,10 @@ class Log(LogColumns):
             from banditsim.data.propensity import estimate_propensity
 
             context = self.require_context("Estimating propensities") if self.spare_columns else self.context
-            self.propensity, note = estimate_propensity(context, self.action_index, len(self.actions), seed=seed)
+            known: dict[str, Any] = {"units": self.unit_index, "weights": self.weight, "available": self.available}
+            self.propensity, note = estimate_propensity(
+                context, self.action_index, len(self.actions), seed=seed, **known
+            )
             self.propensity_estimated, self.notes = True, (*self.notes, note)
         elif isinstance(propensity, str) and propensity == "uniform" and self.available is not None:
             self.propensity, self.propensity_estimated = 1 / np.maximum(self.available.sum(axis=1), 1), False

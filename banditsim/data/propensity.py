@@ -1,86 +1,64 @@
 """Propensities that were not logged, estimated by cross-fitting."""
 
-import warnings
-from collections.abc import Callable
-from typing import Any
-
 import numpy as np
 from numpy.typing import NDArray
 
-from banditsim.data.features import Context
+from banditsim.data.features import Context, Floats
 from banditsim.data.labels import Codes
+from banditsim.stats import tuning
+from banditsim.stats.crossfit import Folds, fit_in_folds, predict_rows
+from banditsim.stats.sample import spans
 
-Floats = NDArray[np.float64]
-
-_FOLDS = 5
-_TRAINING_CELLS = 400_000  # rows times actions that a model is fitted on
-_PREDICTED_AT_ONCE = 100_000
-_SHRINKAGE = 0.02  # toward each action's share, which bounds a weight at 50 times its usual size
-_SHARES = "each action's share of the rows, as the context does not predict the action"
+_TRAINING_CELLS = 200_000  # rows times actions that a model is fitted on
+_PREDICTED_CELLS = 2_000_000
 _CAUTION = "They are right only if the action depended on nothing else that affects the outcome."
 
 
-def _logistic(seed: int) -> Any:
-    from sklearn.linear_model import LogisticRegression
-    from sklearn.pipeline import make_pipeline
-    from sklearn.preprocessing import StandardScaler
+def encoded(context: Context) -> Floats:
+    """The context as a matrix for any model."""
+    if all(feature.categories is None for feature in context.features) and not np.isnan(context.values.sum()):
+        return context.values
+    from banditsim.data.encoding import one_hot  # loads numba, which most evaluations never need
 
-    return make_pipeline(StandardScaler(), LogisticRegression(max_iter=200, random_state=seed))
-
-
-def _boosting(seed: int) -> Any:
-    from sklearn.ensemble import HistGradientBoostingClassifier
-
-    return HistGradientBoostingClassifier(
-        max_iter=40, learning_rate=0.2, max_leaf_nodes=6, min_samples_leaf=40, l2_regularization=10.0,
-        early_stopping=False, random_state=seed,
-    )  # fmt: skip
+    return one_hot(context)
 
 
-def _predict(model: Any, matrix: Floats, action: Codes, train: Any, test: Any, shares: Floats) -> Floats:
-    """The probability of each test row's action, under a model that did not see the row."""
-    usual = shares[action[test]]
-    if len(np.unique(action[train])) < 2:
-        return usual
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # a fit that has not converged loses on the held-out rows
-        model.fit(matrix[train], action[train])
-    fitted, known = usual.copy(), np.flatnonzero(np.isin(action[test], model.classes_))
-    for start in range(0, len(known), _PREDICTED_AT_ONCE):
-        part = known[start : start + _PREDICTED_AT_ONCE]
-        columns = np.searchsorted(model.classes_, action[test[part]])
-        fitted[part] = model.predict_proba(matrix[test[part]])[np.arange(len(part)), columns]
-    return (1 - _SHRINKAGE) * fitted + _SHRINKAGE * usual
+def _of_played(table: Floats, action: Codes, available: NDArray[np.bool_] | None) -> Floats:
+    """The played action's share of the probability of all that were on offer."""
+    table = np.broadcast_to(table, (len(action), table.shape[-1]))
+    total = 1.0 if available is None else np.einsum("ij,ij->i", table, available)
+    return np.minimum(table[np.arange(len(action)), action] / total, 1.0)
 
 
-def _contenders(fits: dict[str, Floats], rows: Any) -> dict[str, Floats]:
-    """The best model on these rows first, then those within two standard errors of it."""
-    scores = {name: np.log(fit[rows]) for name, fit in fits.items()}
-    ranked = sorted(scores, key=lambda name: -scores[name].sum())
-    gaps = {name: scores[ranked[0]] - scores[name] for name in ranked}
-    return {name: fits[name] for name, gap in gaps.items() if gap.sum() <= 2 * gap.std() * np.sqrt(len(gap))}
-
-
-def estimate_propensity(context: Context | None, action: Codes, actions: int, *, seed: int = 0) -> tuple[Floats, str]:
-    """The propensities of whichever model best predicts held-out actions, and a sentence that says so."""
-    shares = np.bincount(action, minlength=actions) / max(len(action), 1)
-    if context is None or not context.features:
-        return shares[action], f"Propensities are each action's share of the rows, with no context. {_CAUTION}"
-    from banditsim.data.encoding import one_hot
-
-    models: dict[str, Callable[[int], Any]] = {
-        "cross-fitted logistic regression on the context": _logistic,
-        "cross-fitted boosted trees on the context": _boosting,
-    }
-    fits = {name: shares.take(action) for name in (_SHARES, *models)}
-    matrix, shuffled = one_hot(context), np.random.default_rng(seed).permutation(len(action))
-    fold = np.empty(len(action), np.int8)
-    fold[shuffled[np.argsort(action[shuffled], kind="stable")]] = np.arange(len(action)) % _FOLDS
-    for held_out in range(min(_FOLDS, len(action))):
-        train = shuffled[fold[shuffled] != held_out][: max(_TRAINING_CELLS // actions, 10_000)]
-        test = np.flatnonzero(fold == held_out)
-        for name in fits.keys() & models.keys():
-            fits[name][test] = _predict(models[name](seed), matrix, action, train, test, shares)
-        fits = _contenders(fits, fold <= held_out)  # fitting a clear loser on every fold would take most of the time
-    best = next(iter(fits))
-    return fits[best], f"Propensities are estimated by {best}. {_CAUTION}"
+def estimate_propensity(
+    context: Context | None,
+    action: Codes,
+    actions: int,
+    *,
+    seed: int = 0,
+    units: Codes | None = None,
+    weights: Floats | None = None,
+    available: NDArray[np.bool_] | None = None,
+) -> tuple[Floats, str]:
+    """The probability of each row's action under a model that did not see the row, and a sentence that says so."""
+    counts = np.bincount(action, weights, actions) + 1e-12
+    shares = counts / counts.sum()
+    design = np.empty((len(action), 0)) if context is None else encoded(context)
+    if available is not None and not available.all():  # what else is on offer bears on the choice
+        design = np.column_stack([design, available])
+    plain = _of_played(shares, action, available)
+    if not design.shape[1] or len(action) < 2:
+        return plain, f"Propensities are each action's share of the rows, with no context. {_CAUTION}"
+    folds, fitted = Folds.split(len(action), seed=seed, units=units), plain.copy()
+    most = max(_TRAINING_CELLS // actions, 5_000)
+    models = fit_in_folds(design, action, folds, classes=actions, weights=weights, max_rows=most)
+    for fold, held in folds:
+        for piece in spans(len(held) if fold in models else 0, _PREDICTED_CELLS // actions):
+            rows, table = held[piece], predict_rows(models[fold], design, held[piece])
+            usual = np.where(table.any(axis=0), tuning.SHRINKAGE, 1.0) * shares  # an action that the model never saw
+            table = (1 - tuning.SHRINKAGE) * table + usual
+            fitted[rows] = _of_played(table, action[rows], None if available is None else available[rows])
+    if np.average(np.log(fitted / plain), weights=weights) <= 0:
+        reason = "as the context does not predict the action"
+        return plain, f"Propensities are estimated by each action's share of the rows, {reason}. {_CAUTION}"
+    return fitted, f"Propensities are estimated by cross-fitted logistic regression and boosted trees. {_CAUTION}"

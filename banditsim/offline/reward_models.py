@@ -1,23 +1,30 @@
-"""Cross-fitted models of each action's mean reward."""
+"""Cross-fitted models of each action's mean reward, and the contexts in which an action was never tried."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+import copy
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from banditsim.data.features import Context
 from banditsim.data.log import Log
-from banditsim.offline.target_policy import Choices
-from banditsim.stats.crossfit import Folds, Model, Rows, check_regressor, fit_in_folds, one_thread, predict_rows
-from banditsim.stats.sample import Floats
+from banditsim.data.propensity import encoded
+from banditsim.offline import tuning
+from banditsim.offline.target_policy import Choices, Logged
+from banditsim.stats.crossfit import (
+    FOLDS,
+    MOST_TRAINING_ROWS,
+    Folds,
+    Rows,
+    check_regressor,
+    fit_in_folds,
+    predict_rows,
+    thinned,
+)
+from banditsim.stats.moments import Floats
+from banditsim.stats.predictors import Mask, Model
 
-
-def encoded(context: Context) -> Floats:
-    from banditsim.data.encoding import one_hot  # loads numba, which evaluations without a model never need
-
-    return one_hot(context)
+_SUPPORT_ROWS, _SUPPORT_LEAVES = 100_000, 64  # these bound the time of the search for missing support
 
 
 @dataclass(frozen=True)
@@ -26,34 +33,76 @@ class Predictions:
 
     expected: Floats
     logged: Floats
-    models: Mapping[int, Mapping[int, Model]] = field(default_factory=dict)  # by action, then by fold
 
 
 class RewardModels:
-    """No row is predicted by a model that saw it, or on an adaptive log by one that saw any later row."""
+    """No row is predicted by a model that saw it or its unit, or on an adaptive log by one that saw a later row.
 
-    def __init__(self, log: Log, *, regressor: Any = None, seed: int = 0) -> None:
+    Each action's models are fitted once, when first needed. A rows x actions `table` stands in for their predictions.
+    """
+
+    def __init__(
+        self,
+        log: Log,
+        *,
+        regressor: Any = None,
+        seed: int = 0,
+        folds: int = FOLDS,
+        max_rows: int = MOST_TRAINING_ROWS,
+        table: Floats | None = None,
+    ) -> None:
         check_regressor(regressor)
-        self.log, self._regressor, self._seed = log, regressor, seed
+        self.log, self._table = log, table
+        self._options = {"regressor": regressor, "seed": seed, "folds": folds, "max_rows": max_rows}
+        self._whole: tuple[RewardModels, Rows] | None = None
+        self._fitted: dict[int | None, dict[int, Model]] = {}
+        self._untried: dict[int, Mask] = {}
 
     @cached_property
     def folds(self) -> Folds:
-        return Folds.split(len(self.log), forward=self.log.adaptive, seed=self._seed)
+        if self._whole is not None:
+            return self._whole[0].folds.take(self._whole[1])
+        log, options = self.log, self._options
+        return Folds.split(
+            len(log), count=options["folds"], forward=log.adaptive, seed=options["seed"], units=log.unit_index
+        )
 
     @cached_property
     def design(self) -> Floats:
+        if self._whole is not None:
+            return self._whole[0].design[self._whole[1]]
         return encoded(self.log.require_context("a reward model"))
+
+    def for_log(self, log: Log) -> "RewardModels":
+        """The same kind of models, for another log."""
+        return RewardModels(log, **self._options)
 
     def with_design(self, design: Floats) -> "RewardModels":
         """The same kind of models, on another encoding of the same rows."""
-        other = RewardModels(self.log, regressor=self._regressor, seed=self._seed)
+        other = self.for_log(self.log)
         other.design = design
         return other
 
-    def fit(self, action: int, among: Rows) -> dict[int, Model]:
-        """A model for each fold that has something to learn from, out of the rows that took this action."""
-        rows = among[self.log.action_index[among] == action]
-        return fit_in_folds(self.design, self.log.reward, self.folds, rows, self._regressor)
+    def take(self, rows: Rows) -> "RewardModels":
+        """The very same models, for some of the rows."""
+        bare = copy.copy(self.log)
+        bare.table = None  # which would take longer to copy than all the rest
+        other = self.for_log(bare.take(rows))
+        other._whole, other._table = (self, rows), None if self._table is None else self._table[rows]
+        return other
+
+    def fit(self, action: int | None) -> dict[int, Model]:
+        """A model for each fold that has rows of this action to learn from. None stands for the logging policy."""
+        if self._whole is not None:
+            return self._whole[0].fit(action)
+        if action not in self._fitted:
+            log, options = self.log, {name: self._options[name] for name in ("regressor", "max_rows")}
+            known = ~np.isnan(log.reward)  # a guardrail may be missing
+            rows = np.flatnonzero(known if action is None else known & (log.action_index == action))
+            self._fitted[action] = fit_in_folds(
+                self.design, log.reward, self.folds, rows, weights=log.weight, **options
+            )
+        return self._fitted[action]
 
     def _without_model(self, fold: int, rows: Rows) -> Floats:
         """The mean reward of all actions, over the rows that may be used."""
@@ -63,8 +112,12 @@ class RewardModels:
         earlier = np.maximum(rows, 1)
         return np.cumsum(reward[: earlier.max()])[earlier - 1] / earlier
 
-    def _predict(self, models: Mapping[int, Model], rows: Rows) -> Floats:
-        means = np.empty(len(rows))
+    def means(self, action: int | None, rows: Rows | None = None) -> Floats:
+        """The predicted reward of one action, on these rows or on all."""
+        rows = np.arange(len(self.log)) if rows is None else rows
+        if self._table is not None and action is not None:
+            return self._table[rows, action]
+        models, means = self.fit(action), np.empty(len(rows))
         for fold, held in self.folds.take(rows):
             if fold in models:
                 means[held] = predict_rows(models[fold], self.design, rows[held])
@@ -74,20 +127,56 @@ class RewardModels:
 
     def table(self) -> Floats:
         """Rows x actions."""
-        rows, actions = np.arange(len(self.log)), range(len(self.log.actions))
-        with one_thread():
-            return np.column_stack([self._predict(self.fit(action, rows), rows) for action in actions])
+        if self._table is None:
+            self._table = np.column_stack([self.means(action) for action in range(len(self.log.actions))])
+        return self._table
 
     def under(self, choices: Choices) -> Predictions:
-        """An action's model learns only where the policy takes it, and so spends nothing on fitting the rest."""
-        expected, logged, models = np.zeros(len(self.log)), np.zeros(len(self.log)), {}
-        with one_thread():
-            for action in range(len(self.log.actions)):
-                share = choices.probability(action)
-                if len(rows := np.flatnonzero(share)):
-                    models[action] = self.fit(action, rows)
-                    means = self._predict(models[action], rows)
-                    expected[rows] += share[rows] * means
-                    taken = self.log.action_index[rows] == action
-                    logged[rows[taken]] = means[taken]
-        return Predictions(expected, logged, models)
+        """Only the actions that the policy takes are fitted, and only where it takes them are they predicted."""
+        if isinstance(choices, Logged):
+            return Predictions(means := self.means(None), means)
+        expected, logged = np.zeros(len(self.log)), np.zeros(len(self.log))
+        for action in range(len(self.log.actions)):
+            probability = choices.probability(action)
+            if len(rows := np.flatnonzero(probability)):
+                means = self.means(action, rows)
+                expected[rows] += probability[rows] * means
+                taken = self.log.action_index[rows] == action
+                logged[rows[taken]] = means[taken]
+        return Predictions(expected, logged)
+
+    def untried(self, action: int) -> Mask:
+        """The rows on which the logging policy does not take this action, as far as the log shows."""
+        if self._whole is not None:
+            return self._whole[0].untried(action)[self._whole[1]]
+        if action not in self._untried:
+            log = self.log
+            if log.probabilities is not None:
+                never = log.probabilities[:, action] <= 0
+            elif has_estimates_from_context(log):
+                never = self._never_played(action)
+            else:
+                never = (log.propensity >= 1) & (log.action_index != action)
+            self._untried[action] = never if log.available is None else never | ~log.available[:, action]
+        return self._untried[action]
+
+    def _never_played(self, action: int) -> Mask:
+        """The leaves of a tree that hold no play of the action, though they are far too large for that to be chance."""
+        from sklearn.tree import DecisionTreeClassifier
+
+        log, played = self.log, self.log.action_index == action
+        if played.all() or not played.any():
+            return ~played
+        rows = thinned(np.arange(len(log)), _SUPPORT_ROWS)
+        draws = len(rows) if log.unit_index is None else len(np.unique(log.unit_index[rows]))
+        fewest = tuning.PLAYS_DUE / -np.log1p(-played.mean()) * len(rows) / draws
+        tree = DecisionTreeClassifier(
+            criterion="entropy", min_samples_leaf=int(fewest) + 1, max_leaf_nodes=_SUPPORT_LEAVES, random_state=0
+        )
+        design = np.clip(self.design - self.design[0], -1e38, 1e38).astype(np.float32)
+        leaf = tree.fit(design[rows], played[rows]).apply(design)
+        return np.asarray(np.bincount(leaf, played)[leaf] == 0)
+
+
+def has_estimates_from_context(log: Log) -> bool:
+    return log.propensity_estimated and log.context is not None and bool(log.context.features)

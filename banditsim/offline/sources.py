@@ -1,16 +1,24 @@
 """Setting policies against a log: held in memory, or read in pieces if it is too large for that."""
 
+import copy
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
+from banditsim.data.design import add_log
+from banditsim.data.design import failed_checks as failed_checks
+from banditsim.data.labels import find_label, match_labels
 from banditsim.data.log import Log
-from banditsim.errors import InputError, listing, near_miss
-from banditsim.offline.target_policy import Choices, TargetPolicy, importance_weights, predicts
-from banditsim.offline.weights import Overlap, PolicyWeights, WeightSums
+from banditsim.errors import InputError, check_number, listing, near_miss
+from banditsim.offline.adaptive import Stabiliser, row_weights
+from banditsim.offline.target_policy import TargetPolicy, disagreement, importance_weights, predicts
+from banditsim.offline.weights import Overlap, Pairing, PolicyWeights, WeightSums
 from banditsim.policies.base import Policy
-from banditsim.stats.sample import Floats, Spool, weighted_rows
+from banditsim.stats.design import DesignCheck, FailedCheck
+from banditsim.stats.sample import Spool, weighted_rows
 
 if TYPE_CHECKING:
     from banditsim.data.streaming import LogScan
@@ -48,9 +56,12 @@ def open_log(source: Any, options: dict[str, Any], *, in_pieces: bool, seed: int
         if options:
             raise InputError(f"{listing(options)}: these options are for reading a file, and this log is read already.")
         if not in_pieces and not isinstance(source, Log):
-            raise InputError("A log that is read in pieces gives stable joint values only. Load it with read_log.")
+            raise InputError(
+                "A log that is read in pieces gives stable joint values of all its rows only. Load it with read_log."
+            )
         return source
     needs_all_rows = options.get("time") is not None or options.get("propensity") == "estimate"
+    needs_all_rows |= options.get("missing_outcome") == "reweight"
     if in_pieces and not needs_all_rows and _is_large(source):
         from banditsim.data.streaming import scan_log
 
@@ -67,7 +78,7 @@ def _pieces(scan: "LogScan", targets: Sequence[TargetPolicy]) -> Iterator[Log]:
         named = [feature.name for feature in target.policy.features] if isinstance(target.policy, Policy) else None
         if target.column is not None:
             columns.append(target.column)
-        elif not target.is_rule:
+        elif not target.is_rule and not target.is_logged:
             raise InputError(
                 "A log this large is read in pieces, so the policy cannot come row by row. Give column:COL or an "
                 "object with .predict, or load the log with read_log first."
@@ -79,33 +90,100 @@ def _pieces(scan: "LogScan", targets: Sequence[TargetPolicy]) -> Iterator[Log]:
     return scan.chunks(columns=columns, context=context)
 
 
-def _weights(choices: Choices, piece: Log, sums: WeightSums) -> Floats:
-    weights = importance_weights(choices, piece.action_index, piece.propensity)
-    return weights if sums.stabilisers is None else weights * sums.stabilisers
-
-
 def scan_weights(
-    scan: "LogScan", targets: Sequence[TargetPolicy], *, paired: bool, progress: Callable[[float], None] | None
-) -> tuple[list[PolicyWeights], Log]:
-    """One pass over the file for all policies; if `paired`, the last is the baseline. Also gives one row of the log."""
-    all_sums = [WeightSums() for _ in targets]
-    own, shared = ([Spool(1 / len(targets)) for _ in targets] for _ in range(2))
-    example = None
-    for piece in filter(len, _pieces(scan, targets)):
-        choices = [target.choices(piece) for target in targets]
-        for chosen, sums, spool in zip(choices, all_sums, own, strict=True):
-            spool.append(sums.add(piece, chosen))
-        if paired:
-            theirs = _weights(choices[-1], piece, all_sums[-1])
-            for chosen, sums, spool in zip(choices[:-1], all_sums, shared, strict=False):
-                spool.append(weighted_rows(piece.reward, theirs * _weights(chosen, piece, sums)))
-        example = example or piece.take([0])
+    scan: "LogScan",
+    targets: Sequence[TargetPolicy],
+    action_costs: Mapping[Any, float],
+    *,
+    paired: bool,
+    progress: Callable[[float], None] | None,
+) -> tuple[list[PolicyWeights], Log, list[FailedCheck]]:
+    """One pass over the file for all policies; if `paired`, the last is the baseline.
+
+    Also gives one row of the log, and the failed checks. Context is checked on the first piece alone.
+    """
+    first = next(filter(len, scan.chunks()), None)
+    if first is None:
+        raise InputError("The log has no rows with a reward.")
+    example, failed, check = first.take([0]), failed_checks(first), DesignCheck(first.actions, adaptive=first.adaptive)
+    del first
+    all_sums, stabiliser, apart = [WeightSums() for _ in targets], Stabiliser(), np.zeros(len(targets))
+    own, ours, theirs, common = ([Spool(1 / len(targets) / (1 + 3 * paired)) for _ in targets] for _ in range(4))
+    for gross in filter(len, _pieces(scan, targets)):
+        piece = net_of_costs(gross, action_costs)
+        add_log(check, piece)
+        policies, units = [target.choices(piece) for target in targets], piece.unit_index
+        mass = row_weights(piece, policies, stabiliser)
+        for choices, sums, spool in zip(policies, all_sums, own, strict=True):
+            spool.append(sums.add(piece, choices, mass))
+        factor, played = 1.0 if mass is None else mass, (piece.action_index, piece.propensity)
+        base = importance_weights(policies[-1], *played) * factor if paired else 0.0
+        for at, choices in enumerate(policies[:-1] if paired else ()):
+            weights = importance_weights(choices, *played) * factor
+            apart[at] += np.sum(factor * disagreement(choices, policies[-1], piece))
+            ours[at].append(weighted_rows(piece.reward, weights - base, units))
+            theirs[at].append(weighted_rows(piece.reward, base - weights, units))
+            if units is None:
+                common[at].append(weighted_rows(piece.reward, weights * base))
         if progress:
             progress(all_sums[0].rows / scan.rows)
-    if example is None:
-        raise InputError("The log has no rows with a reward.")
-    parts = zip(targets, all_sums, own, shared, strict=True)
-    return [PolicyWeights(target, Overlap(sums, a.sample()), None, b.sample()) for target, sums, a, b in parts], example
+    found = []
+    for at, (target, sums) in enumerate(zip(targets, all_sums, strict=True)):
+        both = common[at].sample() if sums.unit_mass is None else None
+        pairing = Pairing(float(apart[at] / sums.mass), ours[at].sample(), theirs[at].sample(), both)
+        found.append(PolicyWeights(target, Overlap(sums, own[at].sample()), None, pairing))
+    return found, example, [each for each in failed if each.name != "counts"] or check.failures()
+
+
+def refuse_training_log(source: "Log | LogScan", targets: Iterable[TargetPolicy]) -> None:
+    """A policy looks better than it is on the rows that it was learnt from."""
+    for target in targets:
+        if isinstance(target.policy, Policy) and (training := target.policy.training) is not None:
+            pieces = [source] if isinstance(source, Log) else _pieces(source, [target])
+            if shared := training.shared_rows(pieces, target.policy.features):
+                rows = "this very log" if shared == training.rows else f"about {shared:,} of this log's rows"
+                raise InputError(
+                    f"{target.name} was learnt from {rows}, which would flatter it. {training.summary} Use that "
+                    "held-out figure, or evaluate it on rows that it has not seen."
+                )
+
+
+def carried_costs(targets: Iterable[TargetPolicy], actions: Sequence[Any]) -> dict[Any, float]:
+    """The action costs that saved policies were learnt with, for the actions that the log has."""
+    costs: dict[Any, float] = {}
+    for target in targets:
+        own = target.policy.action_costs if isinstance(target.policy, Policy) else {}
+        for at, cost in zip(match_labels(actions, list(own)).tolist() if own else (), own.values(), strict=True):
+            if at >= 0 and costs.setdefault(actions[at], cost) != cost:
+                raise InputError(
+                    f"The policies were learnt with different costs for {actions[at]}: {costs[actions[at]]:g} and "
+                    f"{cost:g}. Say which holds, with --action-cost."
+                )
+    return costs
+
+
+def net_of_costs(log: Log, action_costs: Mapping[Any, float]) -> Log:
+    """The log with each action's cost taken from its reward, or added to its cost."""
+    if not isinstance(action_costs, Mapping):
+        raise InputError(f"action_costs must be a dict from action to cost, such as {{{log.actions[0]!r}: 0.1}}.")
+    costs = np.zeros(len(log.actions))
+    for label, cost in action_costs.items():
+        costs[find_label(log.actions, label)] = check_number(f"The cost of action {label}", cost)
+    if not costs.any():
+        return log
+    net = copy.copy(log)
+    net.reward = log.reward - costs[log.action_index]
+    net.full_rewards = None if log.full_rewards is None else log.full_rewards - costs
+    return net
+
+
+def outcome_log(log: Log, name: str) -> Log:
+    """The log with another outcome in place of the reward, with no change of sign. It is NaN where that is missing."""
+    other = copy.copy(log)
+    other.reward, other.is_cost, other.outcome_name, other.full_rewards = log.metric(name), False, name, None
+    if np.isinf(other.reward).any() or np.isnan(other.reward).all():
+        raise InputError(f"Guardrail {name!r} must hold finite numbers.")
+    return other
 
 
 def log_notes(log: Log, pending: int) -> Iterator[str]:

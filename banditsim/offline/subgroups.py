@@ -1,14 +1,22 @@
-"""Which contexts the worst case makes more common."""
+"""Parts of the population: those of a column, and those that the worst case makes more common."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import pairwise
+from numbers import Real
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from banditsim.data.features import Context, Feature
-from banditsim.stats.sample import Floats
+from banditsim.data.log import Log
+from banditsim.limits import check_limit
+from banditsim.stats.crossfit import Rows
+from banditsim.stats.moments import Floats
 
+MOST_GROUPS = 200
+_MOST_NUMBERS = 20  # a column with more is cut at its quartiles
 _MOST_ROWS = 200_000
 _SURE = 3.5  # standard errors; many groups are tried, and some always gain a little by chance
 
@@ -20,6 +28,20 @@ class Group:
     description: str
     share: float
     worst_case_share: float
+
+
+def rows_by(log: Log, column: str) -> list[tuple[Any, Rows]]:
+    """Each value of a column with its rows. Rows with an empty cell come last, under None."""
+    codes, labels = log.groups(column)
+    if len(labels) > _MOST_NUMBERS and all(isinstance(label, Real) for label in labels):
+        numbers = np.array(labels, dtype=np.float64)[codes]
+        cuts = np.unique(np.quantile(numbers[codes >= 0], [0.25, 0.5, 0.75], method="lower"))
+        codes = np.where(codes < 0, -1, np.searchsorted(cuts, numbers)).astype(np.int32)
+        middle = (f"over {low:.8g}, up to {high:.8g}" for low, high in pairwise(cuts))
+        labels = (f"up to {cuts[0]:.8g}", *middle, f"over {cuts[-1]:.8g}")
+    check_limit(f"Groups in {column!r}", len(labels), MOST_GROUPS, "Give --by a column with fewer values.")
+    found = ((label, np.flatnonzero(codes == code)) for code, label in [*enumerate(labels), (-1, None)])
+    return [(label, rows) for label, rows in found if len(rows)]
 
 
 def _groups(feature: Feature, column: Floats) -> Iterator[tuple[str, NDArray[np.bool_]]]:

@@ -1,4 +1,4 @@
-"""What a policy would have done on each row of a log."""
+"""The many forms in which a policy can be given, each turned into its choices on the rows of a log."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -16,7 +16,8 @@ from banditsim.data.labels import find_label, label_indices, match_labels
 from banditsim.data.log import Log
 from banditsim.errors import InputError, listing
 from banditsim.policies.base import Policy, unseen_categories
-from banditsim.stats.sample import Floats, spans
+from banditsim.stats.moments import Floats
+from banditsim.stats.sample import spans
 
 _BLOCK_CELLS = 50_000
 _ROUNDING = 0.005  # lets through probabilities that were printed with three decimals
@@ -84,6 +85,19 @@ class Stochastic:
         return np.einsum("ij,ij->i", self.table**power, table)
 
 
+@dataclass(frozen=True)
+class Logged(Deterministic):
+    """The logging policy itself: every row has weight 1, and its own action stands for the policy's draw."""
+
+    propensity: Floats
+
+    def take(self, rows: Any) -> Self:
+        return type(self)(self.index[rows], self.propensity[rows])
+
+    def matched(self, logged: NDArray[np.integer]) -> tuple[Any, Floats]:
+        return slice(None), self.propensity.copy()
+
+
 Choices = Deterministic | Stochastic
 
 
@@ -107,7 +121,7 @@ def importance_weights(choices: Choices, logged: NDArray[np.integer], propensity
     return weights
 
 
-_FORMS = "always:ACTION, uniform, column:COL or a saved policy file"
+_FORMS = "always:ACTION, uniform, logged, column:COL or a saved policy file"
 
 
 @dataclass(frozen=True)
@@ -124,30 +138,43 @@ class TargetPolicy:
         return self.policy.removeprefix("column:") if named else None
 
     @property
+    def is_logged(self) -> bool:
+        return isinstance(self.policy, str) and self.policy == "logged"
+
+    @property
     def is_rule(self) -> bool:
         """Whether it can act on rows that are not in the log."""
-        return self.column is None and (isinstance(self.policy, str | Real | Mapping) or predicts(self.policy))
+        return (
+            self.column is None
+            and not self.is_logged
+            and (isinstance(self.policy, str | Real | Mapping) or predicts(self.policy))
+        )
 
     def choices(self, log: Log) -> Choices:
+        if isinstance(self.policy, Choices):
+            return self.policy
+        if self.is_logged:
+            return Logged(log.action_index, log.propensity)
         if self.column is not None:
             return _from_column(self.column, log)
         if not self.is_rule:
             return _from_rows(self.policy, log.actions, len(log))
         if isinstance(self.policy, Policy):
-            return self.choices_at(_context_for(self.policy, log), log.actions)
+            return self.choices_at(_context_for(self.policy, log), log.actions, log.available)
         if predicts(self.policy):
             return self.choices_at(log.require_context("a policy that predicts from context"), log.actions)
-        return _fixed(self.policy, log.actions, len(log))
+        return _among_available(_fixed(self.policy, log.actions, len(log)), log.available)
 
     def cautions(self, log: Log) -> list[str]:
         if not isinstance(self.policy, Policy) or all(feature.categories is None for feature in self.policy.features):
             return []
         return unseen_categories(as_context(_context_for(self.policy, log), self.policy.features))
 
-    def choices_at(self, context: Context, actions: Sequence[Any]) -> Choices:
+    def choices_at(self, context: Context, actions: Sequence[Any], available: Any = None) -> Choices:
         """What a rule does in these contexts."""
         if isinstance(self.policy, Policy):
-            own = self.policy.action_index(as_context(context, self.policy.features))
+            offered = None if available is None else _offered_to(self.policy, actions, available)
+            own = self.policy.action_index(as_context(context, self.policy.features), offered)
             return _relabelled(own, self.policy.actions, actions)
         if predicts(self.policy):
             return _from_rows(_predict(self.policy, context), actions, len(context))
@@ -159,7 +186,7 @@ def predicts(policy: Any) -> bool:
 
 
 def _is_named_form(text: str) -> bool:
-    return text == "uniform" or text.startswith(("always:", "column:"))
+    return text in ("uniform", "logged") or text.startswith(("always:", "column:"))
 
 
 def as_target(policy: Any, name: str | None = None, *, unnamed: str = "the policy") -> TargetPolicy:
@@ -215,6 +242,32 @@ def _fixed(policy: Any, actions: Sequence[Any], rows: int) -> Choices:
     except InputError as error:
         message = f"Policy {policy!r} is no file and no action. Give {_FORMS}. The actions are {listing(actions)}."
         raise InputError(message) from error
+
+
+def _among_available(choices: Choices, available: NDArray[np.bool_] | None) -> Choices:
+    """Fixed probabilities are shared out among the actions on offer, wherever any of theirs is."""
+    if available is None or not isinstance(choices, Stochastic):
+        return choices
+    table = np.where(available @ choices.table[0][:, None] > 0, choices.table * available, choices.table)
+    return Stochastic(table / table.sum(axis=1, keepdims=True))
+
+
+def _offered_to(policy: Policy, actions: Sequence[Any], available: NDArray[np.bool_]) -> NDArray[np.bool_]:
+    """The mask in the policy's order. Where none of its actions is on offer it picks freely, and so lacks support."""
+    places = match_labels(actions, policy.actions)
+    offered = available[:, places] & (places >= 0) & [action not in policy.retired for action in policy.actions]
+    return np.asarray(offered | ~offered.any(axis=1, keepdims=True))
+
+
+def disagreement(first: Choices, second: Choices, log: Log) -> Floats:
+    """Each row's probability that two policies act differently, if they agree as often as they can."""
+    if isinstance(first, Logged) or isinstance(second, Logged):  # in expectation, as the other actions' are unknown
+        other = second if isinstance(first, Logged) else first
+        return np.maximum(1 - importance_weights(other, log.action_index, log.propensity), 0.0)
+    if isinstance(first, Deterministic) and isinstance(second, Deterministic):
+        return (first.index != second.index).astype(np.float64)
+    gaps = (np.abs(first.probability(action) - second.probability(action)) for action in range(len(log.actions)))
+    return np.asarray(sum(gaps)) / 2
 
 
 def _relabelled(index: Any, labels: Sequence[Any], actions: Sequence[Any]) -> Deterministic:

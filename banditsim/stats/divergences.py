@@ -6,12 +6,14 @@ from the lowest one, so nothing overflows. numpy's exp is faster than numba's, a
 
 import math
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from banditsim.stats.sample import BLOCK_ROWS, Floats, Sample
+from banditsim.stats.moments import Floats, satterthwaite
+from banditsim.stats.sample import BLOCK_ROWS, Sample
 
 _LAST_STEP = 0.03  # Halley's method cubes the error of the tilt, and the value is flat at the optimum
 _NEGLIGIBLE_RADIUS = 1e-20  # moves the value by 1e-10 standard deviations, less than rounding would
@@ -27,9 +29,9 @@ class TiltMoments:
     mean: float
     variance: float  # each row's own squared error, added up
     pooled_variance: float  # as if the heavy rows were as noisy as the rest, which few of them cannot show
-    unseen_variance: float  # what one more row as heavy as the heaviest would add
     third_cumulant: float
     df: float  # Satterthwaite's degrees of freedom for the variance
+    tail_df: float  # the same by rows, with no cap: small when a few extreme rows make up most of the variance
     effective_rows: float  # of the weights times the transformed rewards
 
 
@@ -91,15 +93,28 @@ def tilt_moments(sample: Sample, tilt: float) -> TiltMoments:
     scaled = np.sum(sums, axis=0) / totals.weight ** np.array([1, 1, 2, 2, 3, 3, 4, 3, 3])
     shift, wd2, w2d, w2d2, w3d3, w3d2, w4d4, w3d, w3 = scaled.tolist()
     mean, w2, spread = centre + shift, 1 / totals.effective_rows, max(wd2 - shift**2, 0.0)
-    return TiltMoments(
+    tail_df = 2 * w2d2**2 / w4d4 if w4d4 else math.inf
+    found = TiltMoments(
         mean=mean,
         variance=max(w2d2 - 2 * shift * w2d + shift**2 * w2, 0.0),
         pooled_variance=spread * w2,
-        unseen_variance=spread * (totals.heaviest / totals.weight) ** 2,
         third_cumulant=w3d3 - 3 * shift * w3d2 + 3 * shift**2 * w3d - shift**3 * w3,
-        df=min(2 * w2d2**2 / w4d4 if w4d4 else math.inf, totals.effective_rows - 1),
+        df=min(tail_df, totals.effective_rows - 1),
+        tail_df=tail_df,
         effective_rows=mean**2 / (w2d2 + 2 * centre * w2d + centre**2 * w2) if tilt else totals.effective_rows,
     )
+    if sample.unit_weights is None:
+        return found
+    terms = unit_errors(sample, lambda rewards: transform(rewards, totals.lowest, tilt) - mean)
+    squares = np.square(terms)
+    df = min(satterthwaite(squares), sample.effective_units - 1)
+    return replace(found, variance=float(squares.sum()), third_cumulant=float(squares @ terms), df=df)
+
+
+def unit_errors(sample: Sample, influence: Callable[[Floats], Floats]) -> Floats:
+    """Each unit's part of a weighted mean's error. Their squares add up to its cluster-robust variance."""
+    units = np.count_nonzero(sample.unit_weights)
+    return sample.unit_totals(influence) * (math.sqrt(units / max(units - 1, 1)) / (sample.totals.weight or 1.0))
 
 
 def _divergence(sample: Sample, tilt: float) -> tuple[float, float, float]:

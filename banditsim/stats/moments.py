@@ -20,6 +20,12 @@ def unit_totals(values: Floats, units: Codes | None) -> Floats:
     return np.stack([np.bincount(units, column) for column in columns], axis=-1).reshape(-1, *values.shape[1:])
 
 
+def satterthwaite(squares: Floats) -> float:
+    """The degrees of freedom of a variance that is the sum of these squares: few, if a few of them make up most of it."""
+    total = squares.sum()
+    return float(2 / np.square(squares / total).sum()) if total > 0 else np.inf
+
+
 @dataclass(frozen=True)
 class Moments:
     """A mean, the variance and skewness of that mean, and its degrees of freedom. Fields are arrays of one shape.

@@ -6,15 +6,15 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from banditsim.errors import InputError
+from banditsim.stats.moments import Codes, Floats
 
-Floats = NDArray[np.float64]
-Block = tuple[Floats, Floats]  # rewards, and their positive weights
+Block = tuple[NDArray[Any], ...]  # rewards, their positive weights, and where rows are grouped, their units
 
 # A block and its temporaries stay in the processor's cache, and BLAS starts no threads for dot products this short.
 BLOCK_ROWS = 10_000
@@ -24,12 +24,22 @@ def spans(rows: int, size: int = BLOCK_ROWS) -> Iterator[slice]:
     return (slice(start, min(start + size, rows)) for start in range(0, rows, size))
 
 
-def weighted_rows(rewards: Floats, weights: Floats) -> Block:
+def weighted_rows(rewards: Floats, weights: Floats, units: Codes | None = None) -> Block:
     """Drop the rows that have no weight."""
+    block = (rewards, weights) if units is None else (rewards, weights, units)
     if len(weights) and weights[:100].all() and weights.min() > 0:
-        return rewards, weights
+        return block
     rows = np.flatnonzero(weights > 0)
-    return rewards.take(rows), weights.take(rows)
+    return tuple(column.take(rows) for column in block)
+
+
+def padded(totals: Floats, length: int) -> Floats:
+    """Totals by unit, with zeros for the units that came later."""
+    return totals if len(totals) >= length else np.pad(totals, (0, length - len(totals)))
+
+
+def _negated(parts: Callable[[], Iterable[Block]]) -> Iterator[Block]:
+    return ((0.0 - rewards, *rest) for rewards, *rest in parts())
 
 
 @dataclass(frozen=True)
@@ -58,15 +68,52 @@ class Sample:
         self._parts = parts
 
     @classmethod
-    def of(cls, rewards: ArrayLike, weights: ArrayLike | None = None) -> Self:
+    def of(cls, rewards: ArrayLike, weights: ArrayLike | None = None, units: Codes | None = None) -> Self:
         values = np.asarray(rewards, dtype=np.float64)
-        block = weighted_rows(values, np.ones(len(values)) if weights is None else np.asarray(weights, np.float64))
-        return cls(partial(list, [block]))
+        weights = np.ones(len(values)) if weights is None else np.asarray(weights, np.float64)
+        return cls(partial(list, [weighted_rows(values, weights, units)]))
 
-    def __iter__(self) -> Iterator[Block]:
-        for rewards, weights in self._parts():
+    def __iter__(self) -> Iterator[tuple[Floats, Floats]]:
+        for rewards, weights, *_ in self._parts():
             for rows in spans(len(rewards)):
                 yield rewards[rows], weights[rows]
+
+    def __neg__(self) -> "Sample":
+        return Sample(partial(_negated, self._parts))
+
+    def unit_totals(self, scores: Callable[[Floats], Any]) -> Floats:
+        """Each unit's sum of weight times `scores(rewards)`."""
+        totals = np.zeros(0)
+        for rewards, weights, units in self._parts():
+            if len(units):
+                totals = padded(totals, int(units.max()) + 1)
+                np.add.at(totals, units, weights * scores(rewards))
+        return totals
+
+    @cached_property
+    def unit_weights(self) -> Floats | None:
+        """The weight of each unit, or None if the rows are independent."""
+        return self.unit_totals(np.ones_like) if len(next(iter(self._parts()), ())) == 3 else None
+
+    @cached_property
+    def effective_units(self) -> float:
+        """How many equally weighted independent rows or units the sample is worth."""
+        weights = self.unit_weights
+        return (
+            self.totals.effective_rows
+            if weights is None or not len(weights)
+            else float(weights.sum() ** 2 / (weights @ weights))
+        )
+
+    def thinned(self, most: int = BLOCK_ROWS) -> "Sample":
+        """Evenly spaced rows, in memory, however the sample comes in pieces."""
+        if (stride := -(-self.totals.count // most) | 1) == 1:
+            return self
+        kept, done = [], 0
+        for rewards, weights in self:
+            kept.append(np.array([rewards[-done % stride :: stride], weights[-done % stride :: stride]]))
+            done += len(rewards)
+        return Sample.of(*np.concatenate(kept, axis=1))
 
     @cached_property
     def totals(self) -> Totals:
@@ -117,27 +164,27 @@ class Spool:
 
     def __init__(self, share_of_memory: float = 1.0) -> None:
         self._file = tempfile.SpooledTemporaryFile(int(_BYTES_IN_MEMORY * share_of_memory))  # noqa: SIM115
-        self._lengths: list[int] = []
+        self._shapes: list[tuple[int, int]] = []
         weakref.finalize(self, self._file.close)
 
     def append(self, block: Block) -> None:
         try:
-            for column in block:
-                self._file.write(np.ascontiguousarray(column).data)
+            for column in block if len(block[0]) else ():
+                self._file.write(np.ascontiguousarray(column, np.float64).data)
         except OSError as error:
             raise InputError(
                 f"Cannot set the log's matching rows aside in {tempfile.gettempdir()}: {error.strerror}. "
-                "Point TMPDIR at a folder with 16 bytes free for each row."
+                "Point TMPDIR at a folder with 24 bytes free for each row."
             ) from error
-        self._lengths.append(len(block[0]))
+        self._shapes.append((len(block), len(block[0])))
 
     def _blocks(self) -> Iterator[Block]:
         position = 0
-        for length in self._lengths:
-            both = np.empty((2, length))
+        for shape in self._shapes:
+            columns = np.empty(shape)
             self._file.seek(position)  # another pass may have moved it
-            position += self._file.readinto(both.data)
-            yield both[0], both[1]
+            position += self._file.readinto(columns.data) if columns.size else 0
+            yield columns[0], columns[1], *columns[2:].astype(np.int32)
 
     def sample(self) -> Sample:
         return Sample(self._blocks)

@@ -70,7 +70,7 @@ def test_a_new_population(cli, path, frame, tmp_path):
 def test_results_and_warnings_go_to_their_own_streams(cli, path):
     outcome = cli("evaluate", path, "--policy", "always:mail", "--delta", "0.1,20", "--context", "age")
     assert "grow to 72%" in outcome.out
-    assert "Context          age" in outcome.out
+    assert "Context: age" in outcome.out
     assert "minimum" in outcome.err
     assert "Warning" not in outcome.out
 

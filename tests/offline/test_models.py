@@ -6,9 +6,9 @@ from sklearn.linear_model import LinearRegression
 from sklearn.neighbors import KNeighborsRegressor
 
 import banditsim as bs
+from banditsim.offline.adaptive import Stabiliser, stabilising_weights
 from banditsim.offline.reward_models import RewardModels
 from banditsim.offline.target_policy import always
-from banditsim.offline.weights import Stabiliser, stabilising_weights
 from tools.calibrate_offline import REGIONS, TILTED, regions_tree, tilted
 
 
@@ -59,7 +59,7 @@ def test_on_an_adaptive_log_nothing_depends_on_later_rows():
     log = linear_log(800, adaptive=True)
     changed = log.take(np.concatenate([np.arange(300), np.arange(799, 299, -1)]))
     np.testing.assert_allclose(RewardModels(log).table()[:300], RewardModels(changed).table()[:300])
-    first, second = (Stabiliser()(each, always(1, 800))[:301] for each in (log, changed))
+    first, second = (Stabiliser()(each, [always(1, 800)])[:301] for each in (log, changed))
     np.testing.assert_array_equal(first, second)
 
 
@@ -78,7 +78,7 @@ def test_stabilisers_follow_the_root_of_the_propensity_in_any_pieces(whole_vecto
     weights, stabiliser = stabilising_weights(log, always(1, 50_000)), Stabiliser()
     assert weights[49_000] / weights[2_000] == pytest.approx(np.sqrt(chance[49_000] / chance[2_000]), rel=0.2)
     pieces = np.concatenate(
-        [stabiliser(log.take(rows), always(1, len(rows))) for rows in np.array_split(np.arange(50_000), 13)]
+        [stabiliser(log.take(rows), [always(1, len(rows))]) for rows in np.array_split(np.arange(50_000), 13)]
     )
     np.testing.assert_allclose(pieces / pieces.mean(), weights)
 

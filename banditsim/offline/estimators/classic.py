@@ -2,30 +2,11 @@
 
 import math
 
-import numpy as np
-
 from banditsim.interval import Interval
-from banditsim.offline.estimators.intervals import score_bounds, spanning, student_score
+from banditsim.offline.estimators.intervals import spanning
 from banditsim.offline.estimators.robust import DoublyRobust, SelfNormalised
 from banditsim.offline.weights import PolicyWeights
-
-
-def _ips(weighting: PolicyWeights, snips: Interval, level: float) -> Interval:
-    """Its own error looks smallest just when the heavy rows are missing, so the bounds reach over those of SNIPS."""
-    sums, sample = weighting.overlap.sums, weighting.overlap.sample
-    if not sample.totals.count:
-        return Interval()
-    powers = np.zeros(3)
-    for rewards, weights in sample:
-        terms = rewards * weights / sums.mass
-        powers += (terms.sum(), terms @ terms, (terms * terms) @ terms)
-    value, square, cube = powers.tolist()
-    cross = sums.mass_reward / sums.mass**2 if sums.adaptive else value / sums.mass
-    share = sums.squared_mass / sums.mass**2
-    variance = max(square - 2 * value * cross + value**2 * share, 0.0) * sums.rows / max(sums.rows - 1, 1)
-    third = cube - 3 * value * square * share + 2 * value**3 * share**2
-    bounds = score_bounds(value, variance, third, student_score(level, sums.rows - 1))
-    return spanning(Interval(value, math.sqrt(variance), *bounds), snips)
+from banditsim.stats.intervals import mean_interval
 
 
 def _direct(weighting: PolicyWeights, robust: Interval) -> Interval:
@@ -39,8 +20,11 @@ def _direct(weighting: PolicyWeights, robust: Interval) -> Interval:
 
 def classic_estimates(weighting: PolicyWeights, level: float) -> dict[str, Interval | None]:
     """`dm` and `dr` are None without context, and for a log that is read in pieces."""
-    snips = SelfNormalised(weighting, level).interval(0.0)
-    ips = _ips(weighting, snips, level) if weighting.overlap.gives_value else snips
+    ips = snips = SelfNormalised(weighting, level).interval(0.0)
+    if weighting.overlap.gives_value:
+        # Its own error looks smallest just when the heavy rows are missing, so the bounds reach over those of SNIPS.
+        own = mean_interval(weighting.overlap.unnormalised_mean(of_rewards=True), level)
+        ips = spanning(own if own.width else Interval(own.value, own.se, own.value, own.value), snips)
     if weighting.rows is None or weighting.rows.log.context is None or not weighting.rows.log.context.features:
         return {"ips": ips, "snips": snips, "dm": None, "dr": None}
     robust = DoublyRobust(weighting, level).interval(0.0)

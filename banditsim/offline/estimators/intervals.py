@@ -1,22 +1,22 @@
-"""Confidence intervals for a robust value.
+"""Confidence intervals for a robust value, each one the shared Student interval with named corrections.
 
-W(alpha) is a weighted mean, so it gets a score interval, which allows for skew. The bounds then go through the dual.
+W(alpha) is a weighted mean, so it gets an interval like any mean. The bounds then go through the dual.
 """
 
 import math
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from banditsim.interval import Interval, z_score
+from banditsim.offline import tuning
 from banditsim.stats.divergences import KL, TiltMoments, WorstCase, normal_tilt, tilt_moments, transform
-from banditsim.stats.sample import Floats, Sample
+from banditsim.stats.intervals import confidence_bounds, mean_interval, student_quantile
+from banditsim.stats.moments import Codes, Floats, Moments, satterthwaite, unit_totals
+from banditsim.stats.sample import Sample
 
 Extremes = tuple[float, float]
-
-_FEWEST_ROWS = 2.0  # a worst case that rests on fewer effective rows says nothing about how low the value can be
-_THIN_ROWS = 18.0  # a worst case on about so many rows triples the lower arm; set by simulation
-_NEAR_LOWEST = 8.0  # in standard errors; closer than this, the best alpha for a bound is not the estimate's
 
 
 def reward_range(lowest: float, highest: float, *, is_cost: bool = False) -> Extremes:
@@ -25,40 +25,28 @@ def reward_range(lowest: float, highest: float, *, is_cost: bool = False) -> Ext
     return (low, high) if lowest == highest and lowest in (low, high) else (lowest, highest)
 
 
-def student_score(level: float, df: float) -> float:
-    """Student's quantile, by its expansion around the normal one, which spares importing scipy."""
-    z, df = z_score(level), max(df, 1.0)
-    terms = ((z**3 + z) / 4, (5 * z**5 + 16 * z**3 + 3 * z) / 96, (3 * z**7 + 19 * z**5 + 17 * z**3 - 15 * z) / 384)
-    return z + sum(term / df**power for power, term in enumerate(terms, start=1))
-
-
-def score_bounds(mean: float, variance: float, third_cumulant: float, z: float) -> tuple[float, float]:
-    """Bounds on a mean whose variance moves with it, as the skew implies. For counts this is the score interval."""
-    shift = z * z * third_cumulant / (2 * variance) if variance > 0 else 0.0
-    radius = math.sqrt(z * z * variance + shift * shift)
-    return mean + shift - radius, mean + shift + radius
-
-
 def _wilson_lower(rate: float, rows: float, z: float) -> float:
+    """With Poisson's bound after three events or fewer, where Wilson's is too high (Brown, Cai and DasGupta, 2001)."""
     events = rate * rows
     if events <= 0:
         return 0.0
     lower = (events + z * z / 2 - z * math.sqrt(events * (1 - rate) + z * z / 4)) / (rows + z * z)
-    if events < 3.5:  # Wilson's bound is too high after very few events; this is Poisson's
+    if round(events) <= 3:
         lower = min(lower, events * (1 - 1 / (9 * events) - z / (3 * math.sqrt(events))) ** 3 / rows)
     return max(lower, 0.0)
 
 
 def _two_valued(
-    sample: Sample, dual: WorstCase, delta: float, z: float, ends: Extremes, unsupported: float
+    sample: Sample, dual: WorstCase, delta: float, level: float, ends: Extremes, unsupported: float
 ) -> Extremes:
-    """Wilson's bounds on the rate of the higher reward, each turned into a robust value."""
+    """Wilson's bounds on the rate of the higher reward, from the effective rows, each turned into a robust value."""
     low, high = ends
     totals = sample.totals
     rate, found = (totals.mean - low) / (high - low), dual.moments
+    z = z_score(level) if sample.unit_weights is None else float(student_quantile(level, sample.effective_units - 1))
     # Each of these is one over a number of rows. With two rewards, their proportions are the same at every tilt.
     pooled = 1 / totals.effective_rows
-    own = pooled * found.variance / found.pooled_variance if found.pooled_variance else pooled
+    own = pooled * found.variance / found.pooled_variance if found.pooled_variance else 1 / sample.effective_units
     cautious = max(own, pooled) + (totals.heaviest / totals.weight) ** 2 - 1 / totals.count**2
 
     def least(share: float) -> float:
@@ -74,8 +62,9 @@ def _bounds_at(
     tilt: float, found: TiltMoments, lowest: float, delta: float, level: float, ends: Extremes, unsupported: float
 ) -> Extremes:
     """Bounds on the dual objective at one tilt. The unsupported share gets the log's worst, then its best, reward."""
-    variance = max(found.variance, found.pooled_variance) + found.unseen_variance
-    band = np.array(score_bounds(found.mean, variance, found.third_cumulant, student_score(level, found.df)))
+    variance = max(found.variance, found.pooled_variance)
+    skewness = found.third_cumulant / variance**1.5 if variance**1.5 > 0 else 0.0
+    band = np.array(confidence_bounds(Moments(*np.array([found.mean, variance, skewness, found.df])), level))
     band = band[::-1] if tilt else band
     with np.errstate(over="ignore", divide="ignore"):
         if unsupported:
@@ -84,31 +73,33 @@ def _bounds_at(
     return float(lower), float(upper)
 
 
+def hangs_on_the_tail(sample: Sample, dual: WorstCase) -> bool:
+    """Whether a few extreme outcomes decide the worst case, so that worse ones that the log missed would too."""
+    return bool(dual.tilt) and (not dual.alpha or dual.moments.tail_df < tuning.FEWEST_TAIL_DF)
+
+
 def _many_valued(
     sample: Sample, dual: WorstCase, delta: float, level: float, ends: Extremes, unsupported: float
 ) -> Extremes:
     totals = sample.totals
-    if totals.lowest == totals.highest:
+    if totals.lowest == totals.highest or sample.effective_units < 1 + 1e-9:
         return math.nan, math.nan
 
     def at(tilt: float) -> Extremes:
         found = dual.moments if tilt == dual.tilt else tilt_moments(sample, tilt)
         return _bounds_at(tilt, found, totals.lowest, delta, level, ends, unsupported)
 
-    tilts = [dual.tilt] if dual.alpha else []
-    near_lowest = dual.value - totals.lowest <= _NEAR_LOWEST * dual.se
-    if dual.tilt and (near_lowest or unsupported):
+    lower, upper = at(dual.tilt) if dual.alpha else (-math.inf, -math.inf)
+    # Once the interval is as wide as the way to the lowest reward, the best alpha for a bound is not the estimate's.
+    is_wide = not dual.value - totals.lowest > 2 * (upper - lower) > 0
+    if dual.tilt and (is_wide or unsupported):
         grid = normal_tilt(sample, delta) * 1.5 ** np.arange(-6, 14)
-        tilts += grid[grid < dual.tilt * (3 if unsupported else 1)].tolist()
-    lower, upper = (max(side) for side in zip(*map(at, tilts), strict=True))
-    if dual.tilt and (near_lowest or upper > totals.mean):
+        others = [at(tilt) for tilt in grid[grid < dual.tilt * (3 if unsupported else 1)].tolist()]
+        lower, upper = np.fmax.reduce([(lower, upper), *others]).tolist()
+    if dual.tilt and (is_wide or upper > totals.mean):
         upper = min(upper, at(0.0)[1])
-    if dual.tilt and (not dual.alpha or dual.effective_rows < _FEWEST_ROWS):
-        lower = ends[0] if sample.has_floor else math.nan
-    elif dual.tilt:
-        # A log that missed the rare bad rewards shows no sign of them, and the fewer rows remain, the more they matter.
-        thinning = _THIN_ROWS * max(1 / dual.effective_rows - 1 / totals.effective_rows, 0.0)
-        lower -= (dual.value - lower) * thinning * (1 + thinning)
+    if hangs_on_the_tail(sample, dual) and not sample.has_floor:
+        lower = math.nan
     if lower < ends[0] and (unsupported or sample.has_floor):
         lower = ends[0]
     return min(lower, dual.value), max(upper, dual.value)
@@ -132,34 +123,56 @@ def sample_interval(
     if not totals.count:
         return Interval()
     ends = extremes or reward_range(totals.lowest, totals.highest)
+    draws = totals.count if sample.unit_weights is None else np.count_nonzero(sample.unit_weights)
+    if draws > 2 and not unsupported and sample.is_two_valued:  # clicks less the cost of one action
+        ends = totals.lowest, totals.highest
     # Any two rows have at most two values, so they count only as clicks.
-    two_valued = totals.count > 2 or ends[1] - ends[0] == 1
-    if ends[0] < ends[1] and two_valued and sample.only_takes(*ends):
-        lower, upper = _two_valued(sample, dual, delta, z_score(level), ends, unsupported)
+    if ends[0] < ends[1] and (draws > 2 or ends[1] - ends[0] == 1) and sample.only_takes(*ends):
+        lower, upper = _two_valued(sample, dual, delta, level, ends, unsupported)
     else:
         lower, upper = _many_valued(sample, dual, delta, level, ends, unsupported)
-    return Interval(dual.value, dual.se if totals.count > 1 else None, lower, upper)
+    return Interval(dual.value, dual.se if draws > 1 else None, lower, upper)
 
 
-def robust_interval(rewards: ArrayLike, weights: ArrayLike | None, delta: float, level: float = 0.95) -> Interval:
+def robust_interval(
+    rewards: ArrayLike, weights: ArrayLike | None, delta: float, level: float = 0.95, units: Codes | None = None
+) -> Interval:
     """The stable estimate of a robust value, with its interval. Pass the rows of weight 0 too: they show the range."""
     values = np.asarray(rewards, dtype=np.float64)
-    sample = Sample.of(values, weights)
+    sample = Sample.of(values, weights, units)
     extremes = reward_range(float(values.min()), float(values.max())) if len(values) else None
     return sample_interval(sample, KL.worst_case(sample, delta), delta, level, extremes=extremes)
 
 
-def _hidden_variance(values: Floats, weights: Floats) -> float:
-    """The variance that a weighted mean would add if its few heavy rows were as noisy as the others."""
-    found = tilt_moments(Sample.of(values, weights), 0.0)
-    return max(found.pooled_variance - found.variance, 0.0)
+def augmented_interval(
+    value: float,
+    influence: Floats,
+    *,
+    residuals: Floats,
+    weights: Floats,
+    units: Codes | None,
+    level: float,
+    more: float = 0.0,
+) -> Interval:
+    """For a model's prediction plus its weighted residuals. `more` is variance from a second, independent sample."""
+    sample = Sample.of(residuals, weights, units)
+    if not sample.totals.count:
+        return Interval(value)
+    found, noise = Moments.from_influence(value, influence, np.ones(len(influence)), units), tilt_moments(sample, 0.0)
+    # A few heavy rows cannot show their own noise, so they are taken to be at least as noisy as the others.
+    hidden = max(noise.pooled_variance - noise.variance, 0.0) * sample.totals.weight**2
+    df = min(satterthwaite(np.square(unit_totals(influence, units))), sample.effective_units - 1)
+    interval = mean_interval(replace(found, variance=found.variance + more + hidden, df=np.asarray(df)), level)
+    se = math.sqrt(found.variance + more)
+    return replace(interval, se=se) if sample.effective_units > 1 + 1e-9 else Interval(value)
 
 
 def spanning(interval: Interval, other: Interval) -> Interval:
     """The first estimate, with bounds that reach over both intervals."""
-    if interval.lower is None or interval.upper is None or other.lower is None or other.upper is None:
-        return Interval(interval.value, interval.se)
-    return Interval(interval.value, interval.se, min(interval.lower, other.lower), max(interval.upper, other.upper))
+    lower, upper = (
+        np.array(side, dtype=float) for side in ((interval.lower, other.lower), (interval.upper, other.upper))
+    )
+    return Interval(interval.value, interval.se, lower.min(), upper.max())
 
 
 def within(interval: Interval, limits: Extremes | None) -> Interval:
@@ -167,21 +180,3 @@ def within(interval: Interval, limits: Extremes | None) -> Interval:
         return interval
     value, lower, upper = np.clip(np.array([interval.value, interval.lower, interval.upper], dtype=float), *limits)
     return Interval(value, interval.se, lower, upper)
-
-
-def augmented_interval(
-    value: float, variance: float, *, rewards: Floats, residuals: Floats, weights: Floats, level: float
-) -> Interval:
-    """Scale the interval of the weighted mean reward to this estimate's own error.
-
-    Both rest on the same few heavy rows and rare rewards, and that interval already allows for them.
-    """
-    plain = robust_interval(rewards, weights, 0.0, level)
-    if plain.value is None or plain.se is None or plain.lower is None or plain.upper is None:
-        return Interval(value if plain.value is not None else None)
-    ours, theirs = variance + _hidden_variance(residuals, weights), plain.se**2 + _hidden_variance(rewards, weights)
-    scale = math.sqrt(ours / theirs) if theirs > 0 else 1.0
-    below, above = scale * (plain.value - plain.lower), scale * (plain.upper - plain.value)
-    # Where a model explains much of the reward, the rewards' skew is not the residuals', so shorten neither side.
-    even = (below + above) / 2 if scale < 0.8 or scale > 1.25 else 0.0
-    return Interval(value, math.sqrt(variance), value - max(below, even), value + max(above, even))

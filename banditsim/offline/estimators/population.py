@@ -1,37 +1,30 @@
-"""How much more common each logged context is in a new population."""
+"""A policy's value in a known new population, through how much more common each logged context is there."""
 
 import math
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from os import PathLike
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from banditsim.data.context import as_context
 from banditsim.data.features import UNSEEN, Context
+from banditsim.data.propensity import encoded
 from banditsim.errors import InputError
 from banditsim.interval import Interval
+from banditsim.offline import tuning
 from banditsim.offline.estimators.intervals import augmented_interval, within
-from banditsim.offline.reward_models import RewardModels, encoded
+from banditsim.offline.reward_models import RewardModels
 from banditsim.offline.weights import PolicyWeights, WeightedRows
-from banditsim.stats.crossfit import (
-    Folds,
-    Model,
-    boosting_options,
-    fit_in_folds,
-    mixtures,
-    one_thread,
-    predict_rows,
-    standardised,
-    thinned,
-)
-from banditsim.stats.sample import Floats, Sample
+from banditsim.stats.crossfit import Folds, Rows, fit_in_folds, predict_rows
+from banditsim.stats.moments import Codes, Floats, Moments, unit_totals
+from banditsim.stats.predictors import Model
+from banditsim.stats.sample import Sample
 
 _FEWEST_ROWS = 20
-_LARGEST_LOGIT = 12.0
+_SMALLEST_PROBABILITY = 1e-6  # keeps the odds finite
 
 
 @dataclass(frozen=True)
@@ -69,29 +62,13 @@ def joint_design(logged: Context, new: Context) -> Floats:
     return encoded(Context(logged.features, np.vstack([logged.values, new.values])))
 
 
-def _classifiers(design: Floats, is_new: Floats) -> list[Callable[[Floats], Floats]]:
-    from sklearn.ensemble import HistGradientBoostingClassifier
-    from sklearn.exceptions import ConvergenceWarning
-    from sklearn.linear_model import LogisticRegression
-
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", ConvergenceWarning)  # it is judged on held-out rows anyway
-        line = LogisticRegression(max_iter=200).fit(design, is_new)
-    trees = HistGradientBoostingClassifier(**boosting_options(len(design))).fit(design, is_new)
-    return [line.decision_function, trees.decision_function]
-
-
-def _log_ratios(design: Floats, is_new: Floats, folds: Folds) -> Floats:
-    """Held-out log odds of being new, less the prior's: the best blend of no shift, a line and trees."""
-    prior = math.log(is_new.mean() / (1 - is_new.mean()))
-    logits = np.full((len(design), 3), prior)
+def _log_ratios(design: Floats, is_new: Codes, folds: Folds, weights: Floats) -> Floats:
+    """Held-out log odds of being new, less the prior's."""
+    models, chance = fit_in_folds(design, is_new, folds, classes=2, weights=weights), np.empty(len(design))
     for fold, rows in folds:
-        seen = thinned(folds.training(fold), design.shape[1])
-        logits[rows, 1:] = np.column_stack([model(design[rows]) for model in _classifiers(design[seen], is_new[seen])])
-    judges = thinned(np.arange(len(design)))
-    signed = logits[judges] * (1 - 2 * is_new[judges, None])
-    best = min(mixtures(), key=lambda shares: np.logaddexp(0, signed @ shares).sum())
-    return np.clip(logits @ best - prior, -_LARGEST_LOGIT, _LARGEST_LOGIT)
+        chance[rows] = predict_rows(models[fold], design, rows)[:, 1]
+    chance = np.clip(chance, _SMALLEST_PROBABILITY, 1 - _SMALLEST_PROBABILITY)
+    return np.asarray(np.log(chance / (1 - chance)) - math.log(is_new.mean() / (1 - is_new.mean())))
 
 
 def _uncovered(logged: Context, new: Context) -> float:
@@ -106,22 +83,28 @@ def _uncovered(logged: Context, new: Context) -> float:
     return share if share > max(6 * len(logged.features) / len(logged), 3 / len(new)) else 0.0
 
 
-def density_ratios(logged: Context, new: Context, *, level: float = 0.95, seed: int = 0) -> DensityRatios:
+def density_ratios(
+    logged: Context,
+    new: Context,
+    *,
+    level: float = 0.95,
+    seed: int = 0,
+    weights: Floats | None = None,
+    units: Codes | None = None,
+) -> DensityRatios:
     """Fit a classifier that tells the two apart. `new` must have the same features, as `read_population` gives."""
-    is_new = np.repeat([0.0, 1.0], [len(logged), len(new)])
+    is_new = np.repeat([0, 1], [len(logged), len(new)])
+    weights = np.ones(len(logged)) if weights is None else weights / weights.mean()
     # Each side is split by itself, so that every fold has the same share of new rows.
-    folds = Folds(np.concatenate([Folds.split(len(side), seed=seed).of_row for side in (logged, new)]))
-    with one_thread():
-        at_logged, at_new = np.split(_log_ratios(standardised(joint_design(logged, new)), is_new, folds), [len(logged)])
-    ratios = np.exp(at_logged)
-    value = float(at_new.mean() - np.log(ratios.mean()))  # Donsker and Varadhan's form, which errs only to second order
-    ratios /= ratios.mean()
-    found = Interval.wald(max(value, 0.0), math.sqrt(at_new.var() / len(new) + ratios.var() / len(logged)), level)
+    sides = Folds.split(len(logged), seed=seed, units=units), Folds.split(len(new), seed=seed)
+    folds = Folds(np.concatenate([side.of_row for side in sides]), np.concatenate([side.aside for side in sides]))
+    logs = _log_ratios(joint_design(logged, new), is_new, folds, np.concatenate([weights, np.ones(len(new))]))
+    ratios, at_new = np.exp(logs[: len(logged)]), logs[len(logged) :]
+    mean = Moments.from_rows(ratios, weights, units)
+    value = float(at_new.mean() - np.log(mean.mean))  # Donsker and Varadhan's form, which errs only to second order
+    found = Interval.wald(max(value, 0.0), math.sqrt(at_new.var() / len(new) + mean.variance / mean.mean**2), level)
     distance = Interval(found.value, found.se, max(found.lower or 0.0, 0.0), found.upper)
-    return DensityRatios(ratios, distance, _uncovered(logged, new))
-
-
-MOST_UNCOVERED = 0.1
+    return DensityRatios(ratios / mean.mean, distance, _uncovered(logged, new))
 
 
 @dataclass(frozen=True)
@@ -139,17 +122,19 @@ class Population:
         ours, theirs = np.split(joint_design(logged, context), [len(logged)])
         if ours.shape[1] != models.design.shape[1]:  # a column has gaps in the new rows alone
             models = models.with_design(ours)
-        return cls(context, density_ratios(logged, context, level=level, seed=seed), models, theirs)
+        log = models.log
+        density = density_ratios(logged, context, level=level, seed=seed, weights=log.weight, units=log.unit_index)
+        return cls(context, density, models, theirs)
 
 
 @dataclass(frozen=True)
 class PopulationFit:
     interval: Interval
     effective_rows: float
-    influence: Floats  # the logged rows, then the new ones
+    influence: Floats  # the logged rows or units, then the new rows
 
 
-def _averaged(models: Mapping[int, Model], shares: Floats, population: Population, rows: NDArray[np.intp]) -> Floats:
+def _averaged(models: Mapping[int, Model], shares: Floats, population: Population, rows: Rows) -> Floats:
     """Each fold's model counts as much at the new rows as its own rows do in the log."""
     folds, total, used = population.models.folds, np.zeros(len(rows)), 0.0
     for fold, share in enumerate(np.bincount(folds.of_row, shares)):
@@ -166,7 +151,7 @@ def _by_rule(weighting: PolicyWeights, rows: WeightedRows, population: Populatio
     for action in range(len(rows.log.actions)):
         share = choices.probability(action)
         if len(at := np.flatnonzero(share)):
-            models = rows.predictions.models.get(action) or population.models.fit(action, np.arange(len(rows.log)))
+            models = population.models.fit(action)
             expected[at] += share[at] * _averaged(models, rows.shares, population, at)
     return np.clip(expected, rows.log.reward.min(), rows.log.reward.max())
 
@@ -174,7 +159,7 @@ def _by_rule(weighting: PolicyWeights, rows: WeightedRows, population: Populatio
 def _by_imitation(rows: WeightedRows, population: Population) -> tuple[Floats, Floats]:
     """For a policy known only on the logged rows: a model of its predicted reward, and what that misses on them."""
     design, folds, expected = population.models.design, population.models.folds, rows.predictions.expected
-    models, missed = fit_in_folds(design, expected, folds, np.arange(len(design))), np.zeros(len(design))
+    models, missed = fit_in_folds(design, expected, folds, weights=rows.log.weight), np.zeros(len(design))
     for fold, held in folds:
         if fold in models:
             missed[held] = expected[held] - predict_rows(models[fold], design, held)
@@ -186,24 +171,24 @@ def population_fit(weighting: PolicyWeights, population: Population, level: floa
     rows = weighting.rows
     assert rows is not None
     rewards, shares = rows.log.reward, rows.shares * population.density.ratios
-    weights = shares * rows.weights
+    weights, units = shares * rows.weights, rows.log.unit_index
     if not weights.any():
-        return PopulationFit(Interval(), 0.0, np.zeros(len(rewards) + len(population.context)))
+        nothing = unit_totals(np.zeros(len(rewards)), units)
+        return PopulationFit(Interval(), 0.0, np.concatenate([nothing, np.zeros(len(population.context))]))
     shares, weights = shares / shares.sum(), weights / weights.sum()
-    with one_thread():
-        if weighting.target.is_rule and _reads_only_context(weighting, population):
-            expected, missed = _by_rule(weighting, rows, population), np.zeros(len(rewards))
-        else:
-            expected, missed = _by_imitation(rows, population)
+    if weighting.target.is_rule and rows.log.available is None and _reads_only_context(weighting, population):
+        expected, missed = _by_rule(weighting, rows, population), np.zeros(len(rewards))
+    else:
+        expected, missed = _by_imitation(rows, population)
     residuals = rewards - rows.predictions.logged
     value = float(expected.mean() + shares @ missed + weights @ residuals)
     at_logged = shares * (missed - shares @ missed) + weights * (residuals - weights @ residuals)
-    influence = np.concatenate([at_logged, (expected - expected.mean()) / len(expected)])
-    level = weighting.overlap.cautious_level(level)
+    at_new, level = (expected - expected.mean()) / len(expected), weighting.overlap.cautious_level(level)
     found = augmented_interval(
-        value, float(influence @ influence), rewards=rewards, residuals=residuals, weights=weights, level=level
+        value, at_logged, residuals=residuals, weights=weights, units=units, level=level, more=float(at_new @ at_new)
     )
     interval = _allowing(within(found, weighting.limits), _unsupported(weighting, rows, population), weighting)
+    influence = np.concatenate([unit_totals(at_logged, units), at_new])
     return PopulationFit(interval, Sample.of(rewards, weights).totals.effective_rows, influence)
 
 
@@ -229,6 +214,6 @@ def _allowing(interval: Interval, unsupported: float, weighting: PolicyWeights) 
     low, high = weighting.overlap.extremes
     lower = min(interval.lower, interval.lower + unsupported * (low - interval.lower))
     upper = max(interval.upper, interval.upper + unsupported * (high - interval.upper))
-    if unsupported < MOST_UNCOVERED:
+    if unsupported < tuning.MOST_UNSUPPORTED:
         return Interval(interval.value, interval.se, lower, upper)
     return Interval(None, None, lower, upper)

@@ -1,8 +1,7 @@
-"""The robust value when only the mix of contexts shifts, and each context's rewards stay as they are."""
+"""A policy's value as a function of the radius: one class for each estimator."""
 
 import math
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
@@ -10,80 +9,20 @@ import numpy as np
 from banditsim.data.features import Context
 from banditsim.errors import InputError
 from banditsim.interval import Interval
-from banditsim.offline.estimators.differences import joint_covariance
-from banditsim.offline.estimators.intervals import augmented_interval, sample_interval, spanning, within
-from banditsim.offline.reward_models import Predictions
+from banditsim.offline.estimators.covariate import CovariateFit, covariate_fit
+from banditsim.offline.estimators.intervals import sample_interval, spanning, within
 from banditsim.offline.subgroups import Group, favoured_groups
 from banditsim.offline.weights import PolicyWeights, WeightedRows
-from banditsim.stats.crossfit import Folds
-from banditsim.stats.divergences import KL, WorstCase
-from banditsim.stats.sample import Floats, Sample
-
-# A model misses variation in the mean reward of about the residuals' spread over the fourth root of the rows, the rate
-# at which flexible models learn. The extra standard errors, for each unit of sqrt(2 delta), were set by simulation.
-_EXTRA_ERRORS = 1.25
-
-
-@dataclass(frozen=True)
-class CovariateFit:
-    """The estimate at one radius. `influence` has each row's part of its error; at radius 0 it is doubly robust."""
-
-    delta: float
-    value: float
-    unshifted: float
-    ratios: Floats  # the factor by which the worst case multiplies each row's weight
-    influence: Floats
-    rewards: Floats
-    residuals: Floats
-    weights: Floats
-
-    def interval(self, level: float) -> Interval:
-        """The worst case of a fitted model is milder than the true one, never harsher, so the lower side is longer."""
-        variance, weights = float(self.influence @ self.influence), self.weights * self.ratios
-        found = augmented_interval(
-            self.value, variance, rewards=self.rewards, residuals=self.residuals, weights=weights, level=level
-        )
-        if found.lower is None or found.se is None:
-            return found
-        return Interval(found.value, found.se, found.lower - self._allowance(found.se), found.upper)
-
-    def _allowance(self, se: float) -> float:
-        """A shift costs sqrt(2 delta) times the mean reward's spread, whose found and missed parts add as squares."""
-        noise, reach = Sample.of(self.residuals, self.weights).totals, math.sqrt(2 * self.delta)
-        missed = math.sqrt(noise.variance) * noise.effective_rows**-0.25
-        cost = max(self.unshifted - self.value, 0.0)
-        return math.hypot(cost, reach * missed) - cost + _EXTRA_ERRORS * reach * se
-
-
-def covariate_fit(
-    rewards: Floats,
-    weights: Floats,
-    predictions: Predictions,
-    folds: Folds,
-    delta: float,
-    stabilisers: Floats | None = None,
-) -> CovariateFit:
-    """Find the worst case of the predicted rewards, then correct its value by the residuals that it weights.
-
-    `weights` are importance weights without the stabilisers. Each fold gets its own worst case: pooled, the tilt would
-    favour the folds whose model is low, which are those whose own rewards are high.
-    """
-    shares = np.full(len(rewards), 1 / len(rewards)) if stabilisers is None else stabilisers / stabilisers.sum()
-    ratios, scores = np.empty(len(rewards)), np.empty(len(rewards))
-    for _, rows in folds:
-        expected = predictions.expected[rows]
-        dual = KL.solve(expected, shares[rows], delta)
-        ratios[rows], scores[rows] = dual.ratios(expected), dual.value + dual.influence(expected)
-    residuals = rewards - predictions.logged
-    scores += ratios * weights * residuals
-    value = float(shares @ scores)
-    unshifted = float(shares @ (predictions.expected + weights * residuals))
-    return CovariateFit(
-        delta, value, unshifted, ratios, shares * (scores - value), rewards, residuals, weights * shares
-    )
-
+from banditsim.stats.divergences import KL, WorstCase, unit_errors
+from banditsim.stats.moments import Floats, unit_totals
+from banditsim.stats.sample import Sample
 
 _ROUNDING = 1e-15
+
+
+def inner_product(first: Floats, second: Floats) -> float:
+    """Of two sets of errors by unit. Units that one of them lacks count as 0."""
+    return float(first[: len(second)] @ second[: len(first)])
 
 
 class RobustEstimator(ABC):
@@ -141,11 +80,21 @@ class RobustEstimator(ABC):
         bounds = Interval(None, None, lower, upper)
         return spanning(interval, bounds) if self.weighting.overlap.gives_value else bounds
 
+    def errors(self, delta: float) -> Floats:
+        """Each independent row's or unit's part of the estimate's error."""
+        units = self.rows.log.unit_index
+        count = math.inf if units is None else max(np.count_nonzero(np.bincount(units)), 2)
+        return unit_totals(self.influence(delta), units) / math.sqrt(1 - 1 / count)
+
     def covariance(self, baseline: "RobustEstimator", delta: float) -> float:
-        if self.weighting.shared is None:
-            return float(self.influence(delta) @ baseline.influence(delta))
-        scale = self.sample.totals.weight * baseline.sample.totals.weight
-        return joint_covariance(self.weighting.shared, self.dual(delta), baseline.dual(delta)) / (scale or 1.0)
+        pairing = self.weighting.pairing
+        if not (self.sample.totals.count and baseline.sample.totals.count):
+            return 0.0
+        if pairing is None or pairing.common is None:
+            return inner_product(self.errors(delta), baseline.errors(delta))
+        ours, theirs = self.dual(delta).influence, baseline.dual(delta).influence
+        total = sum(float((weights * ours(rewards)) @ theirs(rewards)) for rewards, weights in pairing.common)
+        return total / (self.sample.totals.weight * baseline.sample.totals.weight)
 
     @abstractmethod
     def interval(self, delta: float) -> Interval: ...
@@ -164,6 +113,11 @@ class SelfNormalised(RobustEstimator):
     def influence(self, delta: float) -> Floats:
         weights = self.rows.weights * self.rows.shares
         return weights / (weights.sum() or 1.0) * self.dual(delta).influence(self.rows.log.reward)
+
+    def errors(self, delta: float) -> Floats:
+        if self.sample.unit_weights is None:
+            return self.influence(delta)
+        return unit_errors(self.sample, self.dual(delta).influence)
 
 
 class Unnormalised(RobustEstimator):
@@ -191,7 +145,7 @@ class Unnormalised(RobustEstimator):
             return Interval()
         # The weights' own noise acts like a wrong radius, which the standard error misses near radius 0.
         stable = SelfNormalised(self.weighting, self.level).interval(delta)
-        own = Interval.wald(self.value(delta), float(np.linalg.norm(self.influence(delta))), self.level)
+        own = Interval.wald(self.value(delta), float(np.linalg.norm(self.errors(delta))), self.level)
         return spanning(own, stable) if self.weighting.overlap.gives_value else stable
 
 
@@ -206,18 +160,20 @@ class FullInformation(RobustEstimator):
                 "The full-information estimator needs every action's reward on every row (full_rewards), which only "
                 "a simulated log has. Use the stable estimator."
             )
-        return log.full_rewards, np.column_stack([self.rows.choices.probability(a) for a in range(len(log.actions))])
+        table = np.column_stack([self.rows.choices.probability(action) for action in range(len(log.actions))])
+        return log.full_rewards, table * self.rows.shares[:, None]
 
     @cached_property
     def sample(self) -> Sample:
-        return Sample.of(*(part.ravel() for part in self._table))
+        (rewards, shares), units = self._table, self.rows.log.unit_index
+        return Sample.of(rewards.ravel(), shares.ravel(), None if units is None else units.repeat(shares.shape[1]))
 
     def influence(self, delta: float) -> Floats:
         rewards, shares = self._table
-        return (shares * self.dual(delta).influence(rewards)).sum(axis=1) / len(shares)
+        return (shares * self.dual(delta).influence(rewards)).sum(axis=1)
 
     def interval(self, delta: float) -> Interval:
-        se = float(np.linalg.norm(self.influence(delta)))
+        se = float(np.linalg.norm(self.errors(delta)))
         if self.sample.totals.count > len(self.rows.log) and se:  # one row's rewards are not independent
             return Interval.wald(self.value(delta), se, self.level)
         return sample_interval(self.sample, self.dual(delta), delta, self.level)
@@ -230,11 +186,7 @@ class DoublyRobust(RobustEstimator):
 
     def _fit(self, delta: float) -> CovariateFit:
         if self._latest is None or self._latest.delta != delta:
-            rows = self.rows
-            folds = rows.models.folds
-            self._latest = covariate_fit(
-                rows.log.reward, rows.weights, rows.predictions, folds, delta, rows.stabilisers
-            )
+            self._latest = covariate_fit(self.rows, delta)
         return self._latest
 
     def value(self, delta: float) -> float:
@@ -242,7 +194,7 @@ class DoublyRobust(RobustEstimator):
 
     def worst_case_rows(self, delta: float) -> float:
         fit = self._fit(delta)
-        return Sample.of(fit.rewards, fit.weights * fit.ratios).totals.effective_rows
+        return Sample.of(fit.residuals, fit.weights * fit.ratios).totals.effective_rows
 
     def is_saturated(self, delta: float) -> bool:
         return False
@@ -250,7 +202,7 @@ class DoublyRobust(RobustEstimator):
     def favoured(self, context: Context, delta: float) -> list[Group]:
         fit = self._fit(delta)
         return favoured_groups(
-            context, self.rows.shares, fit.ratios, fit.weights * (self.sample.totals.mean - fit.rewards)
+            context, self.rows.shares, fit.ratios, fit.weights * (self.sample.totals.mean - self.rows.log.reward)
         )
 
     def influence(self, delta: float) -> Floats:
@@ -258,6 +210,8 @@ class DoublyRobust(RobustEstimator):
 
     def interval(self, delta: float) -> Interval:
         found = self._fit(delta).interval(self.weighting.overlap.cautious_level(self.level))
+        if not found.width or self.sample.totals.lowest == self.sample.totals.highest:  # no spread for a model to show
+            found = spanning(Interval(found.value, found.se, found.value, found.value), self.stable_interval(delta))
         return self.supported(within(found, self.weighting.limits), delta)
 
 

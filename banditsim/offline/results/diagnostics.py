@@ -8,7 +8,7 @@ from banditsim.offline.estimators.robust import RobustEstimator
 from banditsim.offline.radii import radius_for, saturating_radius
 from banditsim.offline.results.findings import Findings
 
-FEW_ROWS = 30
+FEW_ROWS, _FEW_UNITS = 30, 10
 _HEAVY_SHARE = 0.1  # of all weight, on one row
 
 
@@ -20,29 +20,27 @@ def count(rows: float) -> str:
     return f"{rows:,.0f}" if rows >= 100 else f"{rows:.3g}"
 
 
-def _support(curve: RobustEstimator) -> Iterator[str]:
-    overlap, name = curve.weighting.overlap, curve.weighting.target.name
-    if curve.weighting.rows is not None:
-        yield from curve.weighting.target.cautions(curve.weighting.rows.log)
+def _support(estimator: RobustEstimator) -> Iterator[str]:
+    overlap, name = estimator.weighting.overlap, estimator.weighting.target.name
+    if estimator.weighting.rows is not None:
+        yield from estimator.weighting.target.cautions(estimator.weighting.rows.log)
     if not overlap.sample.totals.count:
         yield f"No support: no row of the log took the action that {name} takes, so the log says nothing about it."
     elif share := overlap.unsupported:
-        part = "half (50%)" if round(share, 2) == 0.5 else percent(share)
-        known = overlap.sums.untried / overlap.sums.rows > share / 2
-        cause = (
-            "" if known else f" (the weights average {overlap.mean_weight:.3g}, not 1), or the propensities are wrong"
-        )
-        bounds = "The bounds" if overlap.gives_value else "No value is given, and the bounds"
-        yield (
-            f"No support for {part} of the population: the log never tried what {name} does there{cause}. "
-            f"{bounds} allow that part any logged outcome."
-        )
+        sums = overlap.sums
+        cause = f"the log never tried what {name} does there"
+        if sums.unavailable / sums.mass > share / 2:
+            cause = f"what {name} does is not available there"
+        elif sums.untried / sums.mass <= share / 2:
+            cause += f" (the weights average {overlap.mean_weight:.3g}, not 1), or the propensities are wrong"
+        bounds = "The bounds" if overlap.gives_value else "No value is given for the whole of it, and the bounds"
+        yield f"No support for {percent(share)} of the population: {cause}. {bounds} allow that part any logged outcome."
     if overlap.weight_gap > 0:
         yield f"The weights of {name} average {overlap.mean_weight:.3g}, not 1, so check the propensities."
 
 
-def _weights(curve: RobustEstimator) -> Iterator[str]:
-    overlap, name = curve.weighting.overlap, curve.weighting.target.name
+def _weights(estimator: RobustEstimator) -> Iterator[str]:
+    overlap, name = estimator.weighting.overlap, estimator.weighting.target.name
     totals = overlap.sample.totals
     if not totals.count:
         return
@@ -55,24 +53,33 @@ def _weights(curve: RobustEstimator) -> Iterator[str]:
             f"The estimate for {name} rests on only {count(totals.effective_rows)} effective rows of "
             f"{overlap.sums.rows:,}{reason}. Treat it and its interval as rough."
         )
+    elif overlap.sample.effective_units < _FEW_UNITS:
+        yield f"The estimate for {name} rests on only {count(overlap.sample.effective_units)} effective units."
 
 
 def _radii(found: Findings) -> Iterator[str]:
-    curve, radii = found.curve, [delta for delta in sorted(found.config.radii) if delta]
-    totals, worst = curve.sample.totals, "highest cost" if found.is_cost else "minimum reward"
+    estimator, radii = found.estimator, [delta for delta in sorted(found.config.radii) if delta]
+    totals, worst = estimator.sample.totals, "highest cost" if found.is_cost else "minimum reward"
     extreme = format_number(0.0 - totals.lowest if found.is_cost else totals.lowest)
-    saturated = [delta for delta in radii if curve.is_saturated(delta)]
+    saturated = [delta for delta in radii if estimator.is_saturated(delta)]
     if totals.lowest == totals.highest:
         yield f"Every row that matches {found.name} has the same outcome, {extreme}, so the log shows no spread."
     elif saturated:
         yield (
             f"Radius {saturated[0]:g} is so large that the value of {found.name} is just its {worst}, {extreme}, as at "
-            f"every radius from {saturating_radius(curve.sample):.4g}. Try {radius_for(curve.sample):g}."
+            f"every radius from {saturating_radius(estimator.sample):.4g}. Try {radius_for(estimator.sample):g}."
         )
-    thin = [delta for delta in radii if delta not in saturated and curve.worst_case_rows(delta) < FEW_ROWS]
-    if thin and found.effective_rows >= FEW_ROWS:
+    thin = [delta for delta in radii if delta not in saturated and estimator.worst_case_rows(delta) < FEW_ROWS]
+    worse = [each.upper if found.is_cost else each.lower for each in found.values]
+    unbounded = [each.delta for each, bound in zip(found.values, worse, strict=True) if bound is None and each.se]
+    if unbounded := sorted(delta for delta in unbounded if delta and delta not in saturated):
         yield (
-            f"At radius {thin[0]:g} the worst case for {found.name} rests on {count(curve.worst_case_rows(thin[0]))} "
+            f"From radius {unbounded[0]:g}, a few extreme outcomes decide the worst case for {found.name}. Worse ones "
+            "that the log missed would too, so that side has no bound. Cap the outcome, or use --shift covariate."
+        )
+    elif thin and found.effective_rows >= FEW_ROWS:
+        yield (
+            f"At radius {thin[0]:g} the worst case for {found.name} rests on {count(estimator.worst_case_rows(thin[0]))} "
             "effective rows. Outcomes worse than any logged would matter there, so the true value may be worse still."
         )
 
@@ -90,12 +97,13 @@ def _population(found: Findings) -> Iterator[str]:
 
 
 def cautions(found: Findings) -> list[str]:
-    curves = [found.curve] if found.config.estimator != "full" else []
-    curves += [found.config.baseline] if curves and found.config.baseline is not None else []
-    said = [text for curve in curves for text in (*_support(curve), *_weights(curve))]
-    if not curves or found.overlap.gives_value:
+    estimators = [found.estimator] if found.config.estimator != "full" else []
+    estimators += [found.config.baseline] if estimators and found.config.baseline is not None else []
+    said = [check.message for check in found.failed_checks]
+    said += [text for estimator in estimators for text in (*_support(estimator), *_weights(estimator))]
+    if not estimators or found.overlap.gives_value:
         said += _radii(found)
-        if unbounded := [delta for delta in found.config.radii if found.curve.value(delta) == math.inf]:
+        if unbounded := [delta for delta in found.config.radii if found.estimator.value(delta) == math.inf]:
             said.append(
                 f"The plain estimator is unbounded at radius {max(unbounded):g}, because the weights of {found.name} "
                 f"average {found.overlap.mean_weight:.4g}, less than 1. The stable estimator has no such gap."

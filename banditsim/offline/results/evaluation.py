@@ -1,7 +1,7 @@
 """What `evaluate` returns."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 from banditsim.errors import listing
@@ -11,6 +11,7 @@ from banditsim.offline.results.diagnostics import cautions
 from banditsim.offline.results.findings import Findings, RobustValue
 from banditsim.report.document import Document
 from banditsim.report.result import Result
+from banditsim.stats.design import FailedCheck
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -46,6 +47,11 @@ class Evaluation(Findings, Result):
         if self.population is not None:
             found["population"] = asdict(self.population)
         return found | {
+            "better": self.better,
+            "failed_checks": [check.to_dict() for check in self.failed_checks],
+            "groups": self.groups and [each.to_dict() for each in self.groups],
+            "guardrails": [each.to_dict() for each in self.guardrails],
+            "where_available": self.where_available and self.where_available.to_dict(),
             "break_even": {kind: asdict(radii) for kind, radii in self.break_even.items()},
             "favoured": None if self.favoured is None else [asdict(group) for group in self.favoured],
             "diagnostics": {
@@ -86,24 +92,27 @@ class Comparison(Result):
     def __init__(self, policies: Sequence[Evaluation]) -> None:
         self.policies = tuple(policies)
 
+    @property
+    def failed_checks(self) -> list[FailedCheck]:
+        return self.policies[0].failed_checks
+
     def document(self) -> Document:
-        sections = [wording.side_by_side(self.policies)]
-        for each in self.policies:
-            for part in wording.sections(each):
-                said = [note for earlier in sections for note in earlier.notes if part.grid]
-                notes = [note for note in part.notes if note not in said]
-                sections.append(replace(part, heading=f"{each.name}: {part.heading}", notes=notes))
         return Document(
             title=f"Evaluation of {len(self)} policies",
             verdict=list(wording.ranking(self.policies)),
             warnings=list(dict.fromkeys(warning for each in self.policies for warning in each.warnings)),
-            sections=sections,
+            sections=wording.side_by_side(self.policies),
             charts=lambda: [robust_chart(self.policies)],
             settings={"policies": listing(each.name for each in self), **self.policies[0].settings},
         )
 
     def to_dict(self) -> dict[str, Any]:
-        return {"rows": self.policies[0].rows, "policies": [each.to_dict() for each in self.policies]}
+        failed = [check.to_dict() for check in self.failed_checks]
+        return {
+            "rows": self.policies[0].rows,
+            "failed_checks": failed,
+            "policies": [each.to_dict() for each in self.policies],
+        }
 
     def to_frame(self) -> "pd.DataFrame":
         """A row for each policy and radius."""

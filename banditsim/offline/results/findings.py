@@ -1,17 +1,27 @@
 """Everything that an evaluation finds about one policy, in the user's units: costs as costs."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
+import numpy as np
+
+from banditsim.data.log import Log
 from banditsim.errors import InputError, listing
 from banditsim.interval import Interval
 from banditsim.offline.estimators.classic import classic_estimates
-from banditsim.offline.estimators.differences import difference
+from banditsim.offline.estimators.differences import Difference, difference
 from banditsim.offline.estimators.population import Population, population_fit
-from banditsim.offline.estimators.robust import RobustEstimator
+from banditsim.offline.estimators.robust import DoublyRobust, RobustEstimator, SelfNormalised
 from banditsim.offline.radii import break_even, radius_for
+from banditsim.offline.reward_models import RewardModels
 from banditsim.offline.subgroups import Group
+from banditsim.offline.target_policy import TargetPolicy
+from banditsim.offline.weights import PolicyWeights
+from banditsim.stats.crossfit import Rows
+from banditsim.stats.design import FailedCheck
 
 
 @dataclass(frozen=True)
@@ -44,6 +54,21 @@ class PopulationValue(Interval):
 
 
 @dataclass(frozen=True)
+class Breakdown(Interval):
+    """The mean with no shift, in one group of rows or of one guardrail outcome, beside the baseline's."""
+
+    name: Any = None
+    rows: int = 0
+    baseline: Interval | None = None
+    difference: Interval | None = None
+    better: bool | None = None  # never judged for a guardrail, which may be good high or low
+
+    def to_dict(self) -> dict[str, Any]:
+        beside = {name: (each := getattr(self, name)) and each.to_dict() for name in ("baseline", "difference")}
+        return {"name": self.name, "rows": self.rows, **super().to_dict(), **beside, "better": self.better}
+
+
+@dataclass(frozen=True)
 class EvaluationConfig:
     """What was asked of all policies alike."""
 
@@ -52,27 +77,127 @@ class EvaluationConfig:
     shift: str
     estimator: str
     seed: int
-    threshold: float | None
-    baseline: RobustEstimator | None
-    population: Population | None
     context: str  # its columns, in words
-    notes: tuple[str, ...]
+    threshold: float | None = None
+    baseline: RobustEstimator | None = None
+    population: Population | None = None
+    notes: tuple[str, ...] = ()
+    outcome_name: str | None = None
+    action_costs: Mapping[Any, float] = field(default_factory=dict)
+    by: str | None = None
+    groups: Sequence[tuple[Any, Rows]] = ()
+    guardrails: Sequence[Log] = ()  # each with its outcome as the reward
+    check: Callable[[], list[FailedCheck]] = list
+
+    @cached_property
+    def failed_checks(self) -> list[FailedCheck]:
+        return self.check()
 
 
 class Findings:
-    """The values and differences are computed at once. Whatever needs a model or a search waits until it is read."""
+    """The values are computed at once. Whatever needs a model, a search or another pass waits until it is read."""
 
-    def __init__(self, curve: RobustEstimator, config: EvaluationConfig) -> None:
-        self.curve, self.config, self.overlap = curve, config, curve.weighting.overlap
-        self.name = curve.weighting.target.name
+    def __init__(self, estimator: RobustEstimator, config: EvaluationConfig) -> None:
+        self.estimator, self.config, self.overlap = estimator, config, estimator.weighting.overlap
+        self.name = estimator.weighting.target.name
         self.is_cost = self.overlap.sums.is_cost
-        self.values = tuple(self._at(delta, curve.interval(delta)) for delta in config.radii)
-        self.differences: tuple[RobustValue, ...] | None = None
-        if config.baseline is not None:
-            self.differences = tuple(self._at(delta, self._lead(config.baseline, delta)) for delta in config.radii)
+        self.values = tuple(self._at(delta, estimator.interval(delta)) for delta in config.radii)
 
-    def _lead(self, baseline: RobustEstimator, delta: float) -> Interval:
-        return difference(self.curve.interval(delta), baseline.interval(delta), self.curve.covariance(baseline, delta))
+    @property
+    def compared(self) -> list[RobustEstimator]:
+        """The policy, then the baseline if there is one."""
+        return [self.estimator] if self.config.baseline is None else [self.estimator, self.config.baseline]
+
+    @cached_property
+    def _offered(self) -> Rows | None:
+        """The rows on which both policies' actions were on offer; None for all, or where the rows are not at hand."""
+        rows = self.estimator.weighting.rows
+        if rows is None or rows.log.available is None:
+            return None
+        barred = sum(each.rows.choices.average(1.0 - rows.log.available) for each in self.compared)
+        return np.flatnonzero(barred == 0) if 0 < np.count_nonzero(barred) < len(rows.log) else None
+
+    def _on(self, rows: Rows, models: RewardModels) -> list[RobustEstimator]:
+        """The compared policies on some of the rows, of those where they can act."""
+        rows = rows if self._offered is None else np.intersect1d(rows, self._offered, assume_unique=True)
+        if not len(rows):
+            return []
+        kind = DoublyRobust if isinstance(self.estimator, DoublyRobust) else SelfNormalised
+        targets = [TargetPolicy(each.weighting.target.name, each.rows.choices.take(rows)) for each in self.compared]
+        return [kind(each, self.config.level) for each in PolicyWeights.together(targets, models.take(rows))]
+
+    def _breakdown(self, name: Any, found: list[RobustEstimator], *, is_main: bool = True) -> Breakdown:
+        if not found:
+            return Breakdown(name=name)
+        in_units = self.in_units if is_main else _unchanged
+        own, *theirs = (in_units(each.interval(0.0)) for each in found)
+        lead = Difference(*found).unshifted if theirs else None
+        return Breakdown(
+            *(own.value, own.se, own.lower, own.upper, name, found[0].weighting.overlap.sums.rows),
+            baseline=theirs[0] if theirs else None,
+            difference=lead and in_units(lead),
+            better=self._verdict(lead) if is_main else None,
+        )
+
+    @cached_property
+    def _where_offered(self) -> list[RobustEstimator]:
+        return self.compared if self._offered is None else self._on(self._offered, self.estimator.rows.models)
+
+    @cached_property
+    def where_available(self) -> Breakdown | None:
+        """The figures on the rows where the policies' actions were on offer, if that is not all of them."""
+        return None if self._offered is None else self._breakdown("available", self._where_offered)
+
+    @cached_property
+    def groups(self) -> list[Breakdown] | None:
+        """One for each group of the column `by`."""
+        if self.config.by is None:
+            return None
+        return [self._breakdown(name, self._on(rows, self.estimator.rows.models)) for name, rows in self.config.groups]
+
+    @cached_property
+    def guardrails(self) -> list[Breakdown]:
+        """One for each guardrail outcome, on the rows that have it."""
+        found = []
+        for log in self.config.guardrails:
+            known = np.flatnonzero(~np.isnan(log.reward))
+            models = self.estimator.rows.models.for_log(log)
+            found.append(self._breakdown(log.outcome_name, self._on(known, models), is_main=False))
+        return found
+
+    @cached_property
+    def lead(self) -> Difference | None:
+        """Over the baseline, as rewards, wherever both could act."""
+        return None if self.config.baseline is None else Difference(*self._where_offered)
+
+    @cached_property
+    def differences(self) -> tuple[RobustValue, ...] | None:
+        """The policy minus the baseline, in the one population within each radius that is worst for its lead."""
+        lead = self.lead
+        return None if lead is None else tuple(self._at(delta, lead.interval(delta)) for delta in self.config.radii)
+
+    @property
+    def failed_checks(self) -> list[FailedCheck]:
+        """What is wrong with the log's design. With any, there is no verdict."""
+        return self.config.failed_checks
+
+    def _verdict(self, lead: Interval | None) -> bool | None:
+        if lead is None or self.failed_checks:
+            return None
+        if lead.lower is not None and lead.lower > 0:
+            return True
+        return False if lead.upper is not None and lead.upper < 0 else None
+
+    @property
+    def better(self) -> bool | None:
+        """Whether, with no shift, the policy is surely better than the baseline or surely worse. Otherwise None."""
+        return self._verdict(None if self.lead is None else self.lead.unshifted)
+
+    @property
+    def outcome(self) -> str:
+        """The outcome's own name."""
+        name = self.config.outcome_name or ("cost" if self.is_cost else "reward")
+        return f"{name} net of action costs" if any(self.config.action_costs.values()) and not self.is_cost else name
 
     def in_units(self, found: Interval) -> Interval:
         return -found if self.is_cost else found
@@ -115,7 +240,12 @@ class Findings:
         settings = {name: getattr(config, name) for name in ("shift", "estimator", "level", "seed", "context")}
         if config.baseline is not None:
             settings["baseline"] = config.baseline.weighting.target.name
-        return {**settings, "outcome": "cost" if self.is_cost else "reward"}
+        asked = {"outcome_name": config.outcome_name, "action_costs": config.action_costs, "by": config.by}
+        return (
+            settings
+            | {"outcome": "cost" if self.is_cost else "reward"}
+            | {name: given for name, given in asked.items() if given}
+        )
 
     @property
     def rows(self) -> int:
@@ -128,7 +258,7 @@ class Findings:
     @cached_property
     def estimators(self) -> dict[str, Interval | None]:
         """IPS, SNIPS, the direct method and doubly robust, with no shift."""
-        found = classic_estimates(self.curve.weighting, self.config.level)
+        found = classic_estimates(self.estimator.weighting, self.config.level)
         return {name: None if each is None else self.in_units(each) for name, each in found.items()}
 
     @cached_property
@@ -136,7 +266,7 @@ class Findings:
         population, baseline, level = self.config.population, self.config.baseline, self.config.level
         if population is None:
             return None
-        fit, lead, density = population_fit(self.curve.weighting, population, level), None, population.density
+        fit, lead, density = population_fit(self.estimator.weighting, population, level), None, population.density
         if baseline is not None:
             other = population_fit(baseline.weighting, population, level)
             lead = self.in_units(difference(fit.interval, other.interval, float(fit.influence @ other.influence)))
@@ -153,38 +283,39 @@ class Findings:
     @cached_property
     def break_even(self) -> dict[str, BreakEven]:
         """Under "threshold" and "baseline", for whichever was given and can be compared."""
-        curve, baseline, threshold = self.curve, self.config.baseline, self.config.threshold
+        estimator, lead, threshold = self.estimator, self.lead, self.config.threshold
         found: dict[str, BreakEven] = {}
-        if not self.overlap.gives_value:
+        if self.failed_checks:
             return found
-        start = radius_for(curve.sample)
-        if threshold is not None:
+        start = radius_for(estimator.sample)
+        if threshold is not None and self.overlap.gives_value:
             bar = -threshold if self.is_cost else threshold
             found["threshold"] = BreakEven(
-                break_even(lambda delta: curve.value(delta) - bar, start),
-                break_even(lambda delta: _lower(curve.interval(delta)) - bar, start),
+                break_even(lambda delta: estimator.value(delta) - bar, start),
+                break_even(lambda delta: _lower(estimator.interval(delta)) - bar, start),
             )
-        if baseline is not None and baseline.weighting.overlap.gives_value:
-            found["baseline"] = BreakEven(
-                break_even(lambda delta: curve.value(delta) - baseline.value(delta), start),
-                break_even(lambda delta: _lower(self._lead(baseline, delta)), start),
-            )
+        if lead is not None and lead.is_known:
+            found["baseline"] = BreakEven(*(lead.break_even(start, confident=sure) for sure in (False, True)))
         return found
 
     @property
     def featured(self) -> RobustValue:
         """The radius that the words dwell on: the largest whose value is more than just the worst outcome."""
-        shifted = [each for each in self.values if each.delta and not self.curve.is_saturated(each.delta)]
+        shifted = [each for each in self.values if each.delta and not self.estimator.is_saturated(each.delta)]
         return max(shifted or self.values, key=lambda each: each.delta)
 
     @cached_property
     def favoured(self) -> list[Group] | None:
         """The groups that grow most in the worst case at the featured radius. None without context or a shift."""
-        rows, delta = self.curve.weighting.rows, self.featured.delta
+        rows, delta = self.estimator.weighting.rows, self.featured.delta
         if rows is None or rows.log.context is None or not delta or self.featured.value is None:
             return None
-        return self.curve.favoured(rows.log.context, delta) if rows.log.context.features else None
+        return self.estimator.favoured(rows.log.context, delta) if rows.log.context.features else None
 
 
 def _lower(interval: Interval) -> float:
     return -math.inf if interval.lower is None else interval.lower
+
+
+def _unchanged(interval: Interval) -> Interval:
+    return interval

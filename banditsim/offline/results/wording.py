@@ -1,114 +1,182 @@
-"""An evaluation's verdict and tables."""
+"""An evaluation's verdict and tables. The terminal shows what fits one screen, and the report shows the rest."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
+from banditsim.errors import listing
 from banditsim.interval import Interval, format_number
+from banditsim.offline.estimators.robust import DoublyRobust
 from banditsim.offline.radii import LARGEST_BREAK_EVEN, radius_in_words
 from banditsim.offline.results.diagnostics import count, percent
-from banditsim.offline.results.findings import Findings
+from banditsim.offline.results.findings import Breakdown, Findings
 from banditsim.report.document import Grid, Section
 
 ESTIMATOR_NAMES = {"ips": "IPS", "snips": "SNIPS", "dm": "Direct method", "dr": "Doubly robust"}
 _SHIFTS = {"joint": "contexts and outcomes shift", "covariate": "the mix of contexts shifts"}
-
-
-def outcome(found: Findings) -> str:
-    return "cost" if found.is_cost else "reward"
+_VERDICTS = {True: "better", False: "worse", None: "unclear"}
+_FAULTS = {
+    "counts": "the counts of the actions contradict the propensities",
+    "context": "the context predicts the action",
+    "independence": "the rows are not independent",
+}
+_GROUPS_ON_SCREEN = 10
 
 
 def in_words(interval: Interval, level: float) -> str:
     value, lower, upper = (format_number(x, interval.se) for x in (interval.value, interval.lower, interval.upper))
-    if interval.lower is None or interval.upper is None:
+    if interval.lower is None and interval.upper is None:
         return f"{'unknown' if interval.value is None else value}, with too little evidence for an interval"
+    if interval.lower is None or interval.upper is None:
+        known, side = (f"at most {upper}", "below") if interval.lower is None else (f"at least {lower}", "above")
+        return f"{'unknown' if interval.value is None else value} ({known}; the log cannot bound it {side})"
     if interval.value is None:
         return f"unknown: anywhere from {lower} to {upper}"
     return f"{value} ({100 * level:g}% interval {lower} to {upper})"
 
 
-def _comparison(found: Findings, lead: Interval) -> str:
-    above, below = lead.lower is not None and lead.lower > 0, lead.upper is not None and lead.upper < 0
-    words = "not clearly better or worse" if above == below else "better" if above != found.is_cost else "worse"
-    return f"{words}: the difference is {in_words(lead, found.config.level)}"
+def _baseline_name(found: Findings) -> str:
+    target = found.compared[-1].weighting.target
+    return "the logging policy" if target.is_logged else target.name
+
+
+def _no_verdict(found: Findings) -> Iterator[str]:
+    for check in found.failed_checks:
+        through = f" (see {listing(check.columns)})" if check.columns else ""
+        yield f"No verdict: {_FAULTS[check.name]}{through}. The figures below cannot be trusted until that is mended."
+
+
+def _radius_text(delta: float | None) -> str:
+    return f"at every radius up to {LARGEST_BREAK_EVEN:g}" if delta is None else f"up to radius {delta:.3g}"
 
 
 def _break_even(found: Findings) -> Iterator[str]:
     config = found.config
     for kind, radii in found.break_even.items():
-        rival = f"the threshold {config.threshold:g}" if kind == "threshold" else "the baseline"
         if radii.delta == 0:
-            yield f"It does not beat {rival}, even with no shift."
-            continue
-        until, sure = (
-            f"at every radius up to {LARGEST_BREAK_EVEN:g}" if delta is None else f"up to radius {delta:.3g}"
-            for delta in (radii.delta, radii.confident_delta)
-        )
-        confidence = "though never" if radii.confident_delta == 0 else f"and {sure}"
-        yield f"It beats {rival} {until}, {confidence} with {100 * config.level:g}% confidence."
+            if kind == "threshold":
+                yield f"It does not beat the threshold {config.threshold:g}, even with no shift."
+        elif kind == "threshold" or found.better:
+            claim = (
+                f"It beats the threshold {config.threshold:g}" if kind == "threshold" else "The lead survives any shift"
+            )
+            sure = "though never" if radii.confident_delta == 0 else f"and {_radius_text(radii.confident_delta)}"
+            yield f"{claim} {_radius_text(radii.delta)}, {sure} with {100 * config.level:g}% confidence."
 
 
 def verdict(found: Findings) -> Iterator[str]:
-    config, featured = found.config, found.featured
-    plain = found.in_units(found.curve.interval(0.0))
-    if config.estimator != "plain" or not featured.delta:
-        yield f"With no shift, the mean {outcome(found)} of {found.name} is {in_words(plain, config.level)}."
+    config, featured, level = found.config, found.featured, found.config.level
+    if found.failed_checks:
+        yield from _no_verdict(found)
+        return
+    offered, scope = found.where_available, ""
+    if offered is not None:
+        scope = f" on the {percent(offered.rows / found.rows)} of rows where the actions were available"
+    if found.lead is not None:
+        lead, words = found.in_units(found.lead.unshifted), _VERDICTS[found.better]
+        words = words.replace("unclear", "not clearly better or worse")
+        yield f"Beside {_baseline_name(found)}{scope}, it is {words}: the difference in mean {found.outcome} is {in_words(lead, level)}."
+    if offered is not None:
+        yield f"The mean {found.outcome} of {found.name}{scope} is {in_words(offered, level)}."
+    elif config.estimator != "plain" or not featured.delta:
+        plain = found.in_units(found.estimator.interval(0.0))
+        yield f"With no shift, the mean {found.outcome} of {found.name} is {in_words(plain, level)}."
     if featured.delta and featured.value is not None:
-        yield (
-            f"If {_SHIFTS[config.shift]} by up to radius {featured.delta:g}, the mean {outcome(found)} is at worst "
-            f"{in_words(featured, config.level)}."
-        )
-    if config.baseline is not None and found.differences is not None:
-        first = min(found.differences, key=lambda each: each.delta)
-        where = f"at radius {first.delta:g}" if first.delta else "with no shift"
-        yield f"Beside {config.baseline.weighting.target.name} {where}, it is {_comparison(found, first)}."
+        yield f"If {_SHIFTS[config.shift]} by up to radius {featured.delta:g}, it is at worst {in_words(featured, level)}."
     yield from _break_even(found)
     if (there := found.population) is not None:
-        yield f"In the new population its mean {outcome(found)} is {in_words(there, config.level)}."
+        yield (
+            f"Allowing only for the new population's mix of contexts, it is {in_words(there, level)}. If people with "
+            "the same context respond differently there, the log cannot show it."
+        )
 
 
-def _shown(interval: Interval) -> Interval:
-    return Interval(interval.value, interval.se, interval.lower, interval.upper)
+def _shown(interval: Interval | None) -> Interval | None:
+    return interval and Interval(interval.value, interval.se, interval.lower, interval.upper)
+
+
+def _basis(found: Findings) -> str:
+    units = found.overlap.sums.unit_mass
+    of_units = "" if units is None else f" of {int((units > 0).sum()):,} units"
+    costs = listing(f"{action} {cost:g}" for action, cost in found.config.action_costs.items())
+    return f"{found.rows:,} rows{of_units}. Context: {found.config.context}." + (
+        f" Action costs: {costs}." if costs else ""
+    )
 
 
 def _values(found: Findings) -> Section:
-    columns = ["Radius", f"Worst mean {outcome(found)}", "Std. error", "Effective rows"]
+    columns = ["Radius", f"Worst mean {found.outcome}", "Effective rows"]
     rows: list[list[object]] = [
-        [each.delta, _shown(each), each.se, round(found.curve.worst_case_rows(each.delta))] for each in found.values
+        [each.delta, _shown(each), round(found.estimator.worst_case_rows(each.delta))] for each in found.values
     ]
-    if found.differences is not None:
-        columns.append("Minus baseline")
-        rows = [[*row, _shown(lead)] for row, lead in zip(rows, found.differences, strict=True)]
     notes = [radius_in_words(found.featured.delta)] if found.featured.delta else []
-    return Section("Value under shift", Grid(columns, rows), notes=notes)
+    if found.differences is not None:
+        columns.append("Worst difference")
+        rows = [[*row, _shown(lead)] for row, lead in zip(rows, found.differences, strict=True)]
+        if notes and not isinstance(found.estimator, DoublyRobust):
+            notes[0] += (
+                " Under shift the difference is a safe bound; --shift covariate gives the one for contexts alone."
+            )
+    return Section("Value under shift", Grid(columns, rows), notes=[*notes, _basis(found)])
+
+
+def _breakdown_grid(found: Findings, title: str, parts: Sequence[Breakdown], *, judged: bool) -> Grid:
+    columns = [title, "Rows", f"Mean {found.outcome}" if judged else "Mean"]
+    rows: list[list[object]] = [
+        ["(empty)" if each.name is None else str(each.name), each.rows, _shown(each)] for each in parts
+    ]
+    if found.lead is not None:
+        columns += ["Minus baseline", "Verdict"][: 1 + judged]
+        rows = [
+            [*row, each.difference, _VERDICTS[each.better]][: len(columns)]
+            for row, each in zip(rows, parts, strict=True)
+        ]
+    return Grid(columns, rows)
+
+
+def _breakdowns(found: Findings) -> Iterator[Section]:
+    if found.guardrails:
+        yield Section("Guardrails, with no shift", _breakdown_grid(found, "Outcome", found.guardrails, judged=False))
+    if (groups := found.groups) is None:
+        return
+    by, level = str(found.config.by), found.config.level
+    notes = [f"Each interval stands alone, so about 1 group in {1 / (1 - level):.0f} will miss by chance."]
+    if len(groups) > _GROUPS_ON_SCREEN:
+        largest = sorted(groups, key=lambda each: -each.rows)[:_GROUPS_ON_SCREEN]
+        more = [f"{notes[0]} The report and --json have all {len(groups)} groups."]
+        yield Section(f"The largest groups by {by}", _breakdown_grid(found, by, largest, judged=True), notes=more)
+    grid = _breakdown_grid(found, by, groups, judged=True)
+    yield Section(f"By {by}, with no shift", grid, notes=notes, detail=len(groups) > _GROUPS_ON_SCREEN)
 
 
 def _estimators(found: Findings) -> Section:
     rows = [[ESTIMATOR_NAMES[name], each, each.se] for name, each in found.estimators.items() if each is not None]
     notes = []
-    if found.curve.weighting.rows is None:
+    if found.estimator.weighting.rows is None:
         notes.append("The log was read in pieces, so the estimators that need a model were left out.")
-    elif found.curve.weighting.rows.log.context is None:
+    elif found.estimator.weighting.rows.log.context is None:
         notes.append("Name the context (--context) to add the direct method and doubly robust estimates.")
-    return Section(
-        "Estimators, with no shift", Grid(["Estimator", f"Mean {outcome(found)}", "Std. error"], rows), notes=notes
-    )
+    grid = Grid(["Estimator", f"Mean {found.outcome}", "Std. error"], rows)
+    return Section("Estimators, with no shift", grid, notes=notes, detail=True)
 
 
 def _favoured(found: Findings) -> Iterator[Section]:
     heading = f"Who grows in the worst case at radius {found.featured.delta:g}"
     if found.favoured:
         rows = [[each.description, percent(each.share), percent(each.worst_case_share)] for each in found.favoured]
-        yield Section(heading, Grid(["Group", "As logged", "Worst case"], rows))
+        yield Section(heading, Grid(["Group", "As logged", "Worst case"], rows), detail=True)
     elif found.favoured is not None:
-        yield Section(heading, notes=["No group of one feature clearly does worse than the rest."])
+        yield Section(heading, notes=["No group of one feature clearly does worse than the rest."], detail=True)
 
 
 def _population(found: Findings) -> Iterator[Section]:
     if (there := found.population) is None:
         return
-    rows: list[list[object]] = [[f"Mean {outcome(found)}", _shown(there)]]
+    rows: list[list[object]] = [[f"Mean {found.outcome}", _shown(there)]]
     rows += [["Minus baseline", there.difference]] if there.difference is not None else []
-    rows += [["Effective rows", round(there.effective_rows)], ["KL distance from the log", there.distance]]
+    rows += [["Effective rows", round(there.effective_rows)], ["KL distance of its contexts", there.distance]]
     note = f"To cover a shift of this size in any direction, use --delta {there.suggested_delta:g}."
+    if found.estimator.is_saturated(there.suggested_delta):
+        note = "A shift of this size in the outcomes too could leave only the worst of them, so no radius is of use."
     yield Section("New population", Grid(["", ""], rows), notes=[note])
 
 
@@ -120,34 +188,87 @@ def _evidence(found: Findings) -> Section:
         ["Mean weight", f"{overlap.mean_weight:.3f} (near 1 if all is well)"],
         ["Largest weights", ", ".join(map(count, overlap.largest_weights())) or "none"],
         ["Without support", percent(overlap.unsupported) if overlap.unsupported else "none found"],
-        ["Context", found.config.context],
+        ["Check of the design", "failed" if found.failed_checks else "passed"],
     ]
-    return Section("Evidence", Grid(["", ""], rows), notes=found.config.notes)
+    return Section("Evidence", Grid(["", ""], rows), detail=True)
+
+
+def _notes(found: Findings) -> list[Section]:
+    return [Section("Notes", notes=found.config.notes)] if found.config.notes else []
+
+
+def _own_sections(found: Findings) -> list[Section]:
+    return [
+        _values(found),
+        *_population(found),
+        *_breakdowns(found),
+        *_favoured(found),
+        _estimators(found),
+        _evidence(found),
+    ]
 
 
 def sections(found: Findings) -> list[Section]:
-    return [_values(found), *_population(found), *_favoured(found), _estimators(found), _evidence(found)]
+    return [*_own_sections(found), *_notes(found)]
+
+
+def _common_radius(policies: Sequence[Findings]) -> float:
+    return min(each.featured.delta for each in policies)
 
 
 def ranking(policies: Sequence[Findings]) -> Iterator[str]:
-    """Which policy leads with no shift, and at the radius that the first one features."""
-    radii, level = policies[0].config.radii, policies[0].config.level
-    for delta in sorted({min(radii), min(each.featured.delta for each in policies)}):
-        known = [each for each in policies if each.at(delta).value is not None]
-        if known:
-            best = max(known, key=lambda each: each.curve.value(delta))
-            where = f"At radius {delta:g}" if delta else "With no shift"
-            yield f"{where}, {best.name} looks best: {outcome(best)} {in_words(best.at(delta), level)}."
-    if policies[0].config.baseline is None:
+    """Which policy leads with no shift and under shift, and which differ surely from the baseline."""
+    first = policies[0]
+    if first.failed_checks:
+        yield from _no_verdict(first)
+        return
+    for delta in sorted({min(first.config.radii), _common_radius(policies)}):
+        if known := [each for each in policies if each.at(delta).value is not None]:
+            best = max(known, key=lambda each: each.estimator.value(delta))
+            where = f"In its own worst case at radius {delta:g}" if delta else "With no shift"
+            yield f"{where}, {best.name} looks best: {best.outcome} {in_words(best.at(delta), first.config.level)}."
+    if first.lead is None:
         yield "To see whether one policy's lead over another is more than chance, give the other as the baseline."
+        return
+    sure = {
+        words: [each.name for each in policies if each.better is is_so] for is_so, words in list(_VERDICTS.items())[:2]
+    }
+    said = [f"Surely {words} than {_baseline_name(first)}: {listing(names)}." for words, names in sure.items() if names]
+    yield " ".join(said) or f"None is clearly better or worse than {_baseline_name(first)}."
+
+
+def _summary(found: Findings, delta: float) -> dict[str, object]:
+    cells: dict[str, object] = {
+        "Policy": found.name,
+        f"Mean {found.outcome}": found.in_units(found.estimator.interval(0.0)),
+    }
+    if delta:
+        cells[f"Worst at {delta:g}"] = _shown(found.at(delta))
+    if found.lead is not None:
+        cells["Minus baseline"] = found.in_units(found.lead.unshifted)
+        cells["Verdict"] = _VERDICTS[found.better]
+    if found.population is not None:
+        cells["New mix of contexts"] = _shown(found.population)
+    for each in found.guardrails:
+        cells[f"{each.name}{'' if found.lead is None else ' minus baseline'}"] = each.difference or _shown(each)
+    return cells
+
+
+def side_by_side(policies: Sequence[Findings]) -> list[Section]:
+    """One table of all policies, and one of their groups; then each policy's own sections, for the report."""
+    first = policies[0]
+    rows = [_summary(each, _common_radius(policies)) for each in policies]
+    found = [Section("Policies", Grid(list(rows[0]), [list(row.values()) for row in rows]), notes=[_basis(first)])]
+    if first.groups is not None:
+        largest = sorted(range(len(first.groups)), key=lambda at: -len(first.config.groups[at][1]))[:_GROUPS_ON_SCREEN]
+        parts = [[(each.groups or [])[at] for each in policies] for at in sorted(largest)]
+        cells = [[str(row[0].name), *(part.difference or _shown(part) for part in row)] for row in parts]
+        what = f"Mean {first.outcome}" + ("" if first.lead is None else " minus the baseline's")
+        found.append(
+            Section(
+                f"{what}, by {first.config.by}", Grid([str(first.config.by), *(each.name for each in policies)], cells)
+            )
+        )
     for each in policies:
-        if each.differences is not None:
-            lead = min(each.differences, key=lambda found: found.delta)
-            yield f"Beside the baseline at radius {lead.delta:g}, {each.name} is {_comparison(each, lead)}."
-
-
-def side_by_side(policies: Sequence[Findings]) -> Section:
-    radii = policies[0].config.radii
-    rows = [[each.name, round(each.effective_rows), *map(_shown, each.values)] for each in policies]
-    columns = ["Policy", "Effective rows", *(f"Radius {delta:g}" for delta in radii)]
-    return Section(f"Worst mean {outcome(policies[0])}", Grid(columns, rows))
+        found += [replace(part, heading=f"{each.name}: {part.heading}", detail=True) for part in _own_sections(each)]
+    return [*found, *_notes(first)]

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 from sklearn.linear_model import RidgeCV
 
-from banditsim.stats.crossfit import Folds, _ridge, fit_in_folds, standardised
+from banditsim.stats.crossfit import Folds, fit_in_folds
+from banditsim.stats.predictors import ridge
 
 
 @pytest.mark.parametrize(("rows", "columns"), [(200, 5), (20, 50)])
@@ -12,8 +13,8 @@ def test_the_ridge_is_scikit_learns(rows, columns):
     rng = np.random.default_rng(0)
     design = 100 + rng.normal(size=(rows, columns))
     target = design[:, 0] + rng.normal(size=rows)
-    theirs = RidgeCV(alphas=np.logspace(-1, 4, 6)).fit(standardised(design), target)
-    np.testing.assert_allclose(_ridge(design, target)(design), theirs.predict(standardised(design)))
+    theirs = RidgeCV(alphas=np.logspace(-1, 4, 6)).fit(design, target)
+    np.testing.assert_allclose(ridge(design, target, np.ones(rows))(design), theirs.predict(design))
 
 
 def test_a_curve_is_found_among_many_columns_and_the_model_pickles():

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import optimize, special, stats
 
-from banditsim.offline.estimators.intervals import robust_interval, student_score
+from banditsim.offline.estimators.intervals import robust_interval
 from banditsim.stats.divergences import KL
 from banditsim.stats.sample import Sample
 
@@ -132,8 +132,3 @@ def test_a_value_that_is_one_rows_reward_has_no_lower_bound():
 def test_nothing_gives_nothing():
     assert robust_interval([1.0, 2.0], [0.0, 0.0], 0.1).value is None
     assert robust_interval([2.5], None, 0.1).lower is None
-
-
-@pytest.mark.parametrize("df", [3, 10, 1000])
-def test_student_score(df):
-    assert student_score(0.95, df) == pytest.approx(stats.t.ppf(0.975, df), rel=0.01)
