@@ -41,7 +41,7 @@ def estimate_propensity(
     available: NDArray[np.bool_] | None = None,
 ) -> tuple[Floats, str]:
     """The probability of each row's action under a model that did not see the row, and a sentence that says so."""
-    counts = np.bincount(action, weights, actions) + 1e-12
+    counts = np.maximum(np.bincount(action, weights, actions), 1e-12)
     shares = counts / counts.sum()
     design = np.empty((len(action), 0)) if context is None else encoded(context)
     if available is not None and not available.all():  # what else is on offer bears on the choice

@@ -21,7 +21,7 @@ def unit_totals(values: Floats, units: Codes | None) -> Floats:
 
 
 def satterthwaite(squares: Floats) -> float:
-    """The degrees of freedom of a variance that is the sum of these squares: few, if a few of them make up most of it."""
+    """The degrees of freedom of a variance that is the sum of these squares: few, if a few make up most of it."""
     total = squares.sum()
     return float(2 / np.square(squares / total).sum()) if total > 0 else np.inf
 

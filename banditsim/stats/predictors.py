@@ -126,7 +126,7 @@ def _boosted(design: Floats, target: Floats, weights: Floats, aside: Mask, class
     table = design[:, columns]
     seen = lightgbm.Dataset(table[~aside], target[~aside], weight=weights[~aside], params=options).construct()
     booster = lightgbm.Booster(options, seen)
-    booster.add_valid(seen.create_valid(table[aside], target[aside], weight=weights[aside]), "aside")
+    booster.add_valid(seen.create_valid(table[aside], target[aside], weight=weights[aside], params=options), "aside")
     losses: list[float] = []
     while len(losses) < 50 and (len(losses) < 3 or min(losses[-2:]) < 0.998 * min(losses[:-2])):
         finished = any([booster.update() for _ in range(4)])  # noqa: C419  (all four rounds must run)

@@ -9,7 +9,7 @@ OVERLAP_TOLERANCE = 0.025
 ESTIMATED_PROPENSITY_SLACK = 0.15
 # With fewer rows a model is the mean, and with fewer set aside it has no trees: tiny logs fit noise without it.
 FEWEST_MODEL_ROWS = 8
-# Small trees with quick steps. Stumps miss the reward family `interaction`; the number of rounds is found from the data.
+# Small trees with quick steps. Stumps miss the reward family `interaction`; the data sets the number of rounds.
 BOOSTING = {"learning_rate": 0.25, "num_leaves": 8, "min_data_in_leaf": 15, "lambda_l2": 1.0, "max_bin": 127}
 # Estimated propensities move this far towards the plain shares, which bounds a weight at 50 times
 # its usual size. Without it one row can carry a whole estimate in the cells with estimated propensities.

@@ -136,7 +136,7 @@ def test_a_models_noise_names_no_group():
 
 
 def test_heavy_rows_that_were_due_but_did_not_come_widen_the_interval():
-    chance = np.where(np.arange(1_000) < 30, 0.02, 1.0)
+    chance = np.where(np.arange(1_000) < 20, 0.02, 1.0)
     action = (chance == 1).astype(int)
     columns = {"action": action, "reward": np.sin(np.arange(1_000)), "propensity": np.where(action, 1.0, 0.98)}
     blind, informed = (

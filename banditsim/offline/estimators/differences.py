@@ -84,6 +84,7 @@ class Difference:
     def __init__(self, policy: RobustEstimator, baseline: RobustEstimator) -> None:
         self.policy, self.baseline = policy, baseline
         self._overlaps = policy.weighting.overlap, baseline.weighting.overlap
+        self._is_supported = not any(overlap.unsupported for overlap in self._overlaps)
         self._level = max(overlap.cautious_level(policy.level) for overlap in self._overlaps)
 
     @property
@@ -95,9 +96,8 @@ class Difference:
         ours, theirs = self.policy, self.baseline
         if isinstance(ours, Unnormalised):  # which is unbounded at radius 0 in half of all logs
             ours, theirs = (SelfNormalised(each.weighting, each.level) for each in (ours, theirs))
-        if isinstance(ours, DoublyRobust) and not any(overlap.unsupported for overlap in self._overlaps):
-            if (found := self._modelled(0.0)).width:
-                return found
+        if isinstance(ours, DoublyRobust) and self._is_supported and (found := self._modelled(0.0)).width:
+            return found
         return difference(ours.interval(0.0), theirs.interval(0.0), ours.covariance(theirs, 0.0))
 
     @cached_property
@@ -176,7 +176,7 @@ class Difference:
             value, se, lower, upper = _numbers(self._bounded(delta) if self._pairing.share else Interval())
         else:
             value, se, lower, upper = _numbers(self._modelled(delta))
-            if any(overlap.unsupported for overlap in self._overlaps):  # no model makes up for missing support
+            if not self._is_supported:  # no model makes up for missing support
                 lower = float(np.minimum(lower, _numbers(self._bounded(delta))[2]))
         # No shift is one of the shifts, though the two estimates may not show it.
         value, lower = np.minimum([value, lower], _numbers(plain)[::2])

@@ -34,7 +34,7 @@ def _support(estimator: RobustEstimator) -> Iterator[str]:
         elif sums.untried / sums.mass <= share / 2:
             cause += f" (the weights average {overlap.mean_weight:.3g}, not 1), or the propensities are wrong"
         bounds = "The bounds" if overlap.gives_value else "No value is given for the whole of it, and the bounds"
-        yield f"No support for {percent(share)} of the population: {cause}. {bounds} allow that part any logged outcome."
+        yield f"No support for {percent(share)} of the population: {cause}. {bounds} allow it any logged outcome."
     if overlap.weight_gap > 0:
         yield f"The weights of {name} average {overlap.mean_weight:.3g}, not 1, so check the propensities."
 
@@ -78,8 +78,9 @@ def _radii(found: Findings) -> Iterator[str]:
             "that the log missed would too, so that side has no bound. Cap the outcome, or use --shift covariate."
         )
     elif thin and found.effective_rows >= FEW_ROWS:
+        rows = count(estimator.worst_case_rows(thin[0]))
         yield (
-            f"At radius {thin[0]:g} the worst case for {found.name} rests on {count(estimator.worst_case_rows(thin[0]))} "
+            f"At radius {thin[0]:g} the worst case for {found.name} rests on {rows} "
             "effective rows. Outcomes worse than any logged would matter there, so the true value may be worse still."
         )
 

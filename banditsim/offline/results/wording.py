@@ -74,14 +74,16 @@ def verdict(found: Findings) -> Iterator[str]:
     if found.lead is not None:
         lead, words = found.in_units(found.lead.unshifted), _VERDICTS[found.better]
         words = words.replace("unclear", "not clearly better or worse")
-        yield f"Beside {_baseline_name(found)}{scope}, it is {words}: the difference in mean {found.outcome} is {in_words(lead, level)}."
+        gap = f"the difference in mean {found.outcome} is {in_words(lead, level)}"
+        yield f"Beside {_baseline_name(found)}{scope}, it is {words}: {gap}."
     if offered is not None:
         yield f"The mean {found.outcome} of {found.name}{scope} is {in_words(offered, level)}."
     elif config.estimator != "plain" or not featured.delta:
         plain = found.in_units(found.estimator.interval(0.0))
         yield f"With no shift, the mean {found.outcome} of {found.name} is {in_words(plain, level)}."
     if featured.delta and featured.value is not None:
-        yield f"If {_SHIFTS[config.shift]} by up to radius {featured.delta:g}, it is at worst {in_words(featured, level)}."
+        worst = in_words(featured, level)
+        yield f"If {_SHIFTS[config.shift]} by up to radius {featured.delta:g}, that mean is at worst {worst}."
     yield from _break_even(found)
     if (there := found.population) is not None:
         yield (
