@@ -127,13 +127,9 @@ def _measure_comparisons(cell, replications, outcome):
     totals = ((rows.means - rows.means.mean(axis=1, keepdims=True)) * offered).T @ offered  # where both are on offer
     leads = (totals - totals.T) / len(offered) + np.diag(np.full(len(totals), np.inf))
     is_best = (leads > 1e-9 * np.abs(rows.means).mean()).all(axis=1)
-    table = _runs(cell, replications, monitors=[baseline, bs.monitors.Winner()] if WINNER else [baseline])
+    table = _runs(cell, replications, monitors=[baseline, bs.monitors.Winner()])
     outcome.count("baseline", table["stopped"] == "baseline")
-    if WINNER:
-        outcome.count("winner", (table["stopped"] == "winner") & ~is_best[table["winner"]])
-
-
-WINNER = hasattr(bs.monitors, "Winner")
+    outcome.count("winner", (table["stopped"] == "winner") & ~is_best[table["winner"]])
 
 
 def _measure_stop(cell, plain, replications, outcome):
@@ -325,8 +321,6 @@ def _usefulness(chosen):
 
     for name, world, agent, steps, options, most in _stopping_cases():
         yield row(name, agent, *_stops(world, agent, steps, options, chosen)[:2], most)
-    if not WINNER:
-        return
     name, pair, winner = "0.05 and 0.06", worlds.Clicks([0.05, 0.06]), {"monitors": [bs.monitors.Winner()]}
     baseline = {"monitors": [bs.monitors.Baseline(0)]}
     stopped, even, _ = _stops(pair, "ab", 100_000, baseline, chosen)

@@ -37,6 +37,7 @@ class EngineState(Struct):
     derived = (
         *("model", "ordered", "scores", "buffer", "feed", "fault", "rule", "learn", "explore", "watchers", "published"),
         *("rescale", "baseline", "share", "sticky", "next_look", "unit", "time", "predicted", "forcing", "offered"),
+        "first_best",
     )
 
     model: ModelPort  # learns each reward as it arrives, and makes the decisions
@@ -81,6 +82,7 @@ class EngineState(Struct):
     unit: int  # the rest is of the decision in hand
     time: float
     predicted: int  # the step that the model last predicted, if it has not changed since
+    first_best: int
     forcing: int
 
 
@@ -119,12 +121,12 @@ def _break_tie(means: Any, first: int, ties: int, step: int) -> int:
 
 
 @inner(forceinline=True)
-def _greedy(model: ModelPort, restricted: bool, step: int) -> tuple[int, int]:
-    """The greedy action of a model that has just predicted, and how many tie for it."""
+def _greedy(model: ModelPort, restricted: bool, step: int) -> tuple[int, int, int]:
+    """The greedy action of a model that has just predicted, the first that ties with it, and how many do."""
     for action in range(len(model.means) if restricted else 0):
         model.means[action] = model.means[action] if model.allowed[action] else -math.inf
-    greedy, ties = highest(model.means)
-    return (greedy if ties < 2 else _break_tie(model.means, greedy, ties, step)), ties
+    first, ties = highest(model.means)
+    return (first if ties < 2 else _break_tie(model.means, first, ties, step)), first, ties
 
 
 @inner(forceinline=True)
@@ -143,7 +145,7 @@ def predict(state: EngineState, contexts: Matrix, row: int) -> None:
     variance = model.noise if state.rescale else 1.0
     for action in range(len(scores.widths)):
         scores.widths[action] = math.sqrt(variance * model.leverages[action])
-    scores.greedy, scores.ties = _greedy(model, scores.available < len(scores.means), state.decided)
+    scores.greedy, state.first_best, scores.ties = _greedy(model, scores.available < len(scores.means), state.decided)
     scores.step = state.decided + state.head_start + 1
 
 
@@ -184,12 +186,12 @@ def _keep_assignment(state: EngineState) -> int:
 @inner(forceinline=True)
 def _draw(state: EngineState) -> int:
     """The greedy action is tried first. The processor guesses that branch, and starts on the reward before it knows."""
-    scores = state.scores
-    left, action = uniform_at(state.key, state.decided) - scores.probabilities[np.uint64(scores.greedy)], scores.greedy
+    scores, first = state.scores, state.first_best
+    left, action = uniform_at(state.key, state.decided) - scores.probabilities[np.uint64(first)], first
     for other in range(len(scores.probabilities)):
         if left < 0:
             break
-        if other != scores.greedy and scores.probabilities[other] > 0:
+        if other != first and scores.probabilities[other] > 0:
             left, action = left - scores.probabilities[other], other
     return action
 

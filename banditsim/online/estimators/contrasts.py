@@ -22,6 +22,7 @@ from banditsim.online.estimators.base import (
     unit_group,
 )
 from banditsim.online.estimators.dream import greedy_score
+from banditsim.online.estimators.readings import one_look_critical
 from banditsim.online.estimators.sequences import anytime_critical, is_supported
 from banditsim.online.estimators.series import (
     COUNT,
@@ -39,7 +40,6 @@ from banditsim.online.estimators.series import (
     within_range,
 )
 from banditsim.online.records import has_reward
-from banditsim.stats.intervals import student_quantile
 
 _GAINS, _WEIGHTS = range(2)
 _EVEN_SPLIT = 16  # unweighted scores of an even split have this many times the weights' sum of squares of weighted ones
@@ -95,7 +95,7 @@ class Contrast(NamedTuple):
                 contrast_radius(self.variance, self.df, self.scores, 1 - level, 1 - level),
             )
             if not np.all(any_look):
-                radius = np.where(any_look, radius, student_quantile(level, np.nan_to_num(self.df, nan=np.inf)) * se)
+                radius = np.where(any_look, radius, one_look_critical(level, self.df) * se)
         return self.mean, se, self.mean - radius, self.mean + radius
 
 

@@ -9,7 +9,7 @@ from banditsim.jit.compile import inner
 from banditsim.jit.structs import Floats
 from banditsim.online import tuning
 from banditsim.online.estimators.base import Feed
-from banditsim.online.estimators.sequences import anytime_critical, effective_rows
+from banditsim.online.estimators.sequences import anytime_critical
 from banditsim.online.estimators.series import (
     COUNT,
     Outcomes,
@@ -17,14 +17,20 @@ from banditsim.online.estimators.series import (
     is_light,
     known_range,
     mean_of,
-    moments_of,
-    outcome_moments,
-    residual_variance,
+    value_moments,
 )
 from banditsim.stats.intervals import confidence_bounds, student_quantile
 from banditsim.stats.moments import Moments
 
 _WITHHELD, _ONE_LOOK, _ANY_LOOK = range(3)
+
+
+def one_look_critical(level: float, df: Any) -> Any:
+    """Student's quantile, the same to the last bit for a reading alone as among many."""
+    df = np.asarray(df, dtype=np.float64)
+    critical, few = np.empty_like(df), df < 1000
+    critical[~few], critical[few] = student_quantile(level, np.fmin(df[~few], np.inf)), student_quantile(level, df[few])
+    return critical
 
 
 class Reading(NamedTuple):
@@ -50,7 +56,7 @@ class Reading(NamedTuple):
             df, error = np.maximum(self.df, 1.0), 1 - level
             critical = anytime_critical(self.count if scores is None else scores, df, error, error)
             if not np.all(any_look):
-                critical = np.where(any_look, critical, student_quantile(level, np.nan_to_num(df, nan=np.inf)))
+                critical = np.where(any_look, critical, one_look_critical(level, df))
             moments = Moments(self.mean, self.variance, self.skewness, self.df)
             lower, upper = confidence_bounds(moments, critical=critical, bounds=(self.low, self.high))
             needed = np.where(any_look, _ANY_LOOK, _ONE_LOOK)
@@ -69,18 +75,12 @@ def write_reading(
     out: Floats, at: int, feed: Feed, series: Series, index: int, outcomes: Outcomes, scale: float
 ) -> None:
     """Write a mean of outcomes as a `Reading`. `scale` is 1 if its scores have residuals about the model, else 0."""
-    variance, skewness, df = moments_of(series, index, scale * residual_variance(outcomes))
+    variance, skewness, df, shape = value_moments(series, index, outcomes, scale)
     low, high = known_range(outcomes, feed.low, feed.high)
-    rows, shape = effective_rows(series, index), outcome_moments(outcomes)[2]
-    expected = min(max(shape / math.sqrt(rows), -1.0), 1.0)  # a short or thin series can miss the rare large outcomes
-    out[at], out[at + 1], out[at + 2] = (
-        mean_of(series, index),
-        variance,
-        expected if abs(expected) > abs(skewness) else skewness,
-    )
+    out[at], out[at + 1], out[at + 2] = mean_of(series, index), variance, skewness
     out[at + 3], out[at + 4], out[at + 5], out[at + 6] = df, series.sums[index, COUNT], low, high
     few = outcomes.events < tuning.LEAST_EVENTS and outcomes.events < outcomes.count
     for side in range(2):
         limited = abs(high if side else low) < math.inf
-        holds = _ANY_LOOK if is_light(shape, rows, 2.0 * side - 1) else _ONE_LOOK
+        holds = _ANY_LOOK if is_light(outcomes, shape, 2.0 * side - 1) else _ONE_LOOK
         out[at + 7 + side] = _ANY_LOOK if limited else _WITHHELD if few else holds

@@ -17,7 +17,6 @@ from banditsim.online import tuning
 from banditsim.online.estimators.base import Feed
 from banditsim.online.estimators.series import (
     COUNT,
-    WWH,
     Outcomes,
     Series,
     design_effect,
@@ -25,8 +24,7 @@ from banditsim.online.estimators.series import (
     known_range,
     mean_of,
     moments_of,
-    outcome_moments,
-    residual_variance,
+    value_moments,
 )
 from banditsim.stats.intervals import skew_corrected
 from banditsim.stats.overlap import weights_stray
@@ -125,13 +123,6 @@ def anytime_critical(scores: Any, df: Any, level_error: float, error: float) -> 
     return z * (1 + (z * z + 1) / (4 * df))
 
 
-@inner(forceinline=True)
-def effective_rows(series: Series, index: int) -> float:
-    """How many outcomes of equal weight a series of importance-weighted scores is worth."""
-    sums = series.sums
-    return sums[index, 0] ** 2 / (sums[index, 1] + sums[index, WWH]) / design_effect(series, index)
-
-
 @inner()
 def sequence_bound(feed: Feed, series: Series, bets: Bets, index: int, outcomes: Outcomes, side: Any) -> float:
     """One side of a series' sequence, or NaN. `side` is its sign, error, limit, and the scores to size the radius for.
@@ -144,8 +135,8 @@ def sequence_bound(feed: Feed, series: Series, bets: Bets, index: int, outcomes:
         totals, wanted = bets.totals[2 * index + (sign > 0)], sign * (limit - needed) if needed == needed else 0.0
         bound = limit - sign * _betting_distance(totals, error, design_effect(series, index), wanted)
     if count >= tuning.LEAST_SCORES and not feed.betting_only:
-        variance, skewness, df = moments_of(series, index, residual_variance(outcomes))
-        if variance > 0 and is_light(outcome_moments(outcomes)[2], effective_rows(series, index), sign):
+        variance, skewness, df, shape = value_moments(series, index, outcomes, 1.0)
+        if variance > 0 and is_light(outcomes, shape, sign):
             critical = _skew_corrected(anytime_critical(scores, df, feed.error, min(2 * error, 1.0)), sign * skewness)
             normal = mean_of(series, index) + sign * critical * math.sqrt(variance)
             bound = normal if not sign * normal >= sign * bound else bound

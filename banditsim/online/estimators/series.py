@@ -158,7 +158,10 @@ def note_residual(outcomes: Outcomes, residual: float) -> None:
 
 @inner(forceinline=True)
 def residual_variance(outcomes: Outcomes) -> float:
-    return outcomes.residual_squares / max(outcomes.residuals * (outcomes.residuals + 1) / 2, 1.0)
+    """It starts from the outcomes' own variance, as if the first residuals had that."""
+    start, mean = tuning.LEAST_EVENTS**2 / 2, outcomes.total / outcomes.count
+    variance = max(outcomes.squares / outcomes.count - mean * mean, 0.0)
+    return (outcomes.residual_squares + start * variance) / (outcomes.residuals * (outcomes.residuals + 1) / 2 + start)
 
 
 @inner(forceinline=True)
@@ -171,6 +174,8 @@ def within_range(outcomes: Outcomes, mean: float) -> float:
 def known_range(outcomes: Outcomes, low: float, high: float) -> tuple[float, float]:
     """The declared range, or else 0 on the side that outcomes of one sign never cross, and 1 too for clicks."""
     size = math.inf if outcomes.unlike_clicks else 1.0
+    if outcomes.events < tuning.LEAST_EVENTS and (outcomes.unlike_clicks or outcomes.events == outcomes.count):
+        return low, high
     if outcomes.lowest >= 0 and outcomes.highest > 0:
         return (0.0 if low == -math.inf else low), (size if high == math.inf else high)
     if outcomes.highest <= 0 and outcomes.lowest < 0:
@@ -188,6 +193,25 @@ def outcome_moments(outcomes: Outcomes) -> tuple[float, float, float]:
 
 
 @inner(forceinline=True)
-def is_light(skewness: float, rows: float, sign: float) -> bool:
-    """The tail test: whether a mean of so many outcomes of this skewness is nearly normal on the side of `sign`."""
-    return sign * skewness < tuning.LIGHT_TAIL * math.sqrt(rows)
+def is_light(outcomes: Outcomes, skewness: float, sign: float) -> bool:
+    """The tail test: whether the mean of all outcomes, which have this skewness, is nearly normal on one side."""
+    return sign * skewness < tuning.LIGHT_TAIL * math.sqrt(outcomes.count) and outcomes.events >= tuning.LEAST_EVENTS
+
+
+@inner(forceinline=True)
+def effective_rows(series: Series, index: int) -> float:
+    """How many outcomes of equal weight a series of importance-weighted scores is worth."""
+    sums = series.sums
+    return sums[index, W] ** 2 / (sums[index, WW] + sums[index, WWH]) / design_effect(series, index)
+
+
+@inner()
+def value_moments(series: Series, index: int, outcomes: Outcomes, scale: float) -> tuple[float, float, float, float]:
+    """`moments_of` a mean of outcomes, and one outcome's skewness. `scale` is 0 if the scores have no residuals.
+
+    A short or thinly weighted series can miss the rare large outcomes, so it is at least as skewed as they imply.
+    """
+    variance, skewness, df = moments_of(series, index, scale * residual_variance(outcomes))
+    shape = outcome_moments(outcomes)[2]
+    implied = min(max(shape / math.sqrt(effective_rows(series, index)), -1.0), 1.0)
+    return variance, implied if abs(implied) > abs(skewness) else skewness, df, shape
