@@ -154,7 +154,9 @@ def on_offer(
     hint = "Check the order of the columns against the order of the actions."
     location.refuse(~available[np.arange(len(available)), action_index], "The logged action is not on offer", hint)
     if chances is not None:
-        location.refuse(((chances > 0) & ~available).any(axis=1), "An action with a probability is not on offer", hint)
+        location.refuse(
+            np.asarray(((chances > 0) & ~available).any(axis=1)), "An action with a probability is not on offer", hint
+        )
 
 
 def some_weight(values: Floats, location: Location) -> None:

@@ -103,7 +103,8 @@ def from_records(features: Sequence[Feature], records: Sequence[dict[str, Any]])
     for at, feature in enumerate(features):
         cells = [record.get(feature.name) for record in records]
         if feature.categories is not None:
-            cells = list(map({category: code for code, category in enumerate(feature.categories)}.get, cells))
+            codes: dict[Any, int] = {category: code for code, category in enumerate(feature.categories)}
+            cells = [codes.get(cell) for cell in cells]
         values[:, at] = np.array(cells, np.float64)
     return Context(tuple(features), values)
 

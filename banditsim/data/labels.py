@@ -214,7 +214,7 @@ def _factorize_objects(items: Any) -> tuple[Codes, list[Any]]:
     # A tuple keeps the addresses of its items right after its header. Asking for each takes five times as long.
     items = tuple(items)
     addresses = (ctypes.c_size_t * len(items)).from_address(id(items) + tuple.__basicsize__)
-    return _by_bytes(np.frombuffer(addresses, np.uintp), hashed)
+    return _by_bytes(np.frombuffer(memoryview(addresses), np.uintp), hashed)
 
 
 def _factorize_column(values: Any) -> tuple[Codes, list[Any]] | None:

@@ -357,6 +357,8 @@ def _action_features(given: Any, offered: Sequence[Any]) -> Context:
 
 def _mask(given: Any, rows: int, offered: Sequence[Any]) -> NDArray[np.bool_]:
     """From a table of true and false (or of 1 and 0), or from each row's list of labels."""
+    if isinstance(given, np.ndarray) and given.dtype == bool and given.shape == (rows, len(offered)):
+        return np.require(given, bool, ["C", "W", "E"])
     if getattr(given, "ndim", 1) == 1 and not hasattr(given, "columns"):
         lists = hasattr(given, "__len__") and all(hasattr(row, "__len__") and not isinstance(row, str) for row in given)
         if not lists:

@@ -3,6 +3,7 @@
 import numpy as np
 import pyarrow as pa
 
+from banditsim.data.checks import Location
 from banditsim.data.context import as_context
 from banditsim.data.logs.log_format import AVAILABLE
 from banditsim.data.logs.reading import offered
@@ -22,6 +23,10 @@ def with_actions(policy: Policy, table: Table) -> tuple[pa.Table, list[str]]:
     offers = (offered(table, policy.actions, columns, default=True),) if columns else ()
     actions = from_values(policy.actions).take(from_numpy(np.asarray(policy.action_index(context, *offers), np.int64)))
     warnings = unseen_categories(context)
+    if context.features and (blank := np.flatnonzero(np.isnan(context.values).all(axis=1))).size:
+        warnings.append(
+            f"Every column that the policy uses is missing in {Location(table.name).rows(blank)} of {table.name}."
+        )
     rows, spare = table.to_arrow(), "input:action"
     if "action" in rows.column_names:
         while spare in rows.column_names:

@@ -211,7 +211,7 @@ def test_public_logs(public_data):
 
 def test_units_and_weights_are_named_and_never_guessed():
     table = ROWS | {"unit": ["u", "v", " u", ""], "weight": [1, 2, 3, 4], "age": [5, 6, 7, 8], "spend": [0, None, 2, 0]}
-    plain = read_log(table, context="all", exclude="Spend")
+    plain = read_log(table, exclude="Spend")
     assert (plain.units, plain.weight, plain.context.names) == (None, None, ["unit", "weight", "age"])
     log = read_log(table, unit="unit", weight="weight", metrics=["spend"], context="all")
     assert (log.unit_index.tolist(), log.weight.tolist(), log.context.names) == ([0, 1, 0, 2], [1, 2, 3, 4], ["age"])

@@ -253,3 +253,13 @@ def test_an_export_with_the_newest_rows_first_is_refused(file):
     export(140, 210)
     with pytest.raises(InputError, match="not clear which"):
         next(follower)
+
+
+def test_a_log_of_bare_clicks_can_be_emptied_and_filled_again(file):
+    def fill(clicks):
+        return file(HEADER + "".join(f"a,{click},0.5\n" for click in clicks))
+
+    follower = follow_log(fill([0, 1] * 20 + [0]), poll_seconds=0)
+    assert len(drained(follower)) == 41
+    fill([0, 0, 1, 1])
+    assert drained(follower) == [0, 0, 1, 1]

@@ -313,6 +313,8 @@ def test_text_is_decoded_rightly_or_refused(file, width, every):
     [
         ("age\n30\n\n50\n \n70\n", ["30", None, "50", None, "70"]),
         ("age\r\n\r\n30\r\n\r\n", [None, "30", None]),
+        ('May report\n""\nage\n30\n40\n', ["30", "40"]),
+        ("# made today\nage\n30\n40\n", ["30", "40"]),
         ("age\n30\n40\n\n\n", ["30", "40"]),
         ("city\nNew York\nLos Angeles\nSan Jose\nNew York\n", ["New York", "Los Angeles", "San Jose", "New York"]),
         ("home city\nOslo\nNew York\nSan Jose\nSan Jose\n", ["Oslo", "New York", "San Jose", "San Jose"]),
@@ -358,3 +360,16 @@ def test_tables_whose_files_hold_deleted_rows_are_refused(tmp_path, marker):
 def test_written_json_lines_are_strict(tmp_path):
     write_table(pa.table({"x": [1.5, float("nan")], "a": ["é", None]}), tmp_path / "out.jsonl")
     assert (tmp_path / "out.jsonl").read_text("utf-8") == '{"x": 1.5, "a": "é"}\n{"x": null, "a": null}\n'
+
+
+def test_long_python_columns_are_read_like_short_ones():
+    columns = {
+        "text": ["a", None, " ", "b"],
+        "number": [1, 2.5, None, np.nan],
+        "mixed": [1, "a", None, 2],
+        "u": ["1", "2"] * 2,
+    }
+    short = as_table(columns).context(list(columns))
+    long = as_table({name: cells * 15_000 for name, cells in columns.items()}).context(list(columns))
+    assert long.features == short.features
+    assert_array_equal(long.values[-4:], short.values)

@@ -171,8 +171,10 @@ def _why_unusable(table: Table, name: str, *, is_curated: bool) -> str | None:
     except LimitError:
         return "a date" if column.holds_dates() else "a name, id or free text"
     values = values[~np.isnan(values)]
-    if is_curated or not len(values):
+    if is_curated:
         return None
+    if not len(values):
+        return "empty"
     if feature.categories is not None and column.holds_dates():
         return "a date"
     if len(values) < _FEWEST_IDS or len(np.unique(values)) < len(values):

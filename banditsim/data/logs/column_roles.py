@@ -183,7 +183,7 @@ def _with_context(roles: ColumnRoles, table: Table, options: ReadOptions, own: L
     own_columns = () if own is None else (log_format.KEY, *own.optional_columns)
     unused = used | {roles.time, *own_columns}
     roles = replace(roles, spare=tuple(name for name in table.data_names if name not in unused))
-    if options.context is None and marked is None:
+    if options.context is None and marked is None and not excluded:
         return roles
     offered = [name for name in (table.data_names if marked is None else marked) if name not in used]
     offered = [name for name in offered if name not in own_columns]

@@ -45,10 +45,11 @@ def read_log(
 
     `action`, `reward` (or `cost`) and `propensity` name columns, and default to those very words. `propensity` may also
     be a number, "uniform" or "estimate" (which uses `seed`). `context` is a list of columns, "A,B,C", "all" or "none";
-    it is never guessed, but logs of banditsim and Vowpal Wabbit mark their own. `exclude` takes columns out of it.
-    `unit` and `weight` name a column each, and `metrics` the columns of further outcomes; "all" leaves these out.
-    `time` names a column to sort the rows by. `adaptive` says that propensities depended on earlier rows. An empty
-    outcome is an error, unless `missing_outcome` is "drop" or "reweight", or `allow_pending` makes it one to come.
+    it is never guessed, but logs of banditsim and Vowpal Wabbit mark their own. `exclude` takes columns out of it,
+    and alone means all the others. `unit` and `weight` name a column each, and `metrics` the columns of further
+    outcomes; "all" leaves these out. `time` names a column to sort the rows by. `adaptive` says that propensities
+    depended on earlier rows. An empty outcome is an error, unless `missing_outcome` is "drop" or "reweight", or
+    `allow_pending` makes it one to come.
 
     >>> table = {"user": [7, 7, 9], "age": [31, 31, 58], "arm": ["a", "b", "a"], "sale": [1, 0, 0]}
     >>> read_log(table, action="arm", reward="sale", propensity=0.5, unit="user", context="all")

@@ -4,7 +4,7 @@ import itertools
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, NamedTuple, TextIO
 
 import numpy as np
@@ -23,9 +23,9 @@ Features = Iterable[tuple[Name, float | str]]
 Cells = dict[int, Any]  # by row
 
 _MOST_FEATURES = 500
+_CACHED_LINES = 10_000  # the same labels and items come back in event after event
 _OTHER_TEXT = {"ccb": "conditional contextual bandit (CCB)", "slates": "slates", "ca": "continuous actions"}
 _OTHER_LINE = re.compile(r"\s*(?:(ccb|slates)\s+(?:shared|action|slot)\b|(ca)\s+\S+:)")
-_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?", re.ASCII)
 _LIKE_NUMBER = re.compile(r"$|[+-]?(\.?\d|inf(inity)?$)|nan$", re.ASCII | re.IGNORECASE)
 _BAR_IN_VALUE = re.compile(r":(?![+-]?(\.?\d|inf)|nan)[^\s|]*\|\S*", re.IGNORECASE)  # text runs to the next space
 _DSJSON_KEYS = {"a", "c", "p", "o", "pdrop", "Timestamp", "Version", "EventId", "VWState", "DeferredAction"}
@@ -173,8 +173,8 @@ def _action_features(
     """The features that no action ever changes."""
     versions: dict[int, set[int]] = defaultdict(set)
     for offer, actions in zip(offers, coded, strict=True):
-        for item, action in zip(offer, actions, strict=True):
-            versions[action].add(item)
+        for at, action in zip(offer, actions, strict=True):
+            versions[action].add(at)
     columns = _Columns()
     for at, item in enumerate(items):
         columns.add(at, item.features)
@@ -201,10 +201,13 @@ class _Events:
         self._rows: list[tuple[int, int, float, float]] = []  # offer, place in it, cost, probability
         self._rankings: dict[int, tuple[Sequence[int], Sequence[float] | None]] = {}
 
-    def add(self, offer: Iterable[Any], place: int, label: _Label, context: Features) -> int:
+    def code(self, item: _Item | int | str) -> int:
+        return self._items.setdefault(item, len(self._items))
+
+    def add(self, offer: Iterable[int], place: int, label: _Label, context: Features) -> int:
         row = len(self._rows)
         self.context.add(row, context)
-        codes = tuple(self._items.setdefault(item, len(self._items)) for item in offer)
+        codes = tuple(offer)
         if not 0 <= place < len(codes):
             raise ValueError("the action is not one of those on offer")
         self._rows.append((self._offers.setdefault(codes, len(self._offers)), place, label.cost, label.probability))
@@ -309,14 +312,16 @@ def _other_kind(name: str, kind: str) -> InputError:
 
 
 def _number(text: str) -> float:
-    if not _NUMBER.fullmatch(text):
-        raise ValueError(f"{text!r} is not a number")
-    return float(text)
+    try:
+        return float(text.replace("_", " "))  # Python alone allows 1_000
+    except ValueError:
+        raise ValueError(f"{text!r} is not a number") from None
 
 
 def _text_features(text: str) -> Iterator[tuple[Name, float | str]]:
     """From what follows a line's first bar."""
-    text = re.sub(r":[ \t]+", ":", text)
+    if ": " in text or ":\t" in text:
+        text = re.sub(r":[ \t]+", ":", text)
     if "|" in text:
         text = _BAR_IN_VALUE.sub(lambda match: match[0].replace("|", "\0"), text)
     for section in text.split("|"):
@@ -329,7 +334,7 @@ def _text_features(text: str) -> Iterator[tuple[Name, float | str]]:
                 key, _, category = name.partition("=")
                 yield ((space, key), category) if key and category else ((space, name), scale)
             elif _LIKE_NUMBER.match(value):
-                number = 0.0 if value.lower() == "nan" else float(value) if "inf" in value.lower() else _number(value)
+                number = 0.0 if value.lower() == "nan" else _number(value)
                 yield (space, name or f"{space}{next(nameless)}"), scale * number
             else:
                 yield ((space, name), value) if name else ((space, value), 1.0)
@@ -362,7 +367,7 @@ def _is_multiline(text: TextIO) -> bool:
     lines = labels = blocks = 0
     for line in text:
         words = _head(line)[0]
-        if words[:1] == ["shared"] or line.startswith("shared|"):
+        if _is_shared(line):
             return True
         lines, labels = (lines + 1, labels + any(":" in word for word in words)) if line.strip() else (0, 0)
         blocks += lines == 2
@@ -373,38 +378,51 @@ def _is_multiline(text: TextIO) -> bool:
     return blocks > 0
 
 
+@lru_cache(_CACHED_LINES)
+def _single_label(head: str) -> tuple[_Label | None, list[int | str]]:
+    return _text_label(_head(head)[0])
+
+
+@lru_cache(_CACHED_LINES)
+def _item_line(line: str) -> tuple[_Item, _Label | None]:
+    words, tag = _head(line)
+    return _Item.of(tag, _text_features(line.partition("|")[2])), _text_label(words)[0]
+
+
+def _is_shared(line: str) -> bool:
+    return "shared" in line and line.partition("|")[0].split()[:1] == ["shared"]
+
+
 class _TextReader:
     def __init__(self, name: str) -> None:
-        self.events, self._items = _Events(name), dict[tuple[str, str], _Item]()
+        self.events = _Events(name)
         self._lines: list[tuple[_Item, _Label | None]] = []
         self._shared: list[tuple[Name, float | str]] | None = None
 
     def single(self, line: str) -> None:
-        label, listed = _text_label(_head(line)[0])
+        label, listed = _single_label(line.partition("|")[0])
         if label is None:
             self.events.skipped += 1
         else:
-            self.events.add(listed, listed.index(label.action), label, _text_features(line.partition("|")[2]))
+            offer = map(self.events.code, listed)
+            self.events.add(offer, listed.index(label.action), label, _text_features(line.partition("|")[2]))
 
     def multiple(self, line: str) -> None:
         """The labelled line's position is the action; the number or name in its label means nothing."""
-        (words, tag), rest = _head(line), line.partition("|")[2].rstrip()
-        if words[:1] == ["shared"] or line.startswith("shared|"):
+        if _is_shared(line):
             if self._lines or self._shared is not None:
                 raise ValueError("a shared line must start its event (is a blank line missing?)")
-            self._shared = list(_text_features(rest))
+            self._shared = list(_text_features(line.partition("|")[2]))
             return
-        label = _text_label(words)[0]
+        item, label = _item_line(line)
         if label and any(earlier for _, earlier in self._lines):
             raise ValueError("its event has several labels (is a blank line missing?)")
-        if (tag, rest) not in self._items:
-            self._items[tag, rest] = _Item.of(tag, _text_features(rest))
-        self._lines.append((self._items[tag, rest], label))
+        self._lines.append((item, label))
 
     def end_event(self) -> None:
         labelled = [(at, label) for at, (_, label) in enumerate(self._lines) if label]
         if labelled:
-            self.events.add((item for item, _ in self._lines), *labelled[0], self._shared or ())
+            self.events.add((self.events.code(item) for item, _ in self._lines), *labelled[0], self._shared or ())
         self.events.skipped += not labelled and (bool(self._lines) or self._shared is not None)
         self._lines, self._shared = [], None
 
@@ -503,7 +521,7 @@ def _add_json(events: _Events, record: dict[str, Any]) -> None:
     else:
         lines = [*ranked] or offer
         place, places = lines.index(label.action), list(range(len(ranked)))
-    row = events.add(lines, place, label, _json_features(context))
+    row = events.add(map(events.code, lines), place, label, _json_features(context))
     if is_dsjson:
         _add_dsjson_fields(events, row, record, places)
 

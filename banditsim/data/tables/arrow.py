@@ -5,6 +5,7 @@ The converters go through buffers, because pyarrow's own import pandas, which ta
 
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import partial
@@ -168,6 +169,11 @@ def as_cells(values: Any) -> pa.ChunkedArray:
         return pa.chunked_array([from_numpy(values)])
     if isinstance(values, np.ndarray) and values.dtype.kind == "M":
         values = np.where(np.isnat(values), "", values.astype(str))
+    if len(values) > PREVIEW_ROWS:  # long enough to repay the import of pandas
+        with suppress(pa.ArrowException, OverflowError, TypeError, UnicodeError):
+            cells = pa.array(values, from_pandas=True)
+            if cells.type in (pa.string(), pa.int64(), pa.float64(), pa.bool_()):
+                return cells if isinstance(cells, pa.ChunkedArray) else pa.chunked_array([cells])
     items = [None if is_missing(item) else item for item in map(plain, values)]
     if any(isinstance(item, list | tuple | dict | np.ndarray) for item in items):
         raise InputError("A column holds lists or dicts. Give each value a column of its own.")

@@ -41,6 +41,8 @@ def find_header(rows: Sequence[Row], name: str) -> int:
     places = [at for at, row in enumerate(rows) if _filled(row)]
     if not places:
         raise InputError(f"{name} is empty.")
+    if all(len(row) < 2 for row in rows):
+        return _single_header(rows, places)
     later = [_filled(rows[at]) for at in places[2 * len(places) // 3 :]]
     used = {at for at in set().union(*later) if 2 * sum(at in cells for cells in later) > len(later)}
     needed = used - {0} if len(used) > 1 else used  # pandas leaves its index without a name
@@ -61,6 +63,14 @@ def find_header(rows: Sequence[Row], name: str) -> int:
         if needed <= cells or at in wordiest or mostly_named:
             return at
     return places[0]
+
+
+def _single_header(rows: Sequence[Row], places: Sequence[int]) -> int:
+    """In one column, a blank row may be a missing cell, so a title is known only above a name and then figures."""
+    uncommented = [at for at in places if not rows[at][0].startswith("# ")] or places
+    first, cells = uncommented[0], [rows[at][0].strip() for at in uncommented]
+    is_title = len(cells) > 2 and " " in cells[0] and uncommented[1] > first + 1 and cells[1].isidentifier()
+    return uncommented[1] if is_title and all(map(is_figure, cells[2:])) else first
 
 
 def width(rows: Sequence[Row]) -> int:

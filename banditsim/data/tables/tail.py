@@ -71,12 +71,15 @@ class _Overlap:
         starts = np.flatnonzero(seen == new[0])
         for at in range(1, min(len(new), 200)):
             starts = starts[(starts + at >= len(seen)) | (seen.take(starts + at, mode="clip") == new[at])]
-        starts = [
-            at for at in starts[:1000].tolist() if np.array_equal(seen[at : at + len(new)], new[: len(seen) - at])
-        ]
-        self.lengths = [len(seen) - at for at in starts if len(seen) - at <= len(new)]  # of runs to the last line seen
-        self.is_inside = len(self.lengths) < len(starts)  # all new lines are a stretch of the old, short of its end
+        rests = [len(seen) - at for at in starts[:1000].tolist()]
+        rests = [rest for rest in rests if np.array_equal(seen[-rest:][: len(new)], new[:rest])]
+        self.lengths: list[int] = [rest for rest in rests if rest <= len(new)]  # of runs up to the last line seen
+        self.is_inside = len(self.lengths) < len(rests)  # all new lines are a stretch of the old, short of its end
         usual = 1 - np.mean(counts == 1) * len(values) / len(seen)  # how often a line repeats another (Good-Turing)
+        # Where most rows repeat others, as in a log of bare clicks, any two files may well agree in a few.
+        self.is_chance = all(
+            usual > 0.5 and length < 5 and chance[length - 1] > np.log(0.01) for length in self.lengths
+        )
         self.repeats_lines = is_known.mean() > usual + 2 / np.sqrt(min(len(seen), len(new)))
 
 
@@ -134,9 +137,9 @@ class _OpenFile:
             return True
         if overlap.is_inside and not sure and (not was_renamed or len(new) >= overlap.sure_length):
             return None
-        if not was_renamed and len(data) >= old.now.offset and not overlap.lengths:
+        if not was_renamed and len(data) >= old.now.offset and overlap.is_chance:
             raise InputError(f"Rows of {self.path} that were already counted have changed. Start again.")
-        if sure or overlap.repeats_lines or (overlap.lengths and not was_renamed):
+        if sure or overlap.repeats_lines or not (overlap.is_chance or was_renamed):
             raise InputError(
                 f"{self.path} was written again, and it is not clear which of its rows were already counted. Only "
                 "add rows at the end, or give each row an id or a time, and start again."
