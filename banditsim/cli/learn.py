@@ -6,20 +6,9 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from banditsim.cli import options
+from banditsim.cli.evaluate import amounts_by_action
 from banditsim.cli.terminal import progress_bar, show
-from banditsim.errors import InputError
 from banditsim.outputs import check_outputs, write_text
-
-
-def _action_costs(texts: list[str]) -> dict[str, float]:
-    costs = {}
-    for text in texts:
-        label, _, amount = text.rpartition("=")
-        try:
-            costs[label or text] = float(amount if label else "")
-        except ValueError as error:
-            raise InputError(f"--action-cost takes ACTION=AMOUNT, such as email=0.05, not {text!r}.") from error
-    return costs
 
 
 def learn(
@@ -39,6 +28,13 @@ def learn(
     action_cost: Annotated[
         list[str] | None, Option(metavar="ACTION=AMOUNT", help="What each use of an action costs. Repeatable.")
     ] = None,
+    budget: Annotated[
+        list[str] | None, Option(metavar="ACTION=SHARE", help="The largest share of rows for an action. Repeatable.")
+    ] = None,
+    baseline: Annotated[
+        str, Option(metavar="P", help="Compare with logged, always:ACTION, uniform, column:COL or a policy file.")
+    ] = "logged",
+    guardrail: Annotated[list[str] | None, Option(metavar="COL", help="Report this outcome too. Repeatable.")] = None,
     min_leaf: Annotated[int | None, Option(help="Fewest rows in a leaf. By default ten for each action.")] = None,
     estimator: Annotated[
         str, Option(metavar="augmented|stable|plain|full", help="How trees are scored while learning.")
@@ -51,6 +47,10 @@ def learn(
     cost: options.CostColumn = None,
     propensity: options.Propensity = None,
     context: options.ContextColumns = None,
+    exclude: options.Exclude = None,
+    unit: options.UnitColumn = None,
+    weight: options.WeightColumn = None,
+    missing_outcome: options.MissingOutcome = None,
     time: options.TimeColumn = None,
     adaptive: options.Adaptive = None,
     decimal: options.Decimal = None,
@@ -63,9 +63,10 @@ def learn(
     """Learn a robust decision tree from a log, and report its value on held-out rows."""
     from banditsim.offline.learning import learn_tree
 
-    check_outputs([out, sql, report], overwrite=overwrite, inputs=[log, population])
+    check_outputs([out, sql, report], overwrite=overwrite, inputs=[log, population, baseline])
     columns = {"action": action, "reward": reward, "cost": cost, "propensity": propensity, "context": context}
     reading: dict[str, Any] = {**columns, "time": time, "adaptive": adaptive, "decimal": decimal}
+    reading |= {"exclude": exclude, "unit": unit, "weight": weight, "missing_outcome": missing_outcome}
     with progress_bar("Learning") as progress:
         result = learn_tree(
             log,
@@ -73,7 +74,10 @@ def learn(
             depth=int(depth) if depth.removeprefix("-").isdecimal() else depth,
             shift=shift,
             population=population,
-            action_costs=_action_costs(action_cost or []),
+            action_costs=amounts_by_action("--action-cost", action_cost or []),
+            budget=amounts_by_action("--budget", budget or []),
+            baseline=baseline,
+            guardrail=guardrail or (),
             min_leaf=min_leaf,
             estimator=estimator,
             search=search,

@@ -38,8 +38,9 @@ def test_a_tree_is_learned_saved_exported_applied_and_evaluated(cli, customers, 
     frame.to_sql("customers", database)
     assert [row[0] for row in database.execute(f"SELECT {sql.read_text()} FROM customers")] == wanted
     database.close()
-    value = cli("evaluate", log, "--policy", tree, "--delta", 0.1, "--json").json["values"][0]["value"]
-    assert value == pytest.approx(found["in_sample"])
+    refused = cli("evaluate", log, "--policy", tree)
+    assert refused.code == 2
+    assert f"{found['held_out_mean']['value']:.2f}"[:3] in refused.err
 
 
 def test_context_is_asked_for_and_always_printed(cli, customers):

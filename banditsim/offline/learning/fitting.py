@@ -1,175 +1,210 @@
-"""Fitting one tree to one set of rows: tree search and the dual take turns."""
+"""Fitting trees to one set of rows: tree search and the dual alternate (Si et al., ICML 2020, Algorithm 3).
+
+Rarely tried actions cost a few standard errors (Swaminathan and Joachims, ICML 2015). That penalty is a square root,
+so it is linearised at the tree in hand too, and the same alternation maximises both.
+"""
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
 
-from banditsim.data.log import Log
-from banditsim.offline.learning.objectives import Objective, Standing
-from banditsim.offline.learning.pessimism import Handicap
-from banditsim.policies.nodes import Indices as Rows
-from banditsim.policies.nodes import Leaf, Node, choices, leaves
+from banditsim.offline.learning.objectives import Covariate, Dual, Objective, TrainingRows, pick, plain_and_robust
+from banditsim.policies.nodes import Indices, Leaf, Node, choices, depth_of, played_actions, row_scores
 from banditsim.policies.search.binning import BinnedFeatures
 from banditsim.policies.search.budget import SearchBudget
-from banditsim.policies.search.methods import best_tree
-from banditsim.stats.sample import Floats, Sample
+from banditsim.policies.search.histogram import BINS, Histograms
+from banditsim.policies.search.local import ShareLimits, refine, within_limits
+from banditsim.policies.search.methods import best_tree, fallback_order
+from banditsim.policies.search.prune import prune
+from banditsim.stats.sample import Floats
 
-USUAL_SEARCHES = 5
-_MOST_TURNS = 12
-_SAME_ALPHA = 1.15  # the value is flat in alpha, so a change this small hardly moves the tree
-_CAUTIOUS = 1 / 4
-_MOST_BARRINGS = 4
-_FEWEST_MATCHES = 5
+_MOST_STEPS = 12
+_SAME = 1.15  # the value is flat in alpha and in the variance, so a change this small hardly moves the tree
+_CAUTIOUS = 1 / 4  # of the best tree's alpha: one more start
+_TIE = 1e-3  # in standard deviations of the reward
 
 
 @dataclass(frozen=True)
-class Rules:
-    """What a fitted tree must obey, and how it is searched for."""
+class TreeConstraints:
+    """What a fitted tree must obey, and how it is searched for. `budget` has the largest share of some actions."""
 
+    actions: int
+    depths: tuple[int, ...]
     min_leaf: int
     search: str
     guards: bool
+    budget: Mapping[int, float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
-class Fitted:
+class Candidate:
+    """A tree with its estimated value. `variance` is that of its choices, in units of the noise's."""
+
     root: Node
-    optimal: bool  # for its table of scores
-    value: float  # less the handicap of its rarely tried actions
-    alpha: float
+    value: float  # -inf over budget, or if no row matches
+    dual: Dual
+    variance: float
+    optimal: bool = False  # for the table of scores at its own dual
 
 
-def _untried(log: Log) -> NDArray[np.bool_]:
-    """Rows x actions: true where the logging policy is known not to take the action."""
-    if log.probabilities is not None:
-        never = log.probabilities <= 0
-    else:
-        never = (log.propensity >= 1)[:, None] & (log.action_index[:, None] != np.arange(len(log.actions)))
-    return never | (np.bincount(log.action_index, minlength=len(log.actions)) == 0)
+class TreeFitter:
+    """The best tree of each depth, for the plain mean and for the robust value."""
 
+    def __init__(
+        self, rows: TrainingRows, binned: Histograms, kind: type[Objective], delta: float, constraints: TreeConstraints
+    ) -> None:
+        self.rows, self.binned, self.constraints = rows, binned, constraints
+        self.plain, self.robust = plain_and_robust(kind, rows, delta, constraints.actions)
+        self.fallback: list[int] = []
+        self._played = None
+        if rows.available is not None:
+            self.fallback = fallback_order(self.plain.table(self.plain.neutral, rows.action), rows.available)
+            self._played = played_actions(rows.available, self.fallback)
+        self._variances = None if rows.variances is None else rows.variances * np.square(rows.shares)[:, None]
 
-class Fitter:
-    """What fits of every depth to the same rows share."""
+    @cached_property
+    def _limits(self) -> ShareLimits | None:
+        budget, weights = self.constraints.budget, self.rows.shares / len(self.rows)
+        if not budget:
+            return None
+        return ShareLimits(np.array(list(budget)), np.array(list(budget.values())), weights, self._played)
 
-    def __init__(self, objective: Objective, rules: Rules) -> None:
-        self.objective, self.rules, log = objective, rules, objective.log
-        self.axes = BinnedFeatures(log.require_context("learning a tree"))
-        self.guarded = rules.guards and objective.needs_matches
-        self.untried = _untried(log) & self.guarded
-        self.handicap = Handicap(log, objective.shares, objective.noise if self.guarded else 0.0)
-        self.single = max(range(len(log.actions)), key=self._single_value)
+    def act(self, root: Node, values: Floats, available: NDArray[np.bool_] | None) -> Indices:
+        """What a tree of this fit plays on any rows."""
+        chosen = np.full(len(values), root.action) if isinstance(root, Leaf) else choices(root, values)
+        return chosen if available is None else pick(played_actions(available, self.fallback), chosen)
 
-    def _single_value(self, action: int) -> float:
-        chosen = np.full(self.axes.rows, action)
-        if self.handicap.applies:
-            value = self.objective.weighted_value(chosen) - self.handicap.of(chosen, 0)
-        else:
-            value = self.objective.dual(chosen).value
-        return -math.inf if math.isnan(value) else value
+    def _chosen(self, root: Node) -> Indices:
+        return self.act(root, self.binned.values, self.rows.available)
 
-    def fit(self, depth: int, effort: SearchBudget) -> Fitted:
-        return _Turns(self, depth, effort).run()
-
-
-class _Turns:
-    """The turns can settle on a risky tree that a safer one beats, so they start from several attitudes to risk."""
-
-    def __init__(self, fitter: Fitter, depth: int, effort: SearchBudget) -> None:
-        self.objective, self.rules, self.axes, self.guarded = (
-            fitter.objective,
-            fitter.rules,
-            fitter.axes,
-            fitter.guarded,
+    def _assess(self, objective: Objective, root: Node) -> Candidate:
+        chosen = self._chosen(root)
+        dual, variance = (
+            objective.dual(chosen),
+            1.0 if self._variances is None else pick(self._variances, chosen).mean(),
         )
-        self.single, self._depth, self._effort, self._barred = fitter.single, depth, effort, fitter.untried.copy()
-        self._handicap = fitter.handicap
-        self._found: list[Fitted] = []
-        self._tried: list[tuple[float, float]] = []
+        if math.isnan(dual.value):
+            return Candidate(root, -math.inf, objective.neutral, variance)
+        within = self._limits is None or self._limits.allow(chosen)
+        return Candidate(root, objective.value(chosen, dual) if within else -math.inf, dual, variance)
 
-    def run(self) -> Fitted:
-        for start in self._starts():
-            self._climb(start)
-        if self._handicap.applies and not self._barred[:, self.single].any():
-            self._found.append(self._judged(Leaf(self.single), self._best().optimal)[0])
-        self._effort.report(1.0)
-        return self._best()
+    def _price(self, depth: int) -> float:
+        """Of one standard error: about the most luck that a choice among so many rules finds."""
+        if self._variances is None:
+            return 0.0
+        rules = self.constraints.actions * (BINS * max(len(self.binned.axes), 1) if depth else 1)
+        return self.plain.noise * math.sqrt(2 * math.log(rules) / len(self.rows))
 
-    def _best(self) -> Fitted:
-        return max(self._found, key=lambda fitted: fitted.value)
+    def _merit(self, candidate: Candidate, depth: int) -> tuple[bool, float]:
+        within = candidate.value > -math.inf or self.within_budget(candidate.root)
+        return within, candidate.value - self._price(depth) * math.sqrt(candidate.variance)
 
-    def _starts(self) -> Iterator[Standing]:
-        objective = self.objective
-        yield Standing(-math.inf, math.inf, objective.neutral())
-        if objective.delta and self._best().value < math.inf:
-            yield objective.standing(np.full(self.axes.rows, self.single))
-            best = self._best()
-            if math.isfinite(best.value) and math.isfinite(best.alpha):
-                yield objective.holding(choices(best.root, self.axes.values), best.alpha * _CAUTIOUS)
+    def within_budget(self, root: Node) -> bool:
+        return self._limits is None or self._limits.allow(self._chosen(root))
 
-    def _is_repeat(self, standing: Standing) -> bool:
-        return any(
-            alpha / _SAME_ALPHA <= standing.alpha <= alpha * _SAME_ALPHA
-            and (self.objective.follows_alpha_alone or value == standing.value)
-            for alpha, value in self._tried
+    def _best(self, found: Mapping[Node, Candidate], depth: int) -> Candidate:
+        return max(
+            (each for each in found.values() if depth_of(each.root) <= depth), key=lambda c: self._merit(c, depth)
         )
 
-    def _climb(self, standing: Standing) -> None:
-        reached = -math.inf
-        for _ in range(_MOST_TURNS):
-            if self._is_repeat(standing) or (self._found and self._effort.spent):
-                return
-            self._tried.append((standing.alpha, standing.value))
-            tables = self._handicap.tables(standing.scores, self._depth)
-            fitted, standing = max(map(self._turn, tables), key=lambda found: found[0].value)
-            self._found.append(fitted)
-            if not reached < fitted.value < math.inf:
-                return
-            reached = fitted.value
+    def _table(self, objective: Objective, start: Candidate) -> Floats:
+        table = objective.table(
+            start.dual, self._chosen(start.root) if isinstance(objective, Covariate) else self.rows.action
+        )
+        if self._variances is not None:
+            table -= self._variances * (self._price(1) / (2 * math.sqrt(start.variance)))
+        return table if self._played is None else np.take_along_axis(table, self._played, axis=1)
 
-    def _turn(self, scores: Floats) -> tuple[Fitted, Standing]:
-        return self._judged(*self._search(scores))
+    def _search(self, table: Floats, budget: SearchBudget) -> list[Node]:
+        """A tree for each depth from 1 up."""
+        depth, min_leaf, method = self.constraints.depths[-1], self.constraints.min_leaf, self.constraints.search
 
-    def _judged(self, root: Node, optimal: bool) -> tuple[Fitted, Standing]:
-        chosen = choices(root, self.axes.values)
-        standing = self.objective.standing(chosen)
-        value = standing.value
-        if self._handicap.applies:
-            # A model is too kind to an action where it was seldom tried, so the rows alone must bear the value out.
-            value = float(np.fmin(value, self.objective.weighted_value(chosen))) - self._handicap.of(
-                chosen, self._depth
+        def search(scores: Floats) -> list[Node]:
+            if method == "greedy":
+                return [self._sorted_search(scores, each, budget)[0] for each in range(1, depth + 1)]
+            trees = self.binned.search(scores, depth, min_leaf, screen=method == "screened")
+            return (
+                [*trees[:-1], self._sorted_search(scores, depth, budget)[0]]
+                if method == "exact" and depth > 2
+                else trees
             )
-        return Fitted(root, optimal, value, standing.alpha), standing
 
-    def _search(self, scores: Floats) -> tuple[Node, bool]:
-        """A leaf that rests on a few matching rows has its action barred on its rows, and the search runs again."""
-        done = 1 - 0.7 ** (len(self._found))
-        effort = self._effort.part(done, done + 0.3 * (1 - done)).with_time_share(1 / 2)
-        for _ in range(_MOST_BARRINGS):
-            table = scores
-            if self._barred.any():
-                table = np.where(self._barred, scores.min(axis=1, keepdims=True) - np.abs(scores).mean(), scores)
-            root, optimal = best_tree(
-                self.axes,
-                table,
-                depth=self._depth,
-                min_leaf=self.rules.min_leaf,
-                search=self.rules.search,
-                effort=effort,
-            )
-            reached = leaves(root, self.axes.values, self.objective.rows) if self.guarded else ()
-            thin = [(rows, leaf.action) for leaf, _, rows in reached if self._is_thin(rows, leaf.action)]
-            if all(self._barred[cells].all() for cells in thin):
-                break
-            for cells in thin:
-                self._barred[cells] = True
-            effort = effort.quiet()
-        return root, optimal
+        if self._limits is not None:
+            return within_limits(self.binned, table, min_leaf, self._limits, search)
+        return search(table) if method == "greedy" else refine(self.binned, search(table), table, min_leaf)
 
-    def _is_thin(self, rows: Rows, action: int) -> bool:
-        log = self.objective.log
-        weights = 1 / log.propensity[rows[log.action_index[rows] == action]]
-        needed = min(_FEWEST_MATCHES, self.rules.min_leaf / len(log.actions) / 2)
-        return Sample.of(weights, weights).totals.effective_rows < needed
+    @cached_property
+    def _sorted(self) -> BinnedFeatures:
+        return BinnedFeatures(self.binned.context)
+
+    def _sorted_search(self, scores: Floats, depth: int, budget: SearchBudget) -> tuple[Node, bool]:
+        settings = self.constraints
+        return best_tree(
+            self._sorted, scores, depth=depth, min_leaf=settings.min_leaf, search=settings.search, budget=budget
+        )
+
+    def _starts(self, objective: Objective, found: Mapping[Node, Candidate]) -> Iterator[Candidate]:
+        """The alternation can settle on a risky tree that a safer one beats, so it starts from several alphas."""
+        deepest = self.constraints.depths[-1]
+        if not objective.delta:
+            least = 1.0 if self._variances is None else float(self._variances.min(axis=1).mean())
+            for variance in (least,) if self._variances is None else (least, math.inf):
+                yield Candidate(Leaf(0), -math.inf, objective.neutral, variance)
+            return
+        yield self._best(found, deepest)
+        yield self._best(found, 0)
+        best = self._best(found, deepest)
+        if math.isfinite(best.value) and math.isfinite(best.dual.alpha):
+            yield replace(best, dual=objective.at_alpha(self._chosen(best.root), best.dual.alpha * _CAUTIOUS))
+
+    def _maximise(self, objective: Objective, known: list[Node], budget: SearchBudget) -> dict[int, Candidate]:
+        roots = dict.fromkeys([*known, *map(Leaf, range(self.constraints.actions))])
+        found, deepest = {root: self._assess(objective, root) for root in roots}, self.constraints.depths[-1]
+        tried: list[Candidate] = []
+
+        def is_repeat(step: Candidate, earlier: Candidate) -> bool:
+            pairs = (step.dual.alpha, earlier.dual.alpha), (step.variance, earlier.variance)
+            same_tree = objective.follows_alpha_alone or step.dual.value == earlier.dual.value
+            return same_tree and all(old / _SAME <= new <= old * _SAME for new, old in pairs)
+
+        for step in self._starts(objective, found) if deepest else ():
+            reached = -math.inf
+            for _ in range(_MOST_STEPS):
+                if any(is_repeat(step, each) for each in tried) or (tried and budget.spent) or step.value == math.inf:
+                    break
+                tried.append(step)
+                trees = self._search(self._table(objective, step), budget)
+                found |= {root: self._assess(objective, root) for root in trees if root not in found}
+                step = found[trees[-1]]
+                if not reached < (reached := self._merit(step, deepest)[1]):
+                    break
+        return {depth: self._best(found, depth) for depth in self.constraints.depths}
+
+    def fit_plain(self, budget: SearchBudget) -> dict[int, Candidate]:
+        return self._maximise(self.plain, [], budget)
+
+    def fit_robust(self, plain: dict[int, Candidate], budget: SearchBudget) -> dict[int, Candidate]:
+        """The plain trees are candidates too, so none of them has a higher robust value than the result."""
+        if self.robust is self.plain:
+            return plain
+        return self._maximise(self.robust, [each.root for each in reversed(plain.values())], budget)
+
+    def finished(self, objective: Objective, best: Candidate, depth: int, budget: SearchBudget) -> Candidate:
+        """After a last search that tries every threshold, and with its splits in their plainest form."""
+        if not depth:
+            return replace(best, optimal=self._limits is None)
+        values, optimal = self.binned.values, False
+        if self.constraints.search not in ("binned", "screened") and best.value < math.inf:
+            table = self._table(objective, best)
+            root, optimal = self._sorted_search(table, depth, budget)
+            if (row_scores(root, values, table) - row_scores(best.root, values, table)).sum() > 0:
+                rival = self._assess(objective, root)
+                within, merit = self._merit(rival, depth)
+                optimal &= (kept := within and merit > self._merit(best, depth)[1] - _TIE * objective.spread)
+                best = rival if kept else best
+        agrees = choices(best.root, values)[:, None] == np.arange(self.constraints.actions)
+        return replace(best, root=prune(best.root, values, agrees), optimal=optimal)

@@ -1,229 +1,318 @@
 """What a learner maximises, and how each objective becomes a table of scores that add up over leaves.
 
 A robust value is not a sum over rows. But with alpha held at that of the tree in hand, any tree with a larger total of
--exp(-reward / alpha) has a larger robust value, so search and dual take turns. Scores are in units of reward.
+-exp(-reward / alpha) has a larger robust value, so search and dual alternate. Scores are in units of reward.
 """
 
 import math
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cached_property
-from typing import ClassVar
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
+from numpy.typing import NDArray
 
 from banditsim.data.log import Log
-from banditsim.offline.estimators.robust import (
-    DoublyRobust,
-    FullInformation,
-    RobustEstimator,
-    SelfNormalised,
-    Unnormalised,
-)
-from banditsim.policies.nodes import Indices as Rows
-from banditsim.stats.divergences import KL, WorstCase
-from banditsim.stats.sample import Floats, Sample
+from banditsim.offline.learning import tuning
+from banditsim.offline.reward_models import RewardModels
+from banditsim.policies.nodes import Indices
+from banditsim.stats.divergences import KL
+from banditsim.stats.sample import Floats, Sample, spans
 
-_SHARPEST = 1 / 50  # the least alpha, in standard deviations: at 0 the scores would say nothing but "lowest or not"
-_MOST_OVER_BEST = 4.0  # by how much a model's ratio for one action may exceed that of the row's best action
-_LARGE_RATIO = 30.0
+_SMALLEST_ALPHA = 1 / 50  # in standard deviations: at 0 the scores would say nothing but "lowest or not"
 
 
 @dataclass(frozen=True)
-class Standing:
-    """How good some choices are, and the scores that lead on from them."""
+class TrainingRows:
+    """The columns of a log that objectives read. Tables are rows x actions."""
+
+    action: NDArray[np.int32]
+    reward: Floats
+    propensity: Floats
+    weight: Floats  # how much each row counts, in any unit
+    units: NDArray[np.int32] | None
+    available: NDArray[np.bool_] | None
+    means: Floats | None  # cross-fitted, or every action's reward for the full-information objective
+    variances: Floats | None  # see `choice_variances`
+
+    def __len__(self) -> int:
+        return len(self.reward)
+
+    def take(self, rows: Indices) -> Self:
+        columns: list[Any] = [getattr(self, field.name) for field in fields(self)]
+        return type(self)(*(None if column is None else column.take(rows, axis=0) for column in columns))  # type: ignore[arg-type]
+
+    @cached_property
+    def shares(self) -> Floats:
+        """The weights, with mean 1."""
+        return self.weight / (self.weight.mean() or 1.0)
+
+    @cached_property
+    def importance(self) -> Floats:
+        return self.shares / self.propensity
+
+
+def pick(table: NDArray[Any], chosen: NDArray[np.integer]) -> NDArray[Any]:
+    """One cell of each row."""
+    return table.ravel().take(np.arange(0, table.size, table.shape[1]) + chosen)
+
+
+def implied_probabilities(log: Log) -> Floats:
+    """Rows x actions, from the logged action's propensity alone.
+
+    The other actions share what that leaves, in proportion to their harmonic mean propensities. This is exact where
+    the logging policy ignores the context, and close where it has one favourite and explores evenly.
+    """
+    weights, actions, logged = 1 / log.propensity, len(log.actions), (np.arange(len(log)), log.action_index)
+    first, second = (np.bincount(log.action_index, part, actions) for part in (weights, weights**2))
+    table = np.tile(np.divide(first, second, out=np.zeros(actions), where=second > 0), (len(log), 1))
+    table[logged] = 0.0
+    if log.available is not None:
+        table *= log.available
+    table *= ((1 - log.propensity) / np.maximum(table.sum(axis=1), 1e-12))[:, None]
+    table[logged] = log.propensity
+    return table
+
+
+def choice_variances(models: RewardModels) -> Floats | None:
+    """What each choice adds to the variance of a value, in units of the noise's. None if no action is ever rare.
+
+    Only rarity counts. Half is what the propensities lead one to expect, and half falls on the heavy rows that did
+    occur: the search would otherwise go out of its way for the lucky ones.
+    """
+    log = models.log
+    rare = tuning.RARE_WEIGHT * len(log.actions)
+    counts = np.bincount(log.action_index, minlength=len(log.actions))
+    if 1 / log.propensity.min() <= rare and log.propensity.max() <= 1 - (len(counts) - 1) / rare and counts.all():
+        return None
+    table = implied_probabilities(log) if log.probabilities is None else log.probabilities.copy()
+    table[:, counts == 0] = 0.0
+    for action in range(len(counts)) if log.propensity_estimated else ():
+        table[models.untried(action), action] = 0.0
+    np.reciprocal(np.maximum(table, 1 / len(log), out=table), out=table)
+    least, logged = table.min(axis=1, keepdims=True), (np.arange(len(log)), log.action_index)
+    factors = 1 + table[logged]
+    table -= rare
+    np.maximum(table, 0.0, out=table)
+    if log.available is not None:
+        table *= log.available
+    if not table.any():
+        return None
+    table[logged] *= factors
+    table /= 2
+    table += least
+    return table
+
+
+class Dual(NamedTuple):
+    """Where an objective is linearised."""
 
     value: float
     alpha: float
-    scores: Floats
 
 
 class Objective(ABC):
-    """`shares` says how much each row counts, with mean 1. `means` is the reward models' rows x actions table."""
+    """The estimated robust value of one action for each row, given as `chosen`."""
 
-    estimator: ClassVar[type[RobustEstimator]] = SelfNormalised  # the estimate that its scores raise
-    needs_models: ClassVar[bool] = False
     needs_matches: ClassVar[bool] = True  # whether it knows an action's reward only where that was logged
-    follows_alpha_alone: ClassVar[bool] = False  # whether the same alpha leads to the same tree
+    follows_alpha_alone: ClassVar[bool] = True  # whether the same alpha leads to the same tree
 
-    def __init__(self, log: Log, shares: Floats, means: Floats, delta: float) -> None:
-        self.log, self.shares, self.means, self.delta = log, shares, means, delta
-        self.rows = np.arange(len(log))
-        self.logged = (self.rows, log.action_index)
-
-    @cached_property
-    def weights(self) -> Floats:
-        return self.shares / self.log.propensity
+    def __init__(self, rows: TrainingRows, delta: float, actions: int) -> None:
+        self.rows, self.delta, self.actions = rows, delta, actions
 
     @cached_property
     def spread(self) -> float:
-        return float(self.log.reward.std()) or 1.0
+        return float(self.rows.reward.std()) or 1.0
 
-    @property
+    @cached_property
     def noise(self) -> float:
         """The spread of the part of the rewards that the scores do not foresee."""
-        return float((self.log.reward - (self.means[self.logged] if self.needs_models else 0.0)).std())
+        return float(self.rows.reward.std())
 
-    def sample(self, chosen: Rows) -> Sample:
-        """The weighted rewards of some choices."""
-        return Sample.of(self.log.reward, self.weights * (chosen == self.log.action_index))
+    @property
+    def neutral(self) -> Dual:
+        """The linearisation that ignores risk."""
+        return Dual(float(self.rows.reward.mean()), math.inf)
 
-    def dual(self, chosen: Rows) -> WorstCase:
-        return KL.worst_case(self.sample(chosen), self.delta)
+    def sample(self, chosen: Indices) -> Sample:
+        matched = np.flatnonzero(chosen == self.rows.action)
+        return Sample.of(self.rows.reward[matched], self.rows.importance[matched])
 
-    def weighted_value(self, chosen: Rows) -> float:
-        """The robust value of the matching rows, with no weight truncated."""
-        return KL.solve(
-            self.log.reward, self.shares / self.log.propensity * (chosen == self.log.action_index), self.delta
-        ).value
+    def dual(self, chosen: Indices) -> Dual:
+        """Its value is NaN if no row matches."""
+        sample = self.sample(chosen)
+        if not self.delta or not sample.totals.count:
+            return Dual(sample.totals.mean, math.inf)
+        worst = KL.worst_case(sample, self.delta)
+        return Dual(worst.value, max(worst.alpha, _SMALLEST_ALPHA * self.spread))
 
-    def holding(self, chosen: Rows, alpha: float) -> Standing:
-        """The standing at an alpha that is not the choices' own."""
-        return self.at(chosen, KL.dual_value(self.sample(chosen), alpha, self.delta), alpha)
+    def at_alpha(self, chosen: Indices, alpha: float) -> Dual:
+        """The dual at an alpha that is not the choices' own."""
+        return Dual(KL.dual_value(self.sample(chosen), alpha, self.delta), alpha)
 
-    def standing(self, chosen: Rows) -> Standing:
-        dual = self.dual(chosen)
-        if math.isnan(dual.value):  # no row matches
-            return Standing(-math.inf, math.inf, self.neutral())
-        return self.at(chosen, dual.value, max(dual.alpha, _SHARPEST * self.spread))
+    def value(self, chosen: Indices, dual: Dual) -> float:
+        return dual.value
 
-    def ratios(self, rewards: Floats, value: float, alpha: float) -> Floats:
-        """exp(-reward / alpha), scaled to average 1 under choices of this value."""
-        return KL.ratios(rewards, value, alpha, self.delta)
-
-    def worth(self, rewards: Floats, value: float, alpha: float) -> Floats:
+    def utility(self, rewards: Floats, dual: Dual) -> Floats:
         """How far each reward would pull the value up."""
-        return KL.influence(rewards, value, alpha, self.delta)
+        return KL.influence(rewards, *dual, self.delta)
 
-    def neutral(self) -> Floats:
-        """The scores that ignore risk."""
-        return self.at(self.log.action_index.astype(np.intp), float(self.log.reward.mean()), math.inf).scores
-
-    def sparse(self, worth: Floats) -> Floats:
-        scores = np.zeros((len(worth), len(self.log.actions)))
-        scores[self.logged] = worth * self.weights
-        return scores
+    def _at_logged(self, scores: Floats, table: Floats | None = None) -> Floats:
+        table = np.zeros((len(scores), self.actions)) if table is None else table
+        table.ravel()[np.arange(0, table.size, self.actions) + self.rows.action] += scores * self.rows.importance
+        return table
 
     @abstractmethod
-    def at(self, chosen: Rows, value: float, alpha: float) -> Standing: ...
+    def table(self, dual: Dual, chosen: Indices) -> Floats:
+        """Rows x actions: the scores that lead on from these choices."""
+
+    def influence(self, chosen: Indices, dual: Dual) -> Floats:
+        """Each row's part of the error of `value`."""
+        scores = pick(self.table(dual, chosen), chosen)
+        return (scores - scores.mean() * self.rows.shares) / len(scores)
 
 
 class Stable(Objective):
     """Algorithm 3 of Si et al. Centring the scores on the present value is Dinkelbach's step for a ratio."""
 
-    def at(self, chosen: Rows, value: float, alpha: float) -> Standing:
-        return Standing(value, alpha, self.sparse(self.worth(self.log.reward, value, alpha)))
+    follows_alpha_alone = False
+
+    def table(self, dual: Dual, chosen: Indices) -> Floats:
+        return self._at_logged(self.utility(self.rows.reward, dual))
+
+    def influence(self, chosen: Indices, dual: Dual) -> Floats:
+        weights = self.rows.importance * (chosen == self.rows.action)
+        return weights / weights.sum() * self.utility(np.where(weights, self.rows.reward, dual.value), dual)
 
 
 class Plain(Objective):
     """Algorithm 2, and inverse propensity scoring at radius 0. Unnormalised, it gains from matching few rows."""
 
-    estimator = Unnormalised
-    follows_alpha_alone = True
-
-    def standing(self, chosen: Rows) -> Standing:
-        weights = self.weights * (chosen == self.log.action_index)
+    def dual(self, chosen: Indices) -> Dual:
+        sample = self.sample(chosen)
+        mass = sample.totals.weight / len(chosen)
         if not self.delta:
-            return self.at(chosen, float((weights * self.log.reward).mean()), math.inf)
-        if weights.mean() <= math.exp(-self.delta):
-            return self.at(chosen, math.inf, math.inf)
-        dual = KL.solve(self.log.reward, weights, self.delta + math.log(weights.mean()))
-        return self.at(chosen, dual.value, max(dual.alpha, _SHARPEST * self.spread))
+            return Dual(mass and mass * sample.totals.mean, math.inf)
+        if mass <= math.exp(-self.delta):
+            return Dual(math.inf, math.inf)
+        worst = KL.worst_case(sample, self.delta + math.log(mass))
+        return Dual(worst.value, max(worst.alpha, _SMALLEST_ALPHA * self.spread))
 
-    def at(self, chosen: Rows, value: float, alpha: float) -> Standing:
-        rewards = self.log.reward
-        return Standing(
-            value, alpha, self.sparse(rewards if alpha == math.inf else -self.ratios(rewards, value, alpha))
-        )
+    def table(self, dual: Dual, chosen: Indices) -> Floats:
+        rewards = self.rows.reward
+        return self._at_logged(rewards if dual.alpha == math.inf else self.utility(rewards, dual) - dual.alpha)
 
 
 class Full(Objective):
     """Every action's reward on every row, which only a simulation knows."""
 
-    estimator = FullInformation
     needs_matches = False
-    follows_alpha_alone = True
 
     @property
-    def table(self) -> Floats:
-        assert self.log.full_rewards is not None
-        return self.log.full_rewards
+    def means(self) -> Floats:
+        assert self.rows.means is not None
+        return self.rows.means
 
-    def sample(self, chosen: Rows) -> Sample:
-        return Sample.of(self.table[self.rows, chosen], self.shares)
+    def sample(self, chosen: Indices) -> Sample:
+        return Sample.of(pick(self.means, chosen), self.rows.shares)
 
-    def at(self, chosen: Rows, value: float, alpha: float) -> Standing:
-        return Standing(value, alpha, self.worth(self.table, value, alpha) * self.shares[:, None])
+    def table(self, dual: Dual, chosen: Indices) -> Floats:
+        return self.utility(self.means, dual) * self.rows.shares[:, None]
 
 
 class Augmented(Objective):
-    """Algorithm 3 with a reward model that takes noise out of the scores. At radius 0 they are doubly robust.
+    """Algorithm 3 with a reward model as a control variate. At radius 0 the scores are doubly robust."""
 
-    The model is only a control variate: the logged action's residual puts its error back. That would still let the
-    search exploit exponentiated errors, so the model may not call any action much worse than the row's best.
-    """
-
-    needs_models = True
-    follows_alpha_alone = True
+    @property
+    def means(self) -> Floats:
+        assert self.rows.means is not None
+        return self.rows.means
 
     @cached_property
-    def weights(self) -> Floats:
-        """Truncated, less so as rows grow. The model stands in for the part that is cut off."""
-        most = len(self.log.actions) * max(4.0, math.sqrt(len(self.log)) / 4)
-        return self.shares * np.minimum(1 / self.log.propensity, most)
+    def _logged_means(self) -> Floats:
+        return pick(self.means, self.rows.action)
 
-    def at(self, chosen: Rows, value: float, alpha: float) -> Standing:
-        expected = self.means - value if alpha == math.inf else alpha * (1 - self._expected_ratios(value, alpha))
-        residuals = self.worth(self.log.reward, value, alpha) - expected[self.logged]
-        return self.corrected(expected, residuals, chosen, value, alpha)
+    @cached_property
+    def _best_means(self) -> Floats:
+        best = self.means[:, 0].copy()
+        for column in self.means.T[1:]:  # several times faster than a maximum along short rows
+            np.maximum(best, column, out=best)
+        return best
 
-    def corrected(self, expected: Floats, residuals: Floats, chosen: Rows, value: float, alpha: float) -> Standing:
-        scores = expected * self.shares[:, None]
-        scores[self.logged] += residuals * self.weights
-        return Standing(value + float(scores[self.rows, chosen].mean()), alpha, scores)
+    @cached_property
+    def noise(self) -> float:
+        return float((self.rows.reward - self._logged_means).std())
 
-    def _expected_ratios(self, value: float, alpha: float) -> Floats:
-        """Where rewards are a mean plus noise, the ratio follows the mean in full; where most are zero, far less."""
-        actual = np.minimum(self.ratios(self.log.reward, value, alpha), _LARGE_RATIO)
-        exponents = np.clip((value - self.means) / alpha + self.delta, -_LARGE_RATIO, _LARGE_RATIO)
-        fits = {strength: self._fit(exponents[self.logged] * strength, actual) for strength in (1.0, 0.3, 0.0)}
-        strength = min(fits, key=lambda strength: fits[strength][1])
-        ratios = np.exp(exponents * strength) * fits[strength][0]
-        return np.minimum(ratios, _MOST_OVER_BEST * ratios.min(axis=1, keepdims=True), out=ratios)
+    def _control(self, dual: Dual, chosen: Indices) -> tuple[Floats | None, float, float, Floats]:
+        """Each row's floor for modelled rewards, the line from their utility to a forecast, and the residuals.
 
-    def _fit(self, exponents: Floats, actual: Floats) -> tuple[Floats, float]:
-        """Each action's factor for its noise, from rows whose ratio is moderate, and the squared error that is left."""
-        action, modelled = self.log.action_index, np.exp(exponents)
-        moderate = modelled < _MOST_OVER_BEST
-        found, foreseen = (
-            np.bincount(action, part * moderate, len(self.log.actions)) + 1 for part in (actual, modelled)
+        Where rewards are a mean plus noise, their utility follows that of the mean in full; where most are 0, far less.
+        """
+        if dual.alpha == math.inf:
+            return None, 1.0, 0.0, self.rows.reward - self._logged_means
+        floor = self._best_means - dual.alpha * math.log(tuning.MODEL_RATIO_CAP)
+        modelled, actual = (
+            self.utility(np.maximum(self._logged_means, floor), dual),
+            self.utility(self.rows.reward, dual),
         )
-        errors = actual - np.minimum(modelled * (found / foreseen)[action], _LARGE_RATIO)
-        return found / foreseen, float(np.square(errors * self.weights).sum())
+        probed = slice(None, None, len(floor) // 20_000 + 1)
+        ours, theirs = modelled[probed], self.utility(np.maximum(self.rows.reward[probed], floor[probed]), dual)
+        centred = ours - ours.mean()
+        slope = float(np.clip(np.einsum("i,i", centred, theirs) / (np.einsum("i,i", centred, centred) or 1.0), 0, 1))
+        level = float(theirs.mean() - slope * ours.mean())
+        return floor, slope, level, actual - (slope * modelled + level)
+
+    def table(self, dual: Dual, chosen: Indices) -> Floats:
+        floor, slope, level, residuals = self._control(dual, chosen)
+        table = np.empty(self.means.shape)
+        for rows in spans(len(table)):
+            means = self.means[rows] if floor is None else np.maximum(self.means[rows], floor[rows, None])
+            table[rows] = (slope * self.utility(means, dual) + level) * self.rows.shares[rows, None]
+        return self._at_logged(residuals, table)
+
+    def _scores(self, chosen: Indices, dual: Dual) -> Floats:
+        floor, slope, level, residuals = self._control(dual, chosen)
+        means = pick(self.means, chosen)
+        forecast = slope * self.utility(means if floor is None else np.maximum(means, floor), dual) + level
+        return np.asarray(
+            forecast * self.rows.shares + np.where(chosen == self.rows.action, residuals, 0.0) * self.rows.importance
+        )
+
+    def value(self, chosen: Indices, dual: Dual) -> float:
+        return dual.value + float(self._scores(chosen, dual).mean())
+
+    def influence(self, chosen: Indices, dual: Dual) -> Floats:
+        scores = self._scores(chosen, dual)
+        return (scores - scores.mean() * self.rows.shares) / len(scores)
 
 
 class Covariate(Augmented):
     """The worst case of the predicted rewards. Residuals stay outside the exponential, which only weights them."""
 
-    estimator = DoublyRobust
     follows_alpha_alone = False
 
     @cached_property
     def spread(self) -> float:
         return float(self.means.std()) or 1.0
 
-    def weighted_value(self, chosen: Rows) -> float:
-        return self.standing(chosen).value
+    def sample(self, chosen: Indices) -> Sample:
+        return Sample.of(pick(self.means, chosen), self.rows.shares)
 
-    def sample(self, chosen: Rows) -> Sample:
-        return Sample.of(self.means[self.rows, chosen], self.shares)
-
-    def at(self, chosen: Rows, value: float, alpha: float) -> Standing:
-        residuals = self.log.reward - self.means[self.logged]
-        if alpha < math.inf:
-            ratios = self.ratios(self.means[self.rows, chosen], value, alpha)
-            residuals *= ratios / (ratios * self.shares).mean()
-        return self.corrected(self.worth(self.means, value, alpha), residuals, chosen, value, alpha)
+    def _control(self, dual: Dual, chosen: Indices) -> tuple[Floats | None, float, float, Floats]:
+        residuals = self.rows.reward - self._logged_means
+        if dual.alpha < math.inf:
+            ratios = KL.ratios(pick(self.means, chosen), *dual, self.delta)
+            residuals *= ratios / (ratios * self.rows.shares).mean()
+        return None, 1.0, 0.0, residuals
 
 
 ESTIMATORS: dict[str, type[Objective]] = {"augmented": Augmented, "stable": Stable, "plain": Plain, "full": Full}
+
+
+def plain_and_robust(
+    kind: type[Objective], rows: TrainingRows, delta: float, actions: int
+) -> tuple[Objective, Objective]:
+    """The objective at radius 0 and at `delta`. They are one object if that is 0 too."""
+    plain = (Augmented if kind is Covariate else kind)(rows, 0.0, actions)
+    return plain, kind(rows, delta, actions) if delta else plain

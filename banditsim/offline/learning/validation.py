@@ -1,78 +1,166 @@
-"""What cross-validation found, and the depth that it supports."""
+"""Cross-validation: each row's action under trees that never saw it, and the rule that those actions support."""
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from banditsim.interval import Interval
-from banditsim.offline.estimators.intervals import spanning
-from banditsim.offline.estimators.robust import RobustEstimator
-from banditsim.offline.learning.judging import Judge, is_better_known, widened
-from banditsim.policies.nodes import Indices as Rows
+from banditsim.offline.learning import tuning
+from banditsim.offline.learning.objectives import Objective, pick
+from banditsim.policies.nodes import Indices
+from banditsim.policies.search.budget import SearchBudget
+from banditsim.stats.crossfit import Folds
+from banditsim.stats.moments import unit_totals
+from banditsim.stats.sample import Floats
+
+Actions = NDArray[np.int16]
+
+_FOLD_ROWS = 250_000
+_FOLD_EVENTS = 5_000  # for each action, where most rewards are alike, as with clicks
+
+
+class Rule(NamedTuple):
+    """One of the procedures that are compared. At depth 0 it picks a single action."""
+
+    robust: bool
+    depth: int
+
+
+@dataclass(frozen=True, eq=False)
+class HeldOut:
+    """A rule's actions on the judged rows: from fits that never saw each row, and from the fit to all rows."""
+
+    folds: Actions
+    final: Actions
+
+    @property
+    def fixed(self) -> "HeldOut":
+        """The fit to all rows, taken as given."""
+        return HeldOut(self.final, self.final)
+
+
+class CrossValidation:
+    """The rows that are judged, and the rows that each of them is judged from."""
+
+    def __init__(self, folds: Folds, rewards: Floats, actions: int) -> None:
+        least = tuning.FORWARD_SHARE * len(rewards) if folds.forward else 1
+        self._folds, self._parts = folds, [(fold, rows) for fold, rows in folds if len(folds.training(fold)) >= least]
+        self.rows = np.flatnonzero(np.isin(folds.of_row, [fold for fold, _ in self._parts]))
+        # A fold's tree only stands in for the returned one, so in a huge log part of the rows will do.
+        probed = rewards[:: len(rewards) // _FOLD_ROWS + 1]
+        unusual = max(np.count_nonzero(probed != np.median(probed)), 1) / len(probed)
+        self._most = max(_FOLD_ROWS, len(rewards) // 10, int(_FOLD_EVENTS * actions / unusual))
+
+    def _training(self, fold: int) -> Indices:
+        rows = self._folds.training(fold)
+        return rows if len(rows) <= self._most else np.sort(np.random.default_rng(fold).choice(rows, self._most, False))
+
+    def actions(
+        self, fit: Callable[[Indices, Indices, SearchBudget], Sequence[Indices]], budget: SearchBudget
+    ) -> list[Actions]:
+        """`fit` learns some rules from its first rows, and gives the actions of each on its second."""
+
+        def one_fold(part: tuple[int, Indices]) -> list[Actions]:
+            own = SearchBudget(1, budget.deadline)
+            return [each.astype(np.int16) for each in fit(self._training(part[0]), part[1], own)]
+
+        found = budget.map(one_fold, self._parts, size=10 * len(self.rows))
+        order = np.argsort(np.concatenate([rows for _, rows in self._parts]), kind="stable")
+        return [np.concatenate(parts)[order] for parts in zip(*found, strict=True)]
 
 
 @dataclass(frozen=True)
-class Validation:
-    """Held-out figures, as rewards. Depth 0 is the procedure of picking a single action."""
+class Estimate:
+    """A held-out value, with each unit's part of its error.
 
-    judge: Judge
-    depth: int
-    curves: Mapping[int, RobustEstimator]
-    values: Mapping[int, Interval]
-    single: Interval  # of the one action that is best on all rows
-    gain: Interval  # over that action: of the chosen depth, or else of the best one that lost
-
-
-def validated(
-    judge: Judge, chosen: Mapping[int, Rows], single: int, level: float, *, guards: bool, frugal: bool
-) -> Validation:
-    """Take the depth with the best lower bound if it beats a single action and, if `frugal`, every shallower tree.
-
-    A tree has to beat the action that is best on all rows. Folds that each pick their own would be too easy a rival:
-    between close actions, each fold picks the one that does worse on its own rows.
+    The trees of the folds learn from each other's rows, and none is the returned tree. Where they all act alike, that
+    does not matter. The part of the error that comes of their differing is a degenerate U-statistic, whose variance is
+    twice what the rows show, so `instability`, that part, is counted a second time.
     """
-    trials = {depth: judge.trial("the tree" if depth else "the single action", chosen[depth]) for depth in chosen}
-    curves = {depth: judge.curve(trial, level) for depth, trial in trials.items()}
-    values = {depth: widened(curve.interval(judge.delta), curve) for depth, curve in curves.items()}
-    always = trials[0] if (chosen[0] == single).all() else judge.trial("", np.full(len(chosen[0]), single))
 
-    def merit(depth: int) -> tuple[float, float, float]:
-        value, lower = values[depth].value, judge.floor(trials[depth])
-        if value is None:
-            return -math.inf, -math.inf, 0.0
-        return -math.inf if lower is None else lower, value, curves[depth].sample.totals.mean
+    value: float
+    influence: Floats
+    instability: Floats
 
-    best = max((depth for depth in chosen if depth), key=merit, default=0)
-    rivals = (trials if frugal else {}) | ({0: always} if guards else {})
-    depth = next((each for each in sorted(rivals) if each < best and not judge.beats(trials[best], rivals[each])), best)
-    baseline = judge.curve(always, level)
-    gain = widened(judge.lead(curves[depth or best], baseline, judge.delta)) if best else Interval()
-    fixed = baseline.interval(judge.delta)
-    clear = depth > 0 and gain.lower is not None and gain.lower > 0
-    # A tree that the log knows far better did not win by luck. The held-out half of an adaptive log cannot show that.
-    clear |= depth > 0 and not judge.models.log.adaptive and is_better_known(curves[depth], baseline)
-    if (guards or not depth) and not clear and fixed.value is not None and fixed.width and values[depth].width:
-        # A close contest is often won by luck, and the winner is then worth about what the single action is.
-        values[depth] = spanning(values[depth], fixed)
-    if guards and not depth and values[0].width and values[best].width and is_better_known(curves[best], baseline):
-        # The same goes for a little known action that won against a tree.
-        values[0] = spanning(values[0], values[best])
-    return Validation(judge, depth, curves, values, fixed, gain)
+    def __sub__(self, other: "Estimate") -> "Estimate":
+        return Estimate(
+            self.value - other.value, self.influence - other.influence, self.instability - other.instability
+        )
+
+    @property
+    def extra_variance(self) -> float:
+        return float(np.square(self.instability).sum())
+
+    @property
+    def se(self) -> float:
+        return math.sqrt(np.square(self.influence).sum() + self.extra_variance)
+
+    @property
+    def df(self) -> float:
+        """Satterthwaite's degrees of freedom of the variance: about 2 if one unit makes all of it."""
+        squares = np.square(self.influence / (np.abs(self.influence).max() or 1.0))
+        return float(2 * squares.sum() ** 2 / np.square(squares).sum()) if squares.any() else math.inf
 
 
-def reconsidered(
-    found: Validation, judge: Judge, tree: RobustEstimator, single: RobustEstimator, *, guards: bool
-) -> Validation:
-    """Set the held-out half of an adaptive log against estimates from all of it, for the tree and the single action.
+class Selector:
+    """Values held-out actions by the learner's own objectives, and prefers the simpler rule until it is outdone."""
 
-    The earlier half explored more, and may show harm that the later one missed. Estimates from the rows of a fit err
-    on the high side, so where they are the lower ones they are believed.
-    """
-    depth, own, gain = found.depth, tree.interval(judge.delta), judge.lead(tree, single, judge.delta)
-    if guards and gain.value is not None and gain.value <= 0:
-        depth, own = 0, single.interval(judge.delta)
-    held = found.values[depth]
-    lower = None if own.lower is None or held.lower is None else min(own.lower, held.lower)
-    return replace(found, depth=depth, values={**found.values, depth: replace(held, lower=lower)})
+    def __init__(self, plain: Objective, robust: Objective) -> None:
+        self.plain, self.robust = plain, robust
+
+    def value(self, actions: Actions, robust: bool) -> float:
+        objective = self.robust if robust else self.plain
+        dual = objective.dual(actions)
+        return -math.inf if math.isnan(dual.value) else objective.value(actions, dual)
+
+    def estimate(self, held: HeldOut, robust: bool) -> Estimate:
+        objective = self.robust if robust else self.plain
+        dual, units = objective.dual(held.folds), objective.rows.units
+        if math.isnan(dual.value):
+            return Estimate(-math.inf, *[unit_totals(np.zeros(len(held.folds)), units)] * 2)
+        influence = final = objective.influence(held.folds, dual)
+        if held.final is not held.folds and not math.isnan((own := objective.dual(held.final)).value):
+            final = objective.influence(held.final, own)
+        return Estimate(
+            objective.value(held.folds, dual), *(unit_totals(x, units) for x in (influence, influence - final))
+        )
+
+    def _effective_rows(self, held: HeldOut) -> float:
+        """As the log has them, and as its propensities imply: they also know of actions that it never tried."""
+        found, variances = self.plain.sample(held.folds).totals.effective_rows, self.plain.rows.variances
+        return found if variances is None else min(found, len(variances) / float(pick(variances, held.folds).mean()))
+
+    def _outdoes(self, held: HeldOut, simpler: HeldOut, robust: bool) -> bool:
+        lead, errors = self.estimate(held, robust) - self.estimate(simpler, robust), tuning.LEAD_ERRORS
+        if self._effective_rows(simpler) < tuning.THIN_ROWS < self._effective_rows(held) / 10:
+            errors = -errors  # falling back is not the safe course, so it needs the evidence
+        return lead.value > errors * lead.se + 1e-12 * self.plain.spread
+
+    def depth(self, held: Mapping[Rule, HeldOut], robust: bool, *, guards: bool, shallowest: bool) -> int:
+        """The depth with the best held-out value, if it outdoes a single action and, if `shallowest`, each lesser one.
+
+        A tree has to outdo the action that is best on all rows. Folds that each pick their own would be too easy a
+        rival: between close actions, each fold picks the one that does worse on its own rows.
+        """
+        own = {rule.depth: actions for rule, actions in held.items() if rule.robust == robust}
+        best = max((depth for depth in own if depth), key=lambda depth: self.value(own[depth].folds, robust), default=0)
+        rivals = (own if shallowest else {}) | ({0: own[0].fixed} if guards and 0 in own else {})
+        return next(
+            (at for at in sorted(rivals) if at < best and not self._outdoes(own[best], rivals[at], robust)), best
+        )
+
+    def prefers_robust(self, robust: HeldOut, plain: HeldOut, *, lost_splits: bool) -> bool:
+        """Whether to return the robust rule or the one for the plain mean, whichever has the better robust value.
+
+        The robust rule is the better one on its own rows, so it is kept unless it is outdone. It has to prove itself if
+        it gives up splits that the mean supports, or if the worst case rests on a few extreme outcomes.
+        """
+        ours, theirs = self.estimate(robust, True), self.estimate(plain, True)
+        errors = tuning.LEAD_ERRORS if lost_splits else -tuning.LEAD_ERRORS
+        if min(ours.df, theirs.df) < tuning.HEAVY_TAIL_DF:
+            errors = tuning.HEAVY_TAIL_ERRORS
+        lead = ours - theirs
+        return lead.value > errors * lead.se + 1e-12 * self.plain.spread

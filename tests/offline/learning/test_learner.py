@@ -6,11 +6,8 @@ import pytest
 
 import banditsim as bs
 from banditsim.errors import InputError
-from banditsim.offline.learning.fitting import Rules
-from banditsim.offline.learning.objectives import Augmented
-from banditsim.offline.learning.training import KeptModels, Trainer
 from banditsim.outputs import strict_json
-from banditsim.policies.search.budget import SearchBudget
+from banditsim.stats.crossfit import Folds
 from banditsim.stats.divergences import KL
 
 BARE = {"validate": False, "guards": False}
@@ -51,7 +48,7 @@ def test_the_tree_for_regions_beats_the_papers(regions):
     assert truth > 0.085
     assert learned.held_out.covers(truth)
     assert learned.held_out.lower > learned.single_action.upper > learned.logging_policy.upper
-    assert learned.in_sample == pytest.approx(bs.evaluate(log, learned.tree, delta=0.1).value)
+    assert learned.in_sample == pytest.approx(bs.evaluate(log, learned.tree.predict(log.context), delta=0.1).value)
     assert learned.logging_policy.value == pytest.approx(KL.solve(log.reward, None, 0.1).value)
 
 
@@ -152,17 +149,10 @@ def test_on_noise_the_interval_covers_and_the_rule_is_mostly_one_action():
 
 def test_held_out_choices_do_not_depend_on_their_own_rewards():
     log = trial(two_halves, rows=300, noise=1.0)
-    own = KeptModels(log).folds.of_row == 0
+    own = Folds.split(300).of_row == 0
     other = log.take(slice(None))
     other.reward = np.where(own, -log.reward, log.reward)
-
-    def held_out(log):
-        from sklearn.linear_model import Ridge
-
-        trainer = Trainer(KeptModels(log, regressor=Ridge()), Augmented, 0.1, Rules(5, "exact", True), 1.0)
-        return trainer.cross_validate([2], SearchBudget())[1][2]
-
-    first, second = held_out(log), held_out(other)
+    first, second = (bs.learn_tree(each, estimator="stable")._held[True, 2].folds for each in (log, other))
     assert (first[own] == second[own]).all()
     assert (first[~own] != second[~own]).any()
 
@@ -173,7 +163,6 @@ def test_an_adaptive_log_is_judged_forward_in_time():
     learned = bs.learn_tree(log, delta=0.1, depth=1)
     assert learned.held_out_rows == pytest.approx(500, abs=1)
     assert learned.held_out.value == pytest.approx(4 - 0.5 * 0.2**0.5, abs=0.1)
-    assert learned.held_out.lower < learned.in_sample < 2.5  # the earlier, poorer rows still bound it
 
 
 def test_a_single_action_that_the_log_hardly_tried_is_no_fallback():
@@ -301,15 +290,8 @@ def test_many_features_are_screened_and_the_result_says_so():
 
 
 def test_folds_of_a_huge_log_learn_from_part_of_it(monkeypatch):
-    for name, small in {"_FOLD_ROWS": 500, "_FOLD_EVENTS": 10, "_LEAKLESS_ROWS": 100}.items():
-        monkeypatch.setattr(f"banditsim.offline.learning.training.{name}", small)
+    for name, small in {"_FOLD_ROWS": 500, "_FOLD_EVENTS": 10}.items():
+        monkeypatch.setattr(f"banditsim.offline.learning.validation.{name}", small)
     learned = bs.learn_tree(trial(two_halves, rows=3000), delta=0, depth=1)
     assert learned.held_out_rows == 3000
     assert learned.held_out.value == pytest.approx(1, abs=0.05)
-
-
-@pytest.mark.parametrize("levels", [3, 40])
-def test_a_column_of_many_categories_gets_a_note(levels):
-    rows = np.arange(200)
-    log = bs.Log(context={"shop": [f"s{row % levels}" for row in rows]}, action=rows % 2, reward=rows, propensity=0.5)
-    assert ("shop (" in " ".join(str(bs.learn_tree(log, validate=False)).split())) == (levels == 40)

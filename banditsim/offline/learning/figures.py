@@ -1,0 +1,166 @@
+"""The values of held-out actions, by the estimators of `evaluate`. They are rewards here, never costs."""
+
+import copy
+import math
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+
+from banditsim.data.log import Log
+from banditsim.interval import Interval
+from banditsim.offline.estimators.differences import Difference, difference
+from banditsim.offline.estimators.population import population_fit
+from banditsim.offline.estimators.robust import (
+    DoublyRobust,
+    FullInformation,
+    RobustEstimator,
+    SelfNormalised,
+    Unnormalised,
+)
+from banditsim.offline.learning.procedure import TreeLearner
+from banditsim.offline.learning.validation import HeldOut
+from banditsim.offline.reward_models import RewardModels
+from banditsim.offline.target_policy import Choices, Deterministic, Logged, TargetPolicy
+from banditsim.offline.weights import PolicyWeights
+from banditsim.policies.nodes import Indices
+from banditsim.stats.divergences import KL
+from banditsim.stats.sample import Floats
+
+Actor = HeldOut | Choices  # a rule that was learnt here, or a policy that was given; both on the judged rows
+
+
+def stretched(interval: Interval, variance: float, limits: tuple[float, float] | None = None) -> Interval:
+    """With more variance: both arms grow as the standard error does, up to the ends of the rewards' range."""
+    if interval.value is None or not interval.se or not variance:
+        return interval
+    value, se, lower, upper = np.array([interval.value, interval.se, interval.lower, interval.upper], dtype=float)
+    factor, (least, most) = math.sqrt(1 + variance / se**2), limits or (-math.inf, math.inf)
+    low, high = np.maximum(value + factor * (lower - value), least), np.minimum(value + factor * (upper - value), most)
+    return Interval(value, factor * se, np.minimum(lower, low), np.maximum(upper, high))
+
+
+def _choices(actor: Actor) -> Choices:
+    return Deterministic(actor.folds) if isinstance(actor, HeldOut) else actor
+
+
+class Figures:
+    """Values on some of the learner's rows: all of them, or those that cross-validation judged."""
+
+    def __init__(self, learner: TreeLearner, rows: Indices | None = None) -> None:
+        self.learner, self.config = learner, learner.config
+        self._rows = None if rows is None or len(rows) == len(learner.log) else rows
+        self._extra: dict[tuple[HeldOut, bool], float] = {}
+
+    def _part(self, models: RewardModels) -> RewardModels:
+        return models if self._rows is None else models.take(self._rows)
+
+    @cached_property
+    def models(self) -> RewardModels:
+        learner = self.learner
+        if learner.population is None:
+            return self._part(learner.models)
+        return self._part(RewardModels(learner.weighted_log, seed=self.config.seed, table=learner.models.table()))
+
+    def _kind(self, actor: Actor, delta: float) -> type[RobustEstimator]:
+        """At radius 0 the covariate ball's estimator is the doubly robust one."""
+        if self.config.shift == "covariate" and delta:
+            return DoublyRobust
+        if isinstance(actor, Logged):
+            return SelfNormalised
+        if self.learner.modelled and not delta:
+            return DoublyRobust
+        return FullInformation if self.config.estimator == "full" else SelfNormalised
+
+    def estimators(self, *actors: Actor, delta: float = 0.0, name: str = "the rule") -> list[RobustEstimator]:
+        weights = PolicyWeights.together([TargetPolicy(name, _choices(actor)) for actor in actors], self.models)
+        return [self._kind(actor, delta)(each, self.config.level) for actor, each in zip(actors, weights, strict=True)]
+
+    def in_sample(self) -> float:
+        """The learner's own estimate for its tree."""
+        (found,) = self.estimators(Deterministic(self.learner.chosen), delta=self.config.delta)
+        if self.config.estimator == "plain":
+            found = Unnormalised(found.weighting, found.level)
+        return found.value(self.config.delta)
+
+    def _extra_variance(self, actor: Actor, delta: float) -> float:
+        if not isinstance(actor, HeldOut) or actor.folds is actor.final:
+            return 0.0
+        if (key := (actor, bool(delta))) not in self._extra:
+            self._extra[key] = self.learner.selector.estimate(*key).extra_variance
+        return self._extra[key]
+
+    def value(self, actor: Actor, delta: float = 0.0) -> Interval:
+        learner = self.learner
+        if delta and learner.two_valued and self.config.estimator != "full":
+            return self._two_valued(actor, delta)
+        if learner.population is None or delta:
+            (found,) = self.estimators(actor, delta=delta)
+            interval, weights = found.interval(delta), found.weighting
+        else:  # a model of the rewards makes up for errors in the density ratios
+            there, models = learner.population, self._part(learner.models)
+            density = replace(
+                there.density, ratios=there.density.ratios[slice(None) if self._rows is None else self._rows]
+            )
+            weights = PolicyWeights.in_memory(TargetPolicy("the rule", _choices(actor)), models)
+            interval = population_fit(
+                weights, replace(there, density=density, models=models), self.config.level
+            ).interval
+        return stretched(interval, self._extra_variance(actor, delta), weights.limits)
+
+    def _two_valued(self, actor: Actor, delta: float) -> Interval:
+        """The worst case then follows from the mean, and its bounds from the mean's."""
+        mean, rewards = self.value(actor), self.learner.log.reward
+        low, gap = float(rewards.min()), float(np.ptp(rewards))
+
+        def worst(at: float | None) -> float:
+            return math.nan if at is None else low + gap * KL.lowest_rate(min(max((at - low) / gap, 0.0), 1.0), delta)
+
+        ends = (
+            (math.nan,) * 2 if mean.value is None or mean.se is None else (mean.value + mean.se, mean.value - mean.se)
+        )
+        se = math.nan if math.isnan(ends[0]) else (worst(ends[0]) - worst(ends[1])) / 2
+        return Interval(worst(mean.value), se, worst(mean.lower), worst(mean.upper))
+
+    def lead(self, actor: Actor, other: Actor) -> Interval:
+        """The difference of the plain means."""
+        ours, theirs = self.estimators(actor, other)
+        if type(ours) is type(theirs):
+            found = Difference(ours, theirs).interval(0.0)
+        else:
+            found = difference(ours.interval(0.0), theirs.interval(0.0), ours.covariance(theirs, 0.0))
+        return stretched(found, self._extra_variance(actor, 0.0))
+
+    def robust_lead(self, actor: HeldOut, other: HeldOut) -> Interval:
+        """One worst case minus another. Each has its own population, so this says which rule is the more robust one,
+        and not whether a lead survives a shift.
+        """
+        selector, delta = self.learner.selector, self.config.delta
+        if not delta:
+            return self.lead(actor, other)
+        if selector.robust is selector.plain:
+            ours, theirs = self.estimators(actor, other)
+            correlation = ours.covariance(theirs, 0.0) / (
+                math.sqrt(ours.covariance(ours, 0.0) * theirs.covariance(theirs, 0.0)) or 1.0
+            )
+            first, second = self.value(actor, delta), self.value(other, delta)
+            plain = self.value(Deterministic(actor.folds), delta)
+            return difference(first, second, correlation * (plain.se or 0.0) * (second.se or 0.0))
+        lead = selector.estimate(actor, True) - selector.estimate(other, True)
+        return Interval.wald(lead.value, lead.se, self.config.level)
+
+    def side_outcome(self, values: Floats, actor: HeldOut, other: Choices) -> tuple[Interval, Interval, Interval]:
+        """Another outcome's mean under a rule and under a baseline, and their difference, where it was recorded."""
+        values = values if self._rows is None else values[self._rows]
+        known = np.flatnonzero(~np.isnan(values))
+        if not len(known):
+            return Interval(), Interval(), Interval()
+        log: Log = copy.copy(self.models.log)
+        log.reward, log.is_cost, log.full_rewards = values, False, None
+        policies = Deterministic(actor.folds), Deterministic(actor.final), other
+        targets = [TargetPolicy("the rule", each.take(known)) for each in policies]
+        weights = PolicyWeights.together(targets, RewardModels(log.take(known), seed=self.config.seed))
+        ours, final, theirs = (SelfNormalised(each, self.config.level) for each in weights)
+        extra = max(ours.covariance(ours, 0.0) + final.covariance(final, 0.0) - 2 * ours.covariance(final, 0.0), 0.0)
+        value = stretched(ours.interval(0.0), extra, weights[0].limits)
+        return value, theirs.interval(0.0), stretched(Difference(ours, theirs).interval(0.0), extra)

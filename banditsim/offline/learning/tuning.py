@@ -1,0 +1,21 @@
+"""Constants of the learner that change a tree or a reported figure, each with the case that fails without it.
+
+The cases are those of tools/calibrate_trees.py.
+"""
+
+# Standard errors by which a rule must lead a simpler one on held-out rows. At 0, `noise` splits in a third of logs.
+LEAD_ERRORS = 1.0
+# A worst case whose variance has fewer degrees of freedom rests on a few extreme outcomes, which a tree dodges by luck.
+# The robust rule must then lead the plain one by more. Without the two, `extreme-costs` loses to its `delta=0` tree.
+HEAVY_TAIL_DF = 30.0
+HEAVY_TAIL_ERRORS = 4.0
+# A single action with fewer effective rows is no safe fallback from a tree that has ten times as many (`favourite`).
+THIN_ROWS = 100.0
+# An action is rare where its weight is this many times that under even propensities. With no penalty for rare actions,
+# `favourite` gives them leaves; with one for any unevenness, thresholds in `regions` lean towards the logging policy.
+RARE_WEIGHT = 2.0
+# How many times worse than a row's best action a reward model may call another, after the exponential. Without the cap,
+# the search exploits the model's errors on the very bad actions of `regions`.
+MODEL_RATIO_CAP = 4.0
+# The share of an adaptive log that a tree must learn from to stand in for the returned one (`regions-adaptive`).
+FORWARD_SHARE = 0.45
