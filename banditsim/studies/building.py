@@ -19,6 +19,7 @@ from banditsim.agents.base import AgentOptions
 from banditsim.agents.clipping import Clipping
 from banditsim.agents.loading import BUILT_IN, import_named, load_agent
 from banditsim.errors import InputError, check_choice, listing, near_miss
+from banditsim.models.base import RewardModel
 from banditsim.online import monitors
 from banditsim.online.simulation.setup import SimulationOptions
 from banditsim.online.timing import Arrivals, Delay
@@ -36,8 +37,10 @@ WORLDS = {
     "catalogue": worlds.Catalogue,
 }
 NOISES = {"lognormal": worlds.LogNormal, "pareto": worlds.Pareto, "student": worlds.Student}
-_PLAIN = {"steps": int, "sticky": bool} | {
-    name: hint for name, hint in SimulationOptions.__annotations__.items() if name not in ("bounds", "monitors")
+_PLAIN = {"steps": int} | {
+    name: hint
+    for name, hint in SimulationOptions.__annotations__.items()
+    if name not in ("bounds", "monitors", "estimators")
 }
 _WORLD_KEYS = {"world": Table, "shifts": list[Table], "available": float | list[float], "metrics": dict[str, Table]}
 _WORLD_KEYS |= dict.fromkeys(("returning", "trend", "weekly"), Table)
@@ -327,4 +330,4 @@ class Builder:
 
 
 def _is_reward_model(named: Any) -> bool:
-    return isinstance(named, type) and any(base.__name__ == "RewardModel" for base in named.__mro__)
+    return isinstance(named, type) and issubclass(named, RewardModel)

@@ -63,7 +63,7 @@ def _changed_since_v1(old: Identity, new: Identity, setting: Setting) -> list[st
 
     def by_user(name: str) -> bool:
         group = name.split(".")[0]
-        if group in ("grid", "monitors", "bounds"):  # labels; what version 1 did not note; what the world decides
+        if group in ("grid", "bounds", "monitors", "drift"):  # labels; the world's business; what version 1 left out
             return False
         if name not in new:
             return group in _V1_MONITORS and group not in rules

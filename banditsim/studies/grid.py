@@ -25,8 +25,8 @@ Axis = list[tuple[Any, Changes]]  # the label of each point, and what that point
 Built = TypeVar("Built")
 
 CASE = "case"
-RUN_OPTIONS = ("processes", "warm_start", "sticky")  # what `simulate` takes beside the options of `setup.plan`
-_KEYS = ("world", "agent", "clipping", "steps", *RUN_OPTIONS, *setup.SimulationOptions.__annotations__)
+_RUN_OPTIONS = ("processes", "warm_start")  # what `simulate` takes beside the options of `setup.plan`
+_KEYS = ("world", "agent", "clipping", "steps", *_RUN_OPTIONS, *setup.SimulationOptions.__annotations__)
 _SELF_EXPLAINING = ("agent", "agent.name", "agent.model", "world", "world.name", "world.data", CASE)
 
 
@@ -72,7 +72,7 @@ class Setting:
         return name_of(self.labels)
 
     def plan(self) -> tuple[Config, Timing]:
-        options = {name: self.options[name] for name in setup.SimulationOptions.__annotations__ if name in self.options}
+        options = {name: value for name, value in self.options.items() if name not in _RUN_OPTIONS}
         return setup.plan(self.world, self.agent, **options)
 
     def describe(self) -> dict[str, object]:
@@ -80,6 +80,7 @@ class Setting:
         config, timing = self.plan()
         code = {"monitors": config.monitors, "processes": self.options.get("processes")}
         names = {key: [label_of(part) for part in parts] for key, parts in code.items() if parts}
+        names |= {} if self.options.get("warm_start") is None else {"warm_start": ["a log"]}
         return self.world.settings() | {"steps": self.steps} | config.settings() | timing.settings() | names
 
     def __repr__(self) -> str:
@@ -88,8 +89,8 @@ class Setting:
 
 def flattened(value: Any, name: str = "") -> dict[str, Any]:
     """Nested dicts as one, with keys such as "delay.mean"."""
-    if not isinstance(value, Mapping):
-        return {name: value}
+    if not isinstance(value, Mapping) or not value:
+        return {name: value} if name else {}
     return {key: item for part in value for key, item in flattened(value[part], f"{name}.{part}".lstrip(".")).items()}
 
 
@@ -110,7 +111,7 @@ def label_of(value: Any) -> Any:
 
 def _options_of(value: Any) -> Changes:
     if isinstance(value, Agent):
-        options = value.own_options() | Config.of(value).settings() | {"model": value.model or "ridge"}
+        options = Config.of(value).settings() | {"model": value.model}
         return flattened(options)
     return flattened(value.settings()) if isinstance(value, World) else getattr(value, "__dict__", {})
 
@@ -151,8 +152,8 @@ def expand(axes: Mapping[str, Axis], build: Callable[[Labels, list[Changes]], Bu
 
 
 def _axis(name: str, values: Any) -> Axis:
-    if name not in _KEYS:
-        advice = near_miss(name, _KEYS) or " To change several options together, use cases=."
+    if name not in _KEYS or name == "estimators":
+        advice = near_miss(name, set(_KEYS) - {"estimators"}) or " To change several options together, use cases=."
         raise InputError(f"The grid cannot vary {name!r}.{advice}")
     if isinstance(values, Mapping):
         return axis_of(list(values), [{name: value} for value in values.values()])

@@ -80,7 +80,7 @@ def _precision(misses: Array, errors: Array) -> dict[str, Estimate]:
 
 def of_estimator(runs: Columns, estimator: str, target: str = OWN) -> dict[str, Estimate]:
     """A withheld bound claims nothing, so it is no miss. Coverage counts the runs that gave at least one bound."""
-    name, stem, own = ESTIMATORS[estimator]
+    name, stem, own = ESTIMATORS.get(estimator, (estimator, estimator, "true_dream"))  # else a user's own
     truth, lower, upper = runs[own if target == OWN else "true_optimal"], runs[f"{stem}_lower"], runs[f"{stem}_upper"]
     lower, upper = (np.where(np.isfinite(bound), bound, np.nan) for bound in (lower, upper))
     judged = ~(np.isnan(lower) & np.isnan(upper) | np.isnan(truth))
@@ -101,7 +101,7 @@ def of_runs(runs: Columns) -> dict[str, Estimate]:
         "optimal_value": mean(runs["true_optimal"]),
         "exploration": mean(_ratio(runs["exploration"], runs["steps"])),
         "forced": mean(_ratio(runs["forced"], runs["steps"])),
-        "pending": mean(runs["pending"]),
+        **{name: mean(runs[name]) for name in ("pending", "late") if name in runs},  # the first release kept no `late`
     }
 
 
@@ -113,7 +113,7 @@ def since_last_look(history: Columns) -> dict[str, Estimate]:
     }
 
 
-def first_change(world: World, steps: int) -> float:
+def _first_change(world: World, steps: int) -> float:
     """The first step whose world is not that of step 0, or infinity if there is none within `steps`."""
 
     def changed(at: Array) -> Array:
@@ -142,19 +142,20 @@ def _wrong_verdicts(runs: Columns, setting: Setting, rule: Any) -> Iterator[tupl
     if (values := _action_values(setting)) is None:
         return
     slack = 1e-9 * np.abs(values).max()
-    if rule.control is None:
-        rivals = np.where(np.eye(values.shape[1], dtype=bool), -np.inf, values[:, None, :]).max(axis=2)
-        right = values - rivals > slack - rule.margin
-    else:
-        right = values - values[:, [find_label(setting.world.actions, rule.control)]] > rule.margin + slack
+    rivals = np.where(np.eye(values.shape[1], dtype=bool), -np.inf, values[:, None, :]).max(axis=2)
+    right = values - rivals > slack - rule.margin
+    if rule.control is not None:
+        gains = values - values[:, [find_label(setting.world.actions, rule.control)]]
+        right, worthwhile = right & (gains > slack), (gains > rule.margin + slack).any(axis=1)
+        if len(set(worthwhile)) == 1:
+            yield "no_winner", "no_winner", np.full(runs["winner"].shape, worthwhile[0])
     if (right == right[0]).all():
         yield "winner", "winner", ~right[0][runs["winner"]]
-        yield "no_winner", "no_winner", np.full(runs["winner"].shape, right.any())
 
 
 def _mistakes(runs: Columns, setting: Setting, rules: Mapping[str, Any]) -> Iterator[tuple[str, str, Array]]:
     """Each way to stop in error: its name, the monitor, and the runs in which that monitor's claim is untrue."""
-    truth, changes_at = runs["true_dream"], first_change(setting.world, setting.steps)
+    truth = runs["true_dream"]
     if rule := rules.get("futility"):
         yield "futility", "futility", runs["true_optimal"] >= rule.threshold
         yield "futility_in_hand", "futility", runs["true_current"] >= rule.threshold
@@ -162,6 +163,9 @@ def _mistakes(runs: Columns, setting: Setting, rules: Mapping[str, Any]) -> Iter
         yield "success", "success", truth <= rule.threshold
     if "precision" in rules:
         yield "precision", "precision", (truth < runs["sequence_lower"]) | (truth > runs["sequence_upper"])
+    if setting.options.get("processes"):  # they may change the world, which the claims below are about
+        return
+    changes_at = _first_change(setting.world, setting.steps)
     if (rule := rules.get("baseline")) and changes_at == np.inf and _action_values(setting) is not None:
         yield "baseline", "baseline", truth - setting.world.true_value(rule.action) <= rule.margin
     if rule := rules.get("winner"):
@@ -185,7 +189,9 @@ class Stops(NamedTuple):
 
 def of_monitors(runs: Columns, setting: Setting) -> Stops:
     config, stopped = setting.plan()[0], runs["stopped"]
-    watching = [*config.rules, *(monitor.name for monitor in config.monitors if hasattr(monitor, "name"))]
+    watching = [name.split()[0] for name in config.rules]  # a guardrail's rule is named with its metric
+    watching += ["no_winner"] * (getattr(config.rules.get("winner"), "control", None) is not None)
+    watching += [monitor.name for monitor in config.monitors if hasattr(monitor, "name")]
     fired = {name: stopped == name for name in (*watching, *np.unique(stopped[stopped != ""]).tolist())}
     mistakes = _mistakes(runs, setting, config.rules)
     return Stops(
@@ -197,7 +203,7 @@ def of_monitors(runs: Columns, setting: Setting) -> Stops:
 
 def _every_figure(runs: Columns, setting: Setting) -> Iterator[tuple[str, str, str, Estimate]]:
     """Each figure with its subject (an estimator, a monitor, an action or "run"), its target and its name."""
-    for estimator in ESTIMATORS:
+    for estimator in (*ESTIMATORS, *(own.name for own in setting.plan()[0].estimators)):
         for target in (OWN, OPTIMAL):
             for name, figure in of_estimator(runs, estimator, target).items():
                 yield estimator, target, name, figure

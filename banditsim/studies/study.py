@@ -8,6 +8,7 @@ from typing import Any
 
 from banditsim import limits
 from banditsim.errors import InputError, check_choice, check_count
+from banditsim.online.estimators.averages import Estimator
 from banditsim.outputs import check_outputs, make_folder
 from banditsim.storage import WriterLock
 from banditsim.studies.checkpoints import Checkpoint
@@ -42,8 +43,9 @@ class Study:
         check_count("replications", self.replications)
         if self.estimators is not None and (isinstance(self.estimators, str) or not self.estimators):
             raise InputError(f"estimators must be a list of some of {', '.join(ESTIMATORS)}.")
+        own = [estimator.name for estimator in self.settings[0].options.get("estimators", ())]
         for name in self.estimators or ():
-            check_choice("Each of estimators", name, ESTIMATORS)
+            check_choice("Each of estimators", name, [*ESTIMATORS, *own])
         limits.check_limit(
             "Rows in the study (settings times replications times looks)",
             sum(table.size for table in self._tables()),
@@ -125,7 +127,7 @@ def replicate(
     grid: Mapping[str, Any] | None = None,
     cases: Mapping[str, Mapping[str, Any]] | None = None,
     looks: Looks = None,
-    estimators: Sequence[str] | None = None,
+    estimators: Sequence[str | Estimator] | None = None,
     title: str | None = None,
     jobs: int | None = None,
     scheduler: Any = None,
@@ -142,7 +144,8 @@ def replicate(
     cases: named dicts of such options, for changes that go together. They form one more axis, "case".
     looks: the steps at which to read the intervals, or how many evenly spaced ones. By default the first 1,000 runs are
         read at half of their steps, a quarter, and so on.
-    estimators: those to report, of dream, current, sequence, mean_reward, ipw and direct. `to_frame` has them all.
+    estimators: those to report, of dream, current, sequence, mean_reward, ipw and direct; `to_frame` has them all. An
+        `Estimator` of your own is run too, and judged like dream.
     jobs: processes to use; by default one for each core. No result depends on it.
     scheduler: the address of a Dask scheduler, or a client, to run on instead.
     checkpoint: a file that keeps finished runs, saved every few seconds and on Ctrl-C. With `resume` the study goes on
@@ -157,7 +160,10 @@ def replicate(
     The figures and their Monte Carlo errors follow Morris, White and Crowther (2019), "Using simulation studies to
     evaluate statistical methods".
     """
+    names: Any = estimators
+    if isinstance(estimators, list | tuple) and (own := [each for each in estimators if isinstance(each, Estimator)]):
+        options["estimators"], names = own, [getattr(each, "name", each) for each in estimators]
     settings = settings_of({"world": world, "agent": agent, "steps": steps, **options}, grid, cases)
-    return Study(settings, replications, looks, estimators, title).run(
+    return Study(settings, replications, looks, names, title).run(
         jobs=jobs, scheduler=scheduler, checkpoint=checkpoint, resume=resume, overwrite=overwrite, progress=progress
     )

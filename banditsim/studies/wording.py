@@ -8,7 +8,7 @@ from banditsim.errors import listing
 from banditsim.interval import Interval, defined, format_number, z_score
 from banditsim.report.document import Grid, Section
 from banditsim.studies.comparison import FEW_GROUPS, Group, difference, interval_of, regret_ratios
-from banditsim.studies.metrics import OPTIMAL, Estimate, Summary, first_change
+from banditsim.studies.metrics import OPTIMAL, Estimate, Summary
 
 _SLIGHT = 0.025  # of coverage
 _TOO_FEW = 30  # replications, to judge coverage by
@@ -101,11 +101,15 @@ def _learning(summary: Summary) -> str:
     )
 
 
+def _subject(monitor: str) -> str:
+    return "The verdict that no action beats the control" if monitor == "no_winner" else f"The {monitor} monitor"
+
+
 def _stop(summary: Summary, monitor: str) -> str:
     stopped, steps, mistakes = summary.stops
     if not stopped[monitor].value:
-        return f"The {monitor} monitor never fired."
-    sentence = f"The {monitor} monitor stopped {percent(stopped[monitor].value)} of runs"
+        return f"{_subject(monitor)} never fired."
+    sentence = f"{_subject(monitor)} stopped {percent(stopped[monitor].value)} of runs"
     sentence += f", on average at step {steps[monitor].value:,.0f}."
     if monitor not in mistakes:
         return sentence
@@ -124,7 +128,7 @@ def _stops(summaries: Sequence[Summary], monitor: str) -> str:
     shares = {s.name: s.stops.stopped[monitor].value for s in summaries if monitor in s.stops.stopped}
     wrong = [summary.stops.false_stop[monitor].value for summary in summaries if monitor in summary.stops.false_stop]
     fewest, most = (pick(shares, key=shares.__getitem__) for pick in (min, max))
-    sentence = f"The {monitor} monitor stopped {percent(shares[most])} of runs"
+    sentence = f"{_subject(monitor)} stopped {percent(shares[most])} of runs"
     if shares[fewest] < shares[most]:
         sentence += f" with {most}, down to {percent(shares[fewest])} with {fewest}"
     elif len(shares) < len(summaries):
@@ -207,8 +211,6 @@ def warnings(summaries: Sequence[Summary], estimators: Sequence[str]) -> list[st
             "In file order every run meets the same rows, so coverage and spread leave out the luck of the sample. "
             "Sample the rows to judge the intervals."
         )
-    if "current" in estimators and any(first_change(s.setting.world, s.setting.steps) < math.inf for s in summaries):
-        found.append("current rests on the last stretch of a run, so it lags behind a change of the world.")
     return found
 
 
@@ -290,7 +292,7 @@ def _intervals_table(summaries: Sequence[Summary], estimators: Sequence[str]) ->
         "Intervals at the end of a run",
         ["interval", "coverage", *["withheld"] * withheld, "bias", "se / spread", "width", "holds optimal"],
         [row(summary, name) for name in estimators for summary in summaries],
-        "; ".join(_MEANINGS[name] for name in estimators) + ".",
+        "; ".join(_MEANINGS.get(name, f"{name} is your own, judged like dream") for name in estimators) + ".",
         "se / spread is the reported standard error over the real one, and should be near 1. An interval can hold the "
         "optimal value only once the agent has nearly learnt the best policy.",
     )

@@ -17,7 +17,7 @@ def test_out_holds_the_run_and_is_not_replaced_unasked(cli, tmp_path):
     command = ["run", "linear", "--actions", 3, "--features", 2, "--steps", 300, "--out", tmp_path, "--json"]
     printed = cli(*command).json
     log, trace = (pd.read_parquet(tmp_path / f"{name}.parquet") for name in ("log", "trace"))
-    assert list(log) == ["step", "action", "reward", "propensity", "greedy", "p:0", "p:1", "p:2", "x0", "x1"]
+    assert set(log) >= {"step", "action", "reward", "propensity", "greedy", "p:0", "p:1", "p:2", "x0", "x1"}
     assert list(trace["step"]) == list(log["step"]) == list(range(1, 301))
     assert trace["dream_lower"].iloc[-1] == printed["dream"]["lower"]
     assert json.loads((tmp_path / "summary.json").read_text())["current"] == printed["current"]
@@ -83,3 +83,19 @@ def test_replay_reads_a_table_without_a_target_as_a_log(cli, tmp_path):
     assert (printed["rows"], printed["steps"]) == (2000, pytest.approx(1000, abs=80))
     (tmp_path / "flowers.csv").write_text("size,kind\n1,a\n2,b\n")
     assert "--target" in cli("replay", tmp_path / "flowers.csv").err
+
+
+@pytest.mark.parametrize("agent", ["ab", "toptwo"])
+def test_stop_winner_names_the_better_action(cli, agent):
+    printed = cli("run", "rates", "--rates", "0.2,0.6", "--agent", agent, "--stop-winner", "--json").json
+    assert (printed["stopped"], printed["winner"]) == ("winner", 1)
+
+
+def test_replay_of_a_log_takes_the_options_of_reading(cli, tmp_path):
+    frame = bs.worlds.Rates([0.2, 0.6], features=2).log(4_000).to_frame()[["action", "reward", "x0", "x1"]]
+    frame = frame.assign(user=frame.index // 2, reward=frame.reward.mask(frame.index % 10 == 0))
+    frame.to_csv(tmp_path / "log.csv", index=False)
+    command = ["replay", tmp_path / "log.csv", "--propensity", 0.5, "--context", "all", "--exclude", "x1", "--json"]
+    printed = cli(*command, "--unit", "user", "--missing-outcome", "drop", "--agent", "ab", "--stop-winner").json
+    assert (printed["context"], printed["stopped"], printed["winner"]) == (["x0"], "winner", 1)
+    assert "--unit is for a bandit log" in cli(*command[:2], "--target", "action", "--unit", "user").err

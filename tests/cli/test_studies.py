@@ -38,7 +38,7 @@ def test_replications_give_the_documented_keys_and_files(cli, tmp_path):
 
 
 def test_replay_with_replications(cli, tmp_path):
-    (tmp_path / "rows.csv").write_text("x,y\n" + "".join(f"{i},{'ab'[i > 20]}\n" for i in range(40)))
+    (tmp_path / "rows.csv").write_text("x,y\n" + "".join(f"{i / 2},{'ab'[i > 20]}\n" for i in range(40)))
     found = cli("replay", tmp_path / "rows.csv", "--target", "y", "--steps", 200, "--replications", 20, "--json").json
     assert found["actions"] == ["a", "b"] and found["policy_value"] > 0.9
     assert set(found["coverage"]) == {"dream", "current", "optimal"}

@@ -49,7 +49,7 @@ def test_a_finished_study_grows(saved):
         ({"steps": 120}, "steps was 100 and is now 120"),
         ({"stop_above": 2.8}, "success.threshold was 2.7 and is now 2.8"),
         ({"stop_below": 1.0}, "futility.threshold was None and is now 1.0"),
-        ({"monitors": [bs.monitors.Drift()]}, "monitors was None"),
+        ({"monitors": [bs.monitors.Drift()]}, "drift was None"),
         ({"delay": 4}, "delay.mean was"),
         ({"looks": [70]}, "looks was"),
         ({"grid": {"agent": ["ucb"]}}, "had 2 settings"),

@@ -188,4 +188,52 @@ def test_a_withheld_bound_is_no_miss_but_the_other_bound_is_judged():
 @pytest.mark.parametrize("at", [1, 777, 10**7 - 1, 10**7])
 def test_the_first_change_is_found_inside_other_worlds(at):
     world = bs.worlds.Restricted(bs.worlds.Drift(COSINE, bs.worlds.Rotated(COSINE), at=at), [1, 0.5])
-    assert metrics.first_change(world, 10**7) == (at if at < 10**7 else math.inf)
+    assert metrics._first_change(world, 10**7) == (at if at < 10**7 else math.inf)
+
+
+def test_winners_are_counted_by_action_and_judged():
+    def study(rates, **winner):
+        world, monitors = bs.worlds.Rates(rates), [bs.monitors.Winner(**winner)]
+        return bs.replicate(world, "ab", steps=1_500, replications=200, level=0.1, monitors=monitors)
+
+    result = study({"old": 0.5, "new": 0.502})  # at so low a level, the monitor often errs
+    named, found = result.runs.winner, result.to_dict()
+    assert result.winners == {action: (named == action).mean() for action in ("old", "new")}
+    assert found["false_stop"]["winner"] == result.winners["old"] > 0
+    assert (named.notna() == (result.runs.stopped == "winner")).all()
+    assert figure(result.to_frame(), step=1_500, subject="new", measure="winner").value == result.winners["new"]
+    assert "The winner named was" in str(result)
+
+    equal = study([0.5, 0.5]).to_dict()
+    assert equal["false_stop"]["winner"] == equal["stopped"]["winner"] > 0
+    small = study([0.5, 0.5], margin=0.2, control=0).to_dict()
+    assert small["stopped"]["no_winner"] > 0.5 and small["false_stop"]["no_winner"] == 0
+    assert small["false_stop"]["winner"] == small["stopped"]["winner"]
+
+
+def test_processes_run_in_every_replication():
+    def close_at_night(simulation):
+        yield simulation.env.timeout(70)
+        simulation.stop("closed")
+
+    options = {"steps": 200, "processes": [bs.processes.Shift(30, bs.worlds.Rotated(COSINE)), close_at_night]}
+    result = bs.replicate(COSINE, replications=3, **options)
+    assert result.stopped["closed"] == 1 and result.runs.regret[0] == bs.simulate(COSINE, **options).regret
+    assert result.settings()["processes"][1] == "close_at_night"
+
+
+def test_a_warm_start_is_an_axis_like_any_other():
+    grid = {"warm_start": {"cold": None, "warm": COSINE.log(2_000)}}
+    result = bs.replicate(COSINE, steps=100, replications=20, grid=grid)
+    assert result.document().verdict[0].startswith("warm_start warm lost least")
+
+
+def test_an_estimator_of_ones_own_is_judged_beside_dream():
+    class Shifted(bs.Estimator):
+        def scores(self, log):
+            return log.reward + 10
+
+    result = bs.replicate(COSINE, steps=100, replications=3, estimators=["mean_reward", Shifted()])
+    bias = result.to_dict()["bias"]
+    assert bias["Shifted"] == pytest.approx(bias["mean_reward"] + 10) and result.coverage["Shifted"] == 0
+    assert figure(result.to_frame(), step=100, subject="Shifted", measure="bias").value == bias["Shifted"]

@@ -179,6 +179,8 @@ def coins(rate=0.5):
     return bs.worlds.Clicks([rate, 0.1])
 def tired(status):
     return status.steps >= 50
+def nightly(simulation):
+    yield simulation.env.timeout(5)
 """
 
 
@@ -191,6 +193,7 @@ def tired(status):
         'world = { name = "beside:coins", rate = 0.4 }',
         'world = "clicks"\nshifts = [{ at = 9, world = "beside:coins" }]',
         'world = "cosine"\ncases.a.monitors.plugins = ["beside:tired"]',
+        'world = "cosine"\nprocesses = ["beside:nightly"]',
     ],
 )
 def test_code_is_imported_only_when_allowed(read, tmp_path, monkeypatch, lines):
@@ -265,8 +268,10 @@ def places(value):
 
 
 GRIDDED = {"grid": {"agent": {"ridge": [1, 2]}}, "cases": {"a": {"batch": 3}}, "agents": ["ucb", {"name": "ts"}]}
+GUARDRAILS = {"returned": {"above": 0.5}}
 STARTS = [
     tomllib.loads(EVERYTHING),
+    tomllib.loads(TRAFFIC) | {"sticky": True, "monitors": {"winner": {"margin": 0.1}, "guardrails": GUARDRAILS}},
     {"world": {"name": "clicks", "rates": [0.2, 0.4], "features": 1}, "steps": 50, "replications": 2, **GRIDDED},
 ]
 KEYS = sorted({key for start in STARTS for _, key in places(start) if isinstance(key, str)} | {"label", "a.b", ""})
@@ -301,3 +306,32 @@ def test_a_mutated_file_runs_or_gives_our_error(tmp_path_factory, start, random)
     else:
         assert len(result.runs) == len(scenario.settings) * scenario.replications
         assert result.document().verdict
+
+
+def test_verdicts_units_and_warm_starts_mean_what_they_do_in_python(read, tmp_path):
+    base = bs.worlds.Rates({"old": 0.2, "new": 0.6})
+    base.log(100).save(tmp_path / "before.parquet")
+    scenario = read("""
+        steps = 3000
+        replications = 6
+        world = { name = "rates", rates = { old = 0.2, new = 0.6 } }
+        agent = { name = "ab", shares = { old = 0.4, new = 0.6 } }
+        returning = 2000
+        sticky = true
+        warm_start = "before.parquet"
+        metrics.returned.mean = [0.1, 0.1]
+        monitors = { winner = { control = "old" }, guardrails.returned.above = 0.5 }
+    """)
+    expected = bs.replicate(
+        bs.worlds.WithMetric(bs.worlds.Returning(base, users=2000), "returned", mean=[0.1, 0.1]),
+        bs.FixedSplit({"old": 0.4, "new": 0.6}),
+        steps=3000,
+        replications=6,
+        sticky=True,
+        warm_start=tmp_path / "before.parquet",
+        monitors=[bs.monitors.Winner(control="old"), bs.monitors.Guardrail("returned", above=0.5)],
+    )
+    found = scenario.run()
+    assert found.runs.equals(expected.runs) and found.winners == {"new": 1}
+    assert found.stopped == {"futility": 0, "success": 0, "winner": 1, "guardrail": 0, "no_winner": 0}
+    assert str(tmp_path / "before.parquet") in scenario.inputs
