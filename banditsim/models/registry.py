@@ -8,9 +8,10 @@ from banditsim.models.base import ModelSpec, RewardModel
 
 MODELS = {
     "ridge": "banditsim.models.ridge:RidgeModel",
+    "flexible": "banditsim.models.flexible.model:FlexibleModel",
 }
 _RIVER = "banditsim.models.river:RiverModel"
-_WITH_ACTION_FEATURES: dict[str, str] = {}  # what a name means where actions have features
+_WITH_ACTION_FEATURES = {"ridge": "banditsim.models.shared:SharedModel"}  # what a name then means
 
 
 def check_model(choice: Any) -> Any:

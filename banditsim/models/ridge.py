@@ -71,7 +71,7 @@ def _residual_variance(state: RidgeState) -> None:
     state.port.variance = regression.residual_variance(state.ridge, state.port.action)
 
 
-def _encoder(spec: ModelSpec) -> Encoder:
+def checked_encoder(spec: ModelSpec) -> Encoder:
     encoder = new_encoder(spec.features, spec.has_missing)
     cells, hint = len(spec.actions) * encoder.width**2, "Use fewer actions or context columns."
     limits.check_limit("Actions times encoded features squared", cells, limits.MODEL_CELLS, hint)
@@ -84,7 +84,7 @@ class RidgeModel(RewardModel):
     def build(self) -> None:
         spec = self.spec
         options: dict[str, Any] = {"penalty": spec.ridge, "rescale": spec.rescale, "half_life": spec.half_life}
-        ridge = regression.new_ridge(_encoder(spec), len(spec.actions), **options)
+        ridge = regression.new_ridge(checked_encoder(spec), len(spec.actions), **options)
         self.linear = RidgeState(port=self.port, ridge=ridge, coverage=new_coverage(*ridge.root.shape[:2]))
 
     def connect(self) -> None:
@@ -110,7 +110,7 @@ class RidgeModel(RewardModel):
         self.port.least_coverage, self.port.total_coverage = -math.inf, state.coverage.upper
 
     def grow(self, before: ModelSpec) -> None:
-        state, encoder, actions = self.linear, _encoder(self.spec), len(self.spec.actions)
+        state, encoder, actions = self.linear, checked_encoder(self.spec), len(self.spec.actions)
         if encoder.width > state.ridge.encoder.width or actions > len(before.actions):
             state.ridge = regression.extended(state.ridge, encoder, actions)
             state.coverage = new_coverage(actions, encoder.width)

@@ -20,7 +20,7 @@ from banditsim.jit.compile import inner
 from banditsim.jit.lapack import one_thread
 from banditsim.jit.structs import Cube, Floats, Integers, Matrix, Struct, struct
 from banditsim.models.base import ModelPort, ModelSpec, RewardModel
-from banditsim.models.ridge import _encoder
+from banditsim.models.ridge import checked_encoder
 from banditsim.policies.linear import LinearPolicy
 from banditsim.storage import Arrays
 
@@ -199,7 +199,7 @@ class SharedModel(RewardModel):
     def _lay_out(self) -> None:
         """Empty sums and scratch space for the spec."""
         spec, state = self.spec, self.shared
-        encoder, actions = _encoder(spec), len(spec.actions)
+        encoder, actions = checked_encoder(spec), len(spec.actions)
         width, most = encoder.width, min(max(_MOST_SHARED // encoder.width, 1), _MOST_DIRECTIONS)
         with one_thread():
             state.described = _described(spec.action_features, most)  # type: ignore[arg-type]

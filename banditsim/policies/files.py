@@ -15,6 +15,7 @@ from banditsim.policies.training import Fingerprint, Training
 KINDS = {  # a class is imported only when a file of its kind is read
     "tree": "banditsim.policies.tree:Tree",
     "linear": "banditsim.policies.linear:LinearPolicy",
+    "boosted": "banditsim.policies.boosted:BoostedPolicy",
 }
 
 
