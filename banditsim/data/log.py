@@ -191,7 +191,10 @@ class Log(LogColumns):
         action = Feature("the action", tuple(map(str, self.actions)))
         known = Context((*features, action), np.column_stack([values, self.action_index]))
         before = np.ones(len(self)) if self.weight is None else self.weight
-        after = before[seen] / estimate_propensity(known, seen.astype(np.int32), 2, seed=seed)[0][seen]
+        observed = estimate_propensity(
+            known, seen.astype(np.int32), 2, seed=seed, units=self.unit_index, weights=self.weight
+        )[0]
+        after = before[seen] / observed[seen]
         wanted = np.bincount(self.action_index, before, len(self.actions))
         reached = np.bincount(log.action_index, after, len(self.actions))
         if len(lost := np.flatnonzero((wanted > 0) & (reached == 0))):

@@ -105,7 +105,7 @@ def test_ids_are_refused_with_a_hint(cli, tmp_path):
     path = write(tmp_path / "log.csv", as_csv([["user", *header], *([f"u{at}", *row] for at, row in enumerate(rows))]))
     for arguments in (
         ["replay", path, "--target", "user"],
-        ["replay", path, "--target", "action"],
+        ["replay", path, "--target", "action", "--context", "user,age"],
         ["learn", path, "--context", "all"],
     ):
         outcome = cli(*arguments)

@@ -46,7 +46,7 @@ WHOLE = {
     name: SPELLINGS[name](ROWS)
     for name in ("packed.csv.gz", "utf16.txt", "book.xlsx", "table [1].parquet", "list.json")
 }
-WHOLE["own.parquet"] = (Path(__file__).parents[1] / "stored" / "log-v1.parquet").read_bytes()
+WHOLE |= {path.name: path.read_bytes() for path in sorted((Path(__file__).parents[1] / "stored").glob("log-v*"))}
 PIECES = [bytes([byte]) for byte in b"\"',;|:{}[]%?@#\\\n\r\t\0\xff -.e09x"] + [
     b"",
     b"NaN",
