@@ -178,7 +178,8 @@ def _described(features: Context, most: int) -> Matrix:
             column[:] = (column - known.mean()) / (known.std() if known.min() < known.max() else math.inf)
     table = one_hot(Context(features.features, cells))
     vectors, lengths, _ = np.linalg.svd(table - table.mean(axis=0), full_matrices=False)
-    return np.column_stack([np.ones(len(table)), (vectors * lengths)[:, lengths > _PRECISION][:, : most - 1]])
+    components = (vectors * lengths)[:, lengths > _PRECISION][:, : most - 1]
+    return np.ascontiguousarray(np.column_stack([np.ones(len(table)), components]))
 
 
 class SharedModel(RewardModel):

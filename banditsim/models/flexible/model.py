@@ -251,6 +251,9 @@ class FlexibleModel(RewardModel):
         if self.linear.port.underexplored.address:
             port.underexplored, port.least_coverage = compiled_hook(_underexplored, state), -math.inf
 
+    def cached(self) -> list[NDArray[Any]]:
+        return self.linear.cached()
+
     def _action_table(self) -> tuple[Matrix, Integers]:
         """A row for each action, its number and then its features, and how many categories each column has."""
         count, described = len(self.spec.actions), self.spec.action_features
