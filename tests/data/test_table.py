@@ -284,8 +284,10 @@ def test_three_decimals_in_some_cells_and_none_in_others_may_be_thousands(file, 
     with pytest.raises(InputError, match=r"'2.581' could be 2.581 or 2581.*--decimal"):
         read_table(path).numbers("x")
     assert read_table(path, decimal=",").numbers("x").tolist() == [2581, 950, 1631]
-    sure = file(as_csv([["p", "x"], ["0.5", "2.581"], ["0.5", "950"]], separator))
-    assert read_table(sure).numbers("x").tolist() == [2.581, 950]
+    beside_points = read_table(file(as_csv([["p", "x", "y"], [0.5, 2.581, 2.581], [0.5, 3, 950]], separator)))
+    assert beside_points.numbers("x").tolist() == [2.581, 3]
+    with pytest.raises(InputError, match="--decimal"):
+        beside_points.numbers("y")
 
 
 def with_names(names, width, every):

@@ -171,9 +171,10 @@ class Column:
         row = int(np.append(differs, False)[codes].argmax())
         cell = str(self.cells[row].as_py()).strip()
         # Three decimals in some cells and none in the others is what thousands look like: 2.581, 950, 1.631.
-        uneven = bool((~differs & ~np.isnan(readings["."].values)).any())
-        mark = self.likely_mark("," if "," in cell else ".", uneven)
-        if mark is None:
+        pointed = readings["."].values
+        whole = np.abs(pointed[~differs & ~np.isnan(pointed)])
+        mark = self.likely_mark("," if "," in cell else ".", len(whole) > 0)
+        if mark is None or (mark == "." and whole.max(initial=0) > 10 * np.median(np.abs(pointed[differs]))):
             meanings = " or ".join(f"{reading.values[codes[row]]:.10g}" for reading in readings.values())
             raise InputError(
                 f"Ambiguous number in {self.location.what}, {self.location.rows([row])}: {cell!r} could be {meanings}. "
