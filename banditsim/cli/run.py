@@ -58,6 +58,10 @@ def run(
 
         if is_file := source.lower().endswith(".toml"):
             scenario = read_scenario(source, flags, allow_plugins=allow_plugins, openml_server=openml_server)
+        elif "." in source and ":" not in source:
+            raise InputError(
+                f"run takes a world's name or a .toml file. For a table or a log: banditsim replay {source}"
+            )
         else:
             scenario = scenario_of({"world": source}, flags, Builder(None, allow_plugins))
         as_study = replications is not None and not is_file

@@ -50,7 +50,10 @@ def _is_figure(cell: object) -> bool:
 def figure_columns(grid: "Grid") -> list[bool]:
     """For each column, whether it holds figures, which line up on the right and stay on one line."""
     filled = [[row[index] for row in grid.rows if row[index] != ""] for index in range(len(grid.columns))]
-    return [bool(cells) and all(map(_is_figure, cells)) for cells in filled]
+    return [  # bare digits among figures are figures, and by themselves labels
+        any(map(_is_figure, cells)) and all(_is_figure(c) or re.fullmatch(r"-?[\d,.]+", str(c)) for c in cells)
+        for cells in filled
+    ]
 
 
 def render(document: "Document", *, warnings: bool = True) -> str:

@@ -129,6 +129,8 @@ def _stops(summaries: Sequence[Summary], monitor: str) -> str:
     wrong = [summary.stops.false_stop[monitor].value for summary in summaries if monitor in summary.stops.false_stop]
     fewest, most = (pick(shares, key=shares.__getitem__) for pick in (min, max))
     sentence = f"{_subject(monitor)} stopped {percent(shares[most])} of runs"
+    if not shares[most]:
+        return f"{_subject(monitor)} never fired."
     if shares[fewest] < shares[most]:
         sentence += f" with {most}, down to {percent(shares[fewest])} with {fewest}"
     elif len(shares) < len(summaries):
@@ -140,7 +142,7 @@ def _stops(summaries: Sequence[Summary], monitor: str) -> str:
 
 def _winners(summary: Summary) -> list[str]:
     ranked = sorted(summary.winners.items(), key=lambda pair: -pair[1].value)
-    shares = listing((f"{action} in {percent(figure.value)}" for action, figure in ranked), 4)
+    shares = listing((f"action {action} in {percent(figure.value)}" for action, figure in ranked), 4)
     return [f"The winner named was {shares} of runs."] * bool(ranked)
 
 
@@ -205,6 +207,11 @@ def warnings(summaries: Sequence[Summary], estimators: Sequence[str]) -> list[st
         found.append(
             f"Of {total:,} runs, a bound was withheld for {counts}. That is no miss, and coverage judges the bounds "
             "that were given. A single run of the setting says what a bound needs."
+        )
+    if late := [s.name for s in summaries if "late" in s.run and s.run["late"].value]:
+        found.append(
+            f"Some rewards missed their window{f' with {listing(late, 3)}' * any(late)}. The intervals then speak of "
+            "rewards within the window, and the true values of all rewards, so coverage shows what the window loses."
         )
     if any(summary.setting.world.most_steps is not None for summary in summaries):
         found.append(

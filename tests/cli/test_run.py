@@ -49,6 +49,9 @@ def test_an_agent_from_the_working_folder(cli, tmp_path, monkeypatch):
     ("arguments", "named"),
     [
         ("run cosin", "'cosine'"),
+        ("run rows.csv", "replay rows.csv"),
+        ("run rates --rates 0.1;0.2", "--rates"),
+        ("run cosine --model flex", "'flexible'"),
         ("run cosine --agent ucbb", "'ucb'"),
         ("run cosine --agent nowhere:Thing", "nowhere"),
         ("run cosine --steps 0", "steps"),

@@ -237,3 +237,9 @@ def test_an_estimator_of_ones_own_is_judged_beside_dream():
     bias = result.to_dict()["bias"]
     assert bias["Shifted"] == pytest.approx(bias["mean_reward"] + 10) and result.coverage["Shifted"] == 0
     assert figure(result.to_frame(), step=100, subject="Shifted", measure="bias").value == bias["Shifted"]
+
+
+def test_rewards_lost_to_a_window_are_counted_and_explained():
+    result = bs.replicate(COSINE, steps=300, replications=5, delay=20, default_reward=0, grid={"window": [10, 1_000]})
+    assert [cell["late"] > 100 for cell in result.to_dict()["grid"]] == [True, False]
+    assert any("missed their window with window 10." in warning for warning in result.warnings)
