@@ -244,8 +244,7 @@ class BoostedPolicy(GreedyPolicy):
     kind: ClassVar[str] = "boosted"
 
     def __init__(self, linear: LinearPolicy, ensemble: Mapping[str, Any]) -> None:
-        self.actions, self.features, self.linear = linear.actions, linear.features, linear
-        self._arrays = new_ensemble(ensemble, len(self.actions), len(self.features)).state()
+        self.actions, self.features, self.linear, self._arrays = linear.actions, linear.features, linear, ensemble
 
     def means(self, context: Context) -> NDArray[np.float64]:
         ensemble = new_ensemble(self._arrays, len(self.actions), len(self.features))  # threads cannot share its scratch
@@ -260,7 +259,8 @@ class BoostedPolicy(GreedyPolicy):
     @classmethod
     def from_body(cls, body: dict[str, Any], *, actions: Sequence[Any], features: Sequence[Feature]) -> Self:
         try:
-            return cls(LinearPolicy.from_body(body["linear"], actions=actions, features=features), body["ensemble"])
+            linear = LinearPolicy.from_body(body["linear"], actions=actions, features=features)
+            return cls(linear, new_ensemble(body["ensemble"], len(actions), len(features)).state())
         except KeyError as error:
             raise ValueError(f"a boosted policy needs {error}") from error
         except (TypeError, AttributeError, OverflowError) as error:

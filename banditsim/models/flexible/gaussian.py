@@ -224,13 +224,16 @@ def new_posterior(arrays: Mapping[str, Any], ensemble: Ensemble) -> Posterior:
     return posterior
 
 
-def shifted_weights(posterior: Posterior, ensemble: Ensemble) -> dict[str, Any]:
-    """The weights and intercept of an ensemble that needs no posterior beside it."""
-    upper = _upper(len(ensemble.weights) + 1)
-    lengths = upper.sum(axis=1)
-    products = posterior.root * np.broadcast_to(posterior.shifts, upper.shape)[upper]
-    shifts = np.add.reduceat(products, np.cumsum(lengths) - lengths, dtype=np.float64)
-    return {"weights": ensemble.weights + shifts[:-1], "intercept": ensemble.intercept + shifts[-1]}
+@kernel(fastmath={"contract", "reassoc"})
+def add_shifts(posterior: Posterior, weights: Floats) -> None:
+    """Move the weights, followed by the intercept, to where later rows have taken them."""
+    start = 0
+    for centre in range(len(weights)):
+        shifts, total = posterior.shifts[centre - centre % _STRIDE :], 0.0
+        for at in range(len(shifts)):
+            total += posterior.root[np.uint64(start + at)] * shifts[at]
+        weights[centre] += total
+        start += len(shifts)
 
 
 @inner(fastmath={"contract"})

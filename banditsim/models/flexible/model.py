@@ -14,9 +14,9 @@ from banditsim.jit.structs import Floats, Integers, Matrix, Struct, prefixed, st
 from banditsim.models.base import ModelPort, ModelSpec, RewardModel
 from banditsim.models.flexible.gaussian import (
     Posterior,
+    add_shifts,
     new_posterior,
     shift_and_leverage,
-    shifted_weights,
     update_kernel,
     whiten,
 )
@@ -252,7 +252,7 @@ class FlexibleModel(RewardModel):
             port.underexplored, port.least_coverage = compiled_hook(_underexplored, state), -math.inf
 
     def cached(self) -> list[NDArray[Any]]:
-        return self.linear.cached()
+        return [self.port.raw(), *self.linear.cached()]
 
     def _action_table(self) -> tuple[Matrix, Integers]:
         """A row for each action, its number and then its features, and how many categories each column has."""
@@ -371,4 +371,8 @@ class FlexibleModel(RewardModel):
         state, linear = self.flexible, self.linear.policy()
         if not state.fitted:
             return linear
-        return BoostedPolicy(linear, state.ensemble.state() | shifted_weights(state.posterior, state.ensemble))
+        ensemble = state.ensemble
+        weights = np.append(ensemble.weights, ensemble.intercept)
+        add_shifts(state.posterior, weights)
+        learnt = {"weights": weights[:-1], "intercept": weights[-1], "leaves": ensemble.leaves.copy()}
+        return BoostedPolicy(linear, ensemble.state() | learnt | {"shares": state.shares.copy()})
