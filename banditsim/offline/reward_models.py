@@ -169,7 +169,7 @@ class RewardModels:
             return ~played
         rows = thinned(np.arange(len(log)), _SUPPORT_ROWS)
         draws = len(rows) if log.unit_index is None else len(np.unique(log.unit_index[rows]))
-        fewest = tuning.PLAYS_DUE / -np.log1p(-played.mean()) * len(rows) / draws
+        fewest = tuning.ROWS_DUE / -np.log1p(-played.mean()) * len(rows) / draws
         tree = DecisionTreeClassifier(
             criterion="entropy", min_samples_leaf=int(fewest) + 1, max_leaf_nodes=_SUPPORT_LEAVES, random_state=0
         )

@@ -12,12 +12,12 @@ from banditsim.interval import z_score
 from banditsim.offline import tuning
 from banditsim.offline.adaptive import Stabiliser, row_weights
 from banditsim.offline.adaptive import stabilising_weights as stabilising_weights
-from banditsim.offline.estimators.intervals import Extremes, reward_range
+from banditsim.offline.estimators.intervals import Extremes, RewardRange
 from banditsim.offline.reward_models import Predictions, RewardModels, has_estimates_from_context
 from banditsim.offline.target_policy import Choices, Logged, TargetPolicy, importance_weights
 from banditsim.stats.moments import Floats, Moments
 from banditsim.stats.overlap import weights_stray
-from banditsim.stats.sample import Block, Sample, padded, weighted_rows
+from banditsim.stats.sample import Block, Sample, padded, smallest, weighted_rows
 
 _PROBED_ROWS = 10_000
 _MOST_STRATA = 100
@@ -35,7 +35,7 @@ class WeightSums:
         self.unavailable = 0.0  # the part of that where the action was not on offer
         self.cross: Floats | None = None  # with row weights: the sums of mass x weight, and of that x reward
         self.due_squares = 0.0  # the sum of squared weights that the logging policy's whole vectors lead one to expect
-        self.lowest, self.highest = math.inf, -math.inf
+        self.rewards = RewardRange()
         self.is_cost = self.has_probabilities = False
 
     def add(self, log: Log, choices: Choices, mass: Floats | None) -> Block:
@@ -45,7 +45,7 @@ class WeightSums:
         rewards, units = log.reward[rows], log.unit_index
         self.is_cost, self.has_probabilities = log.is_cost, log.probabilities is not None
         self.rows += len(log)
-        self.lowest, self.highest = min(self.lowest, log.reward.min()), max(self.highest, log.reward.max())
+        self.rewards = self.rewards.including(log.reward, is_cost=log.is_cost)
         if mass is None:
             self.mass = self.squared_mass = self.rows
         else:
@@ -95,7 +95,7 @@ class Overlap:
 
     @property
     def extremes(self) -> Extremes:
-        return reward_range(float(self.sums.lowest), float(self.sums.highest), is_cost=self.sums.is_cost)
+        return self.sums.rewards.ends
 
     @property
     def mean_weight(self) -> float:
@@ -150,9 +150,8 @@ class Overlap:
     def largest_weights(self, count: int = 5) -> list[float]:
         largest = np.empty(0)
         for _, weights in self.sample:
-            rivals = weights[weights > largest[0]] if len(largest) == count else weights
-            largest = np.sort(np.concatenate([largest, rivals]))[-count:]
-        return list((largest[::-1] * self.sums.rows / self.sums.mass).tolist())
+            largest = -smallest(-largest, -weights, count)
+        return list((largest * self.sums.rows / self.sums.mass).tolist())
 
 
 @dataclass(frozen=True)

@@ -31,7 +31,6 @@ class TiltMoments:
     pooled_variance: float  # as if the heavy rows were as noisy as the rest, which few of them cannot show
     third_cumulant: float
     df: float  # Satterthwaite's degrees of freedom for the variance
-    tail_df: float  # the same by rows, with no cap: small when a few extreme rows make up most of the variance
     effective_rows: float  # of the weights times the transformed rewards
 
 
@@ -93,14 +92,12 @@ def tilt_moments(sample: Sample, tilt: float) -> TiltMoments:
     scaled = np.sum(sums, axis=0) / totals.weight ** np.array([1, 1, 2, 2, 3, 3, 4, 3, 3])
     shift, wd2, w2d, w2d2, w3d3, w3d2, w4d4, w3d, w3 = scaled.tolist()
     mean, w2, spread = centre + shift, 1 / totals.effective_rows, max(wd2 - shift**2, 0.0)
-    tail_df = 2 * w2d2**2 / w4d4 if w4d4 else math.inf
     found = TiltMoments(
         mean=mean,
         variance=max(w2d2 - 2 * shift * w2d + shift**2 * w2, 0.0),
         pooled_variance=spread * w2,
         third_cumulant=w3d3 - 3 * shift * w3d2 + 3 * shift**2 * w3d - shift**3 * w3,
-        df=min(tail_df, totals.effective_rows - 1),
-        tail_df=tail_df,
+        df=min(2 * w2d2**2 / w4d4 if w4d4 else math.inf, totals.effective_rows - 1),
         effective_rows=mean**2 / (w2d2 + 2 * centre * w2d + centre**2 * w2) if tilt else totals.effective_rows,
     )
     if sample.unit_weights is None:

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from banditsim.errors import InputError
+from banditsim.stats import tuning
 from banditsim.stats.moments import Codes, Floats
 
 Block = tuple[NDArray[Any], ...]  # rewards, their positive weights, and where rows are grouped, their units
@@ -36,6 +37,16 @@ def weighted_rows(rewards: Floats, weights: Floats, units: Codes | None = None) 
 def padded(totals: Floats, length: int) -> Floats:
     """Totals by unit, with zeros for the units that came later."""
     return totals if len(totals) >= length else np.pad(totals, (0, length - len(totals)))
+
+
+def smallest(known: Floats, more: Floats, count: int) -> Floats:
+    """The `count` smallest of both, in rising order. `known` is an earlier result."""
+    for piece in (more[:BLOCK_ROWS], more[BLOCK_ROWS:]):
+        rivals = piece[piece < known[-1]] if len(known) == count else piece
+        if len(rivals):
+            both = np.concatenate([known, rivals])
+            known = np.sort(np.partition(both, count)[:count] if len(both) > count else both)
+    return known
 
 
 def _negated(parts: Callable[[], Iterable[Block]]) -> Iterator[Block]:
@@ -144,7 +155,15 @@ class Sample:
     @cached_property
     def has_floor(self) -> bool:
         """Whether the lowest reward recurs, as no click or no sale does, and so is likely the lowest there can be."""
-        return sum(int(np.count_nonzero(rewards == self.totals.lowest)) for rewards, _ in self) >= 3
+        return sum(int(np.count_nonzero(rewards == self.totals.lowest)) for rewards, _ in self) >= tuning.FLOOR_REPEATS
+
+    @cached_property
+    def lower_tail(self) -> Floats:
+        """The lowest rewards in rising order: as many as Vehtari et al. (2024) fit a tail to, and one more."""
+        tail, count = np.empty(0), int(min(self.totals.count / 5, 3 * math.sqrt(self.totals.count))) + 1
+        for rewards, *_ in self._parts():
+            tail = smallest(tail, rewards, count)
+        return tail
 
     @cached_property
     def is_two_valued(self) -> bool:

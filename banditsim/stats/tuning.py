@@ -14,3 +14,6 @@ BOOSTING = {"learning_rate": 0.25, "num_leaves": 8, "min_data_in_leaf": 15, "lam
 # Estimated propensities move this far towards the plain shares, which bounds a weight at 50 times
 # its usual size. Without it one row can carry a whole estimate in the cells with estimated propensities.
 SHRINKAGE = 0.02
+# The lowest reward is taken for the lowest there can be once it occurs this often. Without it the families `sales` and
+# `ratings` get bounds past the end of their range, or none.
+FLOOR_REPEATS = 3

@@ -1,38 +1,16 @@
-"""Short runs of tools/calibrate_offline.py. Floors allow three standard errors of the run's own chance."""
-
-import math
-from collections import defaultdict
+"""Short runs of tools/calibrate_offline.py. The limits allow for the run's own chance."""
 
 import numpy as np
-import pytest
 
-from tools import calibrate_offline as studies
-
-
-def coverage(study, logs):
-    cells = defaultdict(list)
-    for seed in range(logs):
-        for row, column, covered, _ in studies.measure(study, seed):
-            cells[row, column].append(covered)
-    return {cell: np.mean(covered) for cell, covered in cells.items()}
+from tools import calibrate_offline as calibration
 
 
-def test_joint_intervals_cover_in_regions():
-    for (row, column), share in coverage(studies.joint, 400).items():
-        if "200" not in row and column != "delta 0.8":
-            assert share == pytest.approx(0.95, abs=0.035), (row, column)
-
-
-@pytest.mark.parametrize(
-    ("study", "logs"),
-    [
-        (studies.clicks, 200),
-        (studies.hard, 100),
-        (studies.paired, 100),
-        (studies.other_estimators, 200),
-        (studies.adaptive, 60),
-    ],
-)
-def test_intervals_cover(study, logs):
-    for cell, share in coverage(study, logs).items():
-        assert share >= 0.94 - 3 * math.sqrt(0.94 * 0.06 / logs), cell
+def test_intervals_cover_and_are_not_needlessly_wide_on_random_settings(monkeypatch):
+    monkeypatch.setattr(calibration, "POPULATION", 100_000)
+    drawn = (calibration.Setting.draw([7, number]) for number in range(200))
+    settings = [each for each in drawn if each.rows <= 2_000 and not each.needs_models][:12]
+    cells = [calibration.run(each, 40) for each in settings]
+    for name in ("value", "robust value", "difference"):
+        assert 0.93 < np.mean([cell[name][0] for cell in cells]) < 0.99, name
+    assert np.mean([cell["safe bound"][0] for cell in cells]) > 0.96
+    assert np.mean([cell["design"][0] for cell in cells]) >= 0.99

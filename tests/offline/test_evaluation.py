@@ -14,7 +14,7 @@ import banditsim as bs
 from banditsim.offline.radii import default_radius, radius_in_words
 from banditsim.outputs import strict_json
 from banditsim.stats.divergences import KL
-from tools.calibrate_offline import REGIONS, regions_tree
+from tests.offline.regions import REGIONS, regions_tree
 
 
 @pytest.fixture(scope="module")

@@ -9,7 +9,7 @@ import banditsim as bs
 from banditsim.offline.adaptive import Stabiliser, stabilising_weights
 from banditsim.offline.reward_models import RewardModels
 from banditsim.offline.target_policy import always
-from tools.calibrate_offline import REGIONS, TILTED, regions_tree, tilted
+from tests.offline.regions import REGIONS, TILTED, regions_tree, tilted
 
 
 def linear_log(rows, *, seed=0, noise=0.1, **options):

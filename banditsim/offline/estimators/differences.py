@@ -119,13 +119,11 @@ class Difference:
 
     def _gap(self, radius: float) -> Interval:
         """The policy's worst case minus the baseline's best, on the rows where they differ."""
-        low, high = self._overlaps[0].extremes
+        rewards = self._overlaps[0].sums.rewards
         duals, found = [KL.worst_case(side, radius) for side in self._sides], []
-        for side, dual, overlap, ends in zip(
-            self._sides, duals, self._overlaps, ((low, high), (-high, -low)), strict=True
-        ):
+        for side, dual, overlap, log in zip(self._sides, duals, self._overlaps, (rewards, -rewards), strict=True):
             lacking = min(overlap.unsupported / self._pairing.share, 1.0)
-            found.append(sample_interval(side, dual, radius, self._level, extremes=ends, unsupported=lacking))
+            found.append(sample_interval(side, dual, radius, self._level, log=log, unsupported=lacking))
         covariance = 0.0  # the two sides have no row in common, but they may have units
         if all(side.unit_weights is not None and side.totals.count for side in self._sides):
             covariance = -inner_product(

@@ -4,7 +4,8 @@ W(alpha) is a weighted mean, so it gets an interval like any mean. The bounds th
 """
 
 import math
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
+from functools import partial
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -14,15 +15,38 @@ from banditsim.offline import tuning
 from banditsim.stats.divergences import KL, TiltMoments, WorstCase, normal_tilt, tilt_moments, transform
 from banditsim.stats.intervals import confidence_bounds, mean_interval, student_quantile
 from banditsim.stats.moments import Codes, Floats, Moments, satterthwaite, unit_totals
-from banditsim.stats.sample import Sample
+from banditsim.stats.sample import BLOCK_ROWS, Sample, smallest
 
 Extremes = tuple[float, float]
 
 
-def reward_range(lowest: float, highest: float, *, is_cost: bool = False) -> Extremes:
-    """A log's extremes, except that a log of no clicks, or of nothing but clicks, could have held the other."""
-    low, high = (-1.0, 0.0) if is_cost else (0.0, 1.0)
-    return (low, high) if lowest == highest and lowest in (low, high) else (lowest, highest)
+_KEPT_EXTREMES = 100
+
+
+@dataclass(frozen=True)
+class RewardRange:
+    """The most extreme rewards of a whole log, each side from the outermost inwards."""
+
+    lowest: Floats = field(default_factory=partial(np.empty, 0))
+    highest: Floats = field(default_factory=partial(np.empty, 0))
+    rows: int = 0
+    is_cost: bool = False
+
+    def including(self, rewards: Floats, *, is_cost: bool = False) -> "RewardRange":
+        lowest = smallest(self.lowest, rewards, _KEPT_EXTREMES)
+        seeded = smallest(-self.highest, -rewards[:BLOCK_ROWS], _KEPT_EXTREMES)  # spares negating every row
+        later = rewards[BLOCK_ROWS:]
+        highest = -smallest(seeded, -later[later > -seeded[-1]], _KEPT_EXTREMES)
+        return RewardRange(lowest, highest, self.rows + len(rewards), is_cost)
+
+    def __neg__(self) -> "RewardRange":
+        return RewardRange(-self.highest, -self.lowest, self.rows, not self.is_cost)
+
+    @property
+    def ends(self) -> Extremes:
+        """The log's extremes, except that a log of no clicks, or of nothing but clicks, could have held the other."""
+        (low, high), lowest, highest = (-1.0, 0.0) if self.is_cost else (0.0, 1.0), self.lowest[0], self.highest[0]
+        return (low, high) if lowest == highest and lowest in (low, high) else (float(lowest), float(highest))
 
 
 def _wilson_lower(rate: float, rows: float, z: float) -> float:
@@ -73,9 +97,33 @@ def _bounds_at(
     return float(lower), float(upper)
 
 
-def hangs_on_the_tail(sample: Sample, dual: WorstCase) -> bool:
-    """Whether a few extreme outcomes decide the worst case, so that worse ones that the log missed would too."""
-    return bool(dual.tilt) and (not dual.alpha or dual.moments.tail_df < tuning.FEWEST_TAIL_DF)
+def _far_tail(tail: Floats) -> float:
+    """The lowest reward to expect in a far larger log, from a generalised Pareto fit (Hosking and Wallis, 1987)."""
+    excess = tail[-1] - tail[:-1]  # falling
+    mean, weighted = float(excess.mean()), float(excess @ np.arange(len(excess))) / (len(excess) * (len(excess) - 1))
+    if not mean > 2 * weighted > 0:
+        return float(tail[0] if mean == 0 or weighted else -math.inf)
+    shape, scale = 2 - mean / (mean - 2 * weighted), 2 * mean * weighted / (mean - 2 * weighted)
+    reach = math.log(len(excess) * tuning.TAIL_HORIZON)
+    return float(tail[-1] - scale * (math.expm1(shape * reach) / shape if shape else reach))
+
+
+def hangs_on_the_tail(sample: Sample, dual: WorstCase, log: RewardRange | None = None) -> bool:
+    """Whether an outcome too rare for the sample to hold would move the worst case by more than its standard error.
+
+    Two are tried: the one that the sample's own tail points to, and the lowest of the whole log, if chance alone can
+    have kept it out of the sample.
+    """
+    if not dual.tilt or sample.has_floor:
+        return False
+    if not dual.alpha or len(sample.lower_tail) < 3:
+        return True
+    count = sample.totals.count
+    unseen = [(_far_tail(sample.lower_tail), count * tuning.TAIL_HORIZON)]
+    if log is not None and 0 < (below := np.count_nonzero(log.lowest < dual.lowest)) < _KEPT_EXTREMES:
+        unseen += [(log.lowest[0], log.rows)] if below * count < tuning.ROWS_DUE * log.rows else []
+    error = math.sqrt(max(dual.moments.variance, dual.moments.pooled_variance))
+    return any(dual.tilt * (dual.lowest - reward) > math.log(error * rarity + 1e-300) for reward, rarity in unseen)
 
 
 def _many_valued(
@@ -98,8 +146,6 @@ def _many_valued(
         lower, upper = np.fmax.reduce([(lower, upper), *others]).tolist()
     if dual.tilt and (is_wide or upper > totals.mean):
         upper = min(upper, at(0.0)[1])
-    if hangs_on_the_tail(sample, dual) and not sample.has_floor:
-        lower = math.nan
     if lower < ends[0] and (unsupported or sample.has_floor):
         lower = ends[0]
     return min(lower, dual.value), max(upper, dual.value)
@@ -111,18 +157,18 @@ def sample_interval(
     delta: float,
     level: float,
     *,
-    extremes: Extremes | None = None,
+    log: RewardRange | None = None,
     unsupported: float = 0.0,
 ) -> Interval:
     """The interval around a solved sample.
 
-    `extremes` are the lowest and highest reward of the whole log. `unsupported` is the share of the population that the
-    sample does not speak for; the bounds allow it any reward between the extremes.
+    `log` has the extremes of the whole log. `unsupported` is the share of the population that the sample does not
+    speak for; the bounds allow it any reward between those extremes.
     """
     totals = sample.totals
     if not totals.count:
         return Interval()
-    ends = extremes or reward_range(totals.lowest, totals.highest)
+    ends = (log or RewardRange(np.array([totals.lowest]), np.array([totals.highest]))).ends
     draws = totals.count if sample.unit_weights is None else np.count_nonzero(sample.unit_weights)
     if draws > 2 and not unsupported and sample.is_two_valued:  # clicks less the cost of one action
         ends = totals.lowest, totals.highest
@@ -131,6 +177,7 @@ def sample_interval(
         lower, upper = _two_valued(sample, dual, delta, level, ends, unsupported)
     else:
         lower, upper = _many_valued(sample, dual, delta, level, ends, unsupported)
+        lower = math.nan if hangs_on_the_tail(sample, dual, log) else lower
     return Interval(dual.value, dual.se if draws > 1 else None, lower, upper)
 
 
@@ -140,8 +187,8 @@ def robust_interval(
     """The stable estimate of a robust value, with its interval. Pass the rows of weight 0 too: they show the range."""
     values = np.asarray(rewards, dtype=np.float64)
     sample = Sample.of(values, weights, units)
-    extremes = reward_range(float(values.min()), float(values.max())) if len(values) else None
-    return sample_interval(sample, KL.worst_case(sample, delta), delta, level, extremes=extremes)
+    log = RewardRange().including(values) if len(values) else None
+    return sample_interval(sample, KL.worst_case(sample, delta), delta, level, log=log)
 
 
 def augmented_interval(

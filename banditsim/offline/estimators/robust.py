@@ -67,7 +67,7 @@ class RobustEstimator(ABC):
             self.dual(delta),
             delta,
             overlap.cautious_level(self.level),
-            extremes=overlap.extremes,
+            log=overlap.sums.rewards,
             unsupported=overlap.unsupported,
         )
         return found if overlap.gives_value else Interval(None, None, found.lower, found.upper)
