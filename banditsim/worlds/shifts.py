@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from banditsim.data.labels import find_label
 from banditsim.errors import InputError, check_choice, check_count, check_number
 from banditsim.jit.draws import Draws
 from banditsim.worlds.base import Mixture, World, check_world
@@ -134,6 +135,44 @@ class Scaled(_NewMeans):
 
     def change(self, means: Array) -> Array:
         return means * self.factor
+
+
+class ScaledEffects(_NewMeans):
+    """Differences between actions times `factor`, about the `control` or else their mean. 0 makes them all alike.
+
+    >>> ScaledEffects(Rates([0.10, 0.14]), 0.5, control=0)  # 0.10 and 0.12
+    """
+
+    def __init__(self, world: World, factor: float, *, control: Any = None) -> None:
+        self.factor, self.control = check_number("effect", factor, at_least=0), control
+        super().__init__(world, f"effects times {factor:g}")
+        self._anchors = list(range(len(self.actions))) if control is None else [find_label(self.actions, control)]
+
+    def like(self, world: World) -> World:
+        return ScaledEffects(world, self.factor, control=self.control)
+
+    def change(self, means: Array) -> Array:
+        anchor = sum(means[:, action, None] for action in self._anchors) / len(self._anchors)
+        return np.asarray(anchor + self.factor * (means - anchor))
+
+
+class WithoutContext(Derived):
+    """The same visitors and rewards, for an agent that sees nothing of the context."""
+
+    def __init__(self, world: World) -> None:
+        super().__init__(world, "without context")
+        self.features = ()
+
+    @property
+    def has_missing(self) -> tuple[bool, ...]:
+        return ()
+
+    def rows(self, draws: Draws) -> Rows:
+        return replace(self.world.draw(draws), context=np.zeros((len(draws), 0)))
+
+    @functools.cached_property
+    def reference(self) -> Rows:
+        return replace(self.world.reference, context=np.zeros((len(self.world.reference.means), 0)))
 
 
 class _Levels(Derived):

@@ -1,0 +1,83 @@
+"""`banditsim plan`."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from banditsim.cli import options
+from banditsim.cli.terminal import progress_bar, show
+from banditsim.errors import InputError
+from banditsim.outputs import check_outputs
+
+
+def _rates(text: str) -> dict[Any, float]:
+    parts = [part.rpartition("=") for part in text.split(",")]
+    try:
+        rates = {name.strip() or at: float(rate) for at, (name, _, rate) in enumerate(parts)}
+    except ValueError as error:
+        raise InputError(f"--rates takes numbers such as 0.10,0.12 or old=0.10,new=0.12, not {text!r}.") from error
+    if len(rates) < len(parts):
+        raise InputError(f"--rates names an action twice: {text!r}.")
+    return rates
+
+
+def plan(
+    log: Annotated[Path | None, Argument(metavar="[LOG]", help="A past log with the same actions.")] = None,
+    rates: Annotated[
+        str | None, Option(metavar="0.10,0.12", help="Each action's rate, in place of a log. Or old=0.10,new=0.12.")
+    ] = None,
+    per_day: Annotated[float, Option(metavar="N", help="Decisions a day.")] = 1_000,
+    delay_days: Annotated[float, Option(metavar="D", help="Days until a reward is known.")] = 0.0,
+    update_days: Annotated[float, Option(metavar="D", help="Days between updates; 0 for at once.")] = 1.0,
+    max_days: Annotated[float, Option(metavar="M", help="The longest that the experiment may run.")] = 28,
+    control: Annotated[str | None, Option(metavar="ACTION", help="The action that stays unless it is beaten.")] = None,
+    effect: Annotated[float, Option(metavar="SCALE", help="Multiply the differences between actions.")] = 1.0,
+    margin: Annotated[float, Option(help="A difference that is too small to matter.")] = 0.0,
+    designs: Annotated[
+        str | None, Option(metavar="A,B", help="Any of ab_fixed, ab, toptwo, ts and ts_context.")
+    ] = None,
+    sticky: Annotated[bool | None, Option(help="Keep each unit on one action. By default, if the log did.")] = None,
+    replications: Annotated[int | None, Option(help="Runs of each design. By default 30 to 400.")] = None,
+    action: options.ActionColumn = None,
+    reward: options.RewardColumn = None,
+    cost: options.CostColumn = None,
+    propensity: options.Propensity = None,
+    context: options.ContextColumns = None,
+    exclude: options.Exclude = None,
+    unit: options.UnitColumn = None,
+    weight: options.WeightColumn = None,
+    missing_outcome: options.MissingOutcome = None,
+    decimal: options.Decimal = None,
+    level: options.Level = 0.95,
+    seed: options.Seed = 0,
+    as_json: options.Json = False,
+    report: options.Report = None,
+    overwrite: options.Overwrite = False,
+) -> None:
+    """Compare designs before an experiment: power, days to a verdict and reward lost."""
+    from banditsim.planning import plan as planning
+
+    check_outputs([report], overwrite=overwrite, inputs=[log])
+    reading = {"action": action, "reward": reward, "cost": cost, "propensity": propensity, "context": context}
+    reading |= {"exclude": exclude, "unit": unit, "weight": weight, "missing_outcome": missing_outcome}
+    with progress_bar("Simulating the designs") as progress:
+        result = planning.plan(
+            log,
+            rates=None if rates is None else _rates(rates),
+            per_day=per_day,
+            delay_days=delay_days,
+            update_days=update_days,
+            max_days=max_days,
+            control=control,
+            effect=effect,
+            margin=margin,
+            designs=None if designs is None else designs.replace(",", " ").split(),
+            sticky=sticky,
+            replications=replications,
+            level=level,
+            seed=seed,
+            progress=progress,
+            **{name: given for name, given in (reading | {"decimal": decimal}).items() if given is not None},
+        )
+    show(result, as_json=as_json, report=report)
