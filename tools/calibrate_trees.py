@@ -1,54 +1,232 @@
-"""How good learned trees are, and how often the held-out interval covers the returned tree's true value.
+"""How good learned trees are, and how often their held-out intervals cover the returned tree's true values.
 
-python tools/calibrate_trees.py [--logs 100] [--first-seed 2000] [CASE ...]
+python tools/calibrate_trees.py random [--seed 1] [--cells 24] [--logs 100]
+python tools/calibrate_trees.py CASE ... [--seed 1] [--logs 100]
+
+`random` draws every setting from the seed. The cases are those that banditsim/offline/learning/tuning.py names.
 """
 
 import argparse
-import functools
+from dataclasses import dataclass
 
 import numpy as np
+from scipy.optimize import minimize_scalar
+from scipy.special import logsumexp
+from scipy.stats import norm, qmc
 
 import banditsim as bs
 
+BUYERS = 0.2  # in the family "spend", the rest spend nothing
 
-def uniform(features):
-    return lambda rng, rows: rng.random((rows, features))
+
+@dataclass
+class Cell:
+    """A world, a way of logging it, and the learner's options. True values come from closed forms, never from a log."""
+
+    seed: int
+    rows: int
+    actions: int
+    features: int
+    family: str
+    effect: float  # in standard errors of the whole log's mean; 0 if all actions are alike
+    main_effect: float
+    visits: int  # rows a unit
+    sticky: bool  # whether a unit keeps its action
+    weighted: bool
+    overlap: str
+    propensities: str
+    delta: float
+    shift: str
+
+    @classmethod
+    def draw(cls, seed):
+        rng = np.random.default_rng(seed)
+
+        def pick(*options):
+            return options[rng.integers(len(options))]
+
+        family, propensities = (
+            pick("normal", "clicks", "spend", "costs"),
+            pick("logged", "logged", "estimated", "adaptive"),
+        )
+        return cls(
+            seed=int(rng.integers(2**31)),
+            rows=int(round(500 * 200 ** rng.random() ** 1.5, -2)),
+            actions=pick(2, 2, 3, 4),
+            features=pick(3, 5, 8),
+            family=family,
+            effect=pick(0, 0, 0, 5, 10, 20, 40),
+            main_effect=pick(0.0, 0.5, 1.0),
+            visits=1 if propensities == "adaptive" else pick(1, 1, 1, 5),
+            sticky=pick(False, True),
+            weighted=pick(False, False, True),
+            overlap="even" if propensities == "adaptive" else pick("even", "uneven", "by context"),
+            propensities=propensities,
+            delta=pick(0.0, 0.02, 0.1) / (1 if family in ("normal", "costs") else 4),
+            shift=pick("joint", "joint", "covariate"),
+        )
+
+    def signal(self, x, hidden):
+        """Rows x actions, in about the noise's units. The best rule is no tree, but a tree comes close."""
+        rng = np.random.default_rng(self.seed)
+        first, second = rng.integers(self.features, size=(2, self.actions))
+        cuts, offsets = rng.uniform(0.3, 0.7, self.actions), rng.normal(0, 0.3, self.actions)
+        pattern = np.sign(x[:, first] - cuts) * rng.choice([-1, 1], self.actions) + x[:, second] - 0.5 + offsets
+        size = min(self.effect / np.sqrt(self.rows) * (1 if self.family in ("normal", "costs") else 2) / 2, 0.7)
+        return size * pattern + (self.main_effect * np.sin(5 * x[:, 0]) + (self.visits > 1) * 0.6 * hidden)[:, None]
+
+    def means(self, x, hidden):
+        signal = self.signal(x, hidden)
+        if self.family == "normal":
+            return signal
+        return 1 / (1 + np.exp(2 - signal)) if self.family == "clicks" else np.exp(signal / 2)
+
+    def rewards(self, means, rng):
+        """Costs are gamma with shape 4, and come back negated. Buyers' spend is exponential."""
+        if self.family == "normal":
+            return rng.normal(means)
+        if self.family == "clicks":
+            return 1.0 * (rng.random(len(means)) < means)
+        if self.family == "spend":
+            return (rng.random(len(means)) < BUYERS) * rng.exponential(means / BUYERS)
+        return -rng.gamma(4, means / 4)
+
+    def log_laplace(self, means, tilt):
+        """log E exp(-tilt reward), given each mean."""
+        if self.family == "normal":
+            return -tilt * means + tilt**2 / 2
+        if self.family == "clicks":
+            return np.log1p(means * np.expm1(-tilt))
+        if self.family == "spend":
+            return np.log(1 - BUYERS + BUYERS / (1 + tilt * means / BUYERS))
+        return -4 * np.log(np.maximum(1 - tilt * means / 4, 1e-300))
+
+    def weights(self, x):
+        return 0.3 + 2 * x[:, 1] ** 2 if self.weighted else np.ones(len(x))
+
+    def probabilities(self, x):
+        ranks = np.linspace(1, -1, self.actions)
+        slopes = {"even": 0 * x[:, :1], "uneven": 0 * x[:, :1] + 1, "by context": 3 * (x[:, -1:] - 0.5)}[self.overlap]
+        odds = np.exp(slopes * ranks)
+        return odds / odds.sum(axis=1, keepdims=True)
+
+    def log(self, rng):
+        unit = np.arange(self.rows) // self.visits
+        x, hidden = rng.random((unit[-1] + 1, self.features))[unit], rng.normal(size=unit[-1] + 1)[unit]
+        means, chances = self.means(x, hidden), self.probabilities(x)
+        luck = rng.random(unit[-1] + 1)[unit] if self.sticky else rng.random(self.rows)
+        action, reward = np.zeros(self.rows, int), np.zeros(self.rows)
+        for rows in np.array_split(np.arange(self.rows), 20 if self.propensities == "adaptive" else 1):
+            if rows[0]:  # Thompson sampling on the earlier batches, with a floor
+                counts = np.bincount(action[: rows[0]], minlength=self.actions) + 1
+                totals = np.bincount(action[: rows[0]], reward[: rows[0]] - reward[: rows[0]].mean(), self.actions)
+                draws = rng.normal(
+                    totals / counts, (reward[: rows[0]].std() + 1e-9) / np.sqrt(counts), (500, self.actions)
+                )
+                chances[rows] = (
+                    0.2 / self.actions + 0.8 * np.bincount(draws.argmax(axis=1), minlength=self.actions) / 500
+                )
+            action[rows] = (luck[rows, None] > chances[rows].cumsum(axis=1)[:, :-1]).sum(axis=1)
+            reward[rows] = self.rewards(means[rows, action[rows]], rng)
+        return bs.Log(
+            context=x,
+            action=action,
+            actions=range(self.actions),
+            propensity="estimate" if self.propensities == "estimated" else chances[np.arange(self.rows), action],
+            adaptive=self.propensities == "adaptive",
+            unit=unit if self.visits > 1 else None,
+            weight=self.weights(x) if self.weighted else None,
+            **({"cost": -reward} if self.family == "costs" else {"reward": reward}),
+        )
+
+    def truth(self):
+        """A function from a tree to its true mean and robust value, in the log's units."""
+        points = qmc.Sobol(self.features + 1, seed=0).random(2**15)
+        x, sign = points[:, 1:], -1 if self.family == "costs" else 1
+        table, shares = self.means(x, norm.ppf(points[:, 0])), self.weights(x) / self.weights(x).sum()
+        if self.shift == "covariate":
+            nodes, masses = np.polynomial.hermite_e.hermegauss(9)
+            table = sum(
+                mass * self.means(x, np.full(len(x), node))
+                for node, mass in zip(nodes, masses / masses.sum(), strict=True)
+            )
+
+        def values(tree):
+            means = table[np.arange(len(x)), tree.predict(x)]
+
+            def loss(log_tilt):
+                tilt = np.exp(log_tilt)
+                each = -tilt * sign * means if self.shift == "covariate" else self.log_laplace(means, tilt)
+                return (logsumexp(each, b=shares) + self.delta) / tilt
+
+            worst = -sign * minimize_scalar(loss, bounds=(-5, 9), options={"xatol": 0.01}).fun if self.delta else None
+            return shares @ means, shares @ means if worst is None else worst
+
+        return values
+
+    def __str__(self):
+        units = "" if self.visits == 1 else f", {self.visits} rows a unit{' with one action' * self.sticky}"
+        logging = "adaptive" if self.propensities == "adaptive" else f"{self.overlap}, {self.propensities}"
+        radius = f"{self.delta:g} {self.shift}" if self.delta else "0"
+        world = f"{self.family}, {self.actions} actions{units}{', weights' * self.weighted}"
+        return f"{self.rows:,} | {world} | {logging} | {self.effect:g} | {radius}"
+
+
+def covers(interval, truth):
+    """A bound that is withheld claims nothing."""
+    return (interval.lower is None or interval.lower <= truth + 1e-9) and (
+        interval.upper is None or truth <= interval.upper + 1e-9
+    )
+
+
+def random_cells(seed, cells, logs):
+    print(
+        "| Rows | World | Propensities | Effect | Radius | Logs | Mean covered | Robust covered | Unbounded | Split |"
+    )
+    print("|---" * 10 + "|")
+    rows = []
+    for number in range(cells):
+        cell = Cell.draw([seed, number])
+        truth, found = cell.truth(), []
+        for repeat in range(max(int(logs * min(1, (10_000 / cell.rows) ** 0.5)), 1)):
+            log = cell.log(np.random.default_rng([seed, number, repeat]))
+            learned = bs.learn_tree(log, delta=cell.delta, shift=cell.shift, seed=repeat, jobs=1)
+            mean, worst = truth(learned.tree)
+            figures = (
+                covers(learned.held_out_mean, mean),
+                covers(learned.held_out, worst),
+                learned.held_out.width is None,
+            )
+            found.append([*figures, learned.tree.depth > 0])
+        rows.append([len(found), cell.effect, *np.mean(found, axis=0)])
+        print(f"| {cell} | {len(found)} |", " | ".join(f"{share:.2f}" for share in rows[-1][2:]), "|", flush=True)
+    counts, effects, plain, robust, _, split = np.array(rows).T
+    for name, shares in (("Mean", plain), ("Robust", robust)):
+        pooled = np.average(shares, weights=counts)
+        print(f"{name} covered: median {np.median(shares):.3f}, pooled {pooled:.3f}, least {shares.min():.2f}")
+    if (null := effects == 0).any():
+        pooled = np.average(split[null], weights=counts[null])
+        print(f"Splits with no effect: pooled {pooled:.3f}, most {split[null].max():.2f}")
+
+
+def function_world(mean, features, noise):
+    return bs.worlds.Function(context=lambda rng, rows: rng.random((rows, features)), mean=mean, noise=noise)
 
 
 def flat(means, features, noise):
-    return bs.worlds.Function(context=uniform(features), mean=lambda x: np.tile(means, (len(x), 1)), noise=noise)
+    return function_world(lambda x: np.tile(means, (len(x), 1)), features, noise)
 
 
-def planted(base, lift, noise):
-    """The second action helps where x0 > 0.5 and harms as much elsewhere."""
-
-    def mean(x):
-        return np.column_stack([np.full(len(x), base), base + lift * np.sign(x[:, 0] - 0.5)])
-
-    return bs.worlds.Function(context=uniform(5), mean=mean, noise=noise)
-
-
-def minority(share):
-    """One split can serve either a worse-off group, x0 < 0.2, or everyone else; `share` is that group's size."""
-
-    def context(rng, rows):
-        x = rng.random((rows, 3))
-        x[:, 0] = np.where(rng.random(rows) < share, 0.2 * x[:, 0], 0.2 + 0.8 * x[:, 0])
-        return x
-
-    def mean(x):
-        small = x[:, 0] < 0.2
-        effect = np.where(small, 0.5 * np.sign(x[:, 1] - 0.5), 0.2 * np.sign(x[:, 2] - 0.5))
-        return np.where(small, 0.0, 1.5)[:, None] + np.column_stack([-effect, effect])
-
-    return bs.worlds.Function(context=context, mean=mean, noise=0.5)
+def by_halves(x, actions=10):
+    """The first action where x0 < 0.5, and the second elsewhere."""
+    return np.eye(actions)[(x[:, 0] >= 0.5).astype(int)]
 
 
 def drawn(world, rows, seed):
     return world.log(rows, seed=seed)
 
 
-def adaptive(world, rows, seed):
+def thompson(world, rows, seed):
     return bs.simulate(world, bs.Thompson(), steps=rows, seed=seed).log
 
 
@@ -65,99 +243,84 @@ def favouring(table):
     return make
 
 
-def by_halves(x):
-    """Of ten actions, the first where x0 < 0.5 and the second elsewhere."""
-    return np.eye(10)[(x[:, 0] >= 0.5).astype(int)]
+class ExtremeCosts:
+    """One of two actions halves the cost, by x0. One row in 500 costs 20 to 100 times as much, whatever was done."""
+
+    def _costs(self, x, action, rng):
+        usual = rng.gamma(4, np.where(action == (x[:, 0] >= 0.5), 0.5, 1.0) / 4)
+        return usual * np.where(rng.random(len(x)) < 0.002, rng.uniform(20, 100, len(x)), 1)
+
+    def log(self, rows, seed):
+        rng = np.random.default_rng(seed)
+        x, action = rng.random((rows, 4)), rng.integers(2, size=rows)
+        return bs.Log(context=x, action=action, cost=self._costs(x, action, rng), propensity=0.5)
+
+    def true_value(self, tree, delta):
+        x = (rng := np.random.default_rng(0)).random((200_000, 4))
+        costs = self._costs(x, tree.predict(x), rng)
+        return minimize_scalar(lambda a: a * (logsumexp(costs / a, b=1 / len(x)) + delta), bounds=(1, 200)).fun
 
 
-def main_effect(x):
-    return 10 * x[:, :1] + np.sign(x[:, 1:2]) * [0, 1]
-
-
-HALVES = bs.worlds.Function(context=uniform(4), mean=lambda x: 0.3 * by_halves(x), noise=1.0)
-MAIN_EFFECT = bs.worlds.Function(context=lambda rng, rows: rng.normal(size=(rows, 4)), mean=main_effect, noise=1.0)
+REGIONS, ROBUST = bs.worlds.Regions(), {"delta": 0.1}
+PAPER = {"delta": 0.1, "estimator": "stable", "search": "greedy", "validate": False, "guards": False}
 MOSTLY_FIRST = favouring(lambda x: np.tile([0.94] + [0.01] * 6, (len(x), 1)))
-REGIONS = bs.worlds.Regions()
-PAPER = {"search": "greedy", "validate": False, "guards": False}
-EXACT = {"validate": False, "guards": False}
-
-# name: world, rows, options, and how the log is made
-CASES = {
-    "regions": (REGIONS, 3000, {"delta": 0.1}, drawn),
-    "regions-mean": (REGIONS, 3000, {"delta": 0}, drawn),
-    "regions-covariate": (REGIONS, 3000, {"delta": 0.1, "shift": "covariate"}, drawn),
-    "regions-small": (REGIONS, 300, {"delta": 0.1}, drawn),
-    "regions-adaptive": (REGIONS, 3000, {"delta": 0.1}, adaptive),
-    "cosine-adaptive": (bs.worlds.Cosine(), 2000, {"delta": 0.1}, adaptive),
-    "noise": (flat([0.0] * 4, 20, 1.0), 400, {"delta": 0.1}, drawn),
-    "noise-mean": (flat([0.0] * 2, 20, 1.0), 400, {"delta": 0}, drawn),
-    "clicks": (flat([0.005] * 4, 5, "bernoulli"), 3000, {}, drawn),
-    "clicks-many": (flat(np.linspace(0.002, 0.008, 30), 3, "bernoulli"), 10_000, {"delta": 0}, drawn),
-    "clicks-planted": (planted(0.01, 0.008, "bernoulli"), 5000, {}, drawn),
-    "weak": (planted(0.0, 0.15, 1.0), 1000, {"delta": 0.1}, drawn),
-    "weak-auto": (planted(0.0, 0.15, 1.0), 1000, {"delta": 0.1, "depth": "auto"}, drawn),
-    "risky": (flat([1.0, 0.75], 5, (1.0, 0.1)), 2000, {"delta": 0.1}, drawn),
-    "favourite": (HALVES, 3000, {"delta": 0.1}, favouring(lambda x: 0.01 + 0.9 * by_halves(x))),
-    "rare-worse": (flat([0.3] + [0.0] * 6, 4, 1.0), 2000, {"delta": 0.1}, MOSTLY_FIRST),
-    "rare-better": (flat([0.0, 1.0] + [0.0] * 5, 4, 1.0), 2000, {"delta": 0.1}, MOSTLY_FIRST),
-    "main-effect": (MAIN_EFFECT, 2000, {"delta": 0.1}, drawn),
-    "stable-exact": (REGIONS, 3000, {"delta": 0.1, "estimator": "stable", **EXACT}, drawn),
-    "stable-greedy": (REGIONS, 3000, {"delta": 0.1, "estimator": "stable", **PAPER}, drawn),
-    "plain-exact": (REGIONS, 3000, {"delta": 0.1, "estimator": "plain", **EXACT}, drawn),
-    "full-exact": (REGIONS, 3000, {"delta": 0.1, "estimator": "full", **EXACT}, drawn),
+POOR_GET_FIRST = favouring(lambda x: np.where(x[:, :1] < 0.4, [0.999, 0.001], 0.5))
+CASES = {  # world, rows, options, and how the log is made
+    "regions": (REGIONS, 3000, ROBUST, drawn),
+    "regions-small": (REGIONS, 300, ROBUST, drawn),
+    "regions-adaptive": (REGIONS, 3000, ROBUST, thompson),
+    "regions-paper": (REGIONS, 3000, PAPER, drawn),
+    "cosine-adaptive": (bs.worlds.Cosine(), 2000, ROBUST, thompson),
+    "noise": (flat([0.0] * 4, 20, 1.0), 400, ROBUST, drawn),
+    "weak": (function_world(lambda x: 0.15 * np.sign(x[:, :1] - 0.5) * [0, 1], 5, 1.0), 1000, ROBUST, drawn),
+    "risky": (flat([1.0, 0.75], 5, (1.0, 0.1)), 2000, ROBUST, drawn),
+    "extreme-costs": (ExtremeCosts(), 3000, ROBUST, drawn),
+    "favourite": (
+        function_world(lambda x: 0.3 * by_halves(x), 4, 1.0),
+        3000,
+        ROBUST,
+        favouring(lambda x: 0.01 + 0.9 * by_halves(x)),
+    ),
+    "rare-worse": (flat([0.3] + [0.0] * 6, 4, 1.0), 2000, ROBUST, MOSTLY_FIRST),
+    "rare-better": (flat([0.0, 1.0] + [0.0] * 5, 4, 1.0), 2000, ROBUST, MOSTLY_FIRST),
+    "untried": (
+        function_world(lambda x: np.where(x[:, :1] < 0.4, [-2, -3], [0, 1]), 3, 0.25),
+        1500,
+        ROBUST,
+        POOR_GET_FIRST,
+    ),
 }
 
 
-def mean_and_error(values):
-    return f"{np.mean(values):.4g} ({np.std(values) / np.sqrt(len(values)):.1g})"
-
-
-def calibrate(name, seeds):
-    world, rows, options, make = CASES[name]
-    found = []
-    for seed in seeds:
-        learned = bs.learn_tree(make(world, rows, seed), seed=seed, jobs=1, **options)
-        truth = world.true_value(learned.tree, learned.delta, options.get("shift", "joint"))
-        held = learned.held_out
-        # An interval that gives no lower bound claims nothing on that side.
-        covered = held.upper is not None and (held.lower is None or held.lower <= truth + 1e-6) and truth <= held.upper
-        found.append((truth, held.value, learned.in_sample, covered, held.lower is None, learned.fell_back))
-    truth, held, inside, covered, unbounded, single = np.array(found, dtype=float).T
-    if not options.get("validate", True):
-        return [name, f"{rows:,}", mean_and_error(truth), "", f"{inside.mean():.4g}", "", "", ""]
-    cells = [mean_and_error(truth), f"{held.mean():.4g}", f"{inside.mean():.4g}"]
-    return [name, f"{rows:,}", *cells, *(f"{share.mean():.2f}" for share in (covered, unbounded, single))]
-
-
-def shifted(seeds):
-    """Trees of depth 1 learn where the worse-off group is 20%, and are used where it is 45%."""
-    before, after = minority(0.2), minority(0.45)
-    learn = functools.partial(bs.learn_tree, depth=1, jobs=1)
-    values, covered = {"plain": [], "covariate ball": [], "population": []}, []
-    for seed in seeds:
-        log, new = before.log(4000, seed=seed), after.log(2000, seed=seed + 10**6).context
-        trees = learn(log, delta=0), learn(log, delta=0.15, shift="covariate"), learn(log, population=new)
-        for found, learned in zip(values.values(), trees, strict=True):
-            found.append(after.true_value(learned.tree))
-        covered.append(trees[-1].held_out.covers(values["population"][-1]))
-    for name, found in values.items():
-        print(f"shifted, {name}: {mean_and_error(found)}")
-    print(f"shifted, coverage with population: {np.mean(covered):.2f}")
+def named_cases(names, seed, logs):
+    print("| Case | Rows | True robust value | Of the `delta=0` tree | Held out | Covered | Unbounded | Split |")
+    print("|---" * 8 + "|")
+    for name in names:
+        (world, rows, options, make), found = CASES[name], []
+        for repeat in range(1000 * seed, 1000 * seed + logs):
+            log = make(world, rows, repeat)
+            learned, plain = (bs.learn_tree(log, seed=repeat, jobs=1, **options | more) for more in ({}, {"delta": 0}))
+            truth, rival = (world.true_value(each.tree, learned.delta) for each in (learned, plain))
+            held = learned.held_out
+            found.append([truth, rival, held.value, covers(held, truth), held.width is None, learned.tree.depth > 0])
+        truth, rival, held, *shares = np.array(found, dtype=float).T
+        cells = [f"{each.mean():.4g} ({each.std() / np.sqrt(logs):.1g})" for each in (truth, rival)]
+        cells += ["" if np.isnan(held).all() else f"{np.nanmean(held):.4g}", *(f"{each.mean():.2f}" for each in shares)]
+        print(f"| `{name}` | {rows:,} | {' | '.join(cells)} |", flush=True)
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", metavar="CASE", help=f"any of {', '.join(CASES)}, shifted")
-    parser.add_argument("--logs", type=int, default=100)
-    parser.add_argument("--first-seed", type=int, default=2000)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("cases", nargs="*", metavar="CASE", help=f"random, or any of {', '.join(CASES)}")
+    parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--cells", type=int, default=24)
+    parser.add_argument("--logs", type=int, default=100, help="a cell; fewer past 10,000 rows")
     asked = parser.parse_args()
-    seeds = range(asked.first_seed, asked.first_seed + asked.logs)
-    print("| Case | Rows | True value (error) | Held out | In sample | Coverage | No lower bound | Single action |")
-    for name in asked.cases or [*CASES, "shifted"]:
-        if name == "shifted":
-            shifted(seeds)
-        else:
-            print("|", " | ".join(calibrate(name, seeds)), "|", flush=True)
+    names = asked.cases or ["random", *CASES]
+    if "random" in names:
+        random_cells(asked.seed, asked.cells, asked.logs)
+    if named := [name for name in names if name != "random"]:
+        named_cases(named, asked.seed, asked.logs)
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
+from banditsim.interval import z_score
 from banditsim.offline.learning.objectives import Covariate, Dual, Objective, TrainingRows, pick, plain_and_robust
 from banditsim.policies.nodes import Indices, Leaf, Node, choices, depth_of, played_actions, row_scores
 from banditsim.policies.search.binning import BinnedFeatures
@@ -93,11 +94,11 @@ class TreeFitter:
         return Candidate(root, objective.value(chosen, dual) if within else -math.inf, dual, variance)
 
     def _price(self, depth: int) -> float:
-        """Of one standard error: about the most luck that a choice among so many rules finds."""
+        """Of one standard error: the luck that a choice among so many rules passes once in twenty logs."""
         if self._variances is None:
             return 0.0
         rules = self.constraints.actions * (BINS * max(len(self.binned.axes), 1) if depth else 1)
-        return self.plain.noise * math.sqrt(2 * math.log(rules) / len(self.rows))
+        return self.plain.noise * z_score(1 - 0.1 / rules) / math.sqrt(len(self.rows))
 
     def _merit(self, candidate: Candidate, depth: int) -> tuple[bool, float]:
         within = candidate.value > -math.inf or self.within_budget(candidate.root)

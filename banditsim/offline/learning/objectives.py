@@ -13,9 +13,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from banditsim.data.log import Log
 from banditsim.offline.learning import tuning
-from banditsim.offline.reward_models import RewardModels
 from banditsim.policies.nodes import Indices
 from banditsim.stats.divergences import KL
 from banditsim.stats.sample import Floats, Sample, spans
@@ -34,7 +32,7 @@ class TrainingRows:
     units: NDArray[np.int32] | None
     available: NDArray[np.bool_] | None
     means: Floats | None  # cross-fitted, or every action's reward for the full-information objective
-    variances: Floats | None  # see `choice_variances`
+    variances: Floats | None  # see `rare_actions.choice_variances`
 
     def __len__(self) -> int:
         return len(self.reward)
@@ -56,53 +54,6 @@ class TrainingRows:
 def pick(table: NDArray[Any], chosen: NDArray[np.integer]) -> NDArray[Any]:
     """One cell of each row."""
     return table.ravel().take(np.arange(0, table.size, table.shape[1]) + chosen)
-
-
-def implied_probabilities(log: Log) -> Floats:
-    """Rows x actions, from the logged action's propensity alone.
-
-    The other actions share what that leaves, in proportion to their harmonic mean propensities. This is exact where
-    the logging policy ignores the context, and close where it has one favourite and explores evenly.
-    """
-    weights, actions, logged = 1 / log.propensity, len(log.actions), (np.arange(len(log)), log.action_index)
-    first, second = (np.bincount(log.action_index, part, actions) for part in (weights, weights**2))
-    table = np.tile(np.divide(first, second, out=np.zeros(actions), where=second > 0), (len(log), 1))
-    table[logged] = 0.0
-    if log.available is not None:
-        table *= log.available
-    table *= ((1 - log.propensity) / np.maximum(table.sum(axis=1), 1e-12))[:, None]
-    table[logged] = log.propensity
-    return table
-
-
-def choice_variances(models: RewardModels) -> Floats | None:
-    """What each choice adds to the variance of a value, in units of the noise's. None if no action is ever rare.
-
-    Only rarity counts. Half is what the propensities lead one to expect, and half falls on the heavy rows that did
-    occur: the search would otherwise go out of its way for the lucky ones.
-    """
-    log = models.log
-    rare = tuning.RARE_WEIGHT * len(log.actions)
-    counts = np.bincount(log.action_index, minlength=len(log.actions))
-    if 1 / log.propensity.min() <= rare and log.propensity.max() <= 1 - (len(counts) - 1) / rare and counts.all():
-        return None
-    table = implied_probabilities(log) if log.probabilities is None else log.probabilities.copy()
-    table[:, counts == 0] = 0.0
-    for action in range(len(counts)) if log.propensity_estimated else ():
-        table[models.untried(action), action] = 0.0
-    np.reciprocal(np.maximum(table, 1 / len(log), out=table), out=table)
-    least, logged = table.min(axis=1, keepdims=True), (np.arange(len(log)), log.action_index)
-    factors = 1 + table[logged]
-    table -= rare
-    np.maximum(table, 0.0, out=table)
-    if log.available is not None:
-        table *= log.available
-    if not table.any():
-        return None
-    table[logged] *= factors
-    table /= 2
-    table += least
-    return table
 
 
 class Dual(NamedTuple):

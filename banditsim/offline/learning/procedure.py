@@ -24,9 +24,9 @@ from banditsim.offline.learning.objectives import (
     Plain,
     Stable,
     TrainingRows,
-    choice_variances,
     plain_and_robust,
 )
+from banditsim.offline.learning.rare_actions import choice_variances, uneven_probabilities, without_extrapolation
 from banditsim.offline.learning.validation import CrossValidation, HeldOut, Rule, Selector
 from banditsim.offline.reward_models import RewardModels
 from banditsim.policies.nodes import Indices
@@ -98,6 +98,9 @@ class TreeLearner:
         log = self.log
         means = self.models.table() if self.modelled else log.full_rewards if self.kind is Full else None
         guarded = self.config.constraints.guards and self.kind.needs_matches
+        probabilities = uneven_probabilities(self.models) if guarded else None
+        if probabilities is not None and means is not None:
+            means = without_extrapolation(means, probabilities)
         return TrainingRows(
             log.action_index,
             log.reward,
@@ -106,7 +109,7 @@ class TreeLearner:
             log.unit_index,
             log.available,
             None if means is None else np.ascontiguousarray(means),
-            choice_variances(self.models) if guarded else None,
+            None if probabilities is None else choice_variances(log, probabilities, means),
         )
 
     @cached_property

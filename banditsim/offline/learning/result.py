@@ -401,7 +401,7 @@ class Learned(Result):
             rows = [[x.rule, str(x.action), x.rows, x.matched_rows, x.mean, x.gain] for x in self.leaves]
             notes = [
                 f"Matched rows are those on which the log took the leaf's action. The {self._gain_name.lower()} is "
-                "over the best single action. Means come from the rows that the tree was fitted on, so they flatter it.",
+                "over the best single action. Means come from the tree's own rows, so they flatter it.",
                 "Missing cells and unseen categories go to else, unless the condition says otherwise.",
                 *["The search proved this tree the best for its table of scores."] * self.tree.optimal,
             ]

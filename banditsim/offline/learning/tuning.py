@@ -9,8 +9,11 @@ LEAD_ERRORS = 1.0
 # The robust rule must then lead the plain one by more. Without the two, `extreme-costs` loses to its `delta=0` tree.
 HEAVY_TAIL_DF = 30.0
 HEAVY_TAIL_ERRORS = 4.0
-# A single action with fewer effective rows is no safe fallback from a tree that has ten times as many (`favourite`).
+# A single action with fewer effective rows is no safe fallback from a tree with so many times more (`favourite`).
 THIN_ROWS = 100.0
+THIN_RATIO = 20.0
+# With fewer plays due in the whole log, a model's praise of an action is extrapolation that no row checks (`untried`).
+FEWEST_PLAYS = 10.0
 # An action is rare where its weight is this many times that under even propensities. With no penalty for rare actions,
 # `favourite` gives them leaves; with one for any unevenness, thresholds in `regions` lean towards the logging policy.
 RARE_WEIGHT = 2.0

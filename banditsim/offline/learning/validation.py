@@ -134,10 +134,11 @@ class Selector:
         return found if variances is None else min(found, len(variances) / float(pick(variances, held.folds).mean()))
 
     def _outdoes(self, held: HeldOut, simpler: HeldOut, robust: bool) -> bool:
-        lead, errors = self.estimate(held, robust) - self.estimate(simpler, robust), tuning.LEAD_ERRORS
-        if self._effective_rows(simpler) < tuning.THIN_ROWS < self._effective_rows(held) / 10:
-            errors = -errors  # falling back is not the safe course, so it needs the evidence
-        return lead.value > errors * lead.se + 1e-12 * self.plain.spread
+        lead, credit = self.estimate(held, robust) - self.estimate(simpler, robust), 0.0
+        ours, theirs = self._effective_rows(held), self._effective_rows(simpler)
+        if theirs < min(tuning.THIN_ROWS, ours / tuning.THIN_RATIO):  # no safe fallback, so lower bounds are compared
+            credit = 2 * self.plain.noise * (max(theirs, 1.0) ** -0.5 - ours**-0.5)
+        return lead.value + credit > tuning.LEAD_ERRORS * lead.se + 1e-12 * self.plain.spread
 
     def depth(self, held: Mapping[Rule, HeldOut], robust: bool, *, guards: bool, shallowest: bool) -> int:
         """The depth with the best held-out value, if it outdoes a single action and, if `shallowest`, each lesser one.
