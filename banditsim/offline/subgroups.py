@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import pairwise
-from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -11,12 +10,13 @@ from numpy.typing import NDArray
 
 from banditsim.data.features import Context, Feature
 from banditsim.data.log import Log
+from banditsim.errors import InputError
 from banditsim.limits import check_limit
 from banditsim.stats.crossfit import Rows
 from banditsim.stats.moments import Floats
 
 MOST_GROUPS = 200
-_MOST_NUMBERS = 20  # a column with more is cut at its quartiles
+_MOST_NUMBERS = 31  # a column with more is cut at its quartiles
 _MOST_ROWS = 200_000
 _SURE = 3.5  # standard errors; many groups are tried, and some always gain a little by chance
 
@@ -30,15 +30,21 @@ class Group:
     worst_case_share: float
 
 
+def _quartiles(numbers: Floats) -> tuple[NDArray[Any], tuple[Any, ...]]:
+    cuts = np.unique(np.nanquantile(numbers, [0.25, 0.5, 0.75], method="lower"))
+    middle = (f"over {low:.6g}, up to {high:.6g}" for low, high in pairwise(cuts))
+    codes = np.where(np.isnan(numbers), -1, np.searchsorted(cuts, numbers))
+    return codes, (f"up to {cuts[0]:.6g}", *middle, f"over {cuts[-1]:.6g}")
+
+
 def rows_by(log: Log, column: str) -> list[tuple[Any, Rows]]:
     """Each value of a column with its rows. Rows with an empty cell come last, under None."""
-    codes, labels = log.groups(column)
-    if len(labels) > _MOST_NUMBERS and all(isinstance(label, Real) for label in labels):
-        numbers = np.array(labels, dtype=np.float64)[codes]
-        cuts = np.unique(np.quantile(numbers[codes >= 0], [0.25, 0.5, 0.75], method="lower"))
-        codes = np.where(codes < 0, -1, np.searchsorted(cuts, numbers)).astype(np.int32)
-        middle = (f"over {low:.8g}, up to {high:.8g}" for low, high in pairwise(cuts))
-        labels = (f"up to {cuts[0]:.8g}", *middle, f"over {cuts[-1]:.8g}")
+    try:
+        numbers = log.metric(column)
+    except InputError:  # it holds text, or is not there, which `groups` will say
+        numbers = np.empty(0)
+    is_measure = len(np.unique(numbers)) > _MOST_NUMBERS
+    codes, labels = _quartiles(numbers) if is_measure else log.groups(column)
     check_limit(f"Groups in {column!r}", len(labels), MOST_GROUPS, "Give --by a column with fewer values.")
     found = ((label, np.flatnonzero(codes == code)) for code, label in [*enumerate(labels), (-1, None)])
     return [(label, rows) for label, rows in found if len(rows)]

@@ -111,10 +111,13 @@ def test_bad_and_missing_propensities(cli, tmp_path):
 
 
 @pytest.mark.parametrize("adaptive", ["--adaptive", "--no-adaptive"])
-def test_a_log_read_in_pieces_gives_the_same_figures(cli, frame, saved_tree, tmp_path, monkeypatch, adaptive):
-    frame.to_parquet(tmp_path / "log.parquet")
+@pytest.mark.parametrize(
+    "more", [[], ["--unit", "user", "--weight", "size"], ["--baseline", "logged", "--action-cost", "mail=0.1"]]
+)
+def test_a_log_read_in_pieces_gives_the_same_figures(cli, frame, saved_tree, tmp_path, monkeypatch, adaptive, more):
+    frame.assign(user=np.arange(1_500) % 400, size=1 + frame["age"]).to_parquet(tmp_path / "log.parquet")
     arguments = ["evaluate", tmp_path / "log.parquet", "--policy", "uniform", "--policy", saved_tree, adaptive]
-    arguments += ["--baseline", "column:rule", "--delta", "0,0.1", "--threshold", "0.7", "--json"]
+    arguments += ["--baseline", "column:rule", "--delta", "0,0.1", "--threshold", "0.7", "--json", *more]
     whole = cli(*arguments).json["policies"]
     monkeypatch.setattr(sources, "ROWS_IN_MEMORY", 100)
     monkeypatch.setattr(sample, "_BYTES_IN_MEMORY", 1_000)
@@ -124,7 +127,8 @@ def test_a_log_read_in_pieces_gives_the_same_figures(cli, frame, saved_tree, tmp
         for key in ("values", "difference"):
             assert ours[key] == [pytest.approx(each, abs=1e-6) for each in theirs[key]]
         assert ours["estimators"]["ips"] == pytest.approx(theirs["estimators"]["ips"])
-        assert ours["break_even"]["threshold"] == pytest.approx(theirs["break_even"]["threshold"])
+        assert ours["break_even"] == {kind: pytest.approx(each) for kind, each in theirs["break_even"].items()}
+        assert (ours["better"], ours["failed_checks"]) == (theirs["better"], [])
 
 
 def values(found):
