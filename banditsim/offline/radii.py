@@ -69,7 +69,7 @@ def break_even(advantage: Callable[[float], float], start: float) -> float | Non
             return None
         low, high = high, min(2 * high, LARGEST_BREAK_EVEN)
     # Bisection, because an advantage can fall to exactly 0 and stay there, which misleads faster methods.
-    while high - low > 1e-4 * high and high > 1e-12:
+    while high - low > 1e-4 * high and high > 1e-10:
         middle = (low + high) / 2
         low, high = (middle, high) if advantage(middle) > 0 else (low, middle)
-    return float(f"{high:.4g}")
+    return float(f"{high:.4g}") if low else 0.0

@@ -320,9 +320,16 @@ def _predict(policy: Any, context: Context) -> Any:
         return predict(context.values)  # it indexes by position, as in X[:, 0]
 
 
+def _is_row(item: Any) -> bool:
+    return hasattr(item, "__len__") and not isinstance(item, str | bytes) and not hasattr(item, "as_py")
+
+
 def _from_rows(given: Any, actions: Sequence[Any], rows: int) -> Choices:
     try:
-        shape = given.shape if hasattr(given, "shape") else np.shape(given)
+        # Turning a long list into an array just for its shape would take longer than all the rest.
+        is_flat = hasattr(given, "__getitem__") and not hasattr(given, "shape") and not isinstance(given, str | Mapping)
+        is_flat = is_flat and len(given) > 0 and not _is_row(given[0])
+        shape = (len(given),) if is_flat else given.shape if hasattr(given, "shape") else np.shape(given)
     except ValueError as error:
         raise InputError(
             "The policy's rows differ in length. Give each row one probability for each action."
@@ -348,8 +355,11 @@ def _probability_table(given: Any, actions: Sequence[Any]) -> Any:
         raise InputError(f"The policy's table must hold probabilities: {error}.") from error
     names = list(getattr(given, "columns", ()))
     if names and names != list(range(len(names))):
-        ordered = np.zeros((len(table), len(actions)))
-        ordered[:, [find_label(actions, str(name).removeprefix("p:")) for name in names]] = table
+        places = [find_label(actions, str(name).removeprefix("p:")) for name in names]
+        if places == list(range(len(actions))):
+            return table
+        ordered = np.zeros((len(actions), len(table))).T
+        ordered[:, places] = table
         return ordered
     if table.shape[1] != len(actions):
         raise InputError(

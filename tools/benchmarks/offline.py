@@ -1,10 +1,13 @@
 """One robust value with its interval, beside vw-estimators' IPS with its Gaussian interval.
 
 Each side gets its input ready in its own form: a `Log` and a policy for us, lists of numbers for the peer, whose
-propensities under the policy are looked up beforehand. We are timed for the whole call of `evaluate`.
+propensities under the policy are looked up beforehand. We are timed for the whole call of `evaluate`. The
+check of the design runs when a verdict is first read, so it has a row of its own.
 """
 
 import numpy as np
+import pandas as pd
+import pyarrow as pa
 from benchmarks.timing import timed
 
 import banditsim as bs
@@ -29,12 +32,12 @@ def peer_interval(propensities, rewards, shares):
     return interval.get()
 
 
-def compare(work, log, policy, shares):
+def compare(work, log, policy, shares, read=lambda found: found.upper):
     columns = log.propensity.tolist(), log.reward.tolist(), shares.astype(float).tolist()
     plain = bs.evaluate(log, policy, delta=0)
     assert np.isclose(plain.value * plain.overlap.mean_weight, np.mean(peer_interval(*columns))), "IPS differs"
     peer_seconds = timed(lambda: peer_interval(*columns), 3)[0]
-    our_seconds = timed(lambda: bs.evaluate(log, policy, delta=0.1).upper, 7)[0]
+    our_seconds = timed(lambda: read(bs.evaluate(log, policy, delta=0.1)), 7)[0]
     return f"Robust value, 1,000,000 rows, {work}", "vw-estimators", peer_seconds, our_seconds, TARGET
 
 
@@ -52,3 +55,20 @@ def rows():
         yield compare(f"{kind}, a probability table", log, table, table[np.arange(ROWS), action])
     log = bs.Log(context=context, action=action, reward=normal, propensity=chances[action])
     yield compare("normal rewards, .predict", log, Bands(), picks == action)
+    yield compare("normal rewards, a function", log, Bands().predict, picks == action)
+    tree = bs.search_tree(context[:2_000], np.eye(ACTIONS)[picks[:2_000]], depth=2)
+    yield compare("normal rewards, a tree", log, tree, tree.predict(context) == action)
+    yield compare("normal rewards, design checked", log, picks, picks == action, lambda found: found.failed_checks)
+    names = np.array([f"offer {number}" for number in range(ACTIONS)])
+    log, text = bs.Log(action=names[action], reward=normal, propensity=chances[action]), names[picks]
+    forms = {"a list": text.tolist(), "an array": text, "a series": pd.Series(text), "Arrow": pa.array(text)}
+    for form, policy in (forms | {"categories": pd.Series(text, dtype="category")}).items():
+        yield compare(f"normal rewards, text as {form}", log, policy, picks == action)
+    yield compare(
+        "normal rewards, a list of numbers",
+        bs.Log(action=action, reward=normal, propensity=chances[action]),
+        picks.tolist(),
+        picks == action,
+    )
+    frame = pd.DataFrame(table, columns=names)
+    yield compare("normal rewards, a frame of probabilities", log, frame, table[np.arange(ROWS), action])

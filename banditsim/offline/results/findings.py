@@ -304,13 +304,18 @@ class Findings:
         shifted = [each for each in self.values if each.delta and not self.estimator.is_saturated(each.delta)]
         return max(shifted or self.values, key=lambda each: each.delta)
 
+    @property
+    def can_name_groups(self) -> bool:
+        rows, featured = self.estimator.weighting.rows, self.featured
+        has_context = rows is not None and rows.log.context is not None and bool(rows.log.context.features)
+        return has_context and bool(featured.delta) and featured.value is not None
+
     @cached_property
     def favoured(self) -> list[Group] | None:
         """The groups that grow most in the worst case at the featured radius. None without context or a shift."""
-        rows, delta = self.estimator.weighting.rows, self.featured.delta
-        if rows is None or rows.log.context is None or not delta or self.featured.value is None:
+        if not self.can_name_groups:
             return None
-        return self.estimator.favoured(rows.log.context, delta) if rows.log.context.features else None
+        return self.estimator.favoured(self.estimator.rows.log.require_context("naming groups"), self.featured.delta)
 
 
 def _lower(interval: Interval) -> float:

@@ -1,7 +1,9 @@
 """An evaluation's verdict and tables. The terminal shows what fits one screen, and the report shows the rest."""
 
-from collections.abc import Iterator, Sequence
+from collections import UserList
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import cached_property
 
 from banditsim.errors import listing
 from banditsim.interval import Interval, format_number
@@ -56,11 +58,10 @@ def _break_even(found: Findings) -> Iterator[str]:
             if kind == "threshold":
                 yield f"It does not beat the threshold {config.threshold:g}, even with no shift."
         elif kind == "threshold" or found.better:
-            claim = (
-                f"It beats the threshold {config.threshold:g}" if kind == "threshold" else "The lead survives any shift"
-            )
-            sure = "though never" if radii.confident_delta == 0 else f"and {_radius_text(radii.confident_delta)}"
-            yield f"{claim} {_radius_text(radii.delta)}, {sure} with {100 * config.level:g}% confidence."
+            claim = f"It beats the threshold {config.threshold:g}" if kind == "threshold" else "The lead survives shift"
+            sure = f"and {_radius_text(radii.confident_delta)} with {100 * config.level:g}% confidence"
+            sure = "but the log is sure of no radius" if radii.confident_delta == 0 else sure
+            yield f"{claim} {_radius_text(radii.delta)} by the estimate, {sure}."
 
 
 def verdict(found: Findings) -> Iterator[str]:
@@ -118,6 +119,8 @@ def _values(found: Findings) -> Section:
             notes[0] += (
                 " Under shift the difference is a safe bound; --shift covariate gives the one for contexts alone."
             )
+        if any(each.value is not None and each.width is None for each in found.differences if each.delta):
+            notes.append("A bound is n/a where outcomes more extreme than any logged would decide it.")
     return Section("Value under shift", Grid(columns, rows), notes=[*notes, _basis(found)])
 
 
@@ -150,24 +153,40 @@ def _breakdowns(found: Findings) -> Iterator[Section]:
     yield Section(f"By {by}, with no shift", grid, notes=notes, detail=len(groups) > _GROUPS_ON_SCREEN)
 
 
+class _LazyRows(UserList[list[object]]):
+    """Rows that need a model or a search. Only the report reads them, so printing a result does not pay for them."""
+
+    def __init__(self, make: Callable[[], list[list[object]]]) -> None:
+        self._make = make
+
+    @cached_property
+    def data(self) -> list[list[object]]:  # type: ignore[override]
+        return self._make()
+
+
 def _estimators(found: Findings) -> Section:
-    rows = [[ESTIMATOR_NAMES[name], each, each.se] for name, each in found.estimators.items() if each is not None]
+    def rows() -> list[list[object]]:
+        return [[ESTIMATOR_NAMES[name], each, each.se] for name, each in found.estimators.items() if each is not None]
+
     notes = []
     if found.estimator.weighting.rows is None:
         notes.append("The log was read in pieces, so the estimators that need a model were left out.")
     elif found.estimator.weighting.rows.log.context is None:
         notes.append("Name the context (--context) to add the direct method and doubly robust estimates.")
-    grid = Grid(["Estimator", f"Mean {found.outcome}", "Std. error"], rows)
+    grid = Grid(["Estimator", f"Mean {found.outcome}", "Std. error"], _LazyRows(rows))
     return Section("Estimators, with no shift", grid, notes=notes, detail=True)
 
 
 def _favoured(found: Findings) -> Iterator[Section]:
-    heading = f"Who grows in the worst case at radius {found.featured.delta:g}"
-    if found.favoured:
-        rows = [[each.description, percent(each.share), percent(each.worst_case_share)] for each in found.favoured]
-        yield Section(heading, Grid(["Group", "As logged", "Worst case"], rows), detail=True)
-    elif found.favoured is not None:
-        yield Section(heading, notes=["No group of one feature clearly does worse than the rest."], detail=True)
+    def rows() -> list[list[object]]:
+        groups = [
+            [each.description, percent(each.share), percent(each.worst_case_share)] for each in found.favoured or ()
+        ]
+        return [[*group] for group in groups] or [["No group of one feature clearly does worse than the rest", "", ""]]
+
+    if found.can_name_groups:
+        heading = f"Who grows in the worst case at radius {found.featured.delta:g}"
+        yield Section(heading, Grid(["Group", "As logged", "Worst case"], _LazyRows(rows)), detail=True)
 
 
 def _population(found: Findings) -> Iterator[Section]:
