@@ -24,7 +24,7 @@ _ROUNDING = 0.005  # lets through probabilities that were printed with three dec
 
 
 def check_shares(table: Floats, first_row: int = 0) -> None:
-    sums = table.dot(np.ones(table.shape[1]))
+    sums = table @ np.ones(table.shape[1], table.dtype)
     if not (table.min() >= 0 and sums.min() >= 1 - _ROUNDING and sums.max() <= 1 + _ROUNDING):
         row = int(np.argmin((table >= 0).all(axis=1) & (np.abs(sums - 1) <= _ROUNDING)))
         raise InputError(
@@ -76,9 +76,12 @@ class Stochastic:
         size = max(_BLOCK_CELLS // actions, 1)
         starts = np.arange(size) * actions
         for rows in spans(len(logged), size):
-            block = np.ascontiguousarray(self.table[rows], dtype=np.float64)
+            block = self.table[rows]
             check_shares(block, rows.start)
-            block.ravel().take(starts[: len(block)] + logged[rows], out=shares[rows], mode="clip")
+            if block.flags.c_contiguous:
+                shares[rows] = block.ravel().take(starts[: len(block)] + logged[rows], mode="clip")
+            else:
+                shares[rows] = block[np.arange(len(block)), logged[rows]]
         return slice(None), shares
 
     def average(self, table: Floats, power: int = 1) -> Floats:

@@ -41,8 +41,8 @@ def padded(totals: Floats, length: int) -> Floats:
 
 def smallest(known: Floats, more: Floats, count: int) -> Floats:
     """The `count` smallest of both, in rising order. `known` is an earlier result."""
-    for piece in (more[:BLOCK_ROWS], more[BLOCK_ROWS:]):
-        rivals = piece[piece < known[-1]] if len(known) == count else piece
+    for piece in np.split(more, [BLOCK_ROWS, 4 * BLOCK_ROWS, 20 * BLOCK_ROWS]):  # each sets the bar for the next
+        rivals = piece.compress(piece < known[-1]) if len(known) == count else piece
         if len(rivals):
             both = np.concatenate([known, rivals])
             known = np.sort(np.partition(both, count)[:count] if len(both) > count else both)
