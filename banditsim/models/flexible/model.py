@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -37,6 +37,7 @@ from banditsim.policies.boosted import (
     predict_members,
     stacked_mean,
 )
+from banditsim.policies.linear import GreedyPolicy
 from banditsim.storage import Arrays
 
 KEPT_ROWS = 16_384
@@ -59,7 +60,7 @@ class FlexibleState(Struct):
     evaluate: Hook  # by address, so that a row gives the same bits whichever call needs it
     train: Hook
     event: Hook  # into Python, once `count` reaches `next_event`
-    fitted: int  # without a fit, the next three are not set
+    fitted: int  # without a fit, the next three are empty
     ensemble: Ensemble
     posterior: Posterior
     curvatures: Floats
@@ -228,6 +229,9 @@ class FlexibleModel(RewardModel):
         self.flexible = FlexibleState(
             port=self.port,
             linear=self.linear.port,
+            ensemble=Ensemble(),
+            posterior=Posterior(),
+            curvatures=np.zeros(0),
             shares=np.full(3, 1 / 3),
             errors=np.zeros((3, 3)),
             half_life=spec.half_life or math.inf,
@@ -342,6 +346,18 @@ class FlexibleModel(RewardModel):
         return arrays | prefixed("linear", self.linear.stored())
 
     def load_state(self, arrays: Mapping[str, NDArray[Any]]) -> None:
+        self._load(arrays)
+        if self._flight:
+            self._launch()
+
+    def copy(self) -> Self:
+        twin = type(self)(self.spec)
+        twin._load(self.state())
+        twin._keep(self._kept())
+        twin._refit = self._refit  # both would fit the same rows
+        return twin
+
+    def _load(self, arrays: Mapping[str, NDArray[Any]]) -> None:
         state, rows, fit = self.flexible, np.asarray(arrays["rows"], dtype=np.float64), within("fit", arrays)
         self.linear.restore(within("linear", arrays))
         self.port.least_coverage, self.port.total_coverage = state.linear.least_coverage, state.linear.total_coverage
@@ -355,8 +371,6 @@ class FlexibleModel(RewardModel):
         if fit:
             check_within("an action's feature", fit["action.feature"], 0, len(self._action_table()[1]))
             self._adopt(fit)
-        if self._flight:
-            self._launch()
 
     def grow(self, before: ModelSpec) -> None:
         state, spec = self.flexible, self.spec
@@ -367,7 +381,7 @@ class FlexibleModel(RewardModel):
         if state.fitted and len(spec.actions) > len(before.actions):
             self._adopt(self._fit())
 
-    def policy(self) -> Any:
+    def policy(self) -> GreedyPolicy:
         state, linear = self.flexible, self.linear.policy()
         if not state.fitted:
             return linear
