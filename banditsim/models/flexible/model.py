@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from banditsim.data.features import Feature
 from banditsim.jit.calls import Hook, call, compiled_hook, python_hook
 from banditsim.jit.compile import inner
+from banditsim.jit.draws import uniform_at
 from banditsim.jit.structs import Floats, Integers, Matrix, Struct, prefixed, struct, within
 from banditsim.models.base import ModelPort, ModelSpec, RewardModel
 from banditsim.models.flexible.gaussian import (
@@ -21,7 +22,7 @@ from banditsim.models.flexible.gaussian import (
     whiten,
 )
 from banditsim.models.flexible.inputs import input_table
-from banditsim.models.flexible.refit import ACTION, CELLS, ERROR, LEVERAGE, NUMBER, REWARD, STAGES, Refit, compile_fit
+from banditsim.models.flexible.refit import ACTION, CELLS, ERROR, NUMBER, PRIORITY, REWARD, STAGES, Refit, compile_fit
 from banditsim.models.flexible.trees import update_trees
 from banditsim.models.ridge import RidgeModel
 from banditsim.models.shared import SharedModel
@@ -179,7 +180,7 @@ def _update(state: FlexibleState) -> None:
     if state.used < len(state.rows):
         row = state.rows[state.used]
         row[ACTION], row[REWARD], row[NUMBER] = action, reward, state.count
-        row[ERROR], row[LEVERAGE] = abs(reward - mean), leverage
+        row[ERROR], row[PRIORITY] = abs(reward - mean), min(leverage, 1.0) / uniform_at(0, state.count)
         for column in range(port.context.shape[1]):
             row[CELLS + column] = port.context[0, column]
         state.used += 1
@@ -297,15 +298,14 @@ class FlexibleModel(RewardModel):
         return min(KEPT_ROWS, _KEPT_CELLS // self.flexible.rows.shape[1])
 
     def _thin(self) -> None:
-        """Keep a sample of the rows, in proportion to how unusual each was and, with a half-life, how recent.
+        """Keep a sample of the rows, in proportion to their leverage and, with a half-life, their weight.
 
         Neither looks at a row's own reward, so the fit stays unbiased, and the rare trials of poor actions stay in it.
         """
         state = self.flexible
         rows = state.rows[: state.used]
         ages = (state.count - rows[:, NUMBER]) / state.half_life
-        chances = np.minimum(rows[:, LEVERAGE], 1.0) * 0.5**ages
-        keys = chances / np.random.default_rng(state.count).exponential(size=len(rows))
+        keys = rows[:, PRIORITY] * 0.5**ages
         kept = np.flatnonzero(ages < max(_HALF_LIVES_KEPT, _FIRST_REFIT / state.half_life))
         if len(kept) > self._most_rows():
             kept = np.sort(kept[np.argsort(-keys[kept], kind="stable")[: self._most_rows()]])

@@ -15,7 +15,7 @@ from banditsim.models.flexible.gaussian import Sample, fit_kernel
 from banditsim.models.flexible.inputs import fit_inputs, input_table
 from banditsim.models.flexible.trees import ROUNDS, fit_trees
 
-ACTION, REWARD, ERROR, LEVERAGE, NUMBER, CELLS = range(6)  # the columns of a kept row; its context comes last
+ACTION, REWARD, ERROR, PRIORITY, NUMBER, CELLS = range(6)  # the columns of a kept row; its context comes last
 STAGES = ROUNDS + 44  # about the most times that a fit reports progress
 _LEAST_SURPRISE = 0.2  # of the mean error: what a well predicted row counts for in the draw of centres
 
