@@ -25,6 +25,7 @@ DESCRIPTIONS = {
 }
 
 _BATCH = 10  # runs between two looks at the budget
+_SETTING_UP = 5_000  # steps that take as long as starting a run
 _FEWEST_RUNS, _MOST_RUNS = 30, 400
 
 
@@ -119,7 +120,7 @@ def sequential_runs(
     while done < (replications or _MOST_RUNS) and (replications or done < _FEWEST_RUNS or spent < budget):
         batch = range(done, done := min(done + _BATCH, replications or _MOST_RUNS))
         tables.append(run_replications(world, agent, batch, truth=bool(world.features), arms=True, **options))
-        spent += tables[-1]["steps"].sum()
+        spent += tables[-1]["steps"].sum() + _SETTING_UP * len(batch)
         tick(done / replications if replications else max(done / _MOST_RUNS, min(spent / budget, done / _FEWEST_RUNS)))
     runs = {name: np.concatenate([table[name] for table in tables]) for name in tables[0]}
     fallback = runs["leader"] if question.control is None else question.control

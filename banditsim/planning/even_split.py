@@ -58,9 +58,9 @@ class EvenSplit:
         """One-sided at the error over the number of actions, as `Winner` splits it: for two, the two-sided test."""
         return z_score(1 - 2 * (1 - question.level) / len(self.means))
 
-    def runs(self, schedule: Schedule, question: Question) -> Runs:
-        """The leader is named if Welch's test puts it ahead of every rival."""
-        rng, size = np.random.default_rng(self._seed), max(round(schedule.answered / self.design_effect), 1)
+    def _estimates(self, steps: int) -> tuple[Array, Array]:
+        """For each of many runs, each action's mean and the estimated variance of that mean."""
+        rng, size = np.random.default_rng(self._seed), max(round(steps / self.design_effect), 1)
         count = int(np.clip(_CELLS // sum(len(odds) for _, odds in self._outcomes), _RUNS // 10, _RUNS))
         plays = rng.multinomial(size, self.shares / self.shares.sum(), count)
         means, variances = np.empty((2, *plays.shape))
@@ -69,6 +69,18 @@ class EvenSplit:
             error = seen @ values / rows
             spread = np.maximum(seen @ values**2 / rows - error**2, 0) / np.maximum(rows - 1, 1)
             means[:, action], variances[:, action] = self.means[action] + error, np.where(rows > 1, spread, np.inf)
+        return means, variances
+
+    def power_against(self, reference: int, steps: int, level: float) -> Array:
+        """For each action, how often a two-sided test tells it from the reference, with no correction for the rest."""
+        means, variances = self._estimates(steps)
+        gaps, errors = means - means[:, [reference]], np.sqrt(variances + variances[:, [reference]])
+        return np.asarray(np.mean(np.abs(gaps) > z_score(level) * errors, axis=0))
+
+    def runs(self, schedule: Schedule, question: Question) -> Runs:
+        """The leader is named if Welch's test puts it ahead of every rival."""
+        means, variances = self._estimates(schedule.answered)
+        count = len(means)
 
         def leads(action: Array) -> Array:
             """Lower bounds on each run's action's lead over each other one."""

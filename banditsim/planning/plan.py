@@ -18,7 +18,7 @@ from banditsim.planning.result import TARGET_POWER, Plan
 from banditsim.worlds import FromLog, Rates, ScaledEffects, World
 from banditsim.worlds.shifts import WithoutContext
 
-_BUDGET = 4e6  # steps for one design; half as many go to its runs with no effect
+_BUDGET = 3e6  # steps for one design; half as many go to its runs with no effect
 _LONGEST_RUN = 300_000  # past this horizon, a step stands for a group of visitors
 _GROUPED_RUN = 100_000
 _MOST_STEPS = 10**13
@@ -92,6 +92,7 @@ def plan(
         comparison.design(name, lambda share, at=at: report((at + share) / len(names)))  # type: ignore[misc]
         for at, name in enumerate(dict.fromkeys(names))
     ]
+    reference = place if place is not None else 0 if fitted is None else fitted.effects.reference
     needed = comparison.split.steps_for(TARGET_POWER, question)
     settings = {"per day": per_day, "max days": max_days, "delay days": delay_days, "update days": update_days}
     settings |= {"control": control, "effect": effect, "margin": margin, "sticky": sticky, "level": level, "seed": seed}
@@ -99,6 +100,8 @@ def plan(
         designs=results,
         actions=plain.actions,
         values=sign * comparison.split.means + 0.0,
+        reference=reference,
+        pairwise_power=comparison.split.power_against(reference, schedule.answered, level),
         fitted=fitted,
         personalising=gain if personal is not None else None,
         days_needed=None if needed is None else (needed + schedule.delay) / schedule.per_day,
@@ -132,16 +135,16 @@ def _worlds(
     if log is not None:
         options = {"effect": effect, "control": control, "level": level, "seed": seed}
         plain, has_context = FromLog(log, context=False, **options), log.context is not None and log.context.features
-        personal = FromLog(log, **options) if has_context else None
-        return plain, personal, personal or plain
+        if not has_context:
+            return plain, None, plain
+        personal = FromLog(log, **options)
+        personal.probes_per_step = 1  # only the mean of true values over runs is wanted
+        return plain, personal, personal
     if any(part is not source for part, _ in source.mixture(np.zeros(1, np.int64))) or source.most_steps is not None:
         raise InputError(f"A plan needs a world that does not change over time, and {source.name} does.")
     world = source if effect == 1 else ScaledEffects(source, effect, control=control)
-    return (
-        WithoutContext(world) if world.features else world,
-        world if world.features else None,
-        source if isinstance(source, FromLog) else None,
-    )
+    fitted = source if isinstance(source, FromLog) else None
+    return (WithoutContext(world), world, fitted) if world.features else (world, None, fitted)
 
 
 def _personal_gain(world: World) -> float:

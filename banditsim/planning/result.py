@@ -37,6 +37,7 @@ class Plan(Result):
     """The result of `plan`. `plan["toptwo"]` is one of its `designs`.
 
     values: each action's mean outcome, as simulated.
+    pairwise_power: of one test at the horizon, in an even split, of each action against the `reference`.
     fitted: the world that was fitted to the log, if there is one.
     personalising: how much better the best action for each context is than the best single one.
     days_needed: for 80% power in an even split with one test; None if no action is best.
@@ -47,6 +48,8 @@ class Plan(Result):
     designs: Sequence[Design]
     actions: tuple[Any, ...]
     values: Array
+    reference: int
+    pairwise_power: Array
     fitted: FromLog | None
     personalising: float | None
     days_needed: float | None
@@ -100,37 +103,37 @@ class Plan(Result):
 
     @property
     def effects(self) -> list[dict[str, Any]]:
-        """For each action but the reference: the log's interval for its difference, and the one that was simulated."""
-        if self.fitted is None:
-            return []
-        effects, is_cost = self.fitted.effects, self.fitted.source.is_cost
-        planned, against = self.values - self.values[effects.reference], self.actions[effects.reference]
-        return [
-            {
-                "action": action,
-                "against": against,
-                **(-gap if is_cost else gap).to_dict(),
-                "planned": float(planned[at]),
-            }
-            for at, (action, gap) in enumerate(zip(self.actions, effects.differences, strict=True))
-            if at != effects.reference
-        ]
+        """Each action's difference from the reference: the log's interval, the simulated value, and a test's power."""
+        rows = []
+        for at, action in enumerate(self.actions):
+            if at != self.reference:
+                planned, power = self.values[at] - self.values[self.reference], self.pairwise_power[at]
+                row = {"action": action, "against": self.actions[self.reference], **self._logged(at).to_dict()}
+                rows.append(row | {"planned": float(planned), "power_at_horizon": float(power)})
+        return rows
+
+    def _logged(self, action: int) -> Interval:
+        if self.fitted is None or self.fitted.effects.reference != self.reference:
+            return Interval()
+        difference = self.fitted.effects.differences[action]
+        return -difference if self.fitted.source.is_cost else difference
 
     @property
     def warnings(self) -> list[str]:
         return [] if self.fitted is None else self.fitted.warnings
 
     def _designs_section(self) -> Section:
-        columns = "design", "power", "false winner", "days to a verdict", "reward lost", "shipped", "runs"
+        columns = "design", "power", "false winner", "days to a verdict", "reward lost", "shipped"
         rows = []
         for each in self.designs:
             days = f"over {self.settings['max days']:g}" if each.median_days is None else f"{each.median_days:.3g}"
-            shares = f"{each.power:.0%}", f"{each.false_winner:.1%}"
-            rows.append([each.design, *shares, days, _amount(each.regret), each.shipped_value, each.runs])
+            shares = f"{each.power:.0%} of {each.runs:,}", f"{each.false_winner:.1%} of {each.null_runs:,}"
+            rows.append([each.design, *shares, days, _amount(each.regret), each.shipped_value])
         notes = [
             "; ".join(f"{each.design}: {DESCRIPTIONS[each.design]}" for each in self.designs) + ".",
-            "A false winner is one named when all actions are alike. Days are medians. Reward lost is over the whole "
-            "horizon, after shipping too, against the best single action.",
+            "Power and false winners are shares of runs; a false winner is one named when all actions are alike. Days "
+            "are medians. Reward lost is over the whole horizon, "
+            "after shipping too, against the best single action.",
         ]
         if self.group > 1:
             notes.append(
@@ -139,17 +142,16 @@ class Plan(Result):
         return Section("Designs", Grid(columns, rows), notes=notes)
 
     def _actions_section(self) -> Section:
-        columns, rows, notes = (
-            ["action", "mean"],
-            [[*pair] for pair in zip(self.actions, self.values.tolist(), strict=True)],
-            [],
-        )
-        if effects := {effect["action"]: effect for effect in self.effects}:
-            columns += ["planned difference", f"logged difference from {self.effects[0]['against']}"]
-            for row in rows:
-                effect = effects.get(row[0])
-                row += [effect["planned"], Interval(*map(effect.get, Interval().to_dict()))] if effect else ["", ""]
-            notes.append("The plan is only as sure as these differences. Try --effect 0.5 for a cautious one.")
+        columns = ["action", "mean", "difference", "power of one test", "difference in the log"]
+        rows: list[list[object]] = []
+        for at, (action, value) in enumerate(zip(self.actions, self.values.tolist(), strict=True)):
+            compared = [value - self.values[self.reference], f"{self.pairwise_power[at]:.0%}", self._logged(at)]
+            rows.append([action, value, *(["", "", ""] if at == self.reference else compared)])
+        notes = [f"Differences are from {self.actions[self.reference]}. The test is of that pair, after an even split."]
+        if self.fitted is None:
+            columns, rows = columns[:-1], [row[:-1] for row in rows]
+        else:
+            notes.append("The plan is only as sure as the log's differences. Try --effect 0.5 for a cautious one.")
         if self.personalising is not None:
             gain = (
                 f"at most {_amount(self.personalising)} a decision"
