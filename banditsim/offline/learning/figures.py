@@ -8,7 +8,7 @@ from functools import cached_property
 import numpy as np
 
 from banditsim.data.log import Log
-from banditsim.interval import Interval
+from banditsim.interval import Interval, z_score
 from banditsim.offline.estimators.differences import Difference, difference
 from banditsim.offline.estimators.population import population_fit
 from banditsim.offline.estimators.robust import (
@@ -30,13 +30,14 @@ from banditsim.stats.sample import Floats
 Actor = HeldOut | Choices  # a rule that was learnt here, or a policy that was given; both on the judged rows
 
 
-def stretched(interval: Interval, variance: float, limits: tuple[float, float] | None = None) -> Interval:
-    """With more variance: both arms grow as the standard error does, up to the ends of the rewards' range."""
-    if interval.value is None or not interval.se or not variance:
+def stretched(interval: Interval, variance: float, luck: float = 1.0, limits: tuple[float, float] | None = None) -> Interval:
+    """With more variance, and a lower arm that is `luck` times longer still, up to the ends of the rewards' range."""
+    if interval.value is None or not interval.se or (not variance and luck == 1):
         return interval
     value, se, lower, upper = np.array([interval.value, interval.se, interval.lower, interval.upper], dtype=float)
     factor, (least, most) = math.sqrt(1 + variance / se**2), limits or (-math.inf, math.inf)
-    low, high = np.maximum(value + factor * (lower - value), least), np.minimum(value + factor * (upper - value), most)
+    low = np.maximum(value + luck * factor * (lower - value), least)
+    high = np.minimum(value + factor * (upper - value), most)
     return Interval(value, factor * se, np.minimum(lower, low), np.maximum(upper, high))
 
 
@@ -50,7 +51,7 @@ class Figures:
     def __init__(self, learner: TreeLearner, rows: Indices | None = None) -> None:
         self.learner, self.config = learner, learner.config
         self._rows = None if rows is None or len(rows) == len(learner.log) else rows
-        self._extra: dict[tuple[HeldOut, bool], float] = {}
+        self._known: dict[tuple[HeldOut, bool], tuple[float, float]] = {}
 
     def _part(self, models: RewardModels) -> RewardModels:
         return models if self._rows is None else models.take(self._rows)
@@ -83,12 +84,20 @@ class Figures:
             found = Unnormalised(found.weighting, found.level)
         return found.value(self.config.delta)
 
-    def _extra_variance(self, actor: Actor, delta: float) -> float:
+    def _allowances(self, actor: Actor, delta: float) -> tuple[float, float]:
+        """The variance from the folds' instability, and for the returned rule a factor for having won a close contest.
+
+        Its lower bound holds for all contenders at once (Zrnic and Fithian, locally simultaneous inference, 2024).
+        """
         if not isinstance(actor, HeldOut) or actor.folds is actor.final:
-            return 0.0
-        if (key := (actor, bool(delta))) not in self._extra:
-            self._extra[key] = self.learner.selector.estimate(*key).extra_variance
-        return self._extra[key]
+            return 0.0, 1.0
+        learner, robust, level = self.learner, bool(delta), self.config.level
+        if (actor, robust) not in self._known:
+            estimate, contenders = learner.selector.estimate(actor, robust), 1
+            if actor is learner.held[learner.rule]:
+                contenders = learner.selector.contenders(estimate, learner.other_single_actions(), robust)
+            self._known[actor, robust] = estimate.extra_variance, z_score(1 - (1 - level) / contenders) / z_score(level)
+        return self._known[actor, robust]
 
     def value(self, actor: Actor, delta: float = 0.0) -> Interval:
         learner = self.learner
@@ -106,7 +115,7 @@ class Figures:
             interval = population_fit(
                 weights, replace(there, density=density, models=models), self.config.level
             ).interval
-        return stretched(interval, self._extra_variance(actor, delta), weights.limits)
+        return stretched(interval, *self._allowances(actor, delta), weights.limits)
 
     def _two_valued(self, actor: Actor, delta: float) -> Interval:
         """The worst case then follows from the mean, and its bounds from the mean's."""
@@ -129,7 +138,7 @@ class Figures:
             found = Difference(ours, theirs).interval(0.0)
         else:
             found = difference(ours.interval(0.0), theirs.interval(0.0), ours.covariance(theirs, 0.0))
-        return stretched(found, self._extra_variance(actor, 0.0))
+        return stretched(found, *self._allowances(actor, 0.0))
 
     def robust_lead(self, actor: HeldOut, other: HeldOut) -> Interval:
         """One worst case minus another. Each has its own population, so this says which rule is the more robust one,
@@ -162,5 +171,5 @@ class Figures:
         weights = PolicyWeights.together(targets, RewardModels(log.take(known), seed=self.config.seed))
         ours, final, theirs = (SelfNormalised(each, self.config.level) for each in weights)
         extra = max(ours.covariance(ours, 0.0) + final.covariance(final, 0.0) - 2 * ours.covariance(final, 0.0), 0.0)
-        value = stretched(ours.interval(0.0), extra, weights[0].limits)
+        value = stretched(ours.interval(0.0), extra, limits=weights[0].limits)
         return value, theirs.interval(0.0), stretched(Difference(ours, theirs).interval(0.0), extra)

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -27,9 +27,9 @@ from banditsim.offline.learning.objectives import (
     plain_and_robust,
 )
 from banditsim.offline.learning.rare_actions import choice_variances, uneven_probabilities, without_extrapolation
-from banditsim.offline.learning.validation import CrossValidation, HeldOut, Rule, Selector
+from banditsim.offline.learning.validation import Actions, CrossValidation, HeldOut, Rule, Selector
 from banditsim.offline.reward_models import RewardModels
-from banditsim.policies.nodes import Indices
+from banditsim.policies.nodes import Indices, Leaf, played_actions
 from banditsim.policies.search.budget import SearchBudget
 from banditsim.policies.search.histogram import Histograms
 from banditsim.policies.tree import Tree
@@ -185,9 +185,18 @@ class TreeLearner:
         self.tree = Tree(
             best.root, actions=actions, features=self.context.features, optimal=best.optimal, fallback=fallback
         )
+        self._fallback, self._affordable = fitter.fallback, [a for a in range(len(actions)) if fitter.within_budget(Leaf(a))]
         self.chosen = fitter.act(best.root, self.context.values, self.log.available)
         self.single = None if alone is None else getattr(alone.root, "action")  # noqa: B009  (depth 0 is a leaf)
         budget.report(1.0)
+
+    def other_single_actions(self) -> Iterator[Actions]:
+        """What each single action that the budget allows, and that was not returned, plays on the judged rows."""
+        rows, available = self.validation.rows, self.log.available
+        played = None if available is None else played_actions(available[rows], self._fallback)
+        for action in self._affordable:
+            if Leaf(action) != self.tree.root:
+                yield np.full(len(rows), action, np.int16) if played is None else played[:, action]
 
     def _selected(self) -> Rule:
         """The rule that radius 0 would give is always a rival of the robust one."""

@@ -1,7 +1,7 @@
 """Cross-validation: each row's action under trees that never saw it, and the rule that those actions support."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -134,11 +134,11 @@ class Selector:
         return found if variances is None else min(found, len(variances) / float(pick(variances, held.folds).mean()))
 
     def _outdoes(self, held: HeldOut, simpler: HeldOut, robust: bool) -> bool:
-        lead, credit = self.estimate(held, robust) - self.estimate(simpler, robust), 0.0
+        lead = self.estimate(held, robust) - self.estimate(simpler, robust)
         ours, theirs = self._effective_rows(held), self._effective_rows(simpler)
         if theirs < min(tuning.THIN_ROWS, ours / tuning.THIN_RATIO):  # no safe fallback, so lower bounds are compared
-            credit = 2 * self.plain.noise * (max(theirs, 1.0) ** -0.5 - ours**-0.5)
-        return lead.value + credit > tuning.LEAD_ERRORS * lead.se + 1e-12 * self.plain.spread
+            return bool(lead.value > tuning.CONTENDER_ERRORS * self.plain.noise * (ours**-0.5 - max(theirs, 1) ** -0.5))
+        return lead.value > tuning.LEAD_ERRORS * lead.se + 1e-12 * self.plain.spread
 
     def depth(self, held: Mapping[Rule, HeldOut], robust: bool, *, guards: bool, shallowest: bool) -> int:
         """The depth with the best held-out value, if it outdoes a single action and, if `shallowest`, each lesser one.
@@ -152,6 +152,11 @@ class Selector:
         return next(
             (at for at in sorted(rivals) if at < best and not self._outdoes(own[best], rivals[at], robust)), best
         )
+
+    def contenders(self, own: Estimate, singles: Iterable[Actions], robust: bool) -> int:
+        """How many rules could have been returned: this one, and the single actions that it does not clearly beat."""
+        leads = (own - self.estimate(HeldOut(each, each), robust) for each in singles)
+        return 1 + sum(lead.value < tuning.CONTENDER_ERRORS * lead.se for lead in leads)
 
     def prefers_robust(self, robust: HeldOut, plain: HeldOut, *, lost_splits: bool) -> bool:
         """Whether to return the robust rule or the one for the plain mean, whichever has the better robust value.
