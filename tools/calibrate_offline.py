@@ -187,7 +187,11 @@ class Setting:
                 worse = upper if self.family in COSTS else lower
                 outcomes["safe bound"] = below if self.family in COSTS else above, worse is None, np.nan
             else:
-                outcomes[name] = above and below, each.width is None, np.nan if each.width is None else each.width
+                outcomes[name] = (
+                    above and below,
+                    None in (each.value, each.width),
+                    np.nan if each.width is None else each.width,
+                )
         return outcomes
 
 

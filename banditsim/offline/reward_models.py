@@ -19,12 +19,9 @@ from banditsim.stats.crossfit import (
     check_regressor,
     fit_in_folds,
     predict_rows,
-    thinned,
 )
 from banditsim.stats.moments import Floats
 from banditsim.stats.predictors import Mask, Model
-
-_SUPPORT_ROWS, _SUPPORT_LEAVES = 100_000, 64  # these bound the time of the search for missing support
 
 
 @dataclass(frozen=True)
@@ -161,21 +158,25 @@ class RewardModels:
         return self._untried[action]
 
     def _never_played(self, action: int) -> Mask:
-        """The leaves of a tree that hold no play of the action, though they are far too large for that to be chance."""
-        from sklearn.tree import DecisionTreeClassifier
+        """Rank each fold's rows by a held-out probability of the action, and take those below its first play.
 
+        Some always are. They count only if many plays were due there, at the rate of the rows ranked just above.
+        """
         log, played = self.log, self.log.action_index == action
         if played.all() or not played.any():
             return ~played
-        rows = thinned(np.arange(len(log)), _SUPPORT_ROWS)
-        draws = len(rows) if log.unit_index is None else len(np.unique(log.unit_index[rows]))
-        fewest = tuning.ROWS_DUE / -np.log1p(-played.mean()) * len(rows) / draws
-        tree = DecisionTreeClassifier(
-            criterion="entropy", min_samples_leaf=int(fewest) + 1, max_leaf_nodes=_SUPPORT_LEAVES, random_state=0
-        )
-        design = np.clip(self.design - self.design[0], -1e38, 1e38).astype(np.float32)
-        leaf = tree.fit(design[rows], played[rows]).apply(design)
-        return np.asarray(np.bincount(leaf, played)[leaf] == 0)
+        folds, never, due = self.folds, np.zeros(len(log), bool), []
+        models = fit_in_folds(self.design, played * 1, folds, classes=2, max_rows=self._options["max_rows"])
+        for fold, rows in ((fold, rows) for fold, rows in folds if fold in models):
+            chance = predict_rows(models[fold], self.design, rows)[:, 1]
+            below = chance < chance[played[rows]].min(initial=np.inf)
+            count = np.count_nonzero(below)
+            above = played[rows][np.argsort(chance, kind="stable")[count : 2 * count + round(tuning.ROWS_DUE)]]
+            never[rows[below]] = True
+            due.append(count * above.mean() if len(above) else 0.0)
+        if log.unit_index is not None and never.any():
+            due = [each * len(np.unique(log.unit_index[never])) / never.sum() for each in due]
+        return never if sum(due) - len(due) >= tuning.ROWS_DUE else np.zeros(len(log), bool)
 
 
 def has_estimates_from_context(log: Log) -> bool:

@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from banditsim.data.design import add_log
-from banditsim.data.design import failed_checks as failed_checks
+from banditsim.data.design import add_log, failed_checks
 from banditsim.data.labels import find_label, match_labels
 from banditsim.data.log import Log
 from banditsim.errors import InputError, check_number, listing, near_miss

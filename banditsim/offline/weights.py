@@ -11,7 +11,6 @@ from banditsim.data.log import Log
 from banditsim.interval import z_score
 from banditsim.offline import tuning
 from banditsim.offline.adaptive import Stabiliser, row_weights
-from banditsim.offline.adaptive import stabilising_weights as stabilising_weights
 from banditsim.offline.estimators.intervals import Extremes, RewardRange
 from banditsim.offline.reward_models import Predictions, RewardModels, has_estimates_from_context
 from banditsim.offline.target_policy import Choices, Logged, TargetPolicy, importance_weights
@@ -36,7 +35,7 @@ class WeightSums:
         self.cross: Floats | None = None  # with row weights: the sums of mass x weight, and of that x reward
         self.due_squares = 0.0  # the sum of squared weights that the logging policy's whole vectors lead one to expect
         self.rewards = RewardRange()
-        self.is_cost = self.has_probabilities = False
+        self.is_cost = self.has_probabilities = self.is_balanced = False
 
     def add(self, log: Log, choices: Choices, mass: Floats | None) -> Block:
         """Count the next piece, and give the rewards and weights of its rows that the policy matches."""
@@ -124,8 +123,11 @@ class Overlap:
     def weight_gap(self) -> float:
         """The mean weight minus 1, or 0 if chance or rounding can explain the difference."""
         mean = self.mean_weight
-        if mean == 0 or not weights_stray(mean, 0.0):
-            return -1.0 if mean == 0 else 0.0
+        if mean == 0:
+            return -1.0
+        # Estimated weights are shrunk, and so average a little less than 1 until they are balanced.
+        if not weights_stray(mean, 0.0) or (self.sums.is_balanced and abs(mean - 1) < tuning.MOST_UNSUPPORTED):
+            return 0.0
         # Too few matches make the error look small too, so scale it to what it would be at a mean of 1.
         se = float(self.unnormalised_mean(of_rewards=False).se) / math.sqrt(min(mean, 1.0))
         return mean - 1 if weights_stray(mean, se) else 0.0
@@ -232,7 +234,7 @@ class PolicyWeights:
             sums, rows = WeightSums(), WeightedRows(log, choices, models, mass)
             block = sums.add(log, choices, mass)
             if rows.is_balanced:
-                sums.untried = float(rows.shares @ rows.untried) * sums.mass
+                sums.untried, sums.is_balanced = float(rows.shares @ rows.untried) * sums.mass, True
             found.append(cls(target, Overlap(sums, Sample(partial(list, [block]))), rows))
         return found
 

@@ -228,7 +228,7 @@ class KullbackLeibler(Divergence):
     def worst_case(self, sample: Sample, delta: float) -> WorstCase:
         totals = sample.totals
         if not totals.count:
-            return WorstCase(math.nan, math.nan, math.nan, math.nan, TiltMoments(*[0.0] * 7))
+            return WorstCase(math.nan, math.nan, math.nan, math.nan, TiltMoments(*[0.0] * 6))
         tilt = _find_tilt(sample, delta)
         found = tilt_moments(sample, tilt)
         if tilt == 0:

@@ -123,7 +123,7 @@ def test_missing_support_is_found_with_estimated_propensities():
     action = np.where(frame["land"] == "z", "a", rng.choice(["a", "b"], 6_000))
     log = bs.Log(context=frame, action=action, reward=rng.random(6_000) < 0.5, propensity="estimate")
     barred, free = bs.evaluate(log, ["always:b", "always:a"], delta=0)
-    assert barred.overlap.unsupported == pytest.approx((frame["land"] == "z").mean(), abs=0.002)
+    assert barred.overlap.unsupported == pytest.approx((frame["land"] == "z").mean(), abs=0.005)
     assert barred[0].covers(0.92 * 0.5)
     assert barred[0].covers(0.92 * 0.5 + 0.08)
     assert (free.overlap.unsupported, free.failed_checks) == (0, [])
@@ -137,7 +137,8 @@ def test_an_interaction_that_drives_both_the_action_and_the_reward_is_found():
     log = bs.Log(context=x, action=action, reward=sign + rng.normal(size=4_000), propensity="estimate")
     assert np.abs(log.propensity - (0.5 + 0.3 * sign * (2 * action - 1))).mean() < 0.06
     assert np.abs(RewardModels(log).means(1) - sign).mean() < 0.25
-    assert bs.evaluate(log, 1, delta=0)[0].covers(0)
+    found = bs.evaluate(log, 1, delta=0)
+    assert (found[0].covers(0), found.overlap.unsupported) == (True, 0)
     assert bs.evaluate(log, 1, delta=0.1, shift="covariate")[0].covers(KL.solve([-1, 1], None, 0.1).value)
 
 

@@ -6,9 +6,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import optimize, special, stats
 
-from banditsim.offline.estimators.intervals import robust_interval
+from banditsim.offline.estimators.intervals import sample_interval
 from banditsim.stats.divergences import KL
 from banditsim.stats.sample import Sample
+
+
+def robust_interval(rewards, weights, delta):
+    sample = Sample.of(rewards, weights)
+    return sample_interval(sample, KL.worst_case(sample, delta), delta, 0.95)
 
 
 def primal(rewards, weights, delta):

@@ -8,7 +8,6 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from banditsim.interval import Interval, z_score
 from banditsim.offline import tuning
@@ -179,16 +178,6 @@ def sample_interval(
         lower, upper = _many_valued(sample, dual, delta, level, ends, unsupported)
         lower = math.nan if hangs_on_the_tail(sample, dual, log) else lower
     return Interval(dual.value, dual.se if draws > 1 else None, lower, upper)
-
-
-def robust_interval(
-    rewards: ArrayLike, weights: ArrayLike | None, delta: float, level: float = 0.95, units: Codes | None = None
-) -> Interval:
-    """The stable estimate of a robust value, with its interval. Pass the rows of weight 0 too: they show the range."""
-    values = np.asarray(rewards, dtype=np.float64)
-    sample = Sample.of(values, weights, units)
-    log = RewardRange().including(values) if len(values) else None
-    return sample_interval(sample, KL.worst_case(sample, delta), delta, level, log=log)
 
 
 def augmented_interval(
