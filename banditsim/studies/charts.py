@@ -8,7 +8,7 @@ from banditsim.online.simulation.replicate import Columns
 from banditsim.report.document import BarChart, Chart, Line, LineChart
 from banditsim.studies import metrics
 from banditsim.studies.comparison import FEW_GROUPS, Group, half_width, regret_ratios
-from banditsim.studies.metrics import Estimate, Summary
+from banditsim.studies.metrics import TOO_FEW, Estimate, Summary
 
 _MOST_LINES, _MOST_PANELS = 7, 24
 _STOP_POINTS = 200
@@ -71,13 +71,18 @@ def _histories(summaries: Sequence[Summary], estimators: Sequence[str]) -> list[
     of, first = next(iter(groups.items()))
     exploring = [(s.name or "not greedy", s, _recent("exploration")) for s in summaries]
     exploring += [("forced", summaries[0], _recent("forced"))] * alone
-    return [
+    values = [(s.name or "true value", s, lambda runs: metrics.mean(runs["true_current"])) for s in summaries]
+    calibration = [
         *(
             _over_time(f"Coverage{name}", "share of runs", lines("coverage", some), _nominal(summaries), is_share=True)
             for name, some in groups.items()
         ),
         _over_time(f"Bias{of}", "estimate minus true value", lines("bias", first), {"no bias": 0}),
         _over_time(f"Standard error over spread{of}", "ratio", lines("se_ratio", first), {"ideal": 1}),
+    ]
+    return [
+        *calibration * (alone or summaries[0].table.replications >= TOO_FEW),
+        _over_time("The policy learnt so far", "true value", values),
         _over_time(f"Width{of}", "upper minus lower bound", lines("width", first)),
         _over_time("Exploration", "chance since the last look", exploring, is_share=True, with_all_runs=False),
     ]

@@ -81,7 +81,8 @@ class Setting:
         code = {"monitors": config.monitors, "processes": self.options.get("processes")}
         names = {key: [label_of(part) for part in parts] for key, parts in code.items() if parts}
         names |= {} if self.options.get("warm_start") is None else {"warm_start": ["a log"]}
-        return self.world.settings() | {"steps": self.steps} | config.settings() | timing.settings() | names
+        plain = {"steps": self.steps, "model": label_of(self.agent.model)}
+        return self.world.settings() | plain | config.settings() | timing.settings() | names
 
     def __repr__(self) -> str:
         return f"Setting({self.agent.name} on {self.world.name}, steps={self.steps}, labels={self.labels})"

@@ -31,6 +31,7 @@ ESTIMATORS = {
 OWN, OPTIMAL = "own", "optimal"
 PAIRED = {"regret": "regret", "mean_reward": "mean_reward", "policy_value": "true_current", "steps": "steps"}
 TIDY_COLUMNS = ("step", "subject", "target", "measure", "value", "error", "runs")
+TOO_FEW = 30  # replications, to judge an interval by
 _STEPS_JUDGED = 512  # at which a changing world is asked what it is
 
 

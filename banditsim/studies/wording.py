@@ -8,10 +8,9 @@ from banditsim.errors import listing
 from banditsim.interval import Interval, defined, format_number, z_score
 from banditsim.report.document import Grid, Section
 from banditsim.studies.comparison import FEW_GROUPS, Group, difference, interval_of, regret_ratios
-from banditsim.studies.metrics import OPTIMAL, Estimate, Summary
+from banditsim.studies.metrics import OPTIMAL, TOO_FEW, Estimate, Summary
 
 _SLIGHT = 0.025  # of coverage
-_TOO_FEW = 30  # replications, to judge coverage by
 _FALSE_ALARM = 0.02  # the chance of calling any setting's sound interval short
 _MEANINGS = {
     "dream": "dream estimates the average value of the greedy policies used so far",
@@ -83,7 +82,7 @@ def _coverage(summaries: Sequence[Summary], estimator: str) -> str:
     fact += " that gave a bound" * any(summary.estimator(estimator)["withheld"].value for summary in summaries)
     short = {summary.name: gap for summary in judged if (gap := _shortfall(summary, estimator, len(judged)))}
     if not short:
-        return f"{fact}: too few runs to judge it by." if lowest.count < _TOO_FEW else f"{fact}, as it should."
+        return f"{fact}: too few runs to judge it by." if lowest.count < TOO_FEW else f"{fact}, as it should."
     degree = "a little too seldom" if max(short.values()) < _SLIGHT else "too seldom"
     if len(summaries) > 1:
         degree += (
