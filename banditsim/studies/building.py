@@ -216,7 +216,8 @@ class Builder:
         if len({"name", "data", "log"} & set(table)) != 1:
             raise InputError("Give one of name (a world), data (a table to replay) and log (a log to imitate).")
         if "log" in table:
-            log, options = self._log(table, _hints(worlds.FromLog, 1), "A world from a log")
+            fitting = _without(_hints(worlds.FromLog, 1), "context")  # here that names the log's columns
+            log, options = self._log(table, fitting, "A world from a log")
             return worlds.FromLog(log, **options)
         if "data" in table:
             checked(table, _DATA_KEYS | _hints(worlds.Classification.read, 1), "A data set")

@@ -162,6 +162,16 @@ def test_data_is_found_from_the_file(read, tmp_path):
     assert str(tmp_path / "rows.csv") in scenario.inputs
 
 
+def test_a_world_is_fitted_to_a_log(read, tmp_path):
+    frame = bs.worlds.Rates({"a": 0.1, "b": 0.3}, features=2).log(2_000).to_frame()
+    frame[["action", "reward", "x0", "x1"]].to_csv(tmp_path / "log.csv", index=False)
+    text = 'world = { log = "log.csv", propensity = 0.5, context = ["x1"] }\ngrid.world.effect = [0, 0.5]'
+    log = bs.read_log(tmp_path / "log.csv", propensity=0.5, context="x1")
+    for setting, effect in zip(read(text).settings, (0, 0.5), strict=True):
+        assert [feature.name for feature in setting.world.features] == ["x1"]
+        assert setting.world.true_value("b") == bs.worlds.FromLog(log, effect=effect).true_value("b")
+
+
 PLUGINS = """
 import pathlib
 import banditsim as bs
