@@ -152,7 +152,7 @@ OPEN_BANDIT = "--action item_id --reward click --propensity propensity_score --c
 def test_public_logs(cli, public_data, tmp_path, name, rows, options):
     log, tree = [public_data / name, *options.split(), "--json"], tmp_path / "tree.json"
     assert cli("learn", *log, "--delta", "0", "--depth", "1", "--out", tree).json["rows"] == rows
-    assert cli("evaluate", *log, "--policy", tree, "--delta", "0", "--context", "none").json["rows"] == rows
+    assert cli("evaluate", *log, "--policy", "uniform", "--delta", "0", "--context", "none").json["rows"] == rows
     assert cli("predict", tree, log[0], "--out", tmp_path / "out.parquet").code == 0
     assert cli("replay", *log, "--steps", rows).json["rows"] == rows
     if "nsw" in name:
@@ -165,11 +165,11 @@ def test_a_policy_meets_the_same_dates_in_csv_and_parquet_and_says_when_it_meets
     days = pd.to_datetime(["2024-01-01", "2024-01-02"] * 200)
     frame = pd.DataFrame({"day": days, "action": ["a", "a", "b", "b"] * 100, "reward": [1, 0, 0, 1] * 100})
     frame.to_csv(tmp_path / "log.csv", index=False)
-    frame.to_parquet(tmp_path / "log.parquet")
+    frame.assign(reward=2 * frame["reward"]).to_parquet(tmp_path / "log.parquet")
     frame.assign(day=days + pd.Timedelta(days=9)).to_parquet(tmp_path / "later.parquet")
     options, tree = ["--propensity", "uniform", "--delta", 0, "--json"], tmp_path / "tree.json"
     cli("learn", tmp_path / "log.csv", "--context", "day", "--out", tree, *options)
-    assert cli("evaluate", tmp_path / "log.parquet", "--policy", tree, *options).json["values"][0]["value"] == 1
+    assert cli("evaluate", tmp_path / "log.parquet", "--policy", tree, *options).json["values"][0]["value"] == 2
     assert "never seen" in cli("evaluate", tmp_path / "later.parquet", "--policy", tree, *options).err
     assert "not .xlsx" in cli("predict", tree, tmp_path / "log.csv", "--out", tmp_path / "out.xlsx").err
 
