@@ -21,6 +21,7 @@ from banditsim.worlds.shifts import WithoutContext
 _BUDGET = 3e6  # steps for one design; half as many go to its runs with no effect
 _LONGEST_RUN = 300_000  # past this horizon, a step stands for a group of visitors
 _GROUPED_RUN = 100_000
+_WORTH_PERSONALISING = 0.01  # the least gain, as a share of the best value, for which that design is run unasked
 _MOST_STEPS = 10**13
 
 
@@ -56,8 +57,9 @@ def plan(
     replications: runs of each design. By default, as many as a budget of steps allows, from 30 to 400.
     Other options are those of `read_log`.
 
-    >>> result = plan(rates=[0.10, 0.12], per_day=1_000, max_days=28)
-    >>> result.recommended, result["toptwo"].median_days, result.to_frame()
+    >>> result = plan(rates=[0.10, 0.12], per_day=1_000, max_days=7, designs=["ab_fixed"])
+    >>> round(result["ab_fixed"].power, 1), round(result.days_needed)
+    (0.8, 8)
     """
     check_reading(plan, reading)
     schedule = _schedule(per_day, delay_days, update_days, max_days)
@@ -77,7 +79,9 @@ def plan(
     question = Question(place, check_number("margin", margin, at_least=0), level)
     gain = 0.0 if personal is None else _personal_gain(personal)
     if names is None:
-        names = [name for name in DESCRIPTIONS if name != "ts_context" or (gain > 1e-6 * abs(plain.optimal))]
+        names = [
+            name for name in DESCRIPTIONS if name != "ts_context" or gain > _WORTH_PERSONALISING * abs(plain.optimal)
+        ]
     if "ts_context" in names and personal is None:
         raise InputError("The design ts_context needs a log with context (--context).")
     sticky = (fitted is not None and _was_sticky(fitted)) if sticky is None else bool(sticky)

@@ -134,6 +134,7 @@ class Plan(Result):
             "Power and false winners are shares of runs; a false winner is one named when all actions are alike. Days "
             "are medians. Reward lost is over the whole horizon, "
             "after shipping too, against the best single action.",
+            "Shipped is the mean outcome of the winner or, with no verdict, of the control or else the leader.",
         ]
         if self.group > 1:
             notes.append(
@@ -153,12 +154,9 @@ class Plan(Result):
         else:
             notes.append("The plan is only as sure as the log's differences. Try --effect 0.5 for a cautious one.")
         if self.personalising is not None:
-            gain = (
-                f"at most {_amount(self.personalising)} a decision"
-                if self.personalising > 1e-6 * np.abs(self.values).max()
-                else "nothing"
-            )
-            notes.append(f"In this world, personalising gains {gain} over the best single action.")
+            gain = _amount(self.personalising) if self.personalising > 1e-6 * np.abs(self.values).max() else "nothing"
+            caveat = " A log shows only part of what there is to gain." if self.fitted else ""
+            notes.append(f"In this world, personalising gains {gain} a decision over the best single action.{caveat}")
         return Section("Actions", Grid(columns, rows), notes=notes)
 
     def _charts(self) -> list[Chart]:
@@ -171,7 +169,9 @@ class Plan(Result):
         x_label, names = "days to a verdict: median, and the middle 80% of runs", [each.design for each in self.designs]
         return [
             ScatterChart("Time against reward lost", x_label, "reward lost by the horizon", points),
-            BarChart("Power", "share of runs with the right verdict", names, [each.power for each in self.designs]),
+            BarChart(
+                "Power", "share of runs with the right verdict", names, [round(each.power, 2) for each in self.designs]
+            ),
             *(self.fitted.match.document().charts() if self.fitted else ()),
         ]
 

@@ -31,8 +31,10 @@ class World(ABC):
 
     A subclass sets `name`, `actions`, `features` and `noise`, and gives `rows`. Everything else reads it by `draw`.
 
+    >>> from banditsim.worlds import Rates
     >>> world = Rates([0.10, 0.12])
-    >>> world.optimal, world.true_value(0), len(world.log(1_000))
+    >>> round(world.optimal, 2), round(world.true_value(0), 2), len(world.log(1_000))
+    (0.12, 0.1, 1000)
     """
 
     name: str
@@ -161,7 +163,8 @@ class World(ABC):
         A policy has `.predict`, or is a function from contexts to actions or to a table of probabilities. With
         `sticky`, the action is drawn once for each unit.
 
-        >>> Regions().log(5_000, seed=1)
+        >>> from banditsim.worlds import Regions
+        >>> log = Regions().log(5_000, seed=1)
         """
         size = 8 * check_count("rows", rows) * (len(self.features) + 4 * len(self.actions))
         limits.check_limit("Bytes in this log", size, limits.LOG_BYTES, "Draw several logs with different seeds.")
@@ -195,7 +198,8 @@ class World(ABC):
 
         A policy keeps to the actions on offer. Where it wants none of them, it takes one at random.
 
-        >>> Regions().true_value(lambda rows: np.where(rows[:, 5] < 0.6, 1, 0), delta=0.1)
+        >>> from banditsim.worlds import Regions
+        >>> value = Regions().true_value(lambda rows: np.where(rows[:, 5] < 0.6, 1, 0), delta=0.1)
         """
         check_choice("shift", shift, ("joint", "covariate"))
         means, probabilities = self.reference.means, self._probabilities(policy, self.reference)

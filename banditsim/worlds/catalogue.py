@@ -24,7 +24,7 @@ class Catalogue(Linear):
     `season`, half of the items are in stock, and every `season` steps the oldest fifth of those make way for new ones,
     five times in all; `optimal` and `true_value` then speak of the last stock.
 
-    >>> Catalogue(items=100, on_offer=20, season=1_000).action_features.to_frame()
+    >>> items = Catalogue(items=100, on_offer=20, season=1_000).action_features.to_frame()
     """
 
     name = "catalogue"

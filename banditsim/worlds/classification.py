@@ -23,7 +23,7 @@ class Classification(World):
 
     The optimal value is that of knowing every label, 1, which no model need be able to reach.
 
-    >>> Classification.read("river:Phishing", order="file")
+    >>> world = Classification.read("river:Phishing", order="file")
     """
 
     optimal = 1.0
@@ -96,7 +96,7 @@ class Sea(Classification):
 
     `variant` (0 to 3) picks the limit, `label_noise` flips that share of labels, and `noise` is added to rewards.
 
-    >>> Sea(variant=2, label_noise=0.1)
+    >>> world = Sea(variant=2, label_noise=0.1)
     """
 
     def __init__(self, *, variant: int = 0, label_noise: float = 0.0, noise: float = 0.5, rows: int = 50_000) -> None:

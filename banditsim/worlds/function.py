@@ -27,7 +27,8 @@ class Function(World):
     array holds by position. `noise` is a standard deviation, one for each action, "bernoulli", a `Noise` such as
     `LogNormal`, or the function of a `Quantile`.
 
-    >>> Function(
+    >>> from banditsim.worlds import LogNormal
+    >>> world = Function(
     ...     context=lambda rng, n: {"country": rng.choice(["de", "uk"], n)},
     ...     mean=lambda rows: np.where(rows[["country"]] == "uk", [1.0, 2.0], [1.5, 1.0]),
     ...     noise=LogNormal(1.5, basket=50),

@@ -147,7 +147,8 @@ class ZeroInflated(Noise):
 class LogNormal(ZeroInflated):
     """Zero-inflated revenue with log-normal baskets, whose logarithm has the standard deviation `sigma`.
 
-    >>> Rates([1.0, 1.5], noise=LogNormal(1.5, basket=50))  # 2% and 3% buy
+    >>> from banditsim.worlds import Rates
+    >>> world = Rates([1.0, 1.5], noise=LogNormal(1.5, basket=50))  # 2% and 3% buy
     """
 
     def __init__(self, sigma: float = 1.0, *, basket: float = 50.0, losses: bool = False) -> None:
@@ -164,7 +165,8 @@ class LogNormal(ZeroInflated):
 class Pareto(ZeroInflated):
     """Zero-inflated revenue with Pareto baskets. The variance is infinite for an `alpha` of 2 or less.
 
-    >>> Rates([-1.0, -1.5], noise=Pareto(1.5, basket=50, losses=True))
+    >>> from banditsim.worlds import Rates
+    >>> world = Rates([-1.0, -1.5], noise=Pareto(1.5, basket=50, losses=True))
     """
 
     def __init__(self, alpha: float = 2.5, *, basket: float = 50.0, losses: bool = False) -> None:
@@ -179,7 +181,8 @@ class Pareto(ZeroInflated):
 class Student(Noise):
     """Heavy tails on both sides: the mean plus `scale` times Student's t with `df` degrees of freedom.
 
-    >>> Linear(noise=Student(3, scale=0.5))
+    >>> from banditsim.worlds import Linear
+    >>> world = Linear(noise=Student(3, scale=0.5))
     """
 
     def __init__(self, df: float = 3.0, *, scale: float = 1.0) -> None:
@@ -205,7 +208,7 @@ class Quantile(Noise):
 
     The rewards must average the means. `bounds` is their range, of which one side may be infinite.
 
-    >>> Quantile(lambda means, u: scipy.stats.poisson.ppf(u, means), bounds=(0, math.inf))
+    >>> exponential = Quantile(lambda means, u: -means * np.log1p(-u), bounds=(0, math.inf))
     """
 
     def __init__(self, function: Callable[[Array, Array], Any], *, bounds: Bounds = None) -> None:

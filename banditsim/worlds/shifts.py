@@ -63,7 +63,8 @@ class Shifted(Derived):
     row's weight by exp(s z), z being the standardised feature, and so moves its mean by about s deviations.
     Rows are drawn from the world's reference population.
 
-    >>> Shifted(Regions(), {"x5": 1.0})
+    >>> from banditsim.worlds import Regions
+    >>> world = Shifted(Regions(), {"x5": 1.0})
     """
 
     def __init__(self, world: World, towards: Mapping[str, float] | Callable[[Array], Any]) -> None:
@@ -107,7 +108,8 @@ class _NewMeans(Changed):
 class Rotated(_NewMeans):
     """Concept drift: the same contexts, with each action taking over the mean rewards of the one before it.
 
-    >>> Drift(Cosine(), Rotated(Cosine()), at=2_000)
+    >>> from banditsim.worlds import Cosine
+    >>> world = Drift(Cosine(), Rotated(Cosine()), at=2_000)
     """
 
     def __init__(self, world: World) -> None:
@@ -123,7 +125,8 @@ class Rotated(_NewMeans):
 class Scaled(_NewMeans):
     """Every mean times `factor`, which must leave it within the bounds of rewards.
 
-    >>> Drift(Clicks(), Scaled(Clicks(), 0.5), at=10_000)  # clicks halve
+    >>> from banditsim.worlds import Clicks
+    >>> world = Drift(Clicks(), Scaled(Clicks(), 0.5), at=10_000)  # clicks halve
     """
 
     def __init__(self, world: World, factor: float) -> None:
@@ -140,7 +143,8 @@ class Scaled(_NewMeans):
 class ScaledEffects(_NewMeans):
     """Differences between actions times `factor`, about the `control` or else their mean. 0 makes them all alike.
 
-    >>> ScaledEffects(Rates([0.10, 0.14]), 0.5, control=0)  # 0.10 and 0.12
+    >>> from banditsim.worlds import Rates
+    >>> world = ScaledEffects(Rates([0.10, 0.14]), 0.5, control=0)  # 0.10 and 0.12
     """
 
     def __init__(self, world: World, factor: float, *, control: Any = None) -> None:
@@ -203,7 +207,8 @@ class Trend(_Levels):
 
     `optimal` and `true_value` speak of the end.
 
-    >>> Trend(Rates([0.1, 0.1]), 3.0, over=14_000)  # from 0.1 to 0.3
+    >>> from banditsim.worlds import Rates
+    >>> world = Trend(Rates([0.1, 0.1]), 3.0, over=14_000)  # from 0.1 to 0.3
     """
 
     def __init__(self, world: World, factor: float, *, over: int) -> None:
@@ -219,7 +224,8 @@ class Weekly(_Levels):
 
     `optimal` and `true_value` speak of a whole week.
 
-    >>> Weekly(Rates([0.10, 0.12]), weekend=1.3, per_day=2_000)
+    >>> from banditsim.worlds import Rates
+    >>> world = Weekly(Rates([0.10, 0.12]), weekend=1.3, per_day=2_000)
     """
 
     def __init__(self, world: World, *, weekend: float, per_day: int) -> None:
@@ -235,7 +241,8 @@ class Drift(Derived):
 
     Rewards keep the noise of `before`. `optimal` and `true_value` speak of `after`.
 
-    >>> Drift(Cosine(), Rotated(Cosine()), at=2_000, over=500)
+    >>> from banditsim.worlds import Cosine
+    >>> world = Drift(Cosine(), Rotated(Cosine()), at=2_000, over=500)
     """
 
     def __init__(self, before: World, after: World, *, at: int, over: int = 0) -> None:

@@ -39,7 +39,7 @@ class Cosine(World):
     `features` is what the agent sees. Only "cosines" and "spare" let a linear model be right. The paper is
     Shen, Cai and Song, "Doubly robust interval estimation for optimal policy evaluation in online learning".
 
-    >>> Cosine(features="raw").optimal
+    >>> value = Cosine(features="raw").optimal
     """
 
     name = "cosine"
@@ -76,7 +76,7 @@ class Cosine(World):
 class Linear(World):
     """Features uniform on (-1, 1), and random coefficients that give each action's mean a variance near 1.
 
-    >>> Linear(actions=10, features=20, seed=3)
+    >>> world = Linear(actions=10, features=20, seed=3)
     """
 
     name = "linear"
@@ -109,7 +109,7 @@ class Regions(World):
     The paper is Si, Zhang, Zhou and Blanchet, "Distributionally robust policy evaluation and learning in offline
     contextual bandits".
 
-    >>> Regions().log(3_000)
+    >>> log = Regions().log(3_000)
     """
 
     name = "regions"
@@ -140,7 +140,8 @@ class Rates(World):
 
     Rewards are 0 or 1 unless `noise` says otherwise. `features` adds uniform features that tell nothing.
 
-    >>> Rates({"old": 1.0, "new": 1.2}, noise=LogNormal(1.5, basket=50))
+    >>> from banditsim.worlds import LogNormal
+    >>> world = Rates({"old": 1.0, "new": 1.2}, noise=LogNormal(1.5, basket=50))
     """
 
     name = "rates"
@@ -168,7 +169,7 @@ class Rates(World):
 class Clicks(Rates):
     """0/1 rewards at a fixed rate for each action, beside uniform features that tell nothing.
 
-    >>> Clicks([0.05, 0.06])
+    >>> world = Clicks([0.05, 0.06])
     """
 
     name = "clicks"

@@ -37,7 +37,8 @@ class Returning(Derived):
     standard deviation `spread`, or the beta distribution of that shape which respects an upper bound. Otherwise they
     are moved by a normal number of that deviation.
 
-    >>> Returning(Rates([0.3, 0.3]), users=300, spread=0.6**-0.5)  # rates are Beta(0.6, 1.4)
+    >>> from banditsim.worlds import Rates
+    >>> world = Returning(Rates([0.3, 0.3]), users=300, spread=0.6**-0.5)  # rates are Beta(0.6, 1.4)
     """
 
     def __init__(self, world: World, *, users: int = 1_000, visits: float | None = None, spread: float = 1.0) -> None:
@@ -92,7 +93,8 @@ class Restricted(Changed):
     `available` is the probability that an action is on offer: one number, one for each action, or a function from
     contexts to a table of probabilities or booleans. If chance leaves nothing, the action that came nearest is offered.
 
-    >>> Restricted(Linear(), lambda rows: np.column_stack([rows[:, 0] < 0.5, np.ones(len(rows))]))
+    >>> from banditsim.worlds import Linear
+    >>> world = Restricted(Linear(), lambda rows: np.column_stack([rows[:, 0] < 0.5, np.ones(len(rows))]))
     """
 
     def __init__(self, world: World, available: ByAction) -> None:
@@ -131,7 +133,8 @@ class WithMetric(Changed):
 
     `mean` is one number, one for each action, or a function from contexts to a table of rows x actions.
 
-    >>> WithMetric(Rates([0.10, 0.12]), "returned", mean=[0.05, 0.15])
+    >>> from banditsim.worlds import Rates
+    >>> world = WithMetric(Rates([0.10, 0.12]), "returned", mean=[0.05, 0.15])
     """
 
     def __init__(self, world: World, metric: str, *, mean: ByAction, noise: NoiseOption = "bernoulli") -> None:

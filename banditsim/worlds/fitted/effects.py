@@ -74,18 +74,22 @@ def estimate_effects(log: Log, control: int | None, level: float) -> Effects:
     return Effects(reference, tuple(differences), logged, _shrink(logged, own[0]))
 
 
+def _critical(df: int) -> float:
+    from scipy.special import chdtri
+
+    return float(chdtri(df, tuning.FALSE_EFFECT_RATE))
+
+
 def _shrink(means: Array, variances: Array) -> Array:
     """Empirical Bayes, with DerSimonian and Laird's (1986) variance among true means.
 
     That variance counts only the part of Cochran's Q that is past its critical value, not all that is past its mean.
     """
-    from scipy.special import chdtri
-
     if not (np.isfinite(variances) & (variances > 0)).all():
         return np.full(len(means), means.mean())
     precision = 1 / variances
     excess = precision @ (means - np.average(means, weights=precision)) ** 2
-    excess -= chdtri(len(means) - 1, tuning.FALSE_EFFECT_RATE)
+    excess -= _critical(len(means) - 1)
     among = max(excess, 0.0) / (precision.sum() - precision @ precision / precision.sum())
     centre = np.average(means, weights=1 / (variances + among))
     return np.asarray(centre + among / (among + variances) * (means - centre))
@@ -123,5 +127,5 @@ def _shrunk_slopes(terms: Array, residuals: Array, weights: Array, units: NDArra
     slopes = inverse @ (weighted.T @ residuals)
     influence = unit_totals(weighted * (residuals - terms @ slopes)[:, None], units) @ inverse
     squares = slopes**2 / np.maximum((influence**2).sum(axis=0), 1e-300)
-    excess = np.maximum(squares - tuning.CONTEXT_EFFECT_Z**2, 0.0)
+    excess = np.maximum(squares - _critical(1), 0.0)
     return np.asarray(np.maximum(slopes, 0) * excess / (excess + 1))

@@ -52,6 +52,8 @@ class Match(Result):
         return Section("The fitted world beside the log", Grid(_COLUMNS, self.figures[:most]), notes=[note])
 
     def _chart(self) -> list[LineChart]:
+        if len(np.unique(self._logs["log"].reward)) == 2:
+            return []
         above, lines = np.geomspace(1, 10 / max(len(self._logs["log"]), 20), 200), []
         for name, log in self._logs.items():
             lines.append(Line(name, above, np.quantile(_outcomes(log, self._sign), 1 - above), dashed=name == "world"))

@@ -32,8 +32,10 @@ class FromLog(World):
     `effect`: 0 makes all actions alike. The `control`, if named, keeps its mean under that scaling. `context=False`
     leaves the context out. Costs become negative rewards. `print(world)` shows how well it matches the log.
 
+    >>> from banditsim.worlds import Rates
     >>> world = FromLog(Rates([0.10, 0.14]).log(20_000), effect=0.5)
-    >>> world.values, world.effects.differences, world.match.to_frame()
+    >>> world.values.round(2).tolist()
+    [0.11, 0.13]
     """
 
     name = "fitted log"
