@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,6 +10,8 @@ from numpy.typing import NDArray
 Floats = NDArray[np.float64]
 Integers = NDArray[np.int64]
 Indices = NDArray[np.intp]
+
+_BLOCK_ROWS = 16_384
 
 
 @dataclass(frozen=True)
@@ -78,10 +81,17 @@ def leaves(node: Node, values: Floats, rows: Indices, path: Path = ()) -> Iterat
 
 
 def choices(node: Node, values: Floats) -> Indices:
-    """The action of every row."""
+    """The action of every row. Each rule is tried on a whole block of rows, which is faster than dividing them."""
+
+    def in_block(node: Node, block: Floats) -> Any:
+        if isinstance(node, Leaf):
+            return np.int16(node.action)
+        yes, no = in_block(node.yes, block), in_block(node.no, block)
+        return no + node.rule.holds(block[:, node.rule.feature]) * (yes - no)
+
     chosen = np.empty(len(values), np.intp)
-    for leaf, _, rows in leaves(node, values, np.arange(len(values))):
-        chosen[rows] = leaf.action
+    for start in range(0, len(values), _BLOCK_ROWS):
+        chosen[start : start + _BLOCK_ROWS] = in_block(node, values[start : start + _BLOCK_ROWS])
     return chosen
 
 

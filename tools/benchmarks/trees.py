@@ -1,4 +1,4 @@
-"""Exact depth-2 search beside econml's greedy tree and pystreed, on one thread."""
+"""Exact depth-2 search and the default learner beside econml's greedy trees and pystreed, on one thread."""
 
 import numpy as np
 from benchmarks.timing import timed
@@ -82,7 +82,33 @@ def compare(work, problem, peers):
         yield work, name, theirs, ours, target
 
 
+def econml_learner(log):
+    from econml.policy import DRPolicyTree
+    from sklearn.dummy import DummyClassifier
+    from sklearn.ensemble import HistGradientBoostingRegressor
+
+    models = {"model_regression": HistGradientBoostingRegressor(max_iter=50), "model_propensity": DummyClassifier()}
+    return DRPolicyTree(max_depth=2, cv=5, random_state=0, **models).fit(
+        log.reward, log.action_index, X=log.context.values
+    )
+
+
+def learners():
+    """Ours includes the held-out values, which econml does not give."""
+    world = bs.worlds.Regions()
+    bs.learn_tree(world.log(500))  # compiles
+    for count, repeats in ((30_000, 3), (300_000, 1)):
+        log = world.log(count, seed=count)
+        ours, learned = timed(lambda log=log: bs.learn_tree(log, jobs=1), repeats)
+        theirs, rival = timed(lambda log=log: econml_learner(log), repeats)
+        value, other = (world.true_value(policy, 0.1) for policy in (learned.tree, rival))
+        if learned.held_out.value is None or value < other:
+            raise AssertionError(f"the robust value {value} is below econml's {other}, or has no held-out estimate")
+        yield f"learn_tree, regions, {count:,} rows", "econml DRPolicyTree", theirs, ours, 1.0
+
+
 def rows():
+    yield from learners()
     bs.search_tree(*regions(100))  # compiles
     for count in (3_000, 30_000, 300_000):
         peers = [("econml greedy", econml_tree, 1 / 1.5)]

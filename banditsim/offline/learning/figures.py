@@ -30,7 +30,9 @@ from banditsim.stats.sample import Floats
 Actor = HeldOut | Choices  # a rule that was learnt here, or a policy that was given; both on the judged rows
 
 
-def stretched(interval: Interval, variance: float, luck: float = 1.0, limits: tuple[float, float] | None = None) -> Interval:
+def stretched(
+    interval: Interval, variance: float, luck: float = 1.0, limits: tuple[float, float] | None = None
+) -> Interval:
     """With more variance, and a lower arm that is `luck` times longer still, up to the ends of the rewards' range."""
     if interval.value is None or not interval.se or (not variance and luck == 1):
         return interval
@@ -95,7 +97,7 @@ class Figures:
         if (actor, robust) not in self._known:
             estimate, contenders = learner.selector.estimate(actor, robust), 1
             if actor is learner.held[learner.rule]:
-                contenders = learner.selector.contenders(estimate, learner.other_single_actions(), robust)
+                contenders = learner.selector.contenders(estimate, learner.runners_up(), robust)
             self._known[actor, robust] = estimate.extra_variance, z_score(1 - (1 - level) / contenders) / z_score(level)
         return self._known[actor, robust]
 
@@ -138,6 +140,9 @@ class Figures:
             found = Difference(ours, theirs).interval(0.0)
         else:
             found = difference(ours.interval(0.0), theirs.interval(0.0), ours.covariance(theirs, 0.0))
+        if isinstance(actor, HeldOut) and isinstance(other, HeldOut) and other.folds is not other.final:
+            estimate = self.learner.selector.estimate
+            return stretched(found, (estimate(actor, False) - estimate(other, False)).extra_variance)
         return stretched(found, *self._allowances(actor, 0.0))
 
     def robust_lead(self, actor: HeldOut, other: HeldOut) -> Interval:

@@ -27,7 +27,7 @@ from banditsim.offline.learning.objectives import (
     plain_and_robust,
 )
 from banditsim.offline.learning.rare_actions import choice_variances, uneven_probabilities, without_extrapolation
-from banditsim.offline.learning.validation import Actions, CrossValidation, HeldOut, Rule, Selector
+from banditsim.offline.learning.validation import CrossValidation, HeldOut, Rule, Selector
 from banditsim.offline.reward_models import RewardModels
 from banditsim.policies.nodes import Indices, Leaf, played_actions
 from banditsim.policies.search.budget import SearchBudget
@@ -185,18 +185,32 @@ class TreeLearner:
         self.tree = Tree(
             best.root, actions=actions, features=self.context.features, optimal=best.optimal, fallback=fallback
         )
-        self._fallback, self._affordable = fitter.fallback, [a for a in range(len(actions)) if fitter.within_budget(Leaf(a))]
+        self._fallback, self._affordable = (
+            fitter.fallback,
+            [a for a in range(len(actions)) if fitter.within_budget(Leaf(a))],
+        )
         self.chosen = fitter.act(best.root, self.context.values, self.log.available)
         self.single = None if alone is None else getattr(alone.root, "action")  # noqa: B009  (depth 0 is a leaf)
         budget.report(1.0)
 
-    def other_single_actions(self) -> Iterator[Actions]:
-        """What each single action that the budget allows, and that was not returned, plays on the judged rows."""
+    @cached_property
+    def best_tree(self) -> HeldOut | None:
+        """The chosen rule if it is a tree, and else the best tree that lost."""
+        if self.rule.depth:
+            return self.held.get(self.rule)
+        trees = [held for rule, held in self.held.items() if rule.depth and rule.robust == self.rule.robust]
+        return max(trees, key=lambda held: self.selector.value(held.folds, self.rule.robust), default=None)
+
+    def runners_up(self) -> Iterator[HeldOut]:
+        """The rules that were not returned: the best tree, and each single action that the budget allows."""
         rows, available = self.validation.rows, self.log.available
         played = None if available is None else played_actions(available[rows], self._fallback)
+        if not self.rule.depth and self.best_tree is not None:
+            yield self.best_tree
         for action in self._affordable:
             if Leaf(action) != self.tree.root:
-                yield np.full(len(rows), action, np.int16) if played is None else played[:, action]
+                actions = np.full(len(rows), action, np.int16) if played is None else played[:, action]
+                yield HeldOut(actions, actions)
 
     def _selected(self) -> Rule:
         """The rule that radius 0 would give is always a rival of the robust one."""

@@ -11,7 +11,7 @@ from banditsim.errors import listing
 from banditsim.interval import Interval, defined, format_number
 from banditsim.offline.learning.figures import Actor, Figures
 from banditsim.offline.learning.procedure import TreeLearner
-from banditsim.offline.learning.validation import HeldOut, Rule
+from banditsim.offline.learning.validation import Rule
 from banditsim.offline.radii import radius_in_words
 from banditsim.offline.results.diagnostics import cautions, percent
 from banditsim.offline.results.findings import Breakdown, EvaluationConfig, Findings
@@ -85,7 +85,7 @@ class Learned(Result):
         self.best_action = None if learner.single is None else log.actions[learner.single]
         held, self._rule = {} if failed_checks else learner.held, learner.rule
         self._own, alone = held.get(self._rule), held.get(self._rule._replace(depth=0))
-        self._held, self._single = held, alone and alone.fixed
+        self._held, self._single, self._best_tree = held, alone and alone.fixed, learner.best_tree
         self._judged: Indices = learner.validation.rows if held else np.arange(0)
         self._figures, self.held_out_rows = Figures(learner, self._judged), len(self._judged)
         self._baseline = baseline.take(self._judged)
@@ -122,15 +122,6 @@ class Learned(Result):
     def single_action(self) -> Interval:
         """The value of always taking `best_action`. Having been picked on the same rows flatters it a little."""
         return self._value(self._single, self.delta)
-
-    @cached_property
-    def _best_tree(self) -> HeldOut | None:
-        """The chosen tree, or else the best one that lost."""
-        if self._rule.depth:
-            return self._own
-        robust, selector = self._rule.robust, self._learner.selector
-        trees = [held for rule, held in self._held.items() if rule.depth and rule.robust == robust]
-        return max(trees, key=lambda held: selector.value(held.folds, robust), default=None)
 
     @cached_property
     def gain_mean(self) -> Interval:
@@ -338,13 +329,16 @@ class Learned(Result):
     def _rule_section(self) -> Section:
         budget, log = self.settings.get("budget", {}), self._log
         shares = listing(
-            f"{action} {share:.1%}" + (f" (budget {100 * budget[action]:g}%)" if action in budget else "")
+            f"{share:.1%} get {action}" + (f" (budget {100 * budget[action]:g}%)" if action in budget else "")
             for action, share in self.shares.items()
             if share or action in budget
         )
         units = "" if log.unit_index is None else f" of {np.count_nonzero(np.bincount(log.unit_index)):,} units"
         basis = f"Learned from {self.rows:,} rows{units}. Context: {self.settings['context']}."
-        notes = [f"Shares: {shares}. {basis}" if self.tree.depth or budget else basis, *log_notes(log, log.pending)]
+        notes = [
+            f"Of the rows, {shares}. {basis}" if self.tree.depth or budget else basis,
+            *log_notes(log, log.pending),
+        ]
         if not self.tree.optimal or self.settings["search"] == "screened":
             notes += [_SEARCHES[self.settings["search"]]] if self.settings["search"] in _SEARCHES else []
         return Section("Rule", verbatim=str(self.tree), notes=notes)

@@ -5,7 +5,7 @@ The cases are those of tools/calibrate_trees.py.
 
 # Standard errors by which a rule must lead a simpler one on held-out rows. At 1, two equal actions split in 14% of logs.
 LEAD_ERRORS = 1.5
-# A single action within so many of the returned rule could have won instead. At 0, `noise` covers in under 90%.
+# A rule within so many of the returned rule could have won instead. At 0, `noise` covers in under 90%.
 CONTENDER_ERRORS = 3.0
 # A worst case whose variance has fewer degrees of freedom rests on a few extreme outcomes, which a tree dodges by luck.
 # The robust rule must then lead the plain one by more. Without the two, `extreme-costs` loses to its `delta=0` tree.

@@ -153,9 +153,9 @@ class Selector:
             (at for at in sorted(rivals) if at < best and not self._outdoes(own[best], rivals[at], robust)), best
         )
 
-    def contenders(self, own: Estimate, singles: Iterable[Actions], robust: bool) -> int:
-        """How many rules could have been returned: this one, and the single actions that it does not clearly beat."""
-        leads = (own - self.estimate(HeldOut(each, each), robust) for each in singles)
+    def contenders(self, own: Estimate, others: Iterable[HeldOut], robust: bool) -> int:
+        """How many rules could have been returned: this one, and the others that it does not clearly beat."""
+        leads = (own - self.estimate(each, robust) for each in others)
         return 1 + sum(lead.value < tuning.CONTENDER_ERRORS * lead.se for lead in leads)
 
     def prefers_robust(self, robust: HeldOut, plain: HeldOut, *, lost_splits: bool) -> bool:

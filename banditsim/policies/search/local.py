@@ -15,7 +15,7 @@ from banditsim.policies.search.histogram import Histograms, category_rule
 
 _ROUNDING = 1e-9
 _PRICE_STEPS = 8
-_RIVAL_ACTIONS = 3
+_RIVAL_ACTIONS = 2
 
 
 @dataclass(frozen=True)
@@ -31,12 +31,12 @@ class ShareLimits:
     played: NDArray[np.int16] | None = None
 
     def usage(self, chosen: Indices, rows: Indices) -> Floats:
-        """Rows x limits."""
+        """Limits x rows."""
         played = chosen if self.played is None else self.played[rows, chosen]
-        return np.asarray((played[:, None] == self.actions) * self.weights[rows, None])
+        return np.asarray((played == self.actions[:, None]) * self.weights[rows])
 
     def slack(self, chosen: Indices) -> Floats:
-        return np.asarray(self.shares - self.usage(chosen, np.arange(len(chosen))).sum(axis=0))
+        return np.asarray(self.shares - self.usage(chosen, np.arange(len(chosen))).sum(axis=1))
 
     def allow(self, chosen: Indices) -> bool:
         return bool((self.slack(chosen) >= -_ROUNDING).all())
@@ -67,10 +67,10 @@ class _Improver:
         self.grouped = {axis.feature for axis in binned.set_axes(scores)}
 
     def _columns(self, node: Node, rows: Indices) -> Floats:
-        """Each row's score under a subtree, then its use of each limit."""
-        chosen = np.full(len(rows), node.action) if isinstance(node, Leaf) else choices(node, self.values[rows])
-        scores = self.scores[rows, chosen][:, None]
-        return scores if self.limits is None else np.hstack([scores, self.limits.usage(chosen, rows)])
+        """A line with each row's score under a subtree, then one with its use of each limit."""
+        chosen = np.full(len(rows), node.action) if isinstance(node, Leaf) else choices(node, self.values.take(rows, 0))
+        scores = self.scores.ravel().take(rows * self.scores.shape[1] + chosen)[None]
+        return scores if self.limits is None else np.vstack([scores, self.limits.usage(chosen, rows)])
 
     def _pick(self, changes: Floats, yes_rows: Floats, rows: int) -> tuple[tuple[float, float], int]:
         """The merit and position of the best of some moves, given their changes to the columns' totals."""
@@ -99,7 +99,7 @@ class _Improver:
             return node
         near = near[column[near].argsort()]
         ordered, inside = column[near], np.count_nonzero(column[near] <= rule.at_most)
-        sums = np.cumsum(self._columns(node.yes, rows[near]) - self._columns(node.no, rows[near]), axis=0)
+        sums = np.cumsum(self._columns(node.yes, rows[near]) - self._columns(node.no, rows[near]), axis=1).T
         ends = np.flatnonzero(np.append(ordered[1:] > ordered[:-1], True))
         changes = sums[ends] - (sums[inside - 1] if inside else 0.0)
         _, best = self._pick(changes, np.count_nonzero(rule.holds(column)) - inside + ends + 1.0, len(rows))
@@ -113,7 +113,7 @@ class _Improver:
 
         def totals(codes: NDArray[np.integer], bins: int) -> Floats:
             own = codes[rows].astype(np.intp)
-            return np.column_stack([np.bincount(own, column, bins) for column in (None, *columns.T)])
+            return np.column_stack([np.bincount(own, column, bins) for column in (None, *columns)])
 
         for axis, codes in zip(self.binned.axes, self.binned.codes, strict=True):
             if only not in (None, axis.feature):
@@ -133,15 +133,18 @@ class _Improver:
     def _new_split(
         self, node: Node, rows: Indices, pairs: Sequence[tuple[Node, Node]], only: int | None = None
     ) -> Node:
-        """The best split between any of these pairs of subtrees, on any feature or `only` one."""
-        now, best = self._columns(node, rows).sum(axis=0), None
-        for yes, no in pairs:
-            otherwise = self._columns(no, rows)
-            for sums, rule in self._cuts(rows, self._columns(yes, rows) - otherwise, only):
-                changes = sums[:, 1:] + (otherwise.sum(axis=0) - now)
+        """The best split between any of these pairs of subtrees, either way round, on any feature or `only` one."""
+        now, best = self._columns(node, rows).sum(axis=1), None
+        for one, other in pairs:
+            first, second = self._columns(one, rows), self._columns(other, rows)
+            cuts = list(self._cuts(rows, first - second, only))
+            sums, ends = np.vstack([each for each, _ in cuts]), np.cumsum([len(each) for each, _ in cuts])
+            for yes, no, sign, rest in ((one, other, 1, second), (other, one, -1, first)):
+                changes = sign * sums[:, 1:] + (rest.sum(axis=1) - now)
                 merit, at = self._pick(changes, sums[:, 0], len(rows))
                 if best is None or merit > best[0]:
-                    best = merit, Split(rule(at), yes, no), changes[at]
+                    own, rule = cuts[axis := int(np.searchsorted(ends, at, "right"))]
+                    best = merit, Split(rule(at - ends[axis] + len(own)), yes, no), changes[at]
         return node if best is None else self._accept(node, best[1], rows, best[2])
 
     def _rivals(self, leaf: Leaf, rows: Indices) -> list[Leaf]:
@@ -152,13 +155,13 @@ class _Improver:
 
     def improved(self, node: Node, rows: Indices, depth: int) -> Node:
         """Under limits a split may change its feature, and a leaf may become a split."""
-        if self.limits is not None and depth:
+        if self.limits is not None and depth and self.binned.axes:
             pairs = (
                 [(node.yes, node.no)]
                 if isinstance(node, Split)
                 else [(node, each) for each in self._rivals(node, rows)]
             )
-            node = self._new_split(node, rows, [*pairs, *(pair[::-1] for pair in pairs)])
+            node = self._new_split(node, rows, pairs)
         elif isinstance(node, Split) and node.rule.feature in self.grouped:
             node = self._new_split(node, rows, [(node.yes, node.no)], node.rule.feature)
         if isinstance(node, Split) and node.rule.at_most is not None:
@@ -185,6 +188,9 @@ def within_limits(
     """
     values, rows = binned.values, np.arange(len(binned))
     found = [search(scores)]
+    free = refine(binned, found[0], scores, min_leaf)
+    if all(limits.allow(choices(tree, values)) for tree in free):
+        return free
     advantages = (scores.max(axis=1) - scores.min(axis=1)) / np.maximum(limits.weights, _ROUNDING / len(rows))
     prices = np.zeros(len(limits.actions))
     for limit in list(range(len(prices))) * min(len(prices), 2):
@@ -208,11 +214,11 @@ def within_limits(
     for depth, trees in enumerate(zip(*found, strict=True), start=1):
         merits = {tree: merit(tree) for tree in dict.fromkeys(trees)}
         over = [tree for tree in merits if merits[tree][0]]
+        starts = dict.fromkeys(best[-1:] + list(starts)[-1:])
         starts |= dict.fromkeys(max(group, key=merits.__getitem__) for group in (merits, over) if group)
         rivals = best[-1:]
         for tree in starts:
             improver.slack = limits.slack(choices(tree, values))
             rivals.append(improver.improved(tree, rows, depth))
         best.append(max(rivals, key=merit))
-        starts[best[-1]] = None
     return best
