@@ -17,6 +17,8 @@ INDENT, GAP = "  ", 2
 
 # Control characters, line separators, marks that reorder the text after them, and what UTF-8 or XML cannot hold.
 _CONTROL = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
+_NUMBER = r"[-+]?\d[\d,.]*(e[-+]\d+)?%?"
+_WRITTEN = re.compile(rf"{_NUMBER}( ± {_NUMBER}| to {_NUMBER}| \({_NUMBER} to {_NUMBER}\))?")
 
 
 def printable(text: str) -> str:
@@ -40,10 +42,8 @@ def cell_text(cell: object) -> str:
 
 
 def _is_figure(cell: object) -> bool:
-    if isinstance(cell, str):  # shares, and figures with their Monte Carlo error, come ready written
-        return (
-            cell == "n/a" or re.fullmatch(r"[-+]?[\d,.]+( ± [\d,.]+%?|%| \([-\d,.]+ to [-\d,.]+\))", cell) is not None
-        )
+    if isinstance(cell, str):  # many figures come ready written; bare digits may be a label
+        return cell == "n/a" or (_WRITTEN.fullmatch(cell) is not None and not cell.isdigit())
     return cell is None or (isinstance(cell, Real | Interval) and not isinstance(cell, bool))
 
 
@@ -51,8 +51,7 @@ def figure_columns(grid: "Grid") -> list[bool]:
     """For each column, whether it holds figures, which line up on the right and stay on one line."""
     filled = [[row[index] for row in grid.rows if row[index] != ""] for index in range(len(grid.columns))]
     return [  # bare digits among figures are figures, and by themselves labels
-        any(map(_is_figure, cells)) and all(_is_figure(c) or re.fullmatch(r"-?[\d,.]+", str(c)) for c in cells)
-        for cells in filled
+        any(map(_is_figure, cells)) and all(_is_figure(c) or str(c).isdigit() for c in cells) for cells in filled
     ]
 
 

@@ -53,6 +53,13 @@ class Group(NamedTuple):
             return None
         return "steps" if any(member.any_stopped for member in self.members) else "regret"
 
+    def like_with_like(self) -> "Group":
+        """If only some members have a monitor that cut runs short, the others: their regrets can be compared."""
+        unwatched = [member for member in self.members if not member.stops.stopped]
+        if not unwatched or not any(member.any_stopped for member in self.members):
+            return self
+        return self._replace(members=unwatched)
+
     def ranking(self, measure: str) -> Ranking:
         """The best is clear if a two-sided interval sets it apart from each other member.
 
@@ -85,6 +92,8 @@ def regret_ratios(groups: Sequence[Group]) -> dict[str, Interval]:
 
     The interval is the delta method's over replications. It speaks of these worlds, and not of others like them.
     """
+    if len({tuple(map(group.label, group.members)) for group in groups}) > 1:
+        return {}
     regrets = np.array([[member.final["regret"] for member in group.members] for group in groups])
     regrets = regrets[regrets.mean(axis=2).min(axis=1) > 0]
     if not len(regrets):

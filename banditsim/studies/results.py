@@ -185,7 +185,8 @@ class Replications(Result):
         } | shared
 
     def document(self) -> Document:
-        summaries, groups = self._summaries, self._groups()
+        summaries = self._summaries
+        groups = [like for group in self._groups() if len((like := group.like_with_like()).members) > 1]
         return Document(
             self.title,
             wording.verdict(summaries, groups, self.estimators),

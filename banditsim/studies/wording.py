@@ -252,8 +252,8 @@ def _ranking_table(groups: Sequence[Group], measure: str) -> Section:
 def _differences_table(groups: Sequence[Group]) -> list[Section]:
     if not (groups := [group for group in groups if group.measure]):
         return []
-    if len(groups) > FEW_GROUPS and len(measures := {str(group.measure) for group in groups}) == 1:
-        return [_ranking_table(groups, measures.pop())]
+    if len(groups) > FEW_GROUPS and len({(g.measure, *map(g.label, g.members)) for g in groups}) == 1:
+        return [_ranking_table(groups, str(groups[0].measure))]
     shown = {"regret": "regret", "policy_value": "last policy's value"}
     shown = {"steps": "steps"} | shown if any(group.measure == "steps" for group in groups) else shown
     rows: list[Row] = []

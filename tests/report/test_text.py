@@ -67,3 +67,8 @@ def test_a_table_may_have_no_rows():
 def test_details_are_left_to_the_page():
     document = Document("Title", [], sections=[Section("Fine print", detail=True)])
     assert render(document) == "Title" and "Fine print" in page(document)
+
+
+def test_figures_that_come_as_text_line_up_too_but_numbered_labels_do_not():
+    rows = [["0", "1", "31 to 2,000"], ["12", "-2.5e-05", "4 (3 to 5)"]]
+    assert table_lines(["action", "value", "span"], rows)[2] == "  0              1  31 to 2,000"

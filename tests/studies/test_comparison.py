@@ -52,6 +52,13 @@ def test_runs_that_stop_are_ranked_by_their_length():
     assert result.document().verdict[0].startswith("stop_above 2.0 stopped soonest")
 
 
+def test_a_run_that_nothing_can_stop_is_not_ranked_by_its_length():
+    cases = {"watched": {"stop_above": 2.0}, "wasteful": {"agent": WASTEFUL}, "careful": {"agent": CAREFUL}}
+    result = bs.replicate(COSINE, cases=cases, **SIZE)
+    assert result.document().verdict[0].startswith("careful lost least") and "stopped soonest" not in str(result)
+    assert set(result.compare().against) == {"watched"}
+
+
 def member(regrets):
     known = {"final": {"regret": regrets}, "run": {"regret": metrics.mean(regrets)}}
     return SimpleNamespace(**known, config=SimpleNamespace(level=0.95), setting=SimpleNamespace(labels={"agent": "a"}))
