@@ -30,10 +30,11 @@ class Result(ABC):
         ax: your own axes, which get the first chart; or several, which get the charts in order.
         chart: the position of the one chart to draw, or words from the titles of those to draw.
 
-        Example:
-            figure, (left, right) = matplotlib.pyplot.subplots(1, 2)
-            run.plot(ax=left)
-            run.plot(ax=right, chart="regret")
+        >>> import banditsim as bs
+        >>> from matplotlib.figure import Figure
+        >>> axes = Figure().subplots()
+        >>> bs.simulate(bs.worlds.Cosine()).plot(ax=axes, chart="regret") is axes.figure
+        True
         """
         from banditsim.report.plots import figure
 

@@ -18,6 +18,7 @@ import numpy as np
 from banditsim.agents.loading import BUILT_IN
 from banditsim.errors import InputError
 from banditsim.jit.draws import Draws
+from banditsim.online.monitors import BUILT_IN as MONITORS
 from banditsim.outputs import atomic, strict_json
 from banditsim.storage import Arrays, open_container, write_container
 from banditsim.studies.grid import Setting, flattened
@@ -33,7 +34,6 @@ _V1_DEFAULTS = flattened({
     "clipping": {"warmup": None, "clip_rate": None, "clip_decay": 0, "budget": 0.04, "greedy_share": 0.2, "floor": 1},
     "exploration": "exact", "variance": "sample", "sequence": "asymptotic", "baseline": {"share": 0.1},
 })  # fmt: skip
-_V1_MONITORS = ("futility", "success", "precision", "baseline")
 
 Identity = dict[str, Any]
 
@@ -53,22 +53,26 @@ def _changed(old: Identity, new: Identity) -> list[str]:
     return [name for name in new | old if old.get(name) != new.get(name) and name not in ("behaviour", "data")]
 
 
-def _changed_since_v1(old: Identity, new: Identity, setting: Setting) -> list[str]:
-    """What the user has changed, and not the release: a default that has moved, or a setting's description."""
-    built_in = type(setting.agent) in BUILT_IN.values()
-    plain = Setting(setting.world, type(setting.agent)() if built_in else setting.agent, setting.steps, {})
-    defaults, rules = flattened(json.loads(strict_json(plain.describe()))), setting.plan()[0].rules
-    if "baseline" in rules:
-        defaults["baseline.share"] = type(rules["baseline"])(rules["baseline"].action).share
+def _defaults(setting: Setting) -> Identity:
+    """The flat description that this world and kind of agent get when the user sets nothing."""
+    agent = type(setting.agent)() if type(setting.agent) in BUILT_IN.values() else setting.agent
+    defaults = flattened(json.loads(strict_json(Setting(setting.world, agent, setting.steps, {}).describe())))
+    chosen = ("agent", "steps", "seed", *flattened(setting.world.settings()))
+    return {name: value for name, value in defaults.items() if name not in chosen} | {"baseline.share": None}
+
+
+def _changed_by_user(old: Identity, new: Identity, old_defaults: Identity, setting: Setting) -> list[str]:
+    """Between releases, it is no change by the user that a default has moved or that a setting has come or gone."""
+    defaults, rules = _defaults(setting), setting.plan()[0].rules
 
     def by_user(name: str) -> bool:
         group = name.split(".")[0]
-        if group in ("grid", "bounds", "monitors", "drift"):  # labels; the world's business; what version 1 left out
-            return False
+        if group in ("grid", "bounds") or (old_defaults is _V1_DEFAULTS and group in ("monitors", "drift")):
+            return False  # labels, the world's business, and what version 1 left out
         if name not in new:
-            return group in _V1_MONITORS and group not in rules
+            return group.partition(" ")[0] in (*MONITORS, "monitors", "processes", "warm_start") and group not in rules
         is_default = name in defaults and new[name] == defaults[name]
-        return not (is_default and (name not in old or (name, old[name]) in _V1_DEFAULTS.items()))
+        return not (is_default and (name not in old or (name, old[name]) in old_defaults.items()))
 
     return list(filter(by_user, _changed(old, new)))
 
@@ -83,6 +87,7 @@ class Checkpoint:
     ) -> None:
         self.path, self._settings, self._tables = Path(path), settings, tables
         self._identities = list(map(_identity, settings, tables, behaviours))
+        self._defaults = list(map(_defaults, settings))
         self._due = time.monotonic() + SAVE_SECONDS
         self.notes: list[str] = []
         self.descriptions: list[dict[str, object]] | None = None  # of the settings, if another release ran them
@@ -99,7 +104,7 @@ class Checkpoint:
                 kinds = [(name, values.dtype) for name, values in columns.items()]
                 arrays[str(len(parts))] = np.rec.fromarrays(list(columns.values()), kinds)
                 parts.append([at, span.start, span.stop])
-        header = {"release": __version__, "settings": self._identities, "parts": parts}
+        header = {"release": __version__, "settings": self._identities, "defaults": self._defaults, "parts": parts}
         with atomic(self.path) as scratch, scratch.open("wb") as file:
             write_container(file, "study", VERSION, header, arrays)
         self._due = time.monotonic() + max(SAVE_SECONDS, _PATIENCE * (time.monotonic() - started))
@@ -117,7 +122,7 @@ class Checkpoint:
         if all(table.done.all() for table in self._tables):
             self.descriptions = [{k: v for k, v in old.items() if k not in _NOT_SETTINGS} for old in header["settings"]]
             self.notes.append(
-                f"These runs come from {self.path}, and were made by an earlier banditsim with its own intervals and "
+                f"These runs come from {self.path}, and were made by another release of banditsim with its own intervals and "
                 "defaults. Start afresh with --overwrite for today's."
             )
             return
@@ -127,7 +132,7 @@ class Checkpoint:
             shutil.copyfile(self.path, scratch)
         done = sum(int(table.done.sum()) for table in self._tables)
         self.notes.append(
-            f"The {done:,} runs in {self.path} were made by an earlier banditsim, with other intervals and defaults. "
+            f"The {done:,} runs in {self.path} were made by another release of banditsim, with other intervals and defaults. "
             f"They were run again, so that all runs follow one method. The earlier ones are kept in {kept}."
         )
         for table in self._tables:
@@ -136,9 +141,10 @@ class Checkpoint:
     def _difference(self, header: dict[str, Any], ours: bool) -> str:
         if len(header["settings"]) != len(self._identities):
             return f"the grid had {len(header['settings']):,} settings and now has {len(self._identities):,}"
-        for stored, identity, setting in zip(header["settings"], self._identities, self._settings, strict=True):
-            old, new = flattened(stored), flattened(identity)
-            if names := _changed_since_v1(old, new, setting) if header["version"] == 1 else _changed(old, new):
+        for at, setting in enumerate(self._settings):
+            old, new = flattened(header["settings"][at]), flattened(self._identities[at])
+            defaults = _V1_DEFAULTS if header["version"] == 1 else header["defaults"][at]
+            if names := _changed(old, new) if ours else _changed_by_user(old, new, defaults, setting):
                 return "; ".join(f"{name} was {old.get(name)} and is now {new.get(name)}" for name in names[:3])
             if old["data"] != new["data"]:
                 return "the data have changed"

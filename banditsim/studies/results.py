@@ -29,10 +29,10 @@ STUDY_FILES = ("summary.json", "report.html", "runs.parquet", "figures.csv")
 class Replications(Result):
     """Many runs of each setting, judged against the true values that only a simulation knows.
 
-    Example:
-        result = bs.replicate(bs.worlds.Cosine(), steps=200, stop_above=3.0)
-        result.coverage["dream"], result.stopped["success"]
-        result.runs.regret.describe()
+    >>> import banditsim as bs
+    >>> result = bs.replicate(bs.worlds.Cosine(), steps=500, replications=20, stop_above=2.0)
+    >>> result.stopped["success"], len(result.runs)
+    (1.0, 20)
     """
 
     def __init__(

@@ -185,8 +185,7 @@ def read_scenario(
     overrides: keys, nested as in the file, that replace the file's.
     allow_plugins: let the file import code by naming module:name.
 
-    Example:
-        result = bs.read_scenario("scenarios/compare_agents.toml", {"steps": 500}).run(jobs=2)
+    >>> read_scenario("scenarios/compare_agents.toml", {"steps": 500}).run(jobs=2)  # doctest: +SKIP
     """
     table, flags = read_toml(path), dict(overrides or {})
     typed = [value for _, value in _leaves(flags) if isinstance(value, str)]

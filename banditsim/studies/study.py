@@ -152,10 +152,10 @@ def replicate(
         from it, also to more replications; with `overwrite` it starts afresh.
     options: those of `simulate`, such as delay, monitors, processes, warm_start and sticky.
 
-    Example:
-        result = bs.replicate(bs.worlds.Cosine(), steps=500, replications=200, grid={"agent": ["ucb", "ts"]})
-        print(result)  # which agent lost least, and how often the intervals held
-        result.compare()
+    >>> from banditsim import worlds
+    >>> result = replicate(worlds.Cosine(), steps=300, replications=50, grid={"agent": ["ucb", "eg"]})
+    >>> result.compare().query("measure == 'regret'")[["agent", "against"]].values.tolist()
+    [['eg', 'ucb']]
 
     The figures and their Monte Carlo errors follow Morris, White and Crowther (2019), "Using simulation studies to
     evaluate statistical methods".

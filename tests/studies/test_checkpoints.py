@@ -124,7 +124,7 @@ def test_a_finished_study_of_the_first_release_opens_as_it_was(first_release):
     stored = np.load(first_release)["0"]
     for name in set(stored.dtype.names) - {"look", "stopped"}:
         np.testing.assert_array_equal(result.runs[name], stored[name][1::2])
-    assert "earlier banditsim" in result.warnings[0] and result.settings()["clipping"]["floor"] == 1
+    assert "another release" in result.warnings[0] and result.settings()["clipping"]["floor"] == 1
     assert set(result.to_frame().step) == {40, 80} and "<svg" in result.to_html()
     assert first_release.read_bytes() == before
 
@@ -156,3 +156,17 @@ def test_runs_of_any_other_release_are_not_mixed_either(saved, monkeypatch):
     monkeypatch.setattr(checkpoints, "__version__", "99")
     result = bs.replicate(COSINE, checkpoint=saved, resume=True, **STUDY | {"replications": 61})
     assert "The 120 runs" in result.warnings[0]
+
+
+def test_version_2_opens_in_a_later_release_whose_defaults_have_moved(tmp_path, monkeypatch):
+    """It holds 3 runs of an even split on two rates, of 400 steps, with a Winner monitor."""
+    path = shutil.copy(Path(__file__).parents[1] / "stored" / "study-v2.npz", tmp_path)
+    monkeypatch.setattr(checkpoints, "__version__", "99")
+    monkeypatch.setattr(bs.FixedSplit, "ridge", 7.0)
+    study = {"steps": 400, "replications": 3, "looks": (), "checkpoint": path, "resume": True}
+    world = bs.worlds.Rates({"a": 0.1, "b": 0.9})
+    result = bs.replicate(world, "ab", monitors=[bs.monitors.Winner()], **study)
+    assert result.winners == {"b": 1} and result.settings()["ridge"] == 1
+    np.testing.assert_array_equal(result.runs.dream, np.load(path)["0"]["dream"])
+    with pytest.raises(bs.InputError, match=r"winner\.margin was 0"):
+        bs.replicate(world, "ab", **study)
