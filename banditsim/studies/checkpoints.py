@@ -122,8 +122,8 @@ class Checkpoint:
         if all(table.done.all() for table in self._tables):
             self.descriptions = [{k: v for k, v in old.items() if k not in _NOT_SETTINGS} for old in header["settings"]]
             self.notes.append(
-                f"These runs come from {self.path}, and were made by another release of banditsim with its own intervals and "
-                "defaults. Start afresh with --overwrite for today's."
+                f"These runs come from {self.path}, and were made by another release of banditsim with its own "
+                "intervals and defaults. Start afresh with --overwrite for today's."
             )
             return
         names = (self.path.with_suffix(f".earlier{number or ''}{self.path.suffix}") for number in itertools.count())
@@ -132,8 +132,8 @@ class Checkpoint:
             shutil.copyfile(self.path, scratch)
         done = sum(int(table.done.sum()) for table in self._tables)
         self.notes.append(
-            f"The {done:,} runs in {self.path} were made by another release of banditsim, with other intervals and defaults. "
-            f"They were run again, so that all runs follow one method. The earlier ones are kept in {kept}."
+            f"The {done:,} runs in {self.path} were made by another release of banditsim, with other intervals "
+            f"and defaults. They were run again, so that all follow one method. The earlier ones are kept in {kept}."
         )
         for table in self._tables:
             table.allocate()
