@@ -38,6 +38,7 @@ if TYPE_CHECKING:
     from banditsim.online.simulation.simulator import simulate as simulate
     from banditsim.online.timing import Arrivals as Arrivals
     from banditsim.online.timing import Delay as Delay
+    from banditsim.planning.plan import plan as plan
     from banditsim.policies.files import load_policy as load_policy
     from banditsim.policies.search import search_tree as search_tree
     from banditsim.studies.scenario import read_scenario as read_scenario
@@ -67,6 +68,7 @@ _HOMES = {
     "Experiment": "online.live.experiment",
     "monitor_log": "online.logs.monitor",
     "replay_log": "online.logs.replay",
+    "plan": "planning.plan",
     "Interval": "interval",
     "Log": "data.log",
     "read_log": "data.logs.reading",

@@ -10,6 +10,7 @@ import typer
 from banditsim.cli.evaluate import evaluate
 from banditsim.cli.learn import learn
 from banditsim.cli.monitor import monitor
+from banditsim.cli.plan import plan
 from banditsim.cli.predict import predict
 from banditsim.cli.replay import replay
 from banditsim.cli.run import run
@@ -18,7 +19,7 @@ from banditsim.errors import InputError
 from banditsim.version import __version__
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (run, replay, monitor, evaluate, learn, predict):
+for command in (plan, run, replay, monitor, evaluate, learn, predict):
     app.command()(command)
 
 

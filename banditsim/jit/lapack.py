@@ -4,7 +4,8 @@ numba's `np.linalg` would do the same, at several seconds of compilation and an 
 """
 
 import functools
-from contextlib import AbstractContextManager
+import threading
+from contextlib import AbstractContextManager, ExitStack
 from typing import Annotated, Any
 
 import numpy as np
@@ -87,6 +88,28 @@ def _libraries() -> ThreadpoolController:
     return ThreadpoolController().select(user_api="blas")
 
 
+class _OneThread:
+    """The limit is the whole process's, so the first thread to enter sets it and the last to leave lifts it."""
+
+    def __init__(self) -> None:
+        self._lock, self._inside, self._limit = threading.Lock(), 0, ExitStack()
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._inside:
+                self._limit.enter_context(_libraries().limit(limits=1))
+            self._inside += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._inside -= 1
+            if not self._inside:
+                self._limit.close()
+
+
+_ONE_THREAD = _OneThread()
+
+
 def one_thread() -> AbstractContextManager[Any]:
     """Threads only slow matrices this small, and would make their last bits depend on the number of cores."""
-    return _libraries().limit(limits=1)
+    return _ONE_THREAD

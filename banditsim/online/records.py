@@ -14,8 +14,9 @@ DECISION = np.dtype(
         ("reward", "f8"),
         ("mean", "f8"),  # of the greedy action, kept within the rewards seen so far
         ("greedy_propensity", "f8"),  # where a log does not say, a guess that only variances use
-        ("ordered_mean", "f8"),  # these three are of the model that has learnt all earlier decisions
+        ("ordered_mean", "f8"),  # these four are of the model that has learnt all earlier decisions
         ("headroom", "f4"),  # how much better another action could plausibly be
+        ("staleness", "f4"),  # how much better than `ordered_greedy` it finds an action that could hardly be played
         ("noise", "f4"),  # the standard deviation of rewards about the model
         ("variance", "f4"),  # the greedy action's own, for the published variance
         ("unit", "i4"),

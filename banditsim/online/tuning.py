@@ -18,3 +18,6 @@ HEADROOM_ERRORS = 2.0
 WRONG_MODEL = 0.5
 # A contextual agent's inverse propensities are averaged over this many earlier decisions, to weight a difference.
 WEIGHT_MEMORY = 32
+# With late rewards, `current` scores only actions with this share of the highest propensity. Nightly updates among many
+# like actions give intervals ten times as wide as the errors without it.
+PLAYABLE = 0.1

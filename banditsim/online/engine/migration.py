@@ -25,10 +25,9 @@ def _chunk(first: int, old: Arrays, engine: Engine) -> LogChunk:
     rows, probabilities = old["decisions"], old["probabilities"]
     chunk = LogChunk.blank(first, len(rows), old["contexts"].shape[1], probabilities.shape[1], 0)
     renamed = {"greedy_propensity": "chance", "ordered_mean": "mean", "ordered_greedy": "greedy"}
+    absent = {"unit": NO_UNIT, "time": np.nan, "staleness": 0}
     for name in chunk.decisions.dtype.names or ():
-        chunk.decisions[name] = (
-            {"unit": NO_UNIT, "time": np.nan}[name] if name in ("unit", "time") else rows[renamed.get(name, name)]
-        )
+        chunk.decisions[name] = absent[name] if name in absent else rows[renamed.get(name, name)]
     chunk.contexts[:], chunk.probabilities[:] = old["contexts"], probabilities
     # With a floor, every action on offer had some probability. Predictions were not kept.
     chunk.predictions[:] = np.where((probabilities == 0) & (engine.state.clipper.floor > 0), -np.inf, np.nan)

@@ -257,6 +257,7 @@ def record(state: EngineState, action: int) -> None:
         buffer.metrics[row, column] = math.nan
     decision.action, decision.greedy, decision.status, decision.forced = action, scores.greedy, PENDING, state.forcing
     decision.reward, decision.unit, decision.time, decision.variance = math.nan, state.unit, state.time, model.noise
+    decision.staleness = 0.0
     decision.mean = _rate_greedy(state, model, scores.greedy, state.decided, decision)
     decision.greedy_propensity = scores.probabilities[np.uint64(scores.greedy)]
     if state.published:
@@ -299,6 +300,19 @@ def teach(state: EngineState, action: int, reward: float, propensity: float, pre
 
 
 @inner()
+def _playable(means: Any, probabilities: Any, best: int, earlier_greedy: int) -> int:
+    """The best action that the decision could well have played. Another's score would have a huge weight."""
+    least, action = 0.0, earlier_greedy
+    for other in range(len(probabilities)):
+        least = max(least, tuning.PLAYABLE * probabilities[other])
+    if not probabilities[best] < least:
+        return best
+    for other in range(len(probabilities)):
+        action = other if probabilities[other] >= least and means[other] > means[action] else action
+    return action
+
+
+@inner()
 def rate_in_order(state: EngineState, buffer: DecisionBuffer, row: int) -> None:
     """Rate a rewarded row by the model that has learnt all earlier ones, and then teach it that row."""
     model, decision = state.ordered, buffer.decisions[row]
@@ -307,7 +321,11 @@ def rate_in_order(state: EngineState, buffer: DecisionBuffer, row: int) -> None:
         model.allowed[action] = buffer.predictions[row, action] != -math.inf
     call(model.predict)
     if not state.fault.raised:
-        _rate_greedy(state, model, _greedy(model, True, buffer.first + row)[0], buffer.first + row, decision)
+        best = greedy = _greedy(model, True, buffer.first + row)[0]
+        if best != decision.greedy:
+            greedy = _playable(model.means, buffer.probabilities[row], best, decision.greedy)
+        _rate_greedy(state, model, greedy, buffer.first + row, decision)
+        decision.staleness = min(model.means[best] - model.means[greedy], decision.headroom)
         update(model, decision.action, decision.reward, True)
 
 

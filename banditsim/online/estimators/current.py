@@ -18,7 +18,7 @@ from banditsim.online.estimators.base import (
     unit_group,
 )
 from banditsim.online.estimators.dream import greedy_score
-from banditsim.online.estimators.readings import SIZE, Reading, write_reading
+from banditsim.online.estimators.readings import OPTIMISM, SIZE, Reading, write_reading
 from banditsim.online.estimators.series import (
     COUNT,
     Outcomes,
@@ -30,10 +30,11 @@ from banditsim.online.estimators.series import (
     note_outcome,
     note_residual,
 )
+from banditsim.online.estimators.visits import Optimism, new_optimism, note_visit, optimism_of
 from banditsim.online.records import has_reward
 
 _SPANS, _SHORTEST_SPAN = 3, 10
-FIRST, _CHANGE, _SCORED = range(SIZE, SIZE + 3)
+FIRST, _CHANGE, _STALENESS, _SCORED = range(SIZE, SIZE + 4)
 
 
 @struct
@@ -49,6 +50,8 @@ class CurrentSums(Struct):
     outcomes: Outcomes
     firsts: Integers  # the step at which each series began
     headroom: Floats
+    staleness: Floats
+    optimism: Optimism
     spans: int
     scored: int
     span_end: int
@@ -57,7 +60,7 @@ class CurrentSums(Struct):
 @inner()
 def _restart(sums: CurrentSums, index: int) -> None:
     clear(sums.series, index)
-    sums.headroom[index] = 0.0
+    sums.headroom[index] = sums.staleness[index] = 0.0
 
 
 @inner()
@@ -95,11 +98,15 @@ def _update(sums: CurrentSums) -> None:
                 sums.firsts[index] = step
             add(series, index, 1.0, score, heaviness + 1, group)
             sums.headroom[index] += decision.headroom
+            sums.staleness[index] += decision.staleness
+        if group >= 0:
+            note_visit(sums.optimism, np.int64(decision.unit), group, score, weight, float(decision.headroom))
         sums.scored += 1
     sums.cursor = feed.stop
     if feed.reading:
         out, oldest = sums.reading, sums.spans % _SPANS
         write_reading(out, np.int64(0), feed, series, oldest, outcomes, 1.0)
+        out[OPTIMISM], out[_STALENESS] = optimism_of(sums.optimism), sums.staleness[oldest] / series.sums[oldest, COUNT]
         count, middle = series.sums[oldest, COUNT], outcomes.count - series.sums[oldest, COUNT] / 2
         since = 1 - middle / max(feed.learnt, outcomes.count)  # the share of its rewards that came after the middle
         out[FIRST], out[_CHANGE], out[_SCORED] = (
@@ -125,6 +132,8 @@ class Current(OnlineEstimator):
             outcomes=new_outcomes(),
             firsts=np.zeros(_SPANS, dtype=np.int64),
             headroom=np.zeros(_SPANS),
+            staleness=np.zeros(_SPANS),
+            optimism=new_optimism(self.setting.groups),
         )
 
     def figures(self, readings: Floats, at_stop: Any) -> Figures:

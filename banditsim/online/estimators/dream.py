@@ -23,7 +23,7 @@ from banditsim.online.estimators.base import (
     new_rows,
     unit_group,
 )
-from banditsim.online.estimators.readings import SIZE, Reading, write_reading
+from banditsim.online.estimators.readings import OPTIMISM, SIZE, Reading, write_reading
 from banditsim.online.estimators.sequences import Bets, is_supported, new_bets, place_bets, value_bound
 from banditsim.online.estimators.series import (
     Outcomes,
@@ -36,6 +36,7 @@ from banditsim.online.estimators.series import (
     note_outcome,
     note_residual,
 )
+from banditsim.online.estimators.visits import Optimism, new_optimism, note_visit, optimism_of
 from banditsim.online.records import has_reward
 
 SCORES, WEIGHTS = range(2)
@@ -70,12 +71,15 @@ class DreamSums(Struct):
     series: Series
     outcomes: Outcomes
     bets: Bets
+    optimism: Optimism
     published: float  # the first term of the published variance
 
 
 @inner()
 def _bound(sums: DreamSums, sign: float, needed: float) -> float:
     bound = value_bound(sums.feed, sums.series, sums.bets, sums.outcomes, sign, needed)
+    if sign < 0 and sums.optimism.returns:
+        bound = max(bound - optimism_of(sums.optimism), known_range(sums.outcomes, sums.feed.low, sums.feed.high)[0])
     hopeless = sign * bound >= sign * needed
     return bound if hopeless or is_supported(sums.series, np.int64(WEIGHTS), sums.feed.exact != 0) else math.nan
 
@@ -110,6 +114,8 @@ def _update(sums: DreamSums) -> None:
                 place_bets(sums.bets, np.int64(SCORES), outcomes, limits, terms, weight, 0.0)
             add(series, SCORES, 1.0, score, heaviness, group)
             add(series, WEIGHTS, 1.0, weight, heaviness, group)
+            if group >= 0:
+                note_visit(sums.optimism, np.int64(decision.unit), group, score, weight, float(decision.headroom))
             if weight > 0:
                 note_residual(outcomes, decision.reward - decision.mean)
             sums.published += decision.variance * (heaviness + 1)
@@ -120,6 +126,7 @@ def _update(sums: DreamSums) -> None:
     if feed.reading:
         out = sums.reading
         write_reading(out, np.int64(0), feed, series, np.int64(SCORES), outcomes, 1.0)
+        out[OPTIMISM] = optimism_of(sums.optimism)
         out[_LOWER], out[_UPPER] = _bound(sums, -1.0, math.nan), _bound(sums, 1.0, math.nan)
         out[_SUPPORT], out[_SUPPORTED] = (
             mean_of(series, WEIGHTS),
@@ -140,6 +147,7 @@ class Dream(OnlineEstimator):
             series=new_series(2, setting.groups),
             outcomes=new_outcomes(),
             bets=new_bets(1),
+            optimism=new_optimism(setting.groups),
         )
 
     def figures(self, readings: Floats, at_stop: Any, model_variance: Any = None) -> Figures:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from banditsim.jit.compile import inner
-from banditsim.jit.structs import Cube, Floats, Matrix, Struct, struct
+from banditsim.jit.structs import Cube, Floats, IntegerMatrix, Matrix, Struct, struct
 from banditsim.online.estimators.base import (
     DRIFT,
     Feed,
@@ -20,18 +20,14 @@ from banditsim.online.estimators.base import (
     fire,
     is_scored,
     new_rows,
-    unit_group,
 )
 from banditsim.online.estimators.series import (
     Outcomes,
-    Series,
-    add,
-    design_effect,
     new_outcomes,
-    new_series,
     note_outcome,
     outcome_moments,
 )
+from banditsim.online.estimators.visits import new_visits, visit
 
 _LEVELS, _STRATA = 64, 9  # of rewards, and of modelled means
 _ZEROS, _NEGATIVES = _LEVELS, _LEVELS + 1
@@ -53,7 +49,7 @@ class DriftSums(Struct):
     counts: Cube  # [action, histogram and stratum, level]
     scales: Matrix  # each histogram's centre and scale
     started: int
-    ranks: Series
+    visits: IntegerMatrix
     wealth: Matrix  # on the upper and lower tails: of all rewards, then of those other than 0
 
 
@@ -68,7 +64,7 @@ def _bet(wealth: Matrix, row: int, below: float, tied: float, total: float) -> N
 
 
 @inner()
-def _add_row(sums: DriftSums, decision: Any, group: int) -> None:
+def _add_row(sums: DriftSums, decision: Any) -> None:
     reward, wealth, count = decision.reward, sums.wealth, sums.outcomes.count
     note_outcome(sums.outcomes, reward)
     if count == _FIRST_HISTOGRAM << sums.started:
@@ -101,7 +97,6 @@ def _add_row(sums: DriftSums, decision: Any, group: int) -> None:
             _bet(wealth, np.int64(2), below, tied, events)
         below = counts[_NEGATIVES] if reward == 0 else below + (counts[_ZEROS] if reward > 0 else 0.0)
         _bet(wealth, np.int64(0), below, tied, total)
-        add(sums.ranks, 0, 1.0, (below + tied / 2) / total, 0.0, group)
 
 
 def _update(sums: DriftSums) -> None:
@@ -109,15 +104,15 @@ def _update(sums: DriftSums) -> None:
     for row in range(*new_rows(feed, sums.cursor)):
         decision = feed.buffer.decisions[row]
         if is_scored(feed, row) and decision.action == decision.ordered_greedy:
-            _add_row(sums, decision, unit_group(feed, row))
+            step = feed.buffer.first + row  # a unit's rewards are alike, so it counts once in a quarter of the run
+            if step < feed.units_from or visit(sums.visits, np.int64(decision.unit), step, step - step // 4):
+                _add_row(sums, decision)
     sums.cursor, total = feed.stop, 0.0
     for row in range(len(sums.wealth)):
         for bet in range(len(_TAILS)):
             sums.wealth[row, bet] = min(sums.wealth[row, bet], 1e200)
             total += sums.wealth[row, bet]
     evidence = total / sums.wealth.size
-    if evidence > 1:
-        evidence **= 1 / design_effect(sums.ranks, 0)
     sums.reading[0] = evidence
     if feed.watching and evidence >= 1 / feed.error:
         fire(feed, DRIFT, evidence, 1 / feed.error)
@@ -132,7 +127,7 @@ class DriftTest(OnlineEstimator):
             outcomes=new_outcomes(),
             counts=np.zeros((len(self.setting.actions), 2 * _STRATA, _NEGATIVES + 1)),
             scales=np.zeros((2, 2)),
-            ranks=new_series(1, self.setting.groups),
+            visits=new_visits(self.setting.groups),
             wealth=np.zeros((4, len(_TAILS))),
         )
 

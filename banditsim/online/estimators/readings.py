@@ -45,6 +45,7 @@ class Reading(NamedTuple):
     high: Any
     lower_holds: Any  # at which looks the outcomes support a bound on each side
     upper_holds: Any
+    optimism: Any  # by which the lower bound is lowered
 
     @classmethod
     def of(cls, readings: Floats, at: int = 0) -> "Reading":
@@ -59,6 +60,7 @@ class Reading(NamedTuple):
                 critical = np.where(any_look, critical, one_look_critical(level, df))
             moments = Moments(self.mean, self.variance, self.skewness, self.df)
             lower, upper = confidence_bounds(moments, critical=critical, bounds=(self.low, self.high))
+            lower = np.maximum(lower - self.optimism, self.low)
             needed = np.where(any_look, _ANY_LOOK, _ONE_LOOK)
             lower, upper = (
                 np.where(self.lower_holds >= needed, lower, np.nan),
@@ -67,7 +69,7 @@ class Reading(NamedTuple):
             return np.clip(self.mean, self.low, self.high), moments.se, lower, upper
 
 
-SIZE = len(Reading._fields)
+SIZE, OPTIMISM = len(Reading._fields), Reading._fields.index("optimism")
 
 
 @inner()
