@@ -1,0 +1,75 @@
+"""Returning units: when each was last seen, and how much a policy gains from having seen them."""
+
+import math
+
+import numpy as np
+
+from banditsim.jit.compile import inner
+from banditsim.jit.structs import IntegerMatrix, Struct, struct
+from banditsim.online import tuning
+from banditsim.online.estimators.series import COUNT, Series, add, design_effect, mean_of, moments_of, new_series
+
+_SLOTS = 2**15  # a unit that shares its slot with a later one counts as new
+_UNIT, _STEP = range(2)
+
+
+def new_visits(groups: int) -> IntegerMatrix:
+    return np.full((_SLOTS if groups else 0, 2), -1, dtype=np.int64)
+
+
+@inner()
+def visit(visits: IntegerMatrix, unit: int, step: int, since: int) -> bool:
+    """Whether a unit has not been noted from step `since` on. If so, it is noted now."""
+    slot = unit & (len(visits) - 1)
+    if unit >= 0 and visits[slot, _UNIT] == unit and visits[slot, _STEP] >= since:
+        return False
+    if unit >= 0:
+        visits[slot, _UNIT], visits[slot, _STEP] = unit, step
+    return True
+
+
+@struct
+class Optimism(Struct):
+    """A model has learnt from a returning unit's own rewards, so its scores there overrate its policy for new units.
+
+    It may know the unit by its context. That shows in first visits, which then score lower than the rows around them.
+    Or it may favour an action for the luck of the units that are kept on it. That shows in weights that cluster.
+    """
+
+    visits: IntegerMatrix
+    series: Series  # first visits against their time; the importance weights; the scores
+    recent_score: float
+    recent_returns: float
+    returns: float
+    headroom: float
+
+
+def new_optimism(groups: int) -> Optimism:
+    return Optimism(visits=new_visits(groups), series=new_series(3, groups))
+
+
+@inner()
+def note_visit(optimism: Optimism, unit: int, group: int, score: float, weight: float, headroom: float) -> None:
+    series, share = optimism.series, optimism.recent_returns
+    is_new = visit(optimism.visits, unit, np.int64(0), np.int64(0))
+    if is_new and share > 0:  # a regression of the shortfall on the share of returning units
+        add(series, 0, share * share, (optimism.recent_score - score) / share, 0.0, np.int64(-1))
+    add(series, 1, 1.0, weight, 0.0, group)
+    add(series, 2, 1.0, score, 0.0, group)
+    rate = 1 / min(series.sums[2, COUNT], tuning.WEIGHT_MEMORY)
+    optimism.recent_score += (score - optimism.recent_score) * rate
+    optimism.recent_returns += (1 - is_new - share) * rate
+    optimism.returns, optimism.headroom = optimism.returns + 1 - is_new, optimism.headroom + headroom
+
+
+@inner()
+def optimism_of(optimism: Optimism) -> float:
+    """How far to lower a lower bound. It is 0 without returning units."""
+    series, count = optimism.series, optimism.series.sums[2, COUNT]
+    if optimism.returns == 0:
+        return 0.0
+    error = math.sqrt(moments_of(series, np.int64(0), 0.0)[0])
+    recognised = (mean_of(series, 0) - error / 2) * optimism.returns / count
+    root = math.sqrt(design_effect(series, 2))
+    luck = optimism.headroom / count * (root - 1 / root) * (1 - 1 / design_effect(series, 1))
+    return recognised if recognised > luck else luck
