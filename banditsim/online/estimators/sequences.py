@@ -134,7 +134,7 @@ def sequence_bound(feed: Feed, series: Series, bets: Bets, index: int, outcomes:
     if abs(limit) < math.inf and count > 0:
         totals, wanted = bets.totals[2 * index + (sign > 0)], sign * (limit - needed) if needed == needed else 0.0
         bound = limit - sign * _betting_distance(totals, error, design_effect(series, index), wanted)
-    if count >= tuning.LEAST_SCORES and not feed.betting_only:
+    if min(count, outcomes.residuals) >= tuning.LEAST_SCORES and not feed.betting_only:
         variance, skewness, df, shape = value_moments(series, index, outcomes, 1.0)
         if variance > 0 and is_light(outcomes, shape, sign):
             critical = _skew_corrected(anytime_critical(scores, df, feed.error, min(2 * error, 1.0)), sign * skewness)

@@ -73,7 +73,7 @@ def resume_simulation(path: str | Path, oracle: Oracle, world: World, identity: 
         heap = _restore_clock_1(oracle, arrays) if header["version"] == 1 else arrays["heap"]
         if header["version"] > 1:
             clock.load_state(within("clock", arrays))
-            oracle.go_on_from(arrays["shortfalls"].reshape(len(world.mixture(np.zeros(1, np.int64))), clock.taken))
+            oracle.go_on_from(world, arrays["shortfalls"])
         _check_clock(engine, clock, heap)
         clock.heap, clock.snapshot_totals[: clock.taken] = np.vstack([heap, clock.heap]), arrays["snapshot_totals"]
 

@@ -54,13 +54,14 @@ class Run(Status):
 
     def _sections(self) -> list[Section]:
         def row(name: str, truth: float | None, interval: Interval) -> list[object]:
-            known = truth is not None and interval.width is not None
+            known = truth is not None and interval.width is not None and not self.late
             return [name, format_number(truth, interval.se), ("yes" if interval.covers(truth or 0) else "no") * known]
 
         truth = self.truth
         rows = [row("current", truth.current, self.current), row("dream", truth.dream, self.dream)]
         optimal = f"Always taking the best action is worth {format_number(truth.optimal)}."
         notes = [f"{optimal} Against that, the run lost {format_number(self.regret)} in all: its regret."]
+        notes += ["True values count every reward, and the estimates only those within the window."] * bool(self.late)
         known = Section("What the simulation knows", Grid(["estimate", "true value", "covered"], rows), notes=notes)
         return [*super()._sections(), known]
 

@@ -18,7 +18,7 @@ from banditsim.worlds.base import World
 _LEAST_FINAL_STEPS = 256
 _SHARE_POINTS = 256
 
-Parts = list[tuple[int, World, Floats]]
+Parts = list[tuple[World, Floats]]
 
 
 @dataclass(frozen=True)
@@ -39,13 +39,13 @@ class Oracle:
         clock.note_policy = self.history.note
         marks = snapshot_steps()[: len(clock.snapshot_steps) + 1]
         self._edges = np.append(0, (marks[:-1] + marks[1:] + 1) // 2)
-        self._known = np.empty((0, 0))  # from a checkpoint: for each part of the world, the first policies' shortfalls
-        self._parts: dict[tuple[int, ...], Parts] = {}
-        self._probes: dict[int, tuple[Integers, Integers]] = {}
+        self._run, self._measured = -1, dict[World, Floats]()
+        self._parts: dict[tuple[World, int, int, int], Parts] = {}
+        self._probes: dict[World, tuple[Integers, Integers]] = {}
 
     def _steps_by_part(self, world: World, first: int, stop: int, taken: int) -> Parts:
         """For each unchanging part of the world: how many of these steps each of the first policies stands for."""
-        if (key := (id(world), first, stop, taken)) not in self._parts:
+        if (key := (world, first, stop, taken)) not in self._parts:
             edges = np.append(self._edges[:taken], stop).clip(first, stop)
             lengths, parts = np.diff(edges), world.mixture(edges[:1])
             shares = [np.ones(taken)]
@@ -54,35 +54,37 @@ class Oracle:
                 points = edges[:-1, None] + lengths[:, None] * (2 * np.arange(count) + 1) // (2 * count)
                 shares = [share.reshape(points.shape).mean(axis=1) for _, share in world.mixture(points.ravel())]
             self._parts[key] = [
-                (at, parts[at][0], lengths * share) for at, share in enumerate(shares) if (lengths * share).any()
+                (parts[at][0], lengths * share) for at, share in enumerate(shares) if (lengths * share).any()
             ]
         return self._parts[key]
 
-    def _shortfalls(self, at: int, part: World, wanted: Floats | None = None) -> Floats:
-        """Of each policy so far in one part of the world, or only of those with a weight."""
-        per_step, known, taken = (
-            min(part.probes_per_step, self.history.probes_per_step),
-            self._known.shape[1],
-            self.clock.taken,
-        )
-        if at not in self._probes:
+    def _shortfalls(self, part: World, wanted: Floats | None = None) -> Floats:
+        """Of each policy so far in one part of the world, or only of those with a weight. None is measured twice."""
+        key, taken = self.engine.state.key, self.clock.taken
+        if key != self._run:  # the engine was wound back for another replication
+            self._run, self._measured = key, {}
+        if part not in self._probes:
+            per_step = min(part.probes_per_step, self.history.probes_per_step)
             probes = np.minimum(per_step * np.diff(self._edges), len(part.shortfalls))
-            self._probes[at] = probes, probes.cumsum() - probes
-        probes, starts = (column[known:taken] for column in self._probes[at])
-        probes = probes if wanted is None else probes * (wanted[known:] > 0)
-        starts = starts + self.engine.state.key % len(part.shortfalls)
-        fresh = self.history.shortfalls(known, probes, starts, part.reference.context, part.shortfalls)
-        return np.append(self._known[at], fresh) if known else fresh
+            self._probes[part] = probes, probes.cumsum() - probes
+        if part not in self._measured:
+            self._measured[part] = np.full(len(self._edges), np.nan)
+        known, (probes, starts) = self._measured[part][:taken], self._probes[part]
+        missing = np.isnan(known) if wanted is None else np.isnan(known) & (wanted > 0)
+        tables = part.reference.context, part.shortfalls
+        fresh = self.history.shortfalls(0, probes[:taken] * missing, starts[:taken] + key % len(tables[1]), *tables)
+        np.copyto(known, fresh, where=missing)
+        return known if wanted is None else np.where(wanted > 0, known, 0.0)
 
     def measured(self, world: World) -> Matrix:
         """What a checkpoint keeps in place of the policies."""
-        parts = world.mixture(np.zeros(1, np.int64))
-        self._known = np.array([self._shortfalls(at, part) for at, (part, _) in enumerate(parts)])
-        return self._known
+        return np.array([self._shortfalls(part) for part, _ in world.mixture(np.zeros(1, np.int64))])
 
-    def go_on_from(self, measured: Matrix) -> None:
-        self._known = measured
-        self.history.skip(measured.shape[1])
+    def go_on_from(self, world: World, measured: Matrix) -> None:
+        self._run, parts = self.engine.state.key, world.mixture(np.zeros(1, np.int64))
+        for (part, _), known in zip(parts, measured, strict=True):
+            self._measured[part] = np.append(known, np.full(len(self._edges) - self.clock.taken, np.nan))
+        self.history.skip(self.clock.taken)
 
     def _dream(self, world: World) -> float | None:
         state, clock = self.engine.state, self.clock
@@ -94,7 +96,7 @@ class Oracle:
             gains = np.append(clock.snapshot_totals[: clock.taken, GREEDY_MEAN], clock.totals[GREEDY_MEAN])
             return float(np.diff(np.interp([first, stop], marks, gains))[0]) / (stop - first)
         parts = self._steps_by_part(world, first, stop, clock.taken)
-        return float(sum(steps @ (part.optimal - self._shortfalls(at, part, steps)) for at, part, steps in parts)) / (
+        return float(sum(steps @ (part.optimal - self._shortfalls(part, steps)) for part, steps in parts)) / (
             stop - first
         )
 
@@ -107,7 +109,7 @@ class Oracle:
         run_hook(history.note)
         state.fault.check()
         try:
-            for _, part, steps in self._steps_by_part(world, first, stop, 1):
+            for part, steps in self._steps_by_part(world, first, stop, 1):
                 per_step, rows = min(part.probes_per_step, history.probes_per_step), len(part.shortfalls)
                 probes = (
                     np.array([min(per_step * max(state.decided, _LEAST_FINAL_STEPS), rows)]),
