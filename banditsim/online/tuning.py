@@ -10,8 +10,8 @@ LIGHT_TAIL = 0.1
 LEAST_EVENTS = 10
 # `current` rests on the last three spans, and a span ends when the run has grown by this share.
 CURRENT_SPAN = 1 / 8
-# The share of the headroom by which today's policy may differ from those of the stretch. Many actions in a short run.
-POLICY_CHANGE = 0.5
+# The share of the headroom by which today's policy may beat those of the stretch. Many actions in a short run.
+POLICY_CHANGE = 0.25
 # Headroom reaches this many standard errors. Futility fires falsely on rare clicks with many actions at 1.
 HEADROOM_ERRORS = 2.0
 # `ceiling` allows this times noise * sqrt(parameters / scores) for a wrong model. Real tables stop falsely without it.
@@ -21,3 +21,6 @@ WEIGHT_MEMORY = 32
 # With late rewards, `current` scores only actions with this share of the highest propensity. Nightly updates among many
 # like actions give intervals ten times as wide as the errors without it.
 PLAYABLE = 0.1
+# A sample understates its tail, so a mean is taken to be this much more skewed. Log-normal baskets (sigma 1.9) cover in
+# 85% of runs without it.
+UNSEEN_TAIL = 0.75

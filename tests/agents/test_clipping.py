@@ -40,7 +40,9 @@ def test_a_copy_of_a_column_changes_nothing_that_is_forced():
 
 def test_the_budget_holds_and_shrinks():
     world = bs.worlds.Classification.read("river:ImageSegments")
-    short, long = (bs.simulate(world, steps=steps).forced / steps for steps in (3000, 30_000))
+    short, long = (
+        bs.simulate(world, bs.UCB(clipping={"budget": 0.04}), steps=steps).forced / steps for steps in (3000, 30_000)
+    )
     assert 0 < long < short / 2 < 0.025
 
 
@@ -50,7 +52,7 @@ def test_share_and_floor_are_applied_in_order():
             return np.eye(2)[means.argmin()]
 
     log = bs.simulate(bs.worlds.Cosine(), Contrary(clipping=bs.Clipping(clip_rate=0)), steps=100).log
-    floor = 1 / np.sqrt(log.step[30:])
+    floor = 0.5 / np.sqrt(log.step[30:])
     assert log.probabilities[:30] == pytest.approx(0.5)
     assert log.probabilities[np.arange(100), log.greedy_index][30:] == pytest.approx(0.2 * (1 - floor) + floor / 2)
 

@@ -19,12 +19,16 @@ def test_a_difference_is_the_weighted_mean_of_doubly_robust_scores():
     run = bs.simulate(worlds.Rates([1.0, 1.2, 0.9], noise=1.0), "ts", steps=1500)
     log, rows = run.log, np.arange(1500)
     seen = np.append(np.nan, log.reward[:-1])
-    means = np.nan_to_num(np.clip(log.predictions, np.fmin.accumulate(seen)[:, None], np.fmax.accumulate(seen)[:, None]))
+    means = np.nan_to_num(
+        np.clip(log.predictions, np.fmin.accumulate(seen)[:, None], np.fmax.accumulate(seen)[:, None])
+    )
     scores = means.copy()
     scores[rows, log.action_index] += (log.reward - means[rows, log.action_index]) / log.propensity
     for arm in run.arms:
         weights = 1 / (1 / log.probabilities[:, arm.action] + 1 / log.probabilities[:, arm.versus])
-        assert arm.difference.value == pytest.approx(np.average(scores[:, arm.action] - scores[:, arm.versus], weights=weights))
+        assert arm.difference.value == pytest.approx(
+            np.average(scores[:, arm.action] - scores[:, arm.versus], weights=weights)
+        )
         assert arm.count == np.sum(log.action_index == arm.action)
 
 
@@ -72,7 +76,11 @@ def test_a_margin_ends_a_tie_and_a_control_changes_the_verdict():
 
 
 def test_actions_are_compared_where_both_were_on_offer():
-    keen = worlds.Function(context=lambda rng, n: 1.0 * (rng.random((n, 1)) < 0.5), mean=lambda x: 0.2 + 0.6 * x[:, [0, 0]], noise="bernoulli")
+    keen = worlds.Function(
+        context=lambda rng, n: 1.0 * (rng.random((n, 1)) < 0.5),
+        mean=lambda x: 0.2 + 0.6 * x[:, [0, 0]],
+        noise="bernoulli",
+    )
     world = worlds.Restricted(keen, lambda x: np.column_stack([x[:, 0] == 0, np.ones(len(x), bool)]))
     run = bs.simulate(world, "ab", steps=8000)
     assert run.arms[0].difference.covers(0)
@@ -112,7 +120,9 @@ def test_a_guardrail_finds_the_action_that_breaks_it(rates, least, most):
 
 
 def test_a_fixed_split_has_exactly_its_shares_whatever_watches_it():
-    run = bs.simulate(worlds.Rates({"a": 0.1, "b": 0.1}), bs.FixedSplit({"b": 3, "a": 1}), monitors=[watch.Baseline("a")])
+    run = bs.simulate(
+        worlds.Rates({"a": 0.1, "b": 0.1}), bs.FixedSplit({"b": 3, "a": 1}), monitors=[watch.Baseline("a")]
+    )
     assert (run.log.probabilities == [0.25, 0.75]).all()
     with pytest.raises(bs.InputError, match="3 shares, and there are 2 actions"):
         bs.simulate(worlds.Cosine(), bs.FixedSplit([1, 1, 1]))

@@ -71,7 +71,9 @@ class Exploring(base.OnlineEstimator):
     update = _update
 
     def build(self):
-        return ExploringSums(reading=np.zeros(SIZE), series=series.new_series(1, self.setting.groups), outcomes=series.new_outcomes())
+        return ExploringSums(
+            reading=np.zeros(SIZE), series=series.new_series(1, self.setting.groups), outcomes=series.new_outcomes()
+        )
 
     def figures(self, readings, at_stop):
         return base.named("exploring", Reading.of(readings).interval(self.setting.level, at_stop))
@@ -101,7 +103,9 @@ def test_a_users_estimator_stands_beside_dream():
     scores = AlwaysFirst().scores(run.log)
     own = run.estimates["AlwaysFirst"]
     assert (own.value, own.se) == pytest.approx((scores.mean(), scores.std(ddof=1) / np.sqrt(20_000)))
-    assert own == bs.simulate(COSINE, "ab", steps=20_000, estimators=[AlwaysFirst()], log=False).estimates["AlwaysFirst"]
+    assert (
+        own == bs.simulate(COSINE, "ab", steps=20_000, estimators=[AlwaysFirst()], log=False).estimates["AlwaysFirst"]
+    )
     assert "AlwaysFirst" in str(run)
 
 

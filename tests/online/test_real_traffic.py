@@ -36,7 +36,9 @@ def test_current_is_of_the_model_that_has_learnt_what_arrived():
 
 def test_the_order_of_labels_does_not_change_when_a_baseline_is_beaten():
     first, last = (
-        runs(worlds.Clicks(rates), count=60, steps=30_000, monitors=[watch.Baseline(rates.index(0.10))], **SLOW)["steps"]
+        runs(worlds.Clicks(rates), count=60, steps=30_000, monitors=[watch.Baseline(rates.index(0.10))], **SLOW)[
+            "steps"
+        ]
         for rates in ([0.10, 0.18, 0.15], [0.15, 0.18, 0.10])
     )
     assert np.mean(first) == pytest.approx(np.mean(last), rel=0.12)
@@ -44,7 +46,9 @@ def test_the_order_of_labels_does_not_change_when_a_baseline_is_beaten():
 
 def test_a_baseline_is_judged_where_it_was_on_offer():
     keen = worlds.Function(
-        context=lambda rng, n: 1.0 * (rng.random((n, 1)) < 0.5), mean=lambda x: 0.2 + 0.6 * x[:, [0, 0]], noise="bernoulli"
+        context=lambda rng, n: 1.0 * (rng.random((n, 1)) < 0.5),
+        mean=lambda x: 0.2 + 0.6 * x[:, [0, 0]],
+        noise="bernoulli",
     )
     world = worlds.Restricted(keen, lambda x: np.column_stack([x[:, 0] == 0, np.ones(len(x), bool)]))
     table = runs(world, steps=4000, monitors=[watch.Baseline(0)])
@@ -157,7 +161,9 @@ def test_figures_of_clicks_stay_between_0_and_1_without_bounds():
     assert 0 <= np.nanmin(table) < np.nanmax(table) <= 1
 
 
-@pytest.mark.parametrize("model", [linear_model.LogisticRegression(), preprocessing.StandardScaler() | linear_model.LogisticRegression()])
+@pytest.mark.parametrize(
+    "model", [linear_model.LogisticRegression(), preprocessing.StandardScaler() | linear_model.LogisticRegression()]
+)
 def test_a_classifier_gives_its_probability(model):
     run = bs.simulate(worlds.Clicks([0.1, 0.3]), bs.EpsilonGreedy(epsilon=0.5, model=model), steps=3000)
     assert run.means([0.5, 0.5]) == pytest.approx([0.1, 0.3], abs=0.08)

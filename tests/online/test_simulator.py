@@ -83,7 +83,7 @@ def test_a_replication_depends_on_its_number_alone(monkeypatch, options):
 def test_quick_successes_do_not_inflate_the_estimate():
     world = bs.worlds.Clicks([0.3, 0.3])
     table = run_replications(world, bs.UCB(), range(300), steps=1500, delay=bs.Delay(150, success_mean=1))
-    assert table["mean_reward"].mean() > 0.315
+    assert table["mean_reward"].mean() == pytest.approx(0.3, abs=0.006)
     assert table["dream"].mean() == pytest.approx(0.3, abs=0.006)
 
 
@@ -108,7 +108,7 @@ def test_a_process_reads_intervals_changes_the_world_and_stops():
     assert seen == [(500, bs.simulate(COSINE, steps=500).dream)]
     assert (run.steps, run.stopped) == (750, "funding")
     drifted = bs.simulate(bs.worlds.Drift(COSINE, bs.worlds.Rotated(COSINE), at=500), steps=750)
-    assert (run.dream, run.truth) == (drifted.dream, drifted.truth)
+    assert (run.sequence, run.truth) == (drifted.sequence, drifted.truth)
 
 
 @pytest.mark.parametrize("options", [{}, EVENTFUL])

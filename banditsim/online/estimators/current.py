@@ -34,7 +34,7 @@ from banditsim.online.estimators.visits import Optimism, new_optimism, note_visi
 from banditsim.online.records import has_reward
 
 _SPANS, _SHORTEST_SPAN = 3, 10
-FIRST, _CHANGE, _STALENESS, _SCORED = range(SIZE, SIZE + 4)
+FIRST, _GAIN, _SCORED = range(SIZE, SIZE + 3)
 
 
 @struct
@@ -96,7 +96,7 @@ def _update(sums: CurrentSums) -> None:
         for index in range(_SPANS):
             if series.sums[index, COUNT] == 0:
                 sums.firsts[index] = step
-            add(series, index, 1.0, score, heaviness + 1, group)
+            add(series, index, 1.0, score, heaviness, group)
             sums.headroom[index] += decision.headroom
             sums.staleness[index] += decision.staleness
         if group >= 0:
@@ -106,21 +106,18 @@ def _update(sums: CurrentSums) -> None:
     if feed.reading:
         out, oldest = sums.reading, sums.spans % _SPANS
         write_reading(out, np.int64(0), feed, series, oldest, outcomes, 1.0)
-        out[OPTIMISM], out[_STALENESS] = optimism_of(sums.optimism), sums.staleness[oldest] / series.sums[oldest, COUNT]
-        count, middle = series.sums[oldest, COUNT], outcomes.count - series.sums[oldest, COUNT] / 2
-        since = 1 - middle / max(feed.learnt, outcomes.count)  # the share of its rewards that came after the middle
-        out[FIRST], out[_CHANGE], out[_SCORED] = (
-            sums.firsts[oldest] + 1 if count else np.nan,
-            since * sums.headroom[oldest] / count,
-            sums.scored,
-        )
+        count = series.sums[oldest, COUNT]
+        since = 1 - (outcomes.count - count / 2) / max(feed.learnt, outcomes.count)  # share of rewards after the middle
+        out[_GAIN] = (sums.staleness[oldest] + tuning.POLICY_CHANGE * since * sums.headroom[oldest]) / count
+        out[FIRST], out[_SCORED] = sums.firsts[oldest] + 1 if count else np.nan, sums.scored
+        out[OPTIMISM] = optimism_of(sums.optimism)
 
 
 class Current(OnlineEstimator):
     """Scores are those of the model that had learnt all earlier decisions, so late rewards do not leave them behind.
 
-    Today's policy has learnt more than those of the stretch. It can differ from them only where they had headroom, so
-    the variance allows for a part of that.
+    Today's policy has learnt more than those of the stretch. It can beat them only where they had headroom, so the
+    upper bound allows for a part of that.
     """
 
     update = _update
@@ -138,6 +135,6 @@ class Current(OnlineEstimator):
 
     def figures(self, readings: Floats, at_stop: Any) -> Figures:
         reading = Reading.of(readings)
-        reading = reading._replace(variance=reading.variance + (tuning.POLICY_CHANGE * readings[..., _CHANGE]) ** 2)
-        interval = reading.interval(self.setting.level, at_stop, readings[..., _SCORED])
+        value, se, lower, upper = reading.interval(self.setting.level, at_stop, readings[..., _SCORED])
+        interval = value, se, lower, np.minimum(upper + readings[..., _GAIN], reading.high)
         return named("current", interval) | {"current_from": readings[..., FIRST]}

@@ -14,6 +14,7 @@ from banditsim.online.estimators.series import (
     COUNT,
     Outcomes,
     Series,
+    effective_rows,
     is_light,
     known_range,
     mean_of,
@@ -41,6 +42,7 @@ class Reading(NamedTuple):
     skewness: Any
     df: Any
     count: Any
+    rows: Any  # of equal weight that it is worth
     low: Any  # the range that it is known to lie in
     high: Any
     lower_holds: Any  # at which looks the outcomes support a bound on each side
@@ -58,7 +60,7 @@ class Reading(NamedTuple):
             critical = anytime_critical(self.count if scores is None else scores, df, error, error)
             if not np.all(any_look):
                 critical = np.where(any_look, critical, one_look_critical(level, df))
-            moments = Moments(self.mean, self.variance, self.skewness, self.df)
+            moments = Moments(self.mean, self.variance, self.skewness, np.clip(self.rows - 1, 0, df))
             lower, upper = confidence_bounds(moments, critical=critical, bounds=(self.low, self.high))
             lower = np.maximum(lower - self.optimism, self.low)
             needed = np.where(any_look, _ANY_LOOK, _ONE_LOOK)
@@ -80,9 +82,10 @@ def write_reading(
     variance, skewness, df, shape = value_moments(series, index, outcomes, scale)
     low, high = known_range(outcomes, feed.low, feed.high)
     out[at], out[at + 1], out[at + 2] = mean_of(series, index), variance, skewness
-    out[at + 3], out[at + 4], out[at + 5], out[at + 6] = df, series.sums[index, COUNT], low, high
+    out[at + 3], out[at + 4], out[at + 5] = df, series.sums[index, COUNT], effective_rows(series, index)
+    out[at + 6], out[at + 7] = low, high
     few = outcomes.events < tuning.LEAST_EVENTS and outcomes.events < outcomes.count
     for side in range(2):
         limited = abs(high if side else low) < math.inf
         holds = _ANY_LOOK if is_light(outcomes, shape, 2.0 * side - 1) else _ONE_LOOK
-        out[at + 7 + side] = _ANY_LOOK if limited else _WITHHELD if few else holds
+        out[at + 8 + side] = _ANY_LOOK if limited else _WITHHELD if few else holds

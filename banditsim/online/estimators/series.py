@@ -214,4 +214,5 @@ def value_moments(series: Series, index: int, outcomes: Outcomes, scale: float) 
     variance, skewness, df = moments_of(series, index, scale * residual_variance(outcomes))
     shape = outcome_moments(outcomes)[2]
     implied = min(max(shape / math.sqrt(effective_rows(series, index)), -1.0), 1.0)
+    implied += tuning.UNSEEN_TAIL * shape / math.sqrt(outcomes.count)
     return variance, implied if abs(implied) > abs(skewness) else skewness, df, shape
