@@ -145,3 +145,22 @@ def test_heavy_rows_that_were_due_but_did_not_come_widen_the_interval():
     )
     assert informed.value == blind.value
     assert informed.width > 1.3 * blind.width
+
+
+def test_a_merely_uncommon_action_has_support():
+    for seed in range(5):
+        rng = np.random.default_rng(seed)
+        x = rng.random((2_200, 2))
+        action = (rng.random(2_200) < 1 / (1 + np.exp(3 - 6 * x[:, 0]))) * 1
+        log = bs.Log(context=x, action=action, reward=x[:, 0], propensity="estimate")
+        assert RewardModels(log).untried(1).mean() < 0.03
+
+
+def test_an_action_that_stops_at_a_threshold_has_none_beyond_it():
+    rng = np.random.default_rng(0)
+    x = rng.random((4_000, 3))
+    action = np.where(x[:, 1] > 0.85, 0, rng.integers(3, size=4_000))
+    log = bs.Log(context=x, action=action, reward=x[:, 0], propensity="estimate")
+    assert (RewardModels(log).untried(2) == (x[:, 1] > 0.85)).mean() > 0.97
+    assert bs.evaluate(log, 2, delta=0).value is None
+    assert 1 / log.propensity.min() < 50 / np.bincount(action).min() * 4_000  # the shrinkage's cap

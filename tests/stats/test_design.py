@@ -99,3 +99,14 @@ def test_rounding_left_out_actions_and_weighted_sampling_are_no_fault():
     columns = {"action": action[kept], "reward": sale[kept], "propensity": 0.5}
     assert names(bs.Log(**columns)) == ["counts"]
     assert names(bs.Log(**columns, weight=np.where(sale[kept], 1, 10))) == []
+
+
+def test_rough_estimates_do_not_make_repeated_contexts_look_dependent(monkeypatch):
+    rng = np.random.default_rng(0)
+    context = rng.integers(20, size=(30_000, 1))
+    action = (rng.random(30_000) < 0.35 + 0.3 * (context[:, 0] % 2)) * 1
+    log = bs.Log(context=context, action=action, reward=action, propensity=0.5)
+    log.propensity_estimated = True
+    assert names(log) == []
+    monkeypatch.setattr("banditsim.stats.tuning.ESTIMATED_PROPENSITY_SLACK", 0.0)
+    assert names(log) == ["independence"]
