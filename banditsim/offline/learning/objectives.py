@@ -44,11 +44,24 @@ class TrainingRows:
     @cached_property
     def shares(self) -> Floats:
         """The weights, with mean 1."""
-        return self.weight / (self.weight.mean() or 1.0)
+        return self.weight if (mean := self.weight.mean() or 1.0) == 1 else self.weight / mean
 
     @cached_property
     def importance(self) -> Floats:
         return self.shares / self.propensity
+
+    @cached_property
+    def logged_means(self) -> Floats:
+        assert self.means is not None
+        return pick(self.means, self.action)
+
+    @cached_property
+    def best_means(self) -> Floats:
+        assert self.means is not None
+        best = self.means[:, 0].copy()
+        for column in self.means.T[1:]:  # several times faster than a maximum along short rows
+            np.maximum(best, column, out=best)
+        return best
 
 
 def pick(table: NDArray[Any], chosen: NDArray[np.integer]) -> NDArray[Any]:
@@ -181,19 +194,8 @@ class Augmented(Objective):
         return self.rows.means
 
     @cached_property
-    def _logged_means(self) -> Floats:
-        return pick(self.means, self.rows.action)
-
-    @cached_property
-    def _best_means(self) -> Floats:
-        best = self.means[:, 0].copy()
-        for column in self.means.T[1:]:  # several times faster than a maximum along short rows
-            np.maximum(best, column, out=best)
-        return best
-
-    @cached_property
     def noise(self) -> float:
-        return float((self.rows.reward - self._logged_means).std())
+        return float((self.rows.reward - self.rows.logged_means).std())
 
     def _control(self, dual: Dual, chosen: Indices) -> tuple[Floats | None, float, float, Floats]:
         """Each row's floor for modelled rewards, the line from their utility to a forecast, and the residuals.
@@ -201,10 +203,10 @@ class Augmented(Objective):
         Where rewards are a mean plus noise, their utility follows that of the mean in full; where most are 0, far less.
         """
         if dual.alpha == math.inf:
-            return None, 1.0, 0.0, self.rows.reward - self._logged_means
-        floor = self._best_means - dual.alpha * math.log(tuning.MODEL_RATIO_CAP)
+            return None, 1.0, 0.0, self.rows.reward - self.rows.logged_means
+        floor = self.rows.best_means - dual.alpha * math.log(tuning.MODEL_RATIO_CAP)
         modelled, actual = (
-            self.utility(np.maximum(self._logged_means, floor), dual),
+            self.utility(np.maximum(self.rows.logged_means, floor), dual),
             self.utility(self.rows.reward, dual),
         )
         probed = slice(None, None, len(floor) // 20_000 + 1)
@@ -251,7 +253,7 @@ class Covariate(Augmented):
         return Sample.of(pick(self.means, chosen), self.rows.shares)
 
     def _control(self, dual: Dual, chosen: Indices) -> tuple[Floats | None, float, float, Floats]:
-        residuals = self.rows.reward - self._logged_means
+        residuals = self.rows.reward - self.rows.logged_means
         if dual.alpha < math.inf:
             ratios = KL.ratios(pick(self.means, chosen), *dual, self.delta)
             residuals *= ratios / (ratios * self.rows.shares).mean()

@@ -14,6 +14,7 @@ from banditsim.data.log import Log
 from banditsim.errors import InputError
 from banditsim.offline.adaptive import stabilising_weights
 from banditsim.offline.estimators.population import Population
+from banditsim.offline.learning import tuning
 from banditsim.offline.learning.fitting import Candidate, TreeConstraints, TreeFitter
 from banditsim.offline.learning.objectives import (
     ESTIMATORS,
@@ -213,20 +214,23 @@ class TreeLearner:
                 yield HeldOut(actions, actions)
 
     def _selected(self) -> Rule:
-        """The rule that radius 0 would give is always a rival of the robust one."""
-        options = {"guards": self.config.constraints.guards, "shallowest": self.config.shallowest}
-        plain = Rule(False, self.selector.depth(self.held, False, **options))
+        """The rule that radius 0 would give is always a rival of the robust one.
+
+        Once the mean has shown that splitting pays, the robust tree need not prove that again.
+        """
+        selector, held, shallowest = self.selector, self.held, self.config.shallowest
+        errors = tuning.LEAD_ERRORS if self.config.constraints.guards else None
+        plain = Rule(False, selector.depth(held, False, errors=errors, shallowest=shallowest))
         if not self._delta:
             return plain
-        robust = Rule(True, self.selector.depth(self.held, True, **options))
-        if not options["guards"]:
-            return robust
-        lost_splits = plain.depth > 0 == robust.depth
-        return (
-            robust
-            if self.selector.prefers_robust(self.held[robust], self.held[plain], lost_splits=lost_splits)
-            else plain
+        robust = Rule(
+            True, selector.depth(held, True, errors=0.0 if errors and plain.depth else errors, shallowest=shallowest)
         )
+        if errors is None or selector.prefers_robust(
+            held[robust], held[plain], lost_splits=plain.depth > 0 == robust.depth
+        ):
+            return robust
+        return plain
 
     def under_budget(self, budget: Mapping[int, float]) -> HeldOut | None:
         """The held-out actions of the deepest tree for the plain mean, under another budget. None if none keeps it."""

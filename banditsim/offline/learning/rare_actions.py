@@ -28,14 +28,16 @@ def implied_probabilities(log: Log) -> Floats:
 
 def uneven_probabilities(models: RewardModels) -> Floats | None:
     """The logging policy's probabilities, rows x actions, or None if the propensities show that no action is rare."""
-    log = models.log
-    counts = np.bincount(log.action_index, minlength=len(log.actions))
-    least = 1 / (tuning.RARE_WEIGHT * len(counts))
-    if least <= log.propensity.min() and log.propensity.max() <= 1 - (len(counts) - 1) * least and counts.all():
+    log, actions = models.log, len(models.log.actions)
+    # An action's weights add up to the rows on which it was on offer. Far less, as for a mistyped label, means that it
+    # was tried much less than its propensities claim.
+    offers = len(log) if log.available is None else np.maximum(log.available.sum(axis=0), 1)
+    tried = np.minimum(2 * np.bincount(log.action_index, 1 / log.propensity, actions) / offers, 1.0)
+    least = 1 / (tuning.RARE_WEIGHT * actions)
+    if least <= log.propensity.min() and log.propensity.max() <= 1 - (actions - 1) * least and tried.min() == 1:
         return None
-    table = implied_probabilities(log) if log.probabilities is None else log.probabilities.copy()
-    table[:, counts == 0] = 0.0
-    for action in range(len(counts)) if log.propensity_estimated else ():
+    table = (implied_probabilities(log) if log.probabilities is None else log.probabilities) * tried
+    for action in range(actions) if log.propensity_estimated else ():
         table[models.untried(action), action] = 0.0
     return table
 

@@ -19,7 +19,7 @@ from banditsim.offline.results.wording import in_words
 from banditsim.offline.sources import log_notes
 from banditsim.offline.target_policy import Choices, Logged
 from banditsim.policies import rules
-from banditsim.policies.nodes import Indices, leaves
+from banditsim.policies.nodes import leaves
 from banditsim.policies.search.histogram import KEPT_FEATURES
 from banditsim.report.document import BarChart, Chart, Document, Grid, Line, LineChart, Section
 from banditsim.report.result import Result
@@ -86,8 +86,9 @@ class Learned(Result):
         held, self._rule = {} if failed_checks else learner.held, learner.rule
         self._own, alone = held.get(self._rule), held.get(self._rule._replace(depth=0))
         self._held, self._single, self._best_tree = held, alone and alone.fixed, learner.best_tree
-        self._judged: Indices = learner.validation.rows if held else np.arange(0)
-        self._figures, self.held_out_rows = Figures(learner, self._judged), len(self._judged)
+        judged = learner.validation.rows if held else np.arange(0)
+        self._figures, self.held_out_rows = Figures(learner, judged), len(judged)
+        self._judged = slice(None) if len(judged) == len(log) else judged
         self._baseline = baseline.take(self._judged)
 
     def _in_units(self, found: Interval) -> Interval:

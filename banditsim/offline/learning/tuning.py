@@ -3,14 +3,14 @@
 The cases are those of tools/calibrate_trees.py.
 """
 
-# Standard errors by which a rule must lead a simpler one on held-out rows. At 1, two equal actions split in 14% of logs.
+# Held-out standard errors by which a rule must lead a simpler one. At 1, two equal actions split in 14% of logs.
 LEAD_ERRORS = 1.5
-# A rule within so many of the returned rule could have won instead. At 0, `noise` covers in under 90%.
+# A rule within so many of the returned one could have won instead. At 0, `noise` covers in under 90%.
 CONTENDER_ERRORS = 3.0
-# A worst case whose variance has fewer degrees of freedom rests on a few extreme outcomes, which a tree dodges by luck.
-# The robust rule must then lead the plain one by more. Without the two, `extreme-costs` loses to its `delta=0` tree.
-HEAVY_TAIL_DF = 30.0
-HEAVY_TAIL_ERRORS = 4.0
+# A worst case that fewer outcomes decide is one that a tree can dodge by luck, so the robust rule must then lead the
+# plain one by more. Without the two, `extreme-costs` loses to its `delta=0` tree.
+EXTREME_ROWS = 5.0
+EXTREME_ERRORS = 4.0
 # A single action with fewer effective rows is no safe fallback from a tree with so many times more (`favourite`).
 THIN_ROWS = 100.0
 THIN_RATIO = 20.0
@@ -22,5 +22,6 @@ RARE_WEIGHT = 2.0
 # How many times worse than a row's best action a reward model may call another, after the exponential. Without the cap,
 # the search exploits the model's errors on the very bad actions of `regions`.
 MODEL_RATIO_CAP = 4.0
-# The share of an adaptive log that a tree must learn from to stand in for the returned one (`regions-adaptive`).
-FORWARD_SHARE = 0.45
+# The share of an adaptive log that a tree must learn from to stand in for the returned one. Less misleads about
+# `regions-adaptive`; more leaves the rows that explored unjudged, and loses splits.
+FORWARD_SHARE = 0.2

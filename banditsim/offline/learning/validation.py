@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -14,10 +14,11 @@ from banditsim.policies.nodes import Indices
 from banditsim.policies.search.budget import SearchBudget
 from banditsim.stats.crossfit import Folds
 from banditsim.stats.moments import unit_totals
-from banditsim.stats.sample import Floats
+from banditsim.stats.sample import Floats, Sample
 
 Actions = NDArray[np.int16]
 
+_THREADED_ROWS = 3_000_000  # past this, folds take turns, to bound the memory
 _FOLD_ROWS = 250_000
 _FOLD_EVENTS = 5_000  # for each action, where most rewards are alike, as with clicks
 
@@ -47,8 +48,8 @@ class CrossValidation:
 
     def __init__(self, folds: Folds, rewards: Floats, actions: int) -> None:
         least = tuning.FORWARD_SHARE * len(rewards) if folds.forward else 1
-        self._folds, self._parts = folds, [(fold, rows) for fold, rows in folds if len(folds.training(fold)) >= least]
-        self.rows = np.flatnonzero(np.isin(folds.of_row, [fold for fold, _ in self._parts]))
+        self._folds, self._judged = folds, [fold for fold, _ in folds if len(folds.training(fold)) >= least]
+        self.rows = np.flatnonzero(np.isin(folds.of_row, self._judged))
         # A fold's tree only stands in for the returned one, so in a huge log part of the rows will do.
         probed = rewards[:: len(rewards) // _FOLD_ROWS + 1]
         unusual = max(np.count_nonzero(probed != np.median(probed)), 1) / len(probed)
@@ -63,13 +64,16 @@ class CrossValidation:
     ) -> list[Actions]:
         """`fit` learns some rules from its first rows, and gives the actions of each on its second."""
 
-        def one_fold(part: tuple[int, Indices]) -> list[Actions]:
-            own = SearchBudget(1, budget.deadline)
-            return [each.astype(np.int16) for each in fit(self._training(part[0]), part[1], own)]
+        def one_fold(fold: int) -> list[Actions]:
+            judged, own = np.flatnonzero(self._folds.of_row == fold), SearchBudget(1, budget.deadline)
+            return [each.astype(np.int16, copy=False) for each in fit(self._training(fold), judged, own)]
 
-        found = budget.map(one_fold, self._parts, size=10 * len(self.rows))
-        order = np.argsort(np.concatenate([rows for _, rows in self._parts]), kind="stable")
-        return [np.concatenate(parts)[order] for parts in zip(*found, strict=True)]
+        threads = budget if len(self.rows) <= _THREADED_ROWS else replace(budget, jobs=1)
+        found = threads.map(one_fold, self._judged, size=10 * len(self.rows))
+        actions, of_row = np.empty((len(found[0]), len(self.rows)), np.int16), self._folds.of_row[self.rows]
+        for fold, parts in zip(self._judged, found, strict=True):
+            actions[:, of_row == fold] = parts
+        return list(actions)
 
 
 @dataclass(frozen=True)
@@ -97,12 +101,6 @@ class Estimate:
     @property
     def se(self) -> float:
         return math.sqrt(np.square(self.influence).sum() + self.extra_variance)
-
-    @property
-    def df(self) -> float:
-        """Satterthwaite's degrees of freedom of the variance: about 2 if one unit makes all of it."""
-        squares = np.square(self.influence / (np.abs(self.influence).max() or 1.0))
-        return float(2 * squares.sum() ** 2 / np.square(squares).sum()) if squares.any() else math.inf
 
 
 class Selector:
@@ -133,24 +131,27 @@ class Selector:
         found, variances = self.plain.sample(held.folds).totals.effective_rows, self.plain.rows.variances
         return found if variances is None else min(found, len(variances) / float(pick(variances, held.folds).mean()))
 
-    def _outdoes(self, held: HeldOut, simpler: HeldOut, robust: bool) -> bool:
+    def _outdoes(self, held: HeldOut, simpler: HeldOut, errors: float, robust: bool) -> bool:
         lead = self.estimate(held, robust) - self.estimate(simpler, robust)
         ours, theirs = self._effective_rows(held), self._effective_rows(simpler)
         if theirs < min(tuning.THIN_ROWS, ours / tuning.THIN_RATIO):  # no safe fallback, so lower bounds are compared
             return bool(lead.value > tuning.CONTENDER_ERRORS * self.plain.noise * (ours**-0.5 - max(theirs, 1) ** -0.5))
-        return lead.value > tuning.LEAD_ERRORS * lead.se + 1e-12 * self.plain.spread
+        return lead.value > errors * lead.se + 1e-12 * self.plain.spread
 
-    def depth(self, held: Mapping[Rule, HeldOut], robust: bool, *, guards: bool, shallowest: bool) -> int:
-        """The depth with the best held-out value, if it outdoes a single action and, if `shallowest`, each lesser one.
+    def depth(self, held: Mapping[Rule, HeldOut], robust: bool, *, errors: float | None, shallowest: bool) -> int:
+        """The depth with the best held-out value, if it leads a single action by so many standard `errors`.
 
-        A tree has to outdo the action that is best on all rows. Folds that each pick their own would be too easy a
-        rival: between close actions, each fold picks the one that does worse on its own rows.
+        With `shallowest` it must outdo each lesser depth too. The single action is the one that is best on all rows.
+        Folds that each pick their own would be too easy a rival: between close actions, each fold picks the one that
+        does worse on its own rows.
         """
         own = {rule.depth: actions for rule, actions in held.items() if rule.robust == robust}
         best = max((depth for depth in own if depth), key=lambda depth: self.value(own[depth].folds, robust), default=0)
-        rivals = (own if shallowest else {}) | ({0: own[0].fixed} if guards and 0 in own else {})
+        rivals = {depth: (actions, tuning.LEAD_ERRORS) for depth, actions in own.items() if shallowest}
+        if errors is not None and 0 in own:
+            rivals[0] = own[0].fixed, errors
         return next(
-            (at for at in sorted(rivals) if at < best and not self._outdoes(own[best], rivals[at], robust)), best
+            (at for at in sorted(rivals) if at < best and not self._outdoes(own[best], *rivals[at], robust)), best
         )
 
     def contenders(self, own: Estimate, others: Iterable[HeldOut], robust: bool) -> int:
@@ -158,15 +159,24 @@ class Selector:
         leads = (own - self.estimate(each, robust) for each in others)
         return 1 + sum(lead.value < tuning.CONTENDER_ERRORS * lead.se for lead in leads)
 
-    def prefers_robust(self, robust: HeldOut, plain: HeldOut, *, lost_splits: bool) -> bool:
-        """Whether to return the robust rule or the one for the plain mean, whichever has the better robust value.
+    def _extreme_rows(self, held: HeldOut) -> float:
+        """About how many outcomes make the variance of the worst case, whatever their weights: 1 for a lone outlier."""
+        dual, rewards = self.robust.dual(held.folds), self.robust.sample(held.folds)
+        if math.isnan(dual.value):
+            return math.inf
+        squares = np.square(
+            np.concatenate([self.robust.utility(part, dual) for part, _ in rewards]) / self.robust.spread
+        )
+        return Sample.of(squares, squares).totals.effective_rows
 
-        The robust rule is the better one on its own rows, so it is kept unless it is outdone. It has to prove itself if
-        it gives up splits that the mean supports, or if the worst case rests on a few extreme outcomes.
+    def prefers_robust(self, robust: HeldOut, plain: HeldOut, *, lost_splits: bool) -> bool:
+        """Whether to return the robust rule, or the one for the plain mean because its robust value is better.
+
+        The robust rule is the better one on its own rows, so it is kept unless it is outdone. It must be ahead if it
+        gives up splits that the mean supports, and far ahead if a few extreme outcomes decide the worst case.
         """
-        ours, theirs = self.estimate(robust, True), self.estimate(plain, True)
-        errors = tuning.LEAD_ERRORS if lost_splits else -tuning.LEAD_ERRORS
-        if min(ours.df, theirs.df) < tuning.HEAVY_TAIL_DF:
-            errors = tuning.HEAVY_TAIL_ERRORS
-        lead = ours - theirs
+        errors = 0.0 if lost_splits else -tuning.LEAD_ERRORS
+        if min(self._extreme_rows(robust), self._extreme_rows(plain)) < tuning.EXTREME_ROWS:
+            errors = tuning.EXTREME_ERRORS
+        lead = self.estimate(robust, True) - self.estimate(plain, True)
         return lead.value > errors * lead.se + 1e-12 * self.plain.spread

@@ -159,9 +159,9 @@ def test_held_out_choices_do_not_depend_on_their_own_rewards():
 
 def test_an_adaptive_log_is_judged_forward_in_time():
     log = trial(two_halves, adaptive=True)
-    log.reward[500:] += 3
+    log.reward[250:] += 3
     learned = bs.learn_tree(log, delta=0.1, depth=1)
-    assert learned.held_out_rows == pytest.approx(500, abs=1)
+    assert learned.held_out_rows == pytest.approx(750, abs=1)
     assert learned.held_out.value == pytest.approx(4 - 0.5 * 0.2**0.5, abs=0.1)
 
 

@@ -213,3 +213,21 @@ def test_a_population_with_new_categories_is_refused_by_name():
     log = bs.Log(context={"land": np.where(rows < 90, "de", "fr")}, action=rows % 2, reward=rows, propensity=0.5)
     with pytest.raises(InputError, match="50% of the population has a category of 'land'"):
         bs.learn_tree(log, population={"land": ["de", "it"] * 50})
+
+
+def test_a_stray_label_is_not_chosen():
+    log = calls(halves, rows=400)
+    action = log.action.copy()
+    action[log.reward.argmax()] = "CALL"
+    learned = bs.learn_tree(bs.Log(context=log.context, action=action, reward=log.reward, propensity=0.5), delta=0)
+    assert learned.shares["CALL"] == 0
+    assert learned.held_out_mean.value == pytest.approx(0.5, abs=0.15)
+
+
+def test_a_split_that_the_mean_supports_moves_to_where_the_risk_pays():
+    """The mean is best served by the bold offer from x0 = 0.375, and the worst case from about 0.6."""
+    rng = np.random.default_rng(0)
+    x, bold = rng.random((8000, 3)), rng.random(8000) < 0.5
+    reward = np.where(bold, rng.normal(0.2 + 1.6 * x[:, 0]), rng.normal(0.8, 0.1, 8000))
+    learned = bs.learn_tree(bs.Log(context=x, action=bold, reward=reward, propensity=0.5), delta=0.1, depth=1)
+    assert 0.5 < learned.tree.root.rule.at_most < 0.75
