@@ -75,13 +75,14 @@ def check_outputs(
 
 
 @contextmanager
-def atomic(path: str | Path, *, overwrite: bool = True) -> Iterator[Path]:
+def atomic(path: str | Path, *, overwrite: bool = True, scratch_name: str | None = None) -> Iterator[Path]:
     """Give a scratch path to write to, and move it to `path` once it is safely on disk."""
     path = Path(path)
     scratch = None
     try:
         _check_free(path, overwrite)
         scratch = _scratch_beside(path.resolve())
+        scratch = scratch.with_name(scratch_name or scratch.name)
         yield scratch
         with scratch.open("rb+") as file:
             os.fsync(file.fileno())

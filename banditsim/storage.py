@@ -116,6 +116,7 @@ class WriterLock:
             raise StorageError(f"Cannot write {path}: {error.strerror or error}.") from error
         self._pid = os.getpid()
         self._finalizer = weakref.finalize(self, _let_go, lock, self._file, self._identity, self._pid)
+        self._finalizer.atexit = False  # its owner may still write at exit, after which the system lets go
 
     def check(self) -> None:
         """Raise unless this process still holds the lock on what is at the path now."""

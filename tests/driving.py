@@ -32,3 +32,8 @@ class Softmax(bs.Agent):
     def probabilities(self, means, widths, step):
         scores = (means - means.max()) / (widths.mean() + 1e-12)
         return np.exp(scores) / np.exp(scores).sum()
+
+
+def timeless(log):
+    """All of a log but its times, which no two experiments share."""
+    return log.to_arrow().drop_columns("time")

@@ -2,9 +2,11 @@
 
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
+
+Result = TypeVar("Result")
 
 
 class Interrupted(KeyboardInterrupt):
@@ -34,3 +36,39 @@ def deferred_interrupts() -> Iterator[threading.Event]:
         yield asked
     finally:
         signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def uninterrupted(function: Callable[..., Result]) -> Callable[..., Result]:
+    """The function, with the first Ctrl-C held back until it has ended."""
+
+    def wrapped(*arguments: Any) -> Result:
+        handler = signal.getsignal(signal.SIGINT)
+        if not callable(handler) or threading.current_thread() is not threading.main_thread():
+            return function(*arguments)
+        held: list[Any] = []
+
+        def hold(*signal_arguments: Any) -> None:
+            held.append(signal_arguments)
+            signal.signal(signal.SIGINT, handler)
+
+        try:
+            signal.signal(signal.SIGINT, hold)
+            return function(*arguments)
+        finally:
+            signal.signal(signal.SIGINT, handler)
+            if held:
+                handler(*held[0])
+
+    return wrapped
+
+
+def to_the_end(function: Callable[..., None], *arguments: Any) -> None:
+    """Run a function that is safe to repeat. If it is interrupted, run it again before the interrupt goes on."""
+    try:
+        function(*arguments)
+    except Exception:
+        function(*arguments)  # a signal's handler may raise anything; an error of the function's own comes again
+        raise
+    except BaseException:
+        to_the_end(function, *arguments)
+        raise

@@ -1,8 +1,10 @@
 import contextlib
 import json
+import os
 import shutil
 import subprocess
 import sys
+import tracemalloc
 import zipfile
 from pathlib import Path
 
@@ -13,7 +15,9 @@ from hypothesis import strategies as st
 from river import linear_model
 
 import banditsim as bs
-from tests.driving import AGENTS, Softmax, context_at, drive
+from banditsim.errors import StorageError, UnknownIdError
+from banditsim.online.live import engine, journal, log_folder
+from tests.driving import AGENTS, Softmax, context_at, drive, timeless
 
 ROOT = Path(__file__).parents[2]
 STORED = ROOT / "tests" / "stored"
@@ -39,7 +43,7 @@ experiment.save(sys.argv[1])"""
         assert child.wait() == 0
     resumed = bs.Experiment.load(tmp_path / "half")
     assert resumed.to_dict() == straight.to_dict()
-    assert resumed.log.to_arrow().equals(straight.log.to_arrow())
+    assert timeless(resumed.log).equals(timeless(straight.log))
 
 
 @pytest.mark.parametrize(
@@ -62,25 +66,26 @@ def test_every_kind_of_experiment_resumes_exactly(tmp_path, options, way):
             if step % 10 == 5:
                 experiment.observe(step - 5, 1.0)
 
-    straight, halted = bs.Experiment(**options), bs.Experiment(**options, journal=tmp_path / "journal")
+    straight, halted = bs.Experiment(**options, seed=0), bs.Experiment(**options, seed=0, journal=tmp_path / "journal")
     steps(straight, range(400))
     steps(halted, range(202))
     halted.save(tmp_path / "checkpoint")
-    own = isinstance(agent := options.get("agent"), Softmax) or getattr(agent, "model", None)
+    halted.close()
+    own = isinstance(agent := options.get("agent"), Softmax) or not isinstance(getattr(agent, "model", ""), str)
     reopen = bs.Experiment.load if way == "checkpoint" else bs.Experiment.recover
     if own:
         with pytest.raises(bs.InputError, match="agent="):
             reopen(tmp_path / way)
-    with reopen(tmp_path / way, agent=agent if own else None) as resumed, halted:
+    with reopen(tmp_path / way, agent=agent if own else None) as resumed:
         steps(resumed, range(202, 400))
     assert resumed.to_dict() == straight.to_dict()
-    assert resumed.log.to_arrow().equals(straight.log.to_arrow())
+    assert timeless(resumed.log).equals(timeless(straight.log))
 
 
 def test_a_killed_process_loses_nothing_it_acknowledged(tmp_path):
     code = """import sys, banditsim as bs
 from tests.driving import drive
-experiment = bs.Experiment(actions=3, journal=sys.argv[1] + "/journal")
+experiment = bs.Experiment(actions=3, seed=0, journal=sys.argv[1] + "/journal")
 for step in range(10**6):
     drive(experiment, [step], lag=2)
     print(step, flush=True)
@@ -94,7 +99,7 @@ for step in range(10**6):
         file.write(b'0badc0de ["decis')
     with bs.Experiment.recover(tmp_path / "journal") as recovered:
         assert len(recovered.log) >= acknowledged - 2
-        straight = bs.Experiment(actions=3)
+        straight = bs.Experiment(actions=3, seed=0)
         drive(straight, range(len(recovered.log) + 2), lag=2)
         assert (recovered.dream, list(recovered.log.reward)) == (straight.dream, list(straight.log.reward))
         recovered.decide([0, 0, 0])
@@ -103,15 +108,130 @@ for step in range(10**6):
     assert bs.Experiment.load(tmp_path / "checkpoint").steps >= acknowledged - 1
 
 
-def test_a_journal_has_one_writer_and_is_never_replaced(tmp_path):
-    with bs.Experiment(journal=tmp_path / "journal") as first, bs.Experiment.recover(tmp_path / "journal") as second:
-        second.decide([1])
-        with pytest.raises(bs.InputError, match="Another experiment"):
-            first.decide([1])
-        with pytest.raises(bs.InputError, match="recover"):
-            bs.Experiment(journal=tmp_path / "journal")
-        with pytest.raises(bs.InputError, match="not a checkpoint"):
-            second.save(tmp_path / "journal")
+def test_a_journal_and_a_folder_have_one_writer_and_any_number_of_readers(tmp_path):
+    paths = {"journal": tmp_path / "journal", "log": tmp_path / "log"}
+    with bs.Experiment(actions=3, **paths) as live:
+        drive(live, range(40), lag=2)
+        live.save(tmp_path / "checkpoint")
+        drive(live, range(40, 50), lag=2)
+        view = bs.Experiment.recover(paths["journal"], read_only=True)
+        assert view.to_dict() == live.to_dict() and view.log.to_arrow().equals(live.log.to_arrow())
+        for second in (
+            lambda: bs.Experiment.recover(paths["journal"]),
+            lambda: bs.Experiment(journal=paths["journal"]),
+            lambda: bs.Experiment(log=paths["log"]),
+            lambda: bs.Experiment.load(tmp_path / "checkpoint").decide([1, 2, 3]),
+        ):
+            with pytest.raises(StorageError, match="in use"):
+                second()
+        with pytest.raises(StorageError, match="read_only"):
+            view.observe(49, 1.0)
+        with pytest.raises(StorageError, match="not a checkpoint"):
+            live.save(paths["journal"])
+        drive(live, range(50, 60), lag=2)
+    with pytest.raises(StorageError, match="recover"):
+        bs.Experiment(journal=paths["journal"])
+    with pytest.raises(StorageError, match="new or empty folder"):
+        bs.Experiment(log=paths["log"])
+    assert bs.Experiment.recover(paths["journal"]).to_dict() == live.to_dict()
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_forked_worker_is_refused_and_a_normal_exit_writes_every_row(tmp_path):
+    code = """import os, sys, banditsim as bs
+from tests.driving import drive
+experiments = [bs.Experiment(actions=3, **{name: f"{sys.argv[1]}/{name}"}) for name in ("log", "journal")]
+for experiment in experiments:
+    drive(experiment, range(30))
+if not os.fork():
+    for experiment in experiments:
+        try:
+            experiment.decide([1, 2, 3])
+        except bs.InputError as error:
+            print(type(error).__name__, "forked" in str(error))
+    sys.exit()
+os.wait()
+for experiment in experiments:
+    drive(experiment, range(30, 50))"""
+    with _python(code, tmp_path) as parent:
+        assert parent.stdout.read() == "StorageError True\n" * 2
+    assert len(bs.read_log(tmp_path / "log")) == len(bs.Experiment.recover(tmp_path / "journal").log) == 50
+
+
+@pytest.mark.parametrize(("name", "reopen"), [("checkpoint", "load"), ("journal", "recover")])
+def test_a_copy_of_the_state_uses_its_own_log(tmp_path, monkeypatch, name, reopen):
+    monkeypatch.setattr(log_folder, "PART_ROWS", 256)
+    original, reopen = tmp_path / "original", getattr(bs.Experiment, reopen)
+    with bs.Experiment(log=original / "log", journal=original / "journal") as live:
+        live.observe_batch(live.decide_batch(1000).id, np.ones(1000))
+        live.save(original / "checkpoint")
+        shutil.copytree(original, tmp_path / "copy")
+        live.observe_batch(live.decide_batch(4000).id, np.ones(4000))
+    with reopen((tmp_path / "copy").rename(tmp_path / "moved") / name) as copy:
+        copy.observe(copy.decide().id, 0.0)
+    with pytest.raises(StorageError, match="log="):
+        reopen(shutil.copy(original / name, tmp_path)).decide()
+    assert [len(bs.read_log(tmp_path / folder / "log")) for folder in ("original", "moved")] == [5000, 1001]
+
+
+@pytest.mark.parametrize("log", [False, "log"])
+def test_a_journal_does_not_grow_with_age(tmp_path, monkeypatch, log):
+    for module, name, value in (
+        (journal, "COMPACT_BYTES", 50_000),
+        (engine, "REMEMBERED", 400),
+        (engine, "UPKEEP_ROWS", 200),
+        (log_folder, "PART_ROWS", 256),
+    ):
+        monkeypatch.setattr(module, name, value)
+    monkeypatch.setattr("banditsim.online.engine.engine._DROPPED_CHUNK_BYTES", 1)
+    path, sizes = tmp_path / "journal", []
+    with bs.Experiment(journal=path, log=log and tmp_path / log) as live:
+        for step in range(8000):
+            made = live.decide({"x": step % 7}, id=f"r{step}")
+            live.observe(made.id, step % 3)
+            sizes.append(path.stat().st_size)
+    assert max(sizes[6000:]) < 1.15 * max(sizes[:3000])
+    with bs.Experiment.recover(path) as recovered:
+        assert recovered.to_dict() == live.to_dict()
+        assert recovered.decide(id="r7601")[:3] == live.decide(id="r7601")[:3] and recovered.steps == 8000
+        with pytest.raises(UnknownIdError, match="too old"):
+            recovered.observe("r0", 1.0)
+        assert "Value of the greedy policy" in recovered.document().charts()[0].title
+        assert not log or list(recovered.log.id) == [f"r{step}" for step in range(8000)]
+
+
+@pytest.mark.parametrize("log", [False, "log"])
+def test_memory_stays_flat_behind_an_unanswered_decision(tmp_path, monkeypatch, log):
+    monkeypatch.setattr(engine, "HELD_BYTES", 2**20)
+    experiment, kept = (bs.Experiment(log=where, seed=0) for where in (log and tmp_path / log, True))
+    rows, held = np.random.default_rng(0).normal(size=(10_000, 2)), []
+
+    def run(live):
+        live.decide(rows[0])
+        for _ in range(20):
+            live.observe_batch(live.decide_batch(rows).id, rows[:, 0])
+            held.append(tracemalloc.get_traced_memory()[0])
+
+    tracemalloc.start()
+    run(experiment)
+    tracemalloc.stop()
+    assert held[-1] - held[4] < 1e6  # the rows take 15 MB
+    run(kept)
+    experiment.save(tmp_path / "checkpoint")
+    experiment.close()
+    with bs.Experiment.load(tmp_path / "checkpoint") as resumed:
+        for live in (resumed, kept):
+            live.observe(0, 1.0), live.observe(live.decide(rows[0]).id, 1.0)
+        assert resumed.to_dict() == kept.to_dict() and resumed.scored > 199_000
+        assert not log or timeless(resumed.log).equals(timeless(kept.log))
+
+
+def test_a_folder_keeps_every_category(tmp_path, monkeypatch):
+    monkeypatch.setattr(log_folder, "PART_ROWS", 256)
+    with bs.Experiment(log=tmp_path / "log") as experiment:
+        for step in range(1500):
+            experiment.observe(experiment.decide({"page": f"p{step}"}).id, step % 2)
+    assert list(bs.read_log(tmp_path / "log").to_frame()["page"]) == [f"p{step}" for step in range(1500)]
 
 
 def test_going_back_to_a_checkpoint_keeps_the_later_log_aside(tmp_path):
@@ -166,7 +286,7 @@ def test_a_stored_simulation_and_policy_open(tmp_path):
 
 def test_a_newer_checkpoint_is_refused_by_name(tmp_path):
     with np.load(STORED / "experiment-v1.npz") as stored:
-        header = json.dumps(json.loads(stored["header"].tobytes()) | {"version": 2})
+        header = json.dumps(json.loads(stored["header"].tobytes()) | {"version": 99})
         np.savez(tmp_path / "newer.npz", **{**stored, "header": np.frombuffer(header.encode(), np.uint8)})
     with pytest.raises(bs.InputError, match=r"newer\.npz.*newer banditsim"):
         bs.Experiment.load(tmp_path / "newer.npz")

@@ -80,7 +80,7 @@ def restore(engine: Engine, header: dict[str, Any], arrays: Arrays) -> None:
         restore_version_1(engine, header, arrays, _adopt_chunks)
     else:
         _restore(engine, header, arrays)
-    engine.flushed, engine.stopped_by = engine.events, header["stopped_by"]
+    engine.stopped_by = header["stopped_by"]
     engine.monitored, engine.looked_at = state.settled, state.observed
     for chunk in [*engine.log.chunks, engine.chunk] if engine.monitors else ():
         engine.show_monitors(chunk.between(0, state.settled))
@@ -127,4 +127,4 @@ def _adopt_chunks(engine: Engine, chunks: list[LogChunk]) -> None:
     if not sound:
         raise ValueError("its parts do not fit together")
     state.buffer.show(last)
-    engine.log.chunks, engine.log.resumed = chunks[:-1], (last.first, len(last))
+    engine.log.chunks = chunks[:-1]

@@ -4,7 +4,6 @@ import copy
 import math
 import threading
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any, NoReturn
 
 import numpy as np
@@ -31,7 +30,6 @@ from banditsim.online.records import DECISION, NO_UNIT, DecisionBuffer, LogChunk
 from banditsim.policies.linear import GreedyPolicy
 
 _KEPT_CHUNK_BYTES = 2**27  # large enough for the system's huge pages, which halve the cost of fresh memory
-_WRITTEN_CHUNK_BYTES = 2**24
 _DROPPED_CHUNK_BYTES = 2**20
 
 
@@ -59,7 +57,7 @@ class Engine:
         features: Sequence[Feature],
         has_missing: Sequence[bool],
         *,
-        log: bool | str | Path = True,
+        log: bool = True,
         levels: Mapping[str, int] | None = None,
         action_features: Context | None = None,
         metrics: Sequence[str] = (),
@@ -76,7 +74,7 @@ class Engine:
         self.metrics = tuple(dict.fromkeys([*(rule.metric for rule in config.guardrails), *metrics]))
         self.units: dict[Any, int] = {}  # each label's code; empty where the codes are their own labels
         self.monitors = [own_copy(monitor) for monitor in config.monitors]
-        self.monitored = self.looked_at = self.flushed = 0  # settled steps, rewards and events that they have seen
+        self.monitored = self.looked_at = 0  # settled steps and rewards that they have seen
         self.stopped_by, self.notes = "", list[str]()
 
         agent, fault = self.agent, Fault() if fault is None else fault
@@ -97,6 +95,7 @@ class Engine:
     def _new_state(self, fault: Fault) -> EngineState:
         config, rule = self.config, self.config.rules.get("baseline")
         shared = {"buffer": DecisionBuffer(), "stopping": Stopping(), "late": LateRewards(sums=np.zeros((1, 2)))}
+        described = self.model.spec.action_features
         low, high = config.bounds or (-math.inf, math.inf)
         feed = Feed(**shared, error=1 - config.level, low=low, high=high, units_from=NEVER)
         feed.betting_only, feed.exact = config.sequence == "finite", config.exploration == "exact"
@@ -113,7 +112,7 @@ class Engine:
             sticky=config.sticky and self.chooses,
             next_look=min((monitor.every for monitor in self.monitors), default=NEVER),
             key=agent_key(config.seed),
-            warmup=Clipping.of(self.agent.clipping).warmup_for(len(self.actions)),
+            warmup=Clipping.of(self.agent.clipping).warmup_for(len(self.actions) if described is None else 1),
             ordered_from=NEVER,
             last_full_offer=NOTHING,
             unit=NO_UNIT,
@@ -187,6 +186,11 @@ class Engine:
             self.ordered = self.model.copy()
             self.state.ordered, self.state.ordered_from = self.ordered.port, self.state.settled
 
+    def relink(self) -> None:
+        """Connect the step to the agent and the models that there are now."""
+        self._link_actions(self._attached(self.actions))
+        self._link_models(self.state.exploration)
+
     def use_model(self, model: RewardModel) -> None:
         self.model = model
         model.port.predicted = 0
@@ -214,8 +218,7 @@ class Engine:
         try:
             self._extend_models(actions=actions, action_features=action_features)
         except BaseException:
-            self._link_actions(self._attached(self.actions))
-            self._link_models(self.state.exploration)
+            self.relink()
             raise
         self._link_actions(attached)
         self._link_models(self.state.exploration)
@@ -258,8 +261,7 @@ class Engine:
 
     @property
     def chunk_rows(self) -> int:
-        size = _WRITTEN_CHUNK_BYTES if self.log.folder else _DROPPED_CHUNK_BYTES
-        return max((_KEPT_CHUNK_BYTES if self.log.in_memory else size) // self.row_bytes, 256)
+        return max((_KEPT_CHUNK_BYTES if self.log.in_memory else _DROPPED_CHUNK_BYTES) // self.row_bytes, 256)
 
     @property
     def chunk(self) -> LogChunk:
@@ -280,18 +282,19 @@ class Engine:
         state, buffer = self.state, self.state.buffer
         if state.decided + at_least > buffer.first + len(buffer.decisions):
             self._feed_monitors()
-            if not self.log.in_memory and state.settled > buffer.first:
+            if state.settled > buffer.first and self.log.in_memory:
+                self.log.chunks.append(self.chunk.between(buffer.first, state.settled))
+            elif state.settled > buffer.first:
                 self.estimators.update_all()
-            # Rows that a flush has written stay on disk, though the part that held them is about to be cut short.
-            self.log.write(self.chunk.between(state.settled, state.decided), self.to_log)
-            self.log.add(self.chunk.between(buffer.first, state.settled), self.to_log)
             held = state.decided - state.settled
             self.rewrite_buffer(state.settled, held + max(min(wanted, self.chunk_rows), held, at_least))
         return buffer.first + len(buffer.decisions) - state.decided
 
     def to_log(self, chunk: LogChunk) -> Log:
-        labels = LogLabels(self.actions, self.features, self.metrics, self.units, self.model.spec.action_features)
-        return labels.to_log(chunk)
+        return self.labels().to_log(chunk)
+
+    def labels(self) -> LogLabels:
+        return LogLabels(self.actions, self.features, self.metrics, self.units, self.model.spec.action_features)
 
     @property
     def pending(self) -> int:
@@ -305,16 +308,6 @@ class Engine:
     def stopped(self) -> str | None:
         fired = self.state.stopping.fired
         return (STOP_NAMES[fired] or self.stopped_by) if fired else None
-
-    @property
-    def events(self) -> int:
-        return self.state.decided + self.state.observed + self.state.discarded
-
-    def flush(self) -> None:
-        """Write the buffer, if it has changed. Looking at a loaded checkpoint must not touch a live log."""
-        if self.events != self.flushed:
-            self.log.write(self.chunk, self.to_log)
-            self.flushed = self.events
 
     def chunks(self) -> Iterator[LogChunk]:
         """Every decision so far."""

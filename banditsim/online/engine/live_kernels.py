@@ -1,143 +1,213 @@
-"""The live experiment's kernels: decisions and rewards that Python hands in one at a time or in batches."""
+"""The live experiment's two kernels: decisions and rewards that Python hands in, one at a time or in batches.
+
+Compiled code cannot be interrupted, so a kernel's call is the moment at which a live call happens.
+"""
+
+import math
 
 import numpy as np
-from numpy.typing import NDArray
 
 from banditsim.jit.compile import inner, kernel
-from banditsim.jit.structs import Floats, Integers, Matrix, Struct, struct
+from banditsim.jit.structs import Integers, Matrix, Struct, struct
 from banditsim.limits import CONTEXT_SIZE, REWARD_SIZE
-from banditsim.online.engine.step import (
-    NOTHING,
-    EngineState,
-    Mask,
-    choose,
-    failed,
-    needs_ordered_model,
-    note_late,
-    observe,
-    offer,
-    predict,
-    record,
-)
+from banditsim.online.engine import step as core
+from banditsim.online.engine.step import EngineState, Mask, failed
 from banditsim.online.records import NO_UNIT, OBSERVED, PENDING
 
-# What a kernel returns in place of an action or of DONE.
-DONE, NOT_READY, NOT_FINITE, FAILED, NOT_PENDING, OUT_OF_BOUNDS, LOOK_DUE = 0, -1, -2, -3, -4, -5, -6
-DECIDE, PREDICT, PREVIEW, REPLAY_JOURNAL = range(4)
+# What a kernel returns in place of an action or of DONE. All but the last two mean that nothing was changed.
+DONE, NOT_READY, INVALID, WINDOW_DUE, FAILED, LOOK_DUE = 0, -1, -2, -3, -4, -5
+
+# `decide`'s modes. The first two check the request. PROPOSE and then RECORD are DECIDE in two halves.
+DECIDE, PROPOSE, RECORD, DECIDE_CHECKED, REPLAY, PREVIEW, PREDICT = range(7)
+ACTION, FORCED, UNIT, TIME, PROBABILITIES = range(5)  # the columns of `choices`
+
+# `observe`'s modes, the columns of its rows, and their kinds. The kind of a late reward is its action, or -1.
+OBSERVE, CHECK, EXPIRE = range(3)
+STEP, REWARD, KIND, METRICS = range(4)
+ON_TIME, DISCARD = -2, -3
 
 
 @struct
-class LiveBuffer(Struct):
+class LiveState(Struct):
     state: EngineState
-    context: Matrix
-    mask: Mask  # one row, which counts if `masked`
-    masked: int
-    lenient: int  # whether NaN in the context is a missing cell, and not a mistake
-    mode: int
-    journal_probabilities: Floats  # with a journal's action, and whether that was forced
-    journal_action: int
-    journal_forced: int
+    upkeep_at: int  # the step before which Python must make room and tidy up
+    units: int  # that have had a decision
+    latest_time: float  # times never go back, even if the clock does
+    window: float  # in later decisions or, `by_clock`, in seconds; infinite for none
+    by_clock: int
+    default_reward: float  # NaN to discard
+    closed: int  # decisions before this step are past their window
+    due: int  # and so are those before this one, once their defaults have been given
 
 
-def new_live_buffer(state: EngineState) -> LiveBuffer:
-    actions = len(state.played)
-    arrays = {"context": np.zeros_like(state.model.context), "mask": np.zeros((1, actions), dtype=bool)}
-    return LiveBuffer(state=state, journal_probabilities=np.zeros(actions), **arrays)
+@struct
+class Requests(Struct):
+    """Decisions to make, a row each."""
+
+    live: LiveState
+    contexts: Matrix
+    choices: Matrix
+    masks: Mask
+    may_be_missing: Integers
+
+    @classmethod
+    def blank(cls, live: LiveState, rows: int) -> "Requests":
+        """The three tables lie one after another in `memory`, which is what a journal keeps of them."""
+        features, actions = live.state.model.context.shape[1], len(live.state.played)
+        memory = bytearray(rows * (8 * (features + PROBABILITIES + actions) + actions))
+        numbers = np.frombuffer(memory, np.float64, rows * (features + PROBABILITIES + actions))
+        requests = cls(
+            live=live,
+            contexts=numbers[: rows * features].reshape(rows, features),
+            choices=numbers[rows * features :].reshape(rows, PROBABILITIES + actions),
+            masks=np.frombuffer(memory, np.bool_, offset=numbers.nbytes).reshape(rows, actions),
+        )
+        requests.__dict__["memory"] = memory
+        return requests
+
+    @property
+    def memory(self) -> bytearray:
+        return self.__dict__["memory"]
 
 
 @inner()
-def _decide(live: LiveBuffer, contexts: Matrix, masks: Mask, row: int, masked: bool) -> int:
-    state, scores = live.state, live.state.scores
-    if masked:
-        offer(state, masks, row)
-    predict(state, contexts, row)
-    action = 0 if live.mode == PREDICT or failed(state) else choose(state)
-    if live.mode == REPLAY_JOURNAL:
-        action, state.forcing = live.journal_action, live.journal_forced
-        for other in range(len(live.journal_probabilities)):
-            scores.probabilities[other] = live.journal_probabilities[other]
-    if live.mode in (DECIDE, REPLAY_JOURNAL) and not failed(state):
-        record(state, action)
-    if state.predicted == state.decided:
-        state.predicted = NOTHING
-    if masked:
-        offer(state, masks, np.int64(-1))
-    state.unit = NO_UNIT
-    return FAILED if failed(state) else action
+def _window_is_due(live: LiveState, now: float) -> bool:
+    """Whether a pending decision is past its window. If none is, the windows that have ended are closed."""
+    if live.window == math.inf:
+        return False
+    state, buffer = live.state, live.state.buffer
+    first = step = max(live.closed, buffer.first)
+    waiting = False
+    while step < state.decided:
+        decision = buffer.decisions[step - buffer.first]
+        if not (now - decision.time if live.by_clock else state.decided - step - 1.0) >= live.window:
+            break
+        waiting, step = waiting or decision.status == PENDING, step + 1
+    live.due = step if step > first else live.closed
+    live.closed = live.closed if waiting else live.due
+    return waiting
+
+
+@inner()
+def _is_valid(requests: Requests, masked: bool) -> bool:
+    for column in range(requests.contexts.shape[1]):
+        cell = requests.contexts[0, column]
+        if not (abs(cell) <= CONTEXT_SIZE or (cell != cell and requests.may_be_missing[column] != 0)):
+            return False
+    if not masked:
+        return True
+    core.offer(requests.live.state, requests.masks, np.int64(0))
+    available = requests.live.state.scores.available
+    core.offer(requests.live.state, requests.masks, np.int64(-1))
+    return available > 0
 
 
 @kernel()
-def decide_one(live: LiveBuffer) -> tuple[int, int, int, float]:
-    """The action, or why there is none; then the decision's step, greedy action and propensity.
+def decide(requests: Requests, mode: int, masked: bool, unit: int, now: float) -> tuple[int, int, float, bool]:
+    """The last row's action, or why there is none; its greedy action and propensity; and whether a window is due.
 
-    NOT_READY asks for room in the buffer, or for the ordered model.
+    The two modes that check take one row, with this unit and time. The others read them from `choices`, and need room
+    in the buffer and the ordered model. An error in a user's code ends it early.
     """
-    state, step = live.state, live.state.decided
-    full = step - state.buffer.first >= len(state.buffer.decisions)
-    if live.mode in (DECIDE, REPLAY_JOURNAL) and (full or needs_ordered_model(state)):
-        return NOT_READY, 0, 0, 0.0
-    for column in range(0 if live.lenient else live.context.shape[1]):
-        if not abs(live.context[0, column]) <= CONTEXT_SIZE:
-            return NOT_FINITE, 0, 0, 0.0
-    action = _decide(live, live.context, live.mask, len(live.context) - 1, live.masked != 0)
-    return action, step, state.scores.greedy, state.scores.probabilities[max(action, 0)]
+    live, choices = requests.live, requests.choices
+    state, scores, action = live.state, live.state.scores, 0
+    if mode <= PROPOSE:
+        if state.decided >= live.upkeep_at or core.needs_ordered_model(state):
+            return NOT_READY, 0, 0.0, False
+        if not _is_valid(requests, masked):
+            return INVALID, 0, 0.0, False
+        if _window_is_due(live, now):
+            return WINDOW_DUE, 0, 0.0, False
+        choices[0, UNIT], choices[0, TIME] = unit, max(now, live.latest_time)
+    for row in range(len(choices)):
+        state.unit, state.time, action = int(choices[row, UNIT]), choices[row, TIME], int(choices[row, ACTION])
+        if masked:
+            core.offer(state, requests.masks, row)
+        if mode != RECORD:
+            core.predict(state, requests.contexts, row)
+            chosen = 0 if mode == PREDICT or failed(state) else core.choose(state)
+            if mode == REPLAY:
+                state.forcing = int(choices[row, FORCED])
+                for other in range(len(scores.probabilities)):
+                    scores.probabilities[other] = choices[row, PROBABILITIES + other]
+            else:
+                choices[row, ACTION], choices[row, FORCED], action = chosen, state.forcing, chosen
+                for other in range(len(scores.probabilities)):
+                    choices[row, PROBABILITIES + other] = scores.probabilities[other]
+        if mode != PROPOSE and mode < PREVIEW and not failed(state):
+            core.record(state, action)
+            if not failed(state):
+                live.units, live.latest_time = max(live.units, state.unit + 1), max(live.latest_time, state.time)
+        if masked:
+            core.offer(state, requests.masks, np.int64(-1))
+        state.unit = NO_UNIT
+        if failed(state):
+            return FAILED, 0, 0.0, False
+    due = mode <= RECORD and not live.by_clock and _window_is_due(live, now)
+    return action, scores.greedy, scores.probabilities[action], due
+
+
+@inner()
+def _are_valid(state: EngineState, rows: Matrix) -> bool:
+    """Whether each reward can be taken: in bounds, and the only one for a pending decision."""
+    decisions, first, claimed = state.buffer.decisions, state.buffer.first, 0
+    for row in range(len(rows)):
+        step, reward, kind = rows[row, STEP], rows[row, REWARD], rows[row, KIND]
+        valid = kind == DISCARD or (abs(reward) <= REWARD_SIZE and state.feed.low <= reward <= state.feed.high)
+        for column in range(METRICS, rows.shape[1]):
+            valid &= not abs(rows[row, column]) > REWARD_SIZE
+        if valid and kind <= ON_TIME:
+            valid = state.settled <= step < state.decided and decisions[int(step) - first].status == PENDING
+            if valid:
+                decisions[int(step) - first].status = OBSERVED  # for a moment, so that a second reward is not valid
+        if not valid:
+            break
+        claimed += 1
+    for row in range(claimed):
+        if rows[row, KIND] <= ON_TIME:
+            decisions[int(rows[row, STEP]) - first].status = PENDING
+    return claimed == len(rows)
+
+
+@inner()
+def _take(state: EngineState, step: int, reward: float, by_default: bool) -> None:
+    model, lowest, highest, observed = state.model, state.model.lowest, state.model.highest, state.observed
+    core.observe(state, step, reward, by_default)
+    if state.fault.raised and state.observed == observed:
+        model.lowest, model.highest = lowest, highest
 
 
 @kernel()
-def decide_rows(
-    live: LiveBuffer, contexts: Matrix, masks: Mask, units: Integers, picks: NDArray[np.int64], propensities: Floats
-) -> None:
-    """Decide every row, until a user's code fails. `masks` and `units` are empty, or have a row for each.
+def observe(live: LiveState, rows: Matrix, mode: int, now: float) -> int:
+    """Take every row or, if any is not valid, none; or give the defaults that are `due`.
 
-    The buffer must have room, and the ordered model must have been started. `picks` gets three rows: the steps, the
-    actions and the greedy actions.
+    A time of NaN closes no window. An error in a user's code ends it early.
     """
-    state, scores = live.state, live.state.scores
-    for row in range(len(contexts)):
-        state.unit = units[row] if len(units) else NO_UNIT
-        picks[0, row], action = state.decided, _decide(live, contexts, masks, row, len(masks) > 0)
-        if action == FAILED:
-            return
-        picks[1, row], picks[2, row], propensities[row] = action, scores.greedy, scores.probabilities[action]
-
-
-@kernel()
-def validate_reward(state: EngineState, step: int, reward: float) -> int:
-    """Why this reward cannot be taken, or DONE."""
-    if not state.settled <= step < state.decided or state.buffer.decisions[step - state.buffer.first].status != PENDING:
-        return NOT_PENDING
-    if not abs(reward) <= REWARD_SIZE:
-        return NOT_FINITE
-    return DONE if state.feed.low <= reward <= state.feed.high else OUT_OF_BOUNDS
-
-
-@kernel()
-def observe_one(state: EngineState, step: int, reward: float, unanswered: bool) -> int:
-    """An `unanswered` decision gets a default reward, or is discarded on NaN."""
-    problem = validate_reward(state, step, reward)
-    if problem != DONE and not (unanswered and problem == NOT_FINITE):
-        return problem
-    observe(state, step, reward, unanswered)
+    state, buffer = live.state, live.state.buffer
+    if mode == EXPIRE:
+        live.closed = max(live.closed, min(live.due, state.settled))
+        while live.closed < live.due and not state.fault.raised:
+            if buffer.decisions[live.closed - buffer.first].status == PENDING:
+                _take(state, live.closed, live.default_reward, bool(1))
+            live.closed += buffer.decisions[live.closed - buffer.first].status != PENDING
+        if not state.fault.raised:
+            core.settle(state, state.decided)  # what a user's code may have left unfinished
+    elif now == now and _window_is_due(live, now):
+        return WINDOW_DUE
+    elif not _are_valid(state, rows):
+        return INVALID
+    for row in range(len(rows) if mode == OBSERVE else 0):
+        step, reward, kind = int(rows[row, STEP]), rows[row, REWARD], int(rows[row, KIND])
+        if kind > ON_TIME:
+            core.note_late(state, step, kind, reward, live.default_reward)
+            continue
+        for metric in range(buffer.metrics.shape[1]):
+            buffer.metrics[step - buffer.first, metric] = rows[row, METRICS + metric]
+        _take(state, step, reward if kind == ON_TIME else math.nan, bool(0))
+        if state.fault.raised:
+            for metric in range(buffer.metrics.shape[1] * (buffer.decisions[step - buffer.first].status == PENDING)):
+                buffer.metrics[step - buffer.first, metric] = math.nan
+            break
     if state.fault.raised:
         return FAILED
-    return LOOK_DUE if state.observed >= state.next_look else DONE
-
-
-@kernel()
-def observe_all(state: EngineState, steps: Integers, rewards: Floats) -> bool:
-    """Take every reward or, if any is not valid, none. A failure of a user's code ends it early."""
-    claimed, decisions, first = 0, state.buffer.decisions, state.buffer.first
-    while claimed < len(steps) and validate_reward(state, steps[claimed], rewards[claimed]) == DONE:
-        decisions[steps[claimed] - first].status = OBSERVED  # so that a second reward is not valid
-        claimed += 1
-    for index in range(claimed):
-        decisions[steps[index] - first].status = PENDING
-    for index in range(claimed if claimed == len(steps) else 0):
-        if observe_one(state, steps[index], rewards[index], bool(0)) == FAILED:
-            break
-    return claimed == len(steps)
-
-
-@kernel()
-def observe_late(state: EngineState, step: int, action: int, reward: float, default_reward: float) -> None:
-    note_late(state, step, action, reward, default_reward)
+    return LOOK_DUE if mode != CHECK and state.observed >= state.next_look else DONE

@@ -1,4 +1,4 @@
-"""Asking an engine about a context, for a decision or only to look."""
+"""Asking an engine about a context, with no decision."""
 
 import copy
 from dataclasses import replace
@@ -7,22 +7,7 @@ from typing import Any
 from banditsim.online.engine import live_kernels as kernels
 from banditsim.online.engine.engine import Engine
 from banditsim.online.engine.schema import Schema
-
-
-def run_decision(
-    engine: Engine, live: kernels.LiveBuffer, mask: list[int] | None, mode: int
-) -> tuple[int, int, int, float]:
-    """Run the checked context in the live buffer, with these actions available."""
-    live.mode, live.lenient, live.masked = mode, 1, mask is not None
-    if mask is not None:
-        live.mask[0] = mask
-    try:
-        outcome = kernels.decide_one(live)
-    finally:
-        live.mode, live.lenient, live.masked = kernels.DECIDE, 0, 0
-    if outcome[0] < 0:
-        engine.raise_failure()
-    return outcome
+from banditsim.online.records import NO_UNIT
 
 
 def _twin(engine: Engine, schema: Schema) -> Engine:
@@ -43,16 +28,21 @@ def _twin(engine: Engine, schema: Schema) -> Engine:
     return twin
 
 
-def look(engine: Engine, schema: Schema, context: Any, mask: list[int] | None, mode: int) -> Engine:
+def look(engine: Engine, schema: Schema, context: Any, mask: Any, mode: int, unit: int = NO_UNIT) -> Engine:
     """An engine that has just predicted this context. Whatever later steps depend on is left as it was."""
-    grown, rows = schema.read(context, engine.state.decided)
-    if grown is not schema or (mode == kernels.PREVIEW and engine.agent.has_state):
-        engine = _twin(engine, grown)
-    live, cached = kernels.new_live_buffer(engine.state), engine.model.cached()
-    before, live.context = [array.copy() for array in cached], rows
+    cached = engine.model.cached()
+    before = [array.copy() for array in cached]
     try:
-        run_decision(engine, live, mask, mode)
+        grown, rows = schema.read(context, engine.state.decided)
+        if grown is not schema or (mode == kernels.PREVIEW and engine.agent.has_state):
+            engine = _twin(engine, grown)
+        requests = kernels.Requests.blank(kernels.LiveState(state=engine.state), 1)
+        requests.contexts[:], requests.choices[0, kernels.UNIT] = rows, unit
+        requests.masks[:] = True if mask is None else mask
+        kernels.decide(requests, mode, True, unit, 0.0)
+        engine.raise_failure()
     finally:
+        schema.undo()
         for array, saved in zip(cached, before, strict=True):
             array[:] = saved
     return engine

@@ -1,95 +1,180 @@
-"""An append-only file of events. Each line is a checksum and a JSON value; the first holds a checkpoint."""
+"""The journal's file: a checkpoint, then a line for each call since. A line is a checksum and a JSON value."""
 
 import base64
+import io
+import itertools
 import json
 import os
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
-from banditsim.errors import InputError
-from banditsim.outputs import atomic
+from banditsim.errors import StorageError
+from banditsim.online.interrupts import to_the_end
+from banditsim.outputs import atomic, make_folder
+from banditsim.storage import WriterLock, check_version
 
-VERSION = 1
+VERSION = 2
+COMPACT_BYTES = 4_000_000  # of calls, after which they are folded into a new checkpoint
 _FORMAT = "banditsim journal"
-_encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+_CHUNK_BYTES = 2**20
+
+encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
-def _line(event: Any) -> bytes:
-    text = _encode(event).encode()
-    return b"%08x %s\n" % (zlib.crc32(text), text)
+def _line(text: bytes) -> bytes:
+    return b"%08x %b\n" % (zlib.crc32(text), text)
 
 
-def _parse(line: bytes) -> Any:
-    if line[:9] != b"%08x " % zlib.crc32(line[9:-1]):
-        raise ValueError("wrong checksum")
-    return json.loads(line[9:])
+class _CheckpointLines:
+    """A file to write a checkpoint to, which becomes lines without ever being whole in memory."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file, self._waiting = file, bytearray()
+
+    def write(self, data: bytes) -> int:
+        self._waiting += data
+        if len(self._waiting) >= _CHUNK_BYTES:
+            self.flush()
+        return len(data)
+
+    def flush(self) -> None:
+        if self._waiting and not self._file.closed:
+            self._file.write(_line(b'"%b"' % base64.b64encode(self._waiting)))
+            self._waiting.clear()
 
 
 class Journal:
-    """An event is with the operating system before `append` returns, and with `sync` it is on the disk."""
+    """A line is with the operating system before `append` returns, and with `sync` it is on the disk.
 
-    def __init__(self, path: str | Path, size: int, *, sync: bool) -> None:
-        self.path, self._size, self._sync, self._unwritten = path, size, sync, b""
-        self._file = open(path, "r+b", buffering=0)  # noqa: SIM115
-        self._file.truncate(size)
+    Creating one takes the writer's lock. Then `rewrite` starts the file, or `resume` goes on with it.
+    """
 
-    @classmethod
-    def create(cls, path: str | Path, checkpoint: bytes, *, sync: bool) -> "Journal":
-        if os.path.exists(path):
-            raise InputError(f"{path} already exists. Go on from it with Experiment.recover, or choose another name.")
-        head = _line({"format": _FORMAT, "version": VERSION, "checkpoint": base64.b64encode(checkpoint).decode()})
-        with atomic(path, overwrite=False) as scratch:
-            scratch.write_bytes(head)
-        return cls(path, len(head), sync=sync)
+    def __init__(self, path: str | Path, *, sync: bool) -> None:
+        self.path, self._sync = Path(path).resolve(), sync
+        if self.path.is_dir():
+            raise StorageError(f"A journal is a file, and {path} is a folder.")
+        make_folder(self.path.parent)
+        self.lock = WriterLock(path)
+        self.size = self.compact_at = 0
+        self.write_checkpoint: Callable[[IO[bytes]], None] | None = None  # for `compact`
+        self._file: Any = None
+        self._in_doubt = False  # whether the file may be longer than `size`, or may have been replaced
+        self._rewritten: tuple[os.stat_result, int] | None = None
 
-    def check_sole_writer(self) -> None:
-        if self._file.seek(0, os.SEEK_END) != self._size:
-            raise InputError(f"Another experiment has written to {self.path}. Only one may use a journal.")
-
-    def append(self, events: list[Any]) -> None:
-        """After a failure the events are kept, and go out before the next ones."""
-        self._unwritten += b"".join(map(_line, events))
+    def resume(self, size: int, checkpoint_size: int) -> None:
+        """Go on after so many bytes. Any beyond were never acknowledged."""
         try:
-            written = 0
-            while written < len(self._unwritten):
-                written += self._file.write(self._unwritten[written:])
+            self._file = open(self.path, "ab", buffering=0)  # noqa: SIM115
+        except OSError as error:
+            raise self._cannot_write(error) from error
+        # A large checkpoint is rewritten less often, so that a call's share of that work stays constant.
+        self.size, self.compact_at = size, checkpoint_size + max(COMPACT_BYTES, checkpoint_size // 2)
+        self._in_doubt = True
+
+    def compact(self) -> None:
+        """Fold the calls into a new checkpoint. If that cannot be done now, they still hold everything."""
+        self.compact_at = self.size + COMPACT_BYTES // 4  # when to try again
+        if self.write_checkpoint is not None:
+            with suppress(StorageError):
+                self.rewrite(self.write_checkpoint)
+
+    def rewrite(self, write_checkpoint: Callable[[IO[bytes]], None]) -> None:
+        """Replace the file, atomically, by one that holds only a checkpoint."""
+        self.lock.check()
+        scratch_name = f".{self.path.name}.partial"  # always the same, so that kills leave no heap of them
+        try:
+            with atomic(self.path, scratch_name=scratch_name) as scratch, scratch.open("wb") as file:
+                file.write(_line(encode({"format": _FORMAT, "version": VERSION}).encode()))
+                lines = _CheckpointLines(file)
+                write_checkpoint(lines)  # type: ignore[arg-type]
+                lines.flush()
+                self._in_doubt, self._rewritten = True, (os.fstat(file.fileno()), file.tell())
+            self._settle_doubt()
+        except BaseException:
+            if self._file is not None:
+                to_the_end(self.cut, None)
+            raise
+
+    def _settle_doubt(self) -> None:
+        """Open the file that `rewrite` put in place, if it got so far, and cut off what no call was told of."""
+        try:
+            if self._rewritten is not None and os.path.samestat(self._rewritten[0], self.path.stat()):
+                if self._file is not None:
+                    self._file.close()
+                self.resume(self._rewritten[1], self._rewritten[1])
+            self._rewritten = None
+            self._file.truncate(self.size)
+        except OSError as error:
+            raise self._cannot_write(error) from error
+        self._in_doubt = False
+
+    def append(self, text: bytes) -> None:
+        """Add one call's JSON. If this fails, or the call does, `cut` must follow."""
+        if self._in_doubt:
+            self._settle_doubt()
+        line = b"%08x %b\n" % (zlib.crc32(text), text)
+        try:
+            written = self._file.write(line)
+            while written < len(line):
+                written += self._file.write(line[written:])
             if self._sync:
                 os.fsync(self._file.fileno())
         except OSError as error:
-            with suppress(OSError):
-                self._file.truncate(self._size)
-                self._file.seek(self._size)
-            raise InputError(f"Cannot write the journal {self.path}: {error.strerror}.") from error
-        self._size, self._unwritten = self._size + written, b""
+            raise self._cannot_write(error) from error
+        self.size += written
+
+    def cut(self, size: int | None) -> None:
+        """Take back what was appended since the journal had this size. If the disk refuses, the next append tries."""
+        self._in_doubt, self.size = True, self.size if size is None else size
+        with suppress(StorageError, ValueError):  # the latter if the file is closed
+            self._settle_doubt()
+
+    def _cannot_write(self, error: OSError) -> StorageError:
+        return StorageError(f"Cannot write the journal {self.path}: {error.strerror or error}. Nothing was changed.")
 
     def close(self) -> None:
-        self._file.close()
+        self.write_checkpoint = None
+        if self._file is not None:
+            self._file.close()
+        self.lock.release()
 
 
 class JournalReader:
     """A last line without its end was never acknowledged, and is left out. Damage anywhere else is an error."""
 
-    def __init__(self, path: str | Path) -> None:
+    def __init__(self, path: str | Path, file: IO[bytes]) -> None:
         self.path, self.size, self.line = path, 0, 0
-        self.events = self._events()
-        head = next(self.events, None)
+        self._values = self._read(file)
+        head = next(self._values, None)
         if not isinstance(head, dict) or head.get("format") != _FORMAT:
-            raise InputError(f"{path} is not a journal.")
-        if head["version"] > VERSION:
-            raise InputError(f"{path} was written by a newer banditsim (journal version {head['version']}).")
-        self.checkpoint = base64.b64decode(head["checkpoint"])
+            raise StorageError(f"{path} is not a journal.")
+        check_version(path, "journal", head.get("version"), VERSION)
+        self.version = head["version"]
+        self.checkpoint, self.checkpoint_size = io.BytesIO(base64.b64decode(head.get("checkpoint", ""))), self.size
+        while isinstance(value := next(self._values, None), str):
+            self.checkpoint.write(base64.b64decode(value))
+            self.checkpoint_size = self.size
+        self._first_call = value
 
-    def _events(self) -> Iterator[Any]:
-        try:
-            with open(self.path, "rb") as file:
-                for self.line, line in enumerate(file, 1):
-                    if line.endswith(b"\n"):
-                        self.size += len(line)
-                        yield _parse(line)
-        except OSError as error:
-            raise InputError(f"Cannot read {self.path}: {error.strerror}.") from error
-        except ValueError as error:
-            raise InputError(f"{self.path} is damaged at line {self.line:,}, or is not a journal: {error}.") from error
+    def calls(self) -> Iterator[list[list[Any]]]:
+        """The events of each call. Version 1 had one event a line."""
+        for value in itertools.chain([] if self._first_call is None else [self._first_call], self._values):
+            yield [value] if self.version == 1 else value
+
+    def _read(self, file: IO[bytes]) -> Iterator[Any]:
+        for self.line, line in enumerate(file, 1):
+            if not line.endswith(b"\n"):
+                return
+            try:
+                if line[:9] != b"%08x " % zlib.crc32(text := line[9:-1]):
+                    raise ValueError("wrong checksum")
+                value = json.loads(text)
+            except ValueError as error:
+                raise StorageError(
+                    f"{self.path} is damaged at line {self.line:,}, or is not a journal: {error}."
+                ) from error
+            self.size += len(line)
+            yield value
