@@ -96,9 +96,13 @@ class Design:
 
 
 def action_values(world: World) -> tuple[Array, Array]:
-    """Each action's mean reward over everyone, and the value of playing it wherever it is on offer."""
-    means = world.reference.means.mean(axis=0)
-    return means, np.array([world.true_value(action) for action in world.actions]) if world.has_availability else means
+    """Each action's mean reward, and the value of shipping it. Where it is not on offer, the next best stands in."""
+    rows = world.reference
+    means = rows.means.mean(axis=0)
+    if rows.available is None:
+        return means, means
+    stand_in = np.take_along_axis(rows.means, np.where(rows.available, means, -np.inf).argmax(axis=1)[:, None], axis=1)
+    return means, np.where(rows.available, rows.means, stand_in).mean(axis=0)
 
 
 def sequential_runs(
@@ -145,6 +149,8 @@ def summarise(
     decided = runs.named != NO_VERDICT
     median = float(np.quantile(np.where(decided, runs.steps, np.inf), 0.5, method="lower"))
     first, last = np.quantile(runs.steps / schedule.per_day, [0.1, 0.9])
+    rounding = 1e-9 * np.abs(runs.shipped).max() * schedule.horizon
+    regret = np.where(np.abs(runs.regret) > rounding, runs.regret, 0.0)
     return Design(
         design=name,
         power=float(np.mean(decided & right[runs.named])),
@@ -153,8 +159,8 @@ def summarise(
         median_steps=median if median < math.inf else None,
         median_days=median / schedule.per_day if median < math.inf else None,
         days_range=(float(first), float(last)),
-        regret=float(runs.regret.mean()),
-        regret_se=float(runs.regret.std() / math.sqrt(max(len(decided) - 1, 1))),
+        regret=float(regret.mean()),
+        regret_se=float(regret.std() / math.sqrt(max(len(decided) - 1, 1))),
         shipped_value=sign * float(runs.shipped.mean()) + 0.0,
         runs=len(decided),
         null_runs=len(null.named),

@@ -6,7 +6,7 @@ import numpy as np
 
 from banditsim.interval import z_score
 from banditsim.planning.designs import NO_VERDICT, Question, Runs, Schedule, action_values
-from banditsim.stats.moments import Moments
+from banditsim.stats.moments import Codes, Moments
 from banditsim.worlds.base import World
 from banditsim.worlds.noise import Array
 
@@ -82,7 +82,7 @@ class EvenSplit:
         means, variances = self._estimates(schedule.answered)
         count = len(means)
 
-        def leads(action: Array) -> Array:
+        def leads(action: Codes) -> Array:
             """Lower bounds on each run's action's lead over each other one."""
             own = np.arange(count), action
             bounds = (

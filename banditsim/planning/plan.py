@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from numbers import Real
 from typing import Any
 
@@ -10,9 +9,19 @@ import numpy as np
 
 from banditsim import limits
 from banditsim.data.labels import find_label
+from banditsim.data.log import Log
 from banditsim.errors import InputError, check_choice, check_count, check_number
 from banditsim.offline.sources import check_reading, open_log
-from banditsim.planning.designs import DESCRIPTIONS, Design, Question, Runs, Schedule, sequential_runs, summarise
+from banditsim.planning.designs import (
+    DESCRIPTIONS,
+    Design,
+    Question,
+    Runs,
+    Schedule,
+    action_values,
+    sequential_runs,
+    summarise,
+)
 from banditsim.planning.even_split import EvenSplit
 from banditsim.planning.result import TARGET_POWER, Plan
 from banditsim.worlds import FromLog, Rates, ScaledEffects, World
@@ -77,7 +86,7 @@ def plan(
     plain, personal, fitted = _worlds(source, reading, effect, control, level, seed)
     place = None if control is None else find_label(plain.actions, control)
     question = Question(place, check_number("margin", margin, at_least=0), level)
-    gain = 0.0 if personal is None else _personal_gain(personal)
+    gain = 0.0 if personal is None else max(personal.optimal - float(action_values(personal)[1].max()), 0.0)
     if names is None:
         names = [
             name for name in DESCRIPTIONS if name != "ts_context" or gain > _WORTH_PERSONALISING * abs(plain.optimal)
@@ -136,7 +145,7 @@ def _worlds(
     limits.check_limit("Actions in a plan", count, limits.COMPARED_ACTIONS, "Plan for the likeliest of them.")
     if count < 2:
         raise InputError("A plan needs at least two actions to compare.")
-    if log is not None:
+    if isinstance(log, Log):
         options = {"effect": effect, "control": control, "level": level, "seed": seed}
         plain, has_context = FromLog(log, context=False, **options), log.context is not None and log.context.features
         if not has_context:
@@ -149,14 +158,6 @@ def _worlds(
     world = source if effect == 1 else ScaledEffects(source, effect, control=control)
     fitted = source if isinstance(source, FromLog) else None
     return (WithoutContext(world), world, fitted) if world.features else (world, None, fitted)
-
-
-def _personal_gain(world: World) -> float:
-    """What the best action for each context gains over always taking the highest ranked one that is on offer."""
-    rows = world.reference
-    offered = np.ones(rows.means.shape, bool) if rows.available is None else rows.available
-    chosen = np.where(offered, rows.means.mean(axis=0), -np.inf).argmax(axis=1)
-    return float(world.shortfalls[np.arange(len(chosen)), chosen].mean())
 
 
 def _was_sticky(world: FromLog) -> bool:
@@ -192,9 +193,15 @@ class _Comparison:
         return world, ScaledEffects(world, 0.0, control=None if control is None else world.actions[control])
 
     def _grouped(self, split: EvenSplit) -> World:
-        """A world whose rewards are the means of groups of visitors who get the same action."""
+        """A world whose rewards are the means of groups of visitors who get the same action.
+
+        They are centred on 0. Beside a group's small noise, a base rate would slow an untrained model as it does not
+        slow the real one.
+        """
         deviations = np.sqrt(split.variances * split.design_effect / self.group / (split.shares * len(split.shares)))
-        return Rates(dict(zip(self.plain.actions, split.means, strict=True)), noise=deviations.tolist())
+        return Rates(
+            dict(zip(self.plain.actions, split.means - self.split.means.mean(), strict=True)), noise=deviations.tolist()
+        )
 
     def _sequential(self, name: str, tick: Callable[[float], None]) -> list[Runs]:
         contextual, group, schedule = name == "ts_context", self.group, self.schedule
@@ -217,7 +224,8 @@ class _Comparison:
             )
             for at, world in enumerate(worlds)
         ]
-        return [replace(runs, steps=runs.steps * group, regret=runs.regret * group) for runs in pair]
+        base = self.split.means.mean() if group > 1 else 0.0
+        return [Runs(runs.named, runs.steps * group, runs.regret * group, runs.shipped + base) for runs in pair]
 
     def design(self, name: str, tick: Callable[[float], None]) -> Design:
         splits = self.split, self.null_split

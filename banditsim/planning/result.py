@@ -137,9 +137,7 @@ class Plan(Result):
             "Shipped is the mean outcome of the winner or, with no verdict, of the control or else the leader.",
         ]
         if self.group > 1:
-            notes.append(
-                f"For speed, each simulated step stood for {self.group:,} visitors, which flatters the days a little."
-            )
+            notes.append(f"For speed, each simulated step stood for {self.group:,} visitors.")
         return Section("Designs", Grid(columns, rows), notes=notes)
 
     def _actions_section(self) -> Section:

@@ -233,7 +233,7 @@ class Weekly(_Levels):
         super().__init__(world, f"weekends times {factor:g} at {per_day:,} steps a day", factor, 2 / 7)
 
     def _progress(self, steps: Codes) -> Array:
-        return 1.0 * (steps // self.per_day % 7 >= 5)
+        return (steps // self.per_day % 7 >= 5).astype(np.float64)
 
 
 class Drift(Derived):

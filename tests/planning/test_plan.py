@@ -66,14 +66,15 @@ def test_a_design_comes_to_what_its_simulations_do():
     assert result["toptwo"].regret == pytest.approx(runs["regret"].mean())
 
 
-def test_groups_of_visitors_give_about_the_same_plan(monkeypatch):
-    options = {"rates": [0.1, 0.13], "per_day": 500, "max_days": 40, "designs": ["ab"], "replications": 60}
-    exact = plan(**options)
-    monkeypatch.setattr(planning, "_LONGEST_RUN", 1000)
-    monkeypatch.setattr(planning, "_GROUPED_RUN", 4000)
-    grouped = plan(**options)
-    assert (exact.group, grouped.group) == (1, 5)
-    assert grouped["ab"].regret == pytest.approx(exact["ab"].regret, rel=0.3)
+def test_groups_of_visitors_give_the_plan_of_an_equally_hard_small_test(monkeypatch):
+    """A thousand times the traffic makes up for a difference that is smaller by the square root of that."""
+    options = {"max_days": 14, "designs": ["ab"], "replications": 60}
+    monkeypatch.setattr(planning, "_GROUPED_RUN", 7000)
+    small = plan(rates=[0.485, 0.515], per_day=1000, **options)
+    large = plan(rates=0.5 + np.array([-0.015, 0.015]) / 1000**0.5, per_day=1_000_000, **options)
+    assert (small.group, large.group) == (1, 2000)
+    assert large["ab"].power == pytest.approx(small["ab"].power, abs=0.2)
+    assert large["ab"].shipped_value == pytest.approx(0.5005, abs=2e-4)
 
 
 def test_sticky_users_cost_the_power_that_their_design_effect_says():

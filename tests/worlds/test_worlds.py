@@ -93,7 +93,7 @@ def test_gradual_drift_mixes_two_worlds():
     world = worlds.Drift(worlds.Clicks([0, 0]), worlds.Clicks([1, 1]), at=1000, over=4000)
     run = bs.simulate(world, steps=6000)
     assert run.log.reward.reshape(6, -1).mean(1) == pytest.approx([0, 0.125, 0.375, 0.625, 0.875, 1], abs=0.05)
-    assert (run.truth.dream, run.truth.optimal) == pytest.approx((3000 / 5970, 1), abs=0.002)
+    assert (run.truth.dream, world.optimal) == pytest.approx((3000 / 5970, 1), abs=0.002)
 
 
 def test_forgetting_follows_a_concept_drift():

@@ -1,6 +1,7 @@
 """What a log shows of the actions' effects, overall and by context, shrunk so that its noise is not taken for one."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -33,11 +34,16 @@ class Effects:
     shrunk: Array
 
 
-def _mean(log: Log, action: int, weights: Array) -> tuple[float, Array, Array, float]:
-    """One action's weighted mean, each row's influence and share, and the least variance to believe of that mean.
+class _Mean(NamedTuple):
+    """One action's weighted mean, with each row's share of the weight and influence on it."""
 
-    An action that has had no rare outcome yet shows no spread of its own, so the least is that of the pooled rows.
-    """
+    value: float
+    influence: Array
+    shares: Array
+    least_variance: float  # that of the pooled rows: an action with no rare outcome yet shows no spread of its own
+
+
+def _mean(log: Log, action: int, weights: Array) -> _Mean:
     shares = weights * (log.action_index == action)
     if np.count_nonzero(shares) < 2:
         raise InputError(
@@ -46,25 +52,26 @@ def _mean(log: Log, action: int, weights: Array) -> tuple[float, Array, Array, f
         )
     shares /= shares.sum()
     mean = float(shares @ log.reward)
-    return mean, shares * (log.reward - mean), shares, float(log.reward.var() * (shares @ shares))
+    return _Mean(mean, shares * (log.reward - mean), shares, float(log.reward.var() * (shares @ shares)))
 
 
 def estimate_effects(log: Log, control: int | None, level: float) -> Effects:
     """Each action is compared with the control, or else the most played action, on the rows that offered both."""
     count, weights = len(log.actions), row_weights(log)
     reference = int(np.bincount(log.action_index).argmax()) if control is None else control
-    base, *_ = theirs = _mean(log, reference, weights)
+    theirs = _mean(log, reference, weights)
     differences, own = [Interval()] * count, np.zeros((2, count))
-    logged = np.full(count, base)
+    logged = np.full(count, theirs.value)
     for action in (action for action in range(count) if action != reference):
         both = weights
         if log.available is not None:
             both = weights * (log.available[:, action] & log.available[:, reference])
             theirs = _mean(log, reference, both)
-        means, influences, shares, least = zip(_mean(log, action, both), theirs, strict=True)
-        gap = Moments.from_influence(means[0] - means[1], influences[0] - influences[1], sum(shares), log.unit_index)
-        seen = np.array([influence @ influence for influence in influences])
-        believed = np.maximum(seen, least)
+        ours = _mean(log, action, both)
+        influence, shares = ours.influence - theirs.influence, ours.shares + theirs.shares
+        gap = Moments.from_influence(ours.value - theirs.value, influence, shares, log.unit_index)
+        seen = np.array([side.influence @ side.influence for side in (ours, theirs)])
+        believed = np.maximum(seen, [ours.least_variance, theirs.least_variance])
         clustering = np.nan_to_num(gap.variance / seen.sum(), nan=np.inf) if seen.any() else 1.0
         own[:, action] = believed * clustering
         variance = np.where(seen.all(), gap.variance, own[:, action].sum())
