@@ -167,7 +167,7 @@ def test_memory_is_bounded_and_keeps_the_rare_action(monkeypatch):
     monkeypatch.setattr(flexible, "_ROOM", 40)
     rows = _rings(3000)[0]
     actions = (np.arange(3000) % 100 == 0).astype(int)
-    model = teach(model_for("flexible", rows, 2), rows, actions, np.sin(4 * rows[:, 0]) * (1 - 2 * actions))
+    model = teach(model_for("flexible", rows, 2), rows, actions, np.sin(4 * rows[np.arange(3000), actions]))
     assert len(model.flexible.rows) <= 100 + 40 + 10
     assert model.state()["rows"][:, refit.ACTION].sum() >= 5  # an even sample would have one
 

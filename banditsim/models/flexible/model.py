@@ -180,7 +180,7 @@ def _update(state: FlexibleState) -> None:
     if state.used < len(state.rows):
         row = state.rows[state.used]
         row[ACTION], row[REWARD], row[NUMBER] = action, reward, state.count
-        row[ERROR], row[PRIORITY] = abs(reward - mean), min(leverage, 1.0) / uniform_at(0, state.count)
+        row[ERROR], row[PRIORITY] = abs(reward - mean), min(leverage, 1.0) / uniform_at(1, state.count)
         for column in range(port.context.shape[1]):
             row[CELLS + column] = port.context[0, column]
         state.used += 1

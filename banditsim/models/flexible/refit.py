@@ -54,6 +54,7 @@ def fit(
     tick()
     with one_thread():
         kernel = fit_kernel(sample, len(action_cells), tick)
+        tick()
         trees = fit_trees(sample, kernel, input_table(action_inputs, action_cells), action_cells.shape[1] > 1, tick)
     scalars = {"offset": low, "scale": high - low, "low": low, "high": high}
     return scalars | kernel | trees | prefixed("inputs", inputs.state()) | prefixed("action", action_inputs.state())

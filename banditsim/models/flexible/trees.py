@@ -24,6 +24,7 @@ _SETTINGS = {
     "min_data_in_leaf": 4,
     "min_data_in_bin": 1,
     "max_bin": 127,
+    "bin_construct_sample_cnt": 4_096,
     "feature_fraction_bynode": 0.4,
     "feature_pre_filter": False,
     "num_threads": 1,
@@ -97,8 +98,8 @@ def fit_trees(
     booster = lightgbm.Booster(settings, lightgbm.Dataset(table, sample.targets, params=settings))
     objective = (_one_pays if exclusive else _squared_error)(sample, outputs)
     for _ in range(ROUNDS):
-        booster.update(fobj=objective)
         tick()
+        booster.update(fobj=objective)
     arrays = tree_arrays(booster)
     return arrays | {
         "curvatures": arrays["curvatures"] + penalty,
