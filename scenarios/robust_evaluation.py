@@ -28,6 +28,11 @@ def estimates(log, delta):
     return {name: bs.evaluate(log, chosen, delta=delta, estimator=name) for name in TABLE_2}
 
 
+def covers(found, truth):
+    """A bound that is withheld claims nothing."""
+    return (found.lower is None or found.lower <= truth) and (found.upper is None or truth <= found.upper)
+
+
 def study(options):
     logs, sizes = (5, [1_000, 10_000]) if options.quick else (100, [1_000, 10_000, 100_000])
     truths = [WORLD.true_value(tree, delta) for delta in RADII]
@@ -38,7 +43,7 @@ def study(options):
         found = [estimates(WORLD.log(rows, seed=next(seeds)), 0.2) for _ in range(logs)]
         for name, published in TABLE_2.items():
             values = np.array([each[name].value for each in found])
-            covered = np.mean([each[name].lower <= truths[1] <= each[name].upper for each in found])
+            covered = np.mean([covers(each[name], truths[1]) for each in found])
             spreads[name].append(values.std(ddof=1))
             ours, theirs = (
                 "{:.4f} ± {:.4f}".format(*pair) for pair in [(values.mean(), spreads[name][-1]), published[column]]

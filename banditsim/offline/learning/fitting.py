@@ -156,7 +156,7 @@ class TreeFitter:
             for variance in (least,) if self._variances is None else (least, math.inf):
                 yield Candidate(Leaf(0), -math.inf, objective.neutral, variance)
             return
-        yield self._best(found, deepest)
+        yield next(iter(found.values()))  # the deepest tree for the plain mean
         yield self._best(found, 0)
         best = self._best(found, deepest)
         if math.isfinite(best.value) and math.isfinite(best.dual.alpha):

@@ -64,7 +64,7 @@ def test_leaves_account_for_every_row_and_for_the_gain(regions):
 def test_the_result_prints_and_serialises(regions):
     learned = regions[2]
     assert "The tree beats always choosing 0" in str(learned)
-    assert "Context: x0, x1" in str(learned)
+    assert "Context: x0, x1" in " ".join(str(learned).split())
     assert json.loads(strict_json(learned.to_dict()))["held_out"] == learned.held_out.to_dict()
 
 

@@ -62,7 +62,7 @@ def test_budgets_on_every_action_leave_no_single_one_to_fall_back_on():
     assert learned.best_action is None
     assert 0.2 <= learned.shares["call"] <= 0.3
     assert json.loads(strict_json(learned.to_dict()))["gain"]["value"] is None
-    with pytest.raises(InputError, match="add up to 0.6"):
+    with pytest.raises(InputError, match=r"add up to 0\.6"):
         bs.learn_tree(log, budget={"call": 0.3, "none": 0.3})
     with pytest.raises(InputError, match="share of action call must be at most 1"):
         bs.learn_tree(log, budget={"call": 20})
