@@ -15,7 +15,7 @@ from banditsim.online.engine.schema import Schema
 def _read(schema, context, decided=0):
     """As a live experiment reads: the quick way if that takes it and its numbers pass, else the full way."""
     row = np.zeros(len(schema.names))
-    if schema.pack(context, row) and ((np.abs(row) <= 1e50) | (np.isnan(row) & schema.may_be_missing)).all():
+    if schema.pack(context, memoryview(row)) and ((np.abs(row) <= 1e50) | (np.isnan(row) & schema.may_be_missing)).all():
         return schema, row
     schema, rows = schema.read(context, decided)
     return schema, rows[0]

@@ -79,7 +79,7 @@ class Schema:
         self._may_be_missing = [gaps or bool(own) for gaps, own in zip(has_missing, self._categories, strict=True)]
         self.may_be_missing = np.array(self._may_be_missing, dtype=bool)
         self.numeric = not self._coded
-        self._sequence_shape = (len(self.names),) if self.numeric and (self.names or closed) else None
+        self._takes_sequences = self.numeric and bool(self.names or closed)
         self._takes_none = not (closed and self.names and self._features == numbered(len(self.names)))
         self._series_index: Any = None  # of the frame's row read last, with its names
         self._series_names: list[Any] = []
@@ -139,47 +139,48 @@ class Schema:
                 del own.labels[code:]
         self.added.clear()
 
-    def pack(self, context: Any, row: Rows) -> bool:
-        """Write a context that needs no new schema into `row`, as quickly as its form allows. False for any other.
+    def pack(self, context: Any, row: Any) -> bool:
+        """Write a context that needs no new schema into a row's memoryview, as quickly as its form allows.
 
-        The caller checks the numbers: each must be within the limit on size, or NaN where `may_be_missing`.
+        False for any other. The caller checks that each number is within the limit, or NaN where `may_be_missing`.
         """
         kind = type(context)
-        try:
-            if kind is dict:
-                values = self._blank | context
+        if kind is dict:
+            values = self._blank | context
+            try:
                 for name, codes in self._coded:
-                    values[name] = codes[values[name]]
+                    code = codes.get(values[name])
+                    values[name] = self._code(self._places[name], values[name]) if code is None else code
                 for name in self._optional:
                     if values[name] is None:
                         values[name] = math.nan
-                self._pack(row, 0, *values.values())  # type: ignore[arg-type]
-            elif kind is np.ndarray and context.shape == self._sequence_shape and context.dtype.kind == "f":
-                row[...] = context
-            elif (kind is list or kind is tuple) and self._sequence_shape:
-                self._pack(row, 0, *context)  # type: ignore[arg-type]
-            elif context is None:
-                return self._takes_none and (not self.names or self.pack({}, row))
-            elif (named := self._named(context)) is not None:
-                return self.pack(named, row)
-            else:
-                return self._sequence_shape is not None and self._pack_sequence(context, row)
-        except (struct.error, KeyError, TypeError):
-            if kind is not dict:
-                return self._sequence_shape is not None and self._pack_sequence(context, row)
-            if (cells := self.cells(context)) is None:
-                return False
-            self._pack(row, 0, *cells)  # type: ignore[arg-type]
-        return True
-
-    def _pack_sequence(self, context: Any, row: Rows) -> bool:
+                try:
+                    self._pack(row, 0, *values.values())
+                except struct.error:  # numbers as text, perhaps
+                    self._pack(row, 0, *map(float, values.values()))
+            except (struct.error, TypeError, ValueError, OverflowError):
+                if (cells := self.cells(context)) is None:
+                    return False
+                self._pack(row, 0, *cells)
+            return True
+        if self._takes_sequences and (kind is np.ndarray or kind is list or kind is tuple):
+            try:
+                if kind is np.ndarray:
+                    row[:] = context
+                else:
+                    self._pack(row, 0, *context)
+                return True
+            except (struct.error, TypeError, ValueError, NotImplementedError):
+                pass
+        elif context is None:
+            return self._takes_none and (not self.names or self.pack({}, row))
+        elif (named := self._named(context)) is not None:
+            return self.pack(named, row)
         try:
-            numbers = _numbers(context)
-        except InputError:
+            self._pack(row, 0, *_numbers(context).tolist())
+        except (struct.error, TypeError, InputError):
             return False
-        if fits := numbers.size == len(row) == (numbers.shape or (1,))[-1] and numbers.ndim <= 2:
-            row[...] = numbers
-        return fits
+        return self._takes_sequences
 
     def _named(self, context: Any) -> dict[Any, Any] | None:
         """Any mapping, a frame's row, or a value for each of our features if some are categories, as a dict."""
@@ -210,7 +211,7 @@ class Schema:
                     if not is_missing(plain(value)):
                         return None
                 elif (own := self._categories[place]) is not None:
-                    if (code := own.codes.get(value)) is None and (code := self._code(place, own, value)) is None:
+                    if (code := own.codes.get(value)) is None and (code := self._code(place, value)) is None:
                         return None
                     row[place] = code
                 else:
@@ -222,8 +223,10 @@ class Schema:
                 return None
         return row
 
-    def _code(self, place: int, own: _Categories, value: Any) -> float | None:
+    def _code(self, place: int, value: Any) -> float | None:
         """Of a category that is not listed as it is spelt. None if it needs a model column."""
+        own = self._categories[place]
+        assert own is not None
         code = own.find(label := _category(self.names[place], value))
         return self.add_category(place, label) if label and code is None and len(own.labels) >= own.levels else code
 
@@ -245,7 +248,7 @@ class Schema:
                 contexts = [row if type(row) is dict else self._as_dict(row) for row in contexts]
             if set(map(type, contexts)) == {dict}:
                 rows = np.empty((len(contexts), len(self.names)))
-                if all(map(self.pack, contexts, rows)) and self._usable(rows).all():
+                if all(map(self.pack, contexts, map(memoryview, rows))) and self._usable(rows).all():
                     return self, rows
                 return self.adopt(self._from_dicts(contexts), decided)
         if isinstance(contexts, list | tuple | np.ndarray) and self.numeric:

@@ -92,6 +92,8 @@ def id_key(id: Any) -> str:
 
 def unit_label(units: dict[Any, int], unit: Any) -> str | int | None:
     """A unit as `units` lists it, if it does in either spelling. None for no unit."""
+    if type(unit) is str and unit.isascii() and unit[:1].isalpha() and len(unit) <= ID_CHARACTERS:
+        return unit
     if is_missing(plain(unit)):
         return None
     label = other = label_of("A unit", unit)

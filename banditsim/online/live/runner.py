@@ -92,10 +92,10 @@ class Runner:
         self._labels, self._probabilities, self._pack = actions, self.state.scores.probabilities, engine.schema.pack
         self._request = request = Requests.blank(self.live, 1)
         request.may_be_missing = engine.schema.may_be_missing.astype(np.int64)
-        self._context, self._memory, self._added = request.contexts[0], request.memory, engine.schema.added
+        self._context, self._memory, self._added = memoryview(request.contexts[0]), request.memory, engine.schema.added
         self._mask, self._no_action = memoryview(self._memory)[-len(actions) :], bytes(len(actions))
         self._reward = np.zeros((1, METRICS + len(engine.metrics)))
-        self._pack_reward = struct.Struct(f"{self._reward.size}d").pack_into
+        self._reward_view, self._pack_reward = self._reward.data, struct.Struct(f"{self._reward.size}d").pack_into
         self._no_metrics = dict.fromkeys(engine.metrics, math.nan)
         self._shape = engine.schema, self._probabilities, engine.metrics
 
@@ -271,7 +271,7 @@ class Runner:
     def _unit_code(self, unit: Any) -> int | None:
         """None if the engine must first make room for a new unit."""
         units = self.engine.units
-        if type(unit) in (str, int) and (code := units.get(unit)) is not None:
+        if (type(unit) is str or type(unit) is int) and (code := units.get(unit)) is not None:
             return code
         if (label := unit_label(units, unit)) is None:
             return NO_UNIT
@@ -282,10 +282,11 @@ class Runner:
     def _decision_line(self, step: int, masked: bool, key: str | None, unit: int) -> bytes:
         """As `_decide_new` writes it, in a third of the time."""
         ids = "null" if key is None else f"[{encode_basestring_ascii(key)}]"
-        units = encode([next(reversed(self.engine.units))]) if unit == self.live.units else "[]"
+        label = next(reversed(self.engine.units)) if unit == self.live.units else ""
+        units = encode_basestring_ascii(label) if label and type(label) is str else label
         added = f'["categories",{encode(self._added)}],' if self._added else ""
         rows = b2a_base64(self._memory, newline=False).decode()
-        return f'[{added}["decisions",{step},{masked:d},"{rows}",{ids},{units}]]'.encode()
+        return f'[{added}["decisions",{step},{masked:d},"{rows}",{ids},[{units}]]]'.encode()
 
     def _reply(self, id: Any, step: int) -> Decision:
         """A decision that was made earlier."""
@@ -461,8 +462,11 @@ class Runner:
         else:
             step = id
         try:
-            values = self._no_metrics if metrics is None else self._no_metrics | metrics
-            self._pack_reward(self._reward, 0, step, reward, ON_TIME, *values.values())  # type: ignore[arg-type]
+            if metrics is None and not self._no_metrics:
+                self._pack_reward(self._reward_view, 0, step, reward, ON_TIME)
+            else:
+                values = self._no_metrics if metrics is None else self._no_metrics | metrics
+                self._pack_reward(self._reward_view, 0, step, reward, ON_TIME, *values.values())
         except (struct.error, TypeError):
             return bool(self.observe_rows([id], [reward], [metrics], ON_TIME, allow_repeat, status))
         outcome, now = kernels.NOT_READY, time.time() if live.by_clock else 0.0
