@@ -20,7 +20,7 @@ def test_noise_in_a_log_does_not_become_an_effect():
 def test_noise_in_a_log_does_not_become_personalisation():
     truth = worlds.Clicks([0.2, 0.3], features=4)
     fits = [worlds.FromLog(truth.log(2000, seed=seed)) for seed in range(30)]
-    assert np.mean([np.ptp(world.reference.means, axis=0).any() for world in fits]) <= 0.1  # two slopes, each 2.5%, in 30 logs
+    assert np.mean([np.ptp(world.reference.means, axis=0).any() for world in fits]) <= 0.1
 
 
 def test_real_effects_are_kept_and_can_be_scaled():

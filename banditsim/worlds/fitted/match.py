@@ -48,8 +48,11 @@ class Match(Result):
         self.figures = [(name, defined(logged), defined(fitted)) for (name, logged), (_, fitted) in pairs]
 
     def section(self, most: int | None = None) -> Section:
-        note = "The world's means are shrunk towards each other, and scaled by the effect."
-        return Section("The fitted world beside the log", Grid(_COLUMNS, self.figures[:most]), notes=[note])
+        log = self._logs["log"]
+        notes = ["The world's means are shrunk towards each other, and scaled by the effect.", *log.notes]
+        if log.pending:
+            notes.append(f"{log.pending:,} decisions await a reward and are left out.")
+        return Section("The fitted world beside the log", Grid(_COLUMNS, self.figures[:most]), notes=notes)
 
     def _chart(self) -> list[LineChart]:
         if len(np.unique(self._logs["log"].reward)) == 2:
