@@ -10,7 +10,7 @@ import typer
 from typer import Argument, Option
 
 from banditsim.cli import options as shared
-from banditsim.cli.simulating import INTERRUPTED, StopAbove, StopBelow, given
+from banditsim.cli.simulating import INTERRUPTED, Model, StopAbove, StopBelow, StopWinner, given
 from banditsim.cli.terminal import complain, show
 from banditsim.errors import InputError
 from banditsim.outputs import check_outputs, write_text
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from banditsim.online.logs.monitor import LogMonitor
 
 EXIT_CODES = {None: 0, "success": 10, "futility": 11, "baseline": 12, "precision": 13, "drift": 14}
-EXIT_CODES |= {"winner": 15, "guardrail": 16}
+EXIT_CODES |= {"winner": 15, "no_winner": 15, "guardrail": 16}
 _NEWS_SECONDS = 2.0
 _PATIENCE = 10  # rows are read for this many times as long as the page last took to draw
 
@@ -39,6 +39,18 @@ def _exploration(text: str) -> str | float:
         return text
 
 
+def _guardrails(above: list[str] | None, below: list[str] | None) -> dict[str, dict[str, float]]:
+    limits: dict[str, dict[str, float]] = {}
+    for side, texts in (("above", above), ("below", below)):
+        for text in texts or ():
+            column, _, limit = text.rpartition("=")
+            try:
+                limits.setdefault(column, {})[side] = float(limit if column else "")
+            except ValueError:
+                raise InputError(f"--guardrail-{side} takes COL=V, such as returned=0.1, not {text!r}.") from None
+    return limits
+
+
 def monitor(
     log: Annotated[Path, Argument(help="The experiment's log.")],
     action: shared.ActionColumn = None,
@@ -54,19 +66,30 @@ def monitor(
         str,
         Option(metavar="share|logistic|NUMBER", help="Model the chance of exploring, where no propensity is logged."),
     ] = "exact",
+    model: Model = None,
     stop_below: StopBelow = None,
     stop_above: StopAbove = None,
     baseline: Annotated[str | None, Option(metavar="ACTION", help="Stop once this action is surely beaten.")] = None,
+    stop_winner: StopWinner = False,
+    margin: Annotated[
+        float | None, Option(metavar="M", help="A winner may be within M of the best; a baseline must be beaten by M.")
+    ] = None,
+    guardrail_above: Annotated[
+        list[str] | None, Option(metavar="COL=V", help="Stop once this column's mean is surely above V.")
+    ] = None,
+    guardrail_below: Annotated[list[str] | None, Option(metavar="COL=V", help="The same, for below V.")] = None,
     precision: Annotated[float | None, Option(metavar="R", help="Stop once the value is known to within R.")] = None,
-    drift: Annotated[bool, Option("--drift", help="Stop when the reward model's errors grow.")] = False,
-    bounds: Annotated[str | None, Option(metavar="LOW,HIGH", help="The range of possible rewards.")] = None,
+    drift: Annotated[bool, Option("--drift", help="Stop when rewards change.")] = False,
+    bounds: Annotated[
+        str | None, Option(metavar="LOW,HIGH", help="The range of possible rewards, such as 0,1 or 0,inf.")
+    ] = None,
     sequence: Annotated[str, Option(metavar="asymptotic|finite", help="finite needs --bounds.")] = "asymptotic",
     warmup: Annotated[int | None, Option(help="First rows, which only train the model.  [default: 30]")] = None,
     half_life: Annotated[float | None, Option(metavar="ROWS", help="Forget old rows in the model.")] = None,
     default_reward: Annotated[float | None, Option(metavar="V", help="The reward of rows that have none.")] = None,
     discard_pending: Annotated[bool, Option("--discard-pending", help="Drop rows that have no reward.")] = False,
     follow: Annotated[
-        bool, Option("--follow", help="Read new rows until a verdict: exit 10 on success, 11 on futility.")
+        bool, Option("--follow", help="Read new rows until a verdict, and exit with its code: 10 to 16.")
     ] = False,
     idle: Annotated[
         float | None, Option(metavar="SECONDS", help="With --follow, end after this long with no row.")
@@ -84,15 +107,20 @@ def monitor(
 
     check_outputs([report], overwrite=overwrite, inputs=[log])
     reading = given(action=action, reward=reward, cost=cost, propensity=propensity, context=context, time=time_column)
-    reading |= given(exclude=exclude, unit=unit)
+    guardrails = _guardrails(guardrail_above, guardrail_below)
+    reading |= given(exclude=exclude, unit=unit, metrics=list(guardrails) or None)
     reading |= {"decimal": decimal, "need_propensity": exploration == "exact", "allow_pending": True}
+    if margin is not None and baseline is None and not stop_winner:
+        raise InputError("--margin needs --stop-winner or --baseline.")
     watching = [
-        *([] if baseline is None else [monitors.Baseline(baseline)]),
+        *([] if baseline is None else [monitors.Baseline(baseline, **given(margin=margin))]),
+        *([monitors.Winner(**given(margin=margin))] if stop_winner else []),
+        *(monitors.Guardrail(column, **limits) for column, limits in guardrails.items()),
         *([] if precision is None else [monitors.Precision(precision)]),
         *([monitors.Drift()] if drift else []),
     ]
     options = given(stop_below=stop_below, stop_above=stop_above, bounds=_bounds(bounds), default_reward=default_reward)
-    options |= given(warmup=warmup, half_life=half_life, level=level, sequence=sequence, monitors=watching)
+    options |= given(model=model, warmup=warmup, half_life=half_life, level=level, sequence=sequence, monitors=watching)
     options |= {"exploration": _exploration(exploration), "discard_pending": discard_pending}
     if not follow:
         show(LogMonitor(read_log(log, **reading), **options), as_json=as_json, report=report)

@@ -6,6 +6,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
+import banditsim as bs
+
 
 @pytest.fixture(scope="module")
 def trial():
@@ -84,3 +86,31 @@ def test_following_keeps_a_page_up_to_date(cli, trial, tmp_path, monkeypatch):
     assert all('http-equiv="refresh"' in page for page in pages)
     assert all(text in page for text, page in zip(("Waiting for", "1,234", "3,000"), pages, strict=True))
     assert "no longer followed" in report.read_text() and "refresh" not in report.read_text()
+
+
+@pytest.mark.parametrize(
+    ("rule", "code", "action"), [(["--stop-winner"], 15, "treat"), (["--guardrail-above", "returned=0.2"], 16, "treat")]
+)
+def test_following_exits_on_a_winner_or_a_guardrail(cli, trial, tmp_path, rule, code, action):
+    treated = trial["action"] == "treat"
+    table = trial.assign(reward=trial["reward"] + 0.3 * treated, returned=(treated & (trial["when"] % 3 == 0)) * 1)
+    table.assign(user=trial["when"] // 2).to_csv(tmp_path / "log.csv", index=False)
+    reading = ["--context", "all", "--exclude", "when,returned", "--unit", "user"]
+    followed = cli("monitor", tmp_path / "log.csv", "--follow", "--idle", 1, *reading, *rule, "--json")
+    printed = json.loads(followed.out)
+    assert (followed.code, printed["verdict"]["action"], printed["context"]) == (code, action, ["x"])
+
+
+def test_following_an_experiments_own_folder(cli, tmp_path, monkeypatch):
+    with bs.Experiment(log=tmp_path / "log", seed=0) as live:
+        rounds, waiting = iter(range(3)), []
+
+        def go_on(_):
+            if next(rounds, None) is not None:
+                live.observe_batch(waiting, np.arange(len(waiting)) % 2)
+                waiting[:] = live.decide_batch(100).id
+                live.flush()
+
+        monkeypatch.setattr("banditsim.data.streaming.sleep", go_on)
+        printed = cli("monitor", tmp_path / "log", "--follow", "--idle", 1, "--json").json
+    assert (printed["steps"], printed["mean_reward"]) == (200, 0.5)

@@ -75,7 +75,9 @@ class Schema:
         self._places = {name: place for place, name in enumerate(self.names)}
         self._blank, self._pack = dict.fromkeys(self.names), struct.Struct(f"{len(self.names)}d").pack_into
         self._coded = [(name, own.codes) for name, own in zip(self.names, self._categories, strict=True) if own]
-        self._optional = [name for name, gaps in zip(self.names, self.has_missing, strict=True) if gaps]
+        self._optional = [
+            f.name for f, gaps in zip(features, has_missing, strict=True) if gaps and f.categories is None
+        ]
         self._may_be_missing = [gaps or bool(own) for gaps, own in zip(has_missing, self._categories, strict=True)]
         self.may_be_missing = np.array(self._may_be_missing, dtype=bool)
         self.numeric = not self._coded
