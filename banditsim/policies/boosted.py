@@ -33,7 +33,7 @@ class Inputs(Struct):
 class Ensemble(Struct):
     """Trees and kernel predict (reward - offset) / scale. `_SHAPES` has the size of each array."""
 
-    derived = ("known", "row", "point", "similarity", "members")
+    derived = ("centre_counts", "row", "point", "similarity", "members")
 
     inputs: Inputs
     offset: float
@@ -59,7 +59,7 @@ class Ensemble(Struct):
     weights: Floats
     intercept: float
 
-    known: Integers  # an action with no centre, such as a new one, is left to the linear model
+    centre_counts: Integers  # an action with no centre, such as a new one, is left to the linear model
     row: Singles  # the inputs of the context in hand, then those of an action
     point: Singles
     similarity: Singles
@@ -113,7 +113,7 @@ def new_ensemble(arrays: Mapping[str, Any], actions: int, features: int) -> Ense
     return Ensemble(
         inputs=inputs,
         **{name: part if part.ndim else part.item() for name, part in parts.items()},
-        known=np.bincount(parts["owners"], minlength=actions),
+        centre_counts=np.bincount(parts["owners"], minlength=actions),
         row=np.zeros(width, dtype=np.float32),
         point=np.zeros(sizes["directions"], dtype=np.float32),
         similarity=np.zeros(sizes["centres"], dtype=np.float32),
@@ -215,7 +215,7 @@ def predict_members(ensemble: Ensemble, cells: Floats, allowed: Integers) -> Non
 def member_mean(ensemble: Ensemble, member: int, action: int) -> float:
     """A member's mean as a reward."""
     mean = ensemble.members[LINEAR, action]
-    if member != LINEAR and ensemble.known[action]:
+    if member != LINEAR and ensemble.centre_counts[action]:
         mean = ensemble.offset + ensemble.scale * ensemble.members[member, action]
     return min(max(mean, ensemble.low), ensemble.high)
 

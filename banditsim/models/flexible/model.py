@@ -48,6 +48,7 @@ _GROWTH, _LONGEST_GAP = 0.5, 65_536  # from one refit to the next: a share of th
 _LAG, _LONGEST_LAG = 0.15, 1_024  # from the start of a refit to its use: a share of the time between refits, and rows
 _ROOM = 4 * _LONGEST_LAG  # beyond the kept rows, so that none is dropped while a refit runs or catches up
 _HALF_LIVES_KEPT = 10
+_FEW_CENTRES = 32  # the kernel knows no doubt beyond its centres, so alone it would starve an action that has few
 _ERROR_WINDOW = 0.25  # of the rows so far
 
 
@@ -114,9 +115,9 @@ def _mean_and_leverage(state: FlexibleState, action: int) -> tuple[float, float]
     leverage = state.linear.leverages[action]
     if not state.fitted:
         return state.linear.means[action], leverage
-    if state.ensemble.known[action]:
-        leverage = state.shares[LINEAR] * leverage + (1 - state.shares[LINEAR]) * state.leverages[action]
-    return stacked_mean(state.ensemble, action), leverage
+    centres = state.ensemble.centre_counts[action]
+    share = (1 - state.shares[LINEAR]) * centres / (centres + _FEW_CENTRES)
+    return stacked_mean(state.ensemble, action), leverage + share * (state.leverages[action] - leverage)
 
 
 def _predict(state: FlexibleState) -> None:
@@ -174,13 +175,14 @@ def _update(state: FlexibleState) -> None:
         _allow_only(linear, action)
         _predict_members(state)
     mean, leverage = _mean_and_leverage(state, action)
+    rarity = min(linear.leverages[action], 1.0) * min(state.count + 1, state.half_life)
     linear.action, linear.reward, linear.predicted = action, reward, 1
     call(linear.update)
     port.least_coverage, port.total_coverage = linear.least_coverage, linear.total_coverage
     if state.used < len(state.rows):
         row = state.rows[state.used]
         row[ACTION], row[REWARD], row[NUMBER] = action, reward, state.count
-        row[ERROR], row[PRIORITY] = abs(reward - mean), min(leverage, 1.0) / uniform_at(1, state.count)
+        row[ERROR], row[PRIORITY] = abs(reward - mean), rarity / uniform_at(1, state.count)
         for column in range(port.context.shape[1]):
             row[CELLS + column] = port.context[0, column]
         state.used += 1
@@ -298,7 +300,7 @@ class FlexibleModel(RewardModel):
         return min(KEPT_ROWS, _KEPT_CELLS // self.flexible.rows.shape[1])
 
     def _thin(self) -> None:
-        """Keep a sample of the rows, in proportion to their leverage and, with a half-life, their weight.
+        """Keep a sample of the rows, in proportion to their rarity and, with a half-life, their weight.
 
         Neither looks at a row's own reward, so the fit stays unbiased, and the rare trials of poor actions stay in it.
         """
