@@ -72,7 +72,7 @@ def test_file_order_takes_each_row_once():
 
 def test_dreams_truth_is_the_mean_value_of_the_policies_used():
     world = worlds.Classification.read("river:Phishing")
-    run, experiment, values = bs.simulate(world, steps=600), bs.Experiment(actions=world.actions), []
+    run, experiment, values = bs.simulate(world, steps=600), bs.Experiment(actions=world.actions, seed=0), []
     for row, reward in zip(run.log.context.values, run.log.reward, strict=True):
         values.append(
             np.mean(experiment.policy.predict(world.table.values) == np.array(world.actions)[world.label_index])
