@@ -1,1 +1,1 @@
-"""Linear and tree policies, their file format, and tree search."""
+"""Policies that can be saved, their file format, and tree search."""

@@ -78,9 +78,9 @@ class Policy(ABC):
     action_costs: Mapping[Any, float] = {}
     training: Training | None = None
 
+    @abstractmethod
     def choose(self, context: Context, allowed: Mask | None) -> NDArray[np.integer]:
         """Each row's position in `actions`. `allowed` is rows x actions, with at least one in each row."""
-        raise NotImplementedError
 
     @abstractmethod
     def body(self) -> dict[str, Any]:
@@ -110,8 +110,7 @@ class Policy(ABC):
 
             context = as_table(context)
             policy = self.narrowed(context.has)
-        offers = () if available is None else (available,)
-        return label_array(self.actions)[policy.action_index(as_context(context, policy.features), *offers)]
+        return label_array(self.actions)[policy.action_index(as_context(context, policy.features), available)]
 
     def narrowed(self, has: Callable[[str], bool]) -> "Policy":
         """The same rule, without the features that it does not need from a table that `has` some columns."""
