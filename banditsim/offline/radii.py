@@ -61,15 +61,24 @@ def break_even(advantage: Callable[[float], float], start: float) -> float | Non
 
     The search widens from `start`, a radius that suits the rewards.
     """
-    if not advantage(0.0) > 0:
-        return 0.0
     low, high = 0.0, start / 8
-    while advantage(high) > 0:
+    if not (above := advantage(low)) > 0:
+        return 0.0
+    while (below := advantage(high)) > 0:
         if high >= LARGEST_BREAK_EVEN:
             return None
-        low, high = high, min(2 * high, LARGEST_BREAK_EVEN)
-    # Bisection, because an advantage can fall to exactly 0 and stay there, which misleads faster methods.
+        low, above, high = high, below, min(4 * high, LARGEST_BREAK_EVEN)
+    # An advantage is nearly a line in the root of the radius, so a secant comes close at once. It can also fall to
+    # exactly 0 and stay there, or be withheld, so a bisection follows every two secants that gained little.
+    widths = [math.inf, math.inf]
     while high - low > 1e-4 * high and high > 1e-10:
-        middle = (low + high) / 2
-        low, high = (middle, high) if advantage(middle) > 0 else (low, middle)
+        is_slow = high - low > widths[-2] / 2 or not -math.inf < below < 0 or above == math.inf
+        widths.append(high - low)
+        share = 0.5 if is_slow else above / (above - below)
+        middle = (math.sqrt(low) + share * (math.sqrt(high) - math.sqrt(low))) ** 2
+        middle = min(max(middle, low + 4e-5 * middle), high * (1 - 4e-5))
+        if (found := advantage(middle)) > 0:
+            low, above = middle, found
+        else:
+            high, below = middle, found
     return float(f"{high:.4g}") if low else 0.0

@@ -51,7 +51,7 @@ class Deterministic:
         rows = np.flatnonzero(self.index == logged)
         return rows, np.ones(len(rows))
 
-    def average(self, table: Floats, power: int = 1) -> Floats:
+    def average(self, table: NDArray[Any], power: int = 1) -> Floats:
         """Each row's sum over actions of probability ** power, times the table's cell."""
         return table[np.arange(len(table)), self.index]
 
@@ -84,7 +84,7 @@ class Stochastic:
                 shares[rows] = block[np.arange(len(block)), logged[rows]]
         return slice(None), shares
 
-    def average(self, table: Floats, power: int = 1) -> Floats:
+    def average(self, table: NDArray[Any], power: int = 1) -> Floats:
         return np.einsum("ij,ij->i", self.table**power, table)
 
 
@@ -332,7 +332,7 @@ def _from_rows(given: Any, actions: Sequence[Any], rows: int) -> Choices:
         # Turning a long list into an array just for its shape would take longer than all the rest.
         is_flat = hasattr(given, "__getitem__") and not hasattr(given, "shape") and not isinstance(given, str | Mapping)
         is_flat = is_flat and len(given) > 0 and not _is_row(given[0])
-        shape = (len(given),) if is_flat else given.shape if hasattr(given, "shape") else np.shape(given)
+        shape: Any = (len(given),) if is_flat else given.shape if hasattr(given, "shape") else np.shape(given)
     except ValueError as error:
         raise InputError(
             "The policy's rows differ in length. Give each row one probability for each action."

@@ -72,7 +72,7 @@ def _thread_pools() -> Any:
 
 def one_thread() -> AbstractContextManager[Any]:
     """Many small fits are slower on several threads, and far slower on a busy machine."""
-    return _thread_pools().limit(limits=1)  # type: ignore[no-any-return]
+    return _thread_pools().limit(limits=1)
 
 
 def thinned(rows: Rows, most: int) -> Rows:

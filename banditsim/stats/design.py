@@ -216,8 +216,8 @@ class DesignCheck:
         """Each unit's first row if actions were drawn for units, and None if they were drawn for rows."""
         if self._by_unit is None:
             sample = self._sample(len(units), 10 * _SAMPLED_ROWS)
-            z, agreeing, _ = _repeats(plays.take(sample), units[sample])
-            self._by_unit = z > 3 or agreeing == 1
+            z, agreeing, due = _repeats(plays.take(sample), units[sample])
+            self._by_unit = z > 3 or agreeing == 1 or not due  # with no unit seen twice, the safe choice
         if not self._by_unit:
             return None
         codes, first = np.unique(units, return_index=True)
@@ -312,7 +312,9 @@ def _independence_failure(
         whole = ((bits ^ bits >> 32) * multipliers).sum(axis=0)
         if distinct.max() >= _MANY_VALUES or len(np.unique(whole)) >= _MANY_VALUES:
             keys[""] = whole
-    keys |= {columns[at]: by_column[at] for at in np.flatnonzero((distinct >= _MANY_VALUES) & (distinct < rows))}
+    keys |= {
+        columns[at]: by_column[at] for at in np.flatnonzero((distinct >= _MANY_VALUES) & (distinct < rows)).tolist()
+    }
     found = {name: _repeats(plays, key, slack) for name, key in keys.items()}
     if found:
         name = max(found, key=lambda name: found[name][0] + (not name))

@@ -110,7 +110,7 @@ def tilt_moments(sample: Sample, tilt: float) -> TiltMoments:
 
 def unit_errors(sample: Sample, influence: Callable[[Floats], Floats]) -> Floats:
     """Each unit's part of a weighted mean's error. Their squares add up to its cluster-robust variance."""
-    units = np.count_nonzero(sample.unit_weights)
+    units = sample.draws
     return sample.unit_totals(influence) * (math.sqrt(units / max(units - 1, 1)) / (sample.totals.weight or 1.0))
 
 

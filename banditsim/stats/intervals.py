@@ -36,7 +36,7 @@ def skew_corrected(critical: Any, skewness: Any) -> Any:
     return pull + np.sqrt(square + pull * pull)
 
 
-def with_pseudo_rows(moments: Moments, low: ArrayLike, high: ArrayLike) -> Moments:
+def with_pseudo_rows(moments: Moments, low: Any, high: Any) -> Moments:
     """Add a row at each bound, wherever both are finite: near a bound, rows hardly vary (Agresti and Caffo, 2000)."""
     rows, bounded = moments.df + 1, np.isfinite(low) & np.isfinite(high)
     with np.errstate(invalid="ignore"):

@@ -17,7 +17,8 @@ def unit_totals(values: Floats, units: Codes | None) -> Floats:
     if units is None:
         return values
     columns = values.reshape(len(values), -1).T
-    return np.stack([np.bincount(units, column) for column in columns], axis=-1).reshape(-1, *values.shape[1:])
+    totals = np.array([np.bincount(units, column) for column in columns], dtype=np.float64)
+    return totals.T.reshape(-1, *values.shape[1:])
 
 
 def satterthwaite(squares: Floats) -> float:

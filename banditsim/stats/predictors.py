@@ -136,7 +136,7 @@ def _boosted(design: Floats, target: Floats, weights: Floats, aside: Mask, class
     return partial(_trees, booster.free_dataset(), 4 * (1 + int(np.argmin(losses))), columns)
 
 
-def _fit_blend(design: Floats, target: Floats, weights: Floats, aside: Mask, classes: int) -> Model:
+def _fit_blend(design: Floats, target: Any, weights: Floats, aside: Mask, classes: int) -> Model:
     """For a standardised target, or for classes that all occur among the rows not set aside."""
     seen = ~aside
     centre, spread = design[seen].mean(axis=0), design[seen].std(axis=0)

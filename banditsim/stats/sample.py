@@ -106,6 +106,11 @@ class Sample:
         """The weight of each unit, or None if the rows are independent."""
         return self.unit_totals(np.ones_like) if len(next(iter(self._parts()), ())) == 3 else None
 
+    @property
+    def draws(self) -> int:
+        """The number of independent rows or units."""
+        return self.totals.count if self.unit_weights is None else int(np.count_nonzero(self.unit_weights))
+
     @cached_property
     def effective_units(self) -> float:
         """How many equally weighted independent rows or units the sample is worth."""

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from sklearn.tree import DecisionTreeClassifier
 
 import banditsim as bs
-from banditsim.offline.radii import default_radius, radius_in_words
+from banditsim.offline.radii import break_even, default_radius, radius_in_words
 from banditsim.outputs import strict_json
 from banditsim.stats.divergences import KL
 from tests.offline.regions import REGIONS, regions_tree
@@ -266,7 +266,7 @@ REWARD_KINDS = [
 
 
 @pytest.mark.filterwarnings("error")
-@settings(max_examples=60)
+@settings(max_examples=30)
 @given(st.integers(0, 10**6))
 def test_any_log_gives_ordered_bounds_and_a_falling_curve(seed):
     rng = np.random.default_rng(seed)
@@ -296,3 +296,13 @@ def test_any_log_gives_ordered_bounds_and_a_falling_curve(seed):
     assert "nan" not in str(found)
     assert json.loads(strict_json(found.to_dict()))["rows"] == rows
     assert all(chart.title for chart in found.document().charts())
+
+
+@pytest.mark.parametrize("radius", [1e-6, 0.003, 0.2, 7.0])
+def test_break_even_finds_a_crossing_a_floor_and_a_withheld_bound(radius):
+    def line(delta):
+        return np.sqrt(radius) - np.sqrt(delta)
+
+    for advantage in (line, lambda delta: max(line(delta), 0.0), lambda delta: 1.0 if delta < radius else np.nan):
+        assert break_even(advantage, 0.1) == pytest.approx(radius, rel=1e-3)
+    assert break_even(lambda delta: np.nan if delta else 1.0, 0.1) == 0

@@ -168,7 +168,7 @@ def sample_interval(
     if not totals.count:
         return Interval()
     ends = (log or RewardRange(np.array([totals.lowest]), np.array([totals.highest]))).ends
-    draws = totals.count if sample.unit_weights is None else np.count_nonzero(sample.unit_weights)
+    draws = sample.draws
     if draws > 2 and not unsupported and sample.is_two_valued:  # clicks less the cost of one action
         ends = totals.lowest, totals.highest
     # Any two rows have at most two values, so they count only as clicks.

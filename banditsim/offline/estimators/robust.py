@@ -83,7 +83,7 @@ class RobustEstimator(ABC):
     def errors(self, delta: float) -> Floats:
         """Each independent row's or unit's part of the estimate's error."""
         units = self.rows.log.unit_index
-        count = math.inf if units is None else max(np.count_nonzero(np.bincount(units)), 2)
+        count = math.inf if units is None else max(int(np.count_nonzero(np.bincount(units))), 2)
         return unit_totals(self.influence(delta), units) / math.sqrt(1 - 1 / count)
 
     def covariance(self, baseline: "RobustEstimator", delta: float) -> float:

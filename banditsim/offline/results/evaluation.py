@@ -49,7 +49,7 @@ class Evaluation(Findings, Result):
         return found | {
             "better": self.better,
             "failed_checks": [check.to_dict() for check in self.failed_checks],
-            "groups": self.groups and [each.to_dict() for each in self.groups],
+            "groups": None if self.groups is None else [each.to_dict() for each in self.groups],
             "guardrails": [each.to_dict() for each in self.guardrails],
             "where_available": self.where_available and self.where_available.to_dict(),
             "break_even": {kind: asdict(radii) for kind, radii in self.break_even.items()},

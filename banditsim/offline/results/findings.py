@@ -114,7 +114,7 @@ class Findings:
         rows = self.estimator.weighting.rows
         if rows is None or rows.log.available is None:
             return None
-        barred = sum(each.rows.choices.average(1.0 - rows.log.available) for each in self.compared)
+        barred = np.sum([each.rows.choices.average(1.0 - rows.log.available) for each in self.compared], axis=0)
         return np.flatnonzero(barred == 0) if 0 < np.count_nonzero(barred) < len(rows.log) else None
 
     def _on(self, rows: Rows, models: RewardModels) -> list[RobustEstimator]:
@@ -197,7 +197,8 @@ class Findings:
     def outcome(self) -> str:
         """The outcome's own name."""
         name = self.config.outcome_name or ("cost" if self.is_cost else "reward")
-        return f"{name} net of action costs" if any(self.config.action_costs.values()) and not self.is_cost else name
+        costs = " plus action costs" if self.is_cost else " net of action costs"
+        return name + costs * any(self.config.action_costs.values())
 
     def in_units(self, found: Interval) -> Interval:
         return -found if self.is_cost else found

@@ -124,11 +124,13 @@ def _values(found: Findings) -> Section:
     return Section("Value under shift", Grid(columns, rows), notes=[*notes, _basis(found)])
 
 
+def _label(part: Breakdown) -> str:
+    return "(empty)" if part.name is None else str(part.name)
+
+
 def _breakdown_grid(found: Findings, title: str, parts: Sequence[Breakdown], *, judged: bool) -> Grid:
     columns = [title, "Rows", f"Mean {found.outcome}" if judged else "Mean"]
-    rows: list[list[object]] = [
-        ["(empty)" if each.name is None else str(each.name), each.rows, _shown(each)] for each in parts
-    ]
+    rows: list[list[object]] = [[_label(each), each.rows, _shown(each)] for each in parts]
     if found.lead is not None:
         columns += ["Minus baseline", "Verdict"][: 1 + judged]
         rows = [
@@ -280,16 +282,14 @@ def side_by_side(policies: Sequence[Findings]) -> list[Section]:
     first = policies[0]
     rows = [_summary(each, _common_radius(policies)) for each in policies]
     found = [Section("Policies", Grid(list(rows[0]), [list(row.values()) for row in rows]), notes=[_basis(first)])]
-    if first.groups is not None:
-        largest = sorted(range(len(first.groups)), key=lambda at: -len(first.config.groups[at][1]))[:_GROUPS_ON_SCREEN]
-        parts = [[(each.groups or [])[at] for each in policies] for at in sorted(largest)]
-        cells = [[str(row[0].name), *(part.difference or _shown(part) for part in row)] for row in parts]
+    if (groups := first.groups) is not None:
+        shown = sorted(sorted(range(len(groups)), key=lambda at: -groups[at].rows)[:_GROUPS_ON_SCREEN])
+        parts = [[(each.groups or [])[at] for each in policies] for at in shown]
+        cells = [[_label(row[0]), *(part.difference or _shown(part) for part in row)] for row in parts]
         what = f"Mean {first.outcome}" + ("" if first.lead is None else " minus the baseline's")
-        found.append(
-            Section(
-                f"{what}, by {first.config.by}", Grid([str(first.config.by), *(each.name for each in policies)], cells)
-            )
-        )
+        grid = Grid([str(first.config.by), *(each.name for each in policies)], cells)
+        more = [f"These are the largest. The report and --json have all {len(groups)} groups."]
+        found.append(Section(f"{what}, by {first.config.by}", grid, notes=more if len(shown) < len(groups) else []))
     for each in policies:
         found += [replace(part, heading=f"{each.name}: {part.heading}", detail=True) for part in _own_sections(each)]
     return [*found, *_notes(first)]
