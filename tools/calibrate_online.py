@@ -127,7 +127,7 @@ def _measure_comparisons(cell, replications, outcome):
     totals = ((rows.means - rows.means.mean(axis=1, keepdims=True)) * offered).T @ offered  # where both are on offer
     leads = (totals - totals.T) / len(offered) + np.diag(np.full(len(totals), np.inf))
     is_best = (leads > 1e-9 * np.abs(rows.means).mean()).all(axis=1)
-    table = _runs(cell, replications, monitors=[baseline, bs.monitors.Winner()])
+    table = _runs(cell, replications, truth=False, monitors=[baseline, bs.monitors.Winner()])
     outcome.count("baseline", table["stopped"] == "baseline")
     outcome.count("winner", (table["stopped"] == "winner") & ~is_best[table["winner"]])
 
@@ -310,7 +310,7 @@ def _stopping_cases():
 def _stops(world, agent, steps, options, chosen):
     """The share of runs that stop, and their median steps and regret."""
     replications = range(chosen.replications or int(np.clip(2 * chosen.budget / steps, 21, 200)))
-    runs = run_replications(world, agent, replications, steps=steps, seed=chosen.seed, **options)
+    runs = run_replications(world, agent, replications, steps=steps, seed=chosen.seed, truth=False, **options)
     return float(np.mean(runs["stopped"] != "")), float(np.median(runs["steps"])), float(np.median(runs["regret"]))
 
 

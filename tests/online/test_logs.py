@@ -35,9 +35,9 @@ def test_a_log_that_never_explored_gives_no_interval_and_no_verdict():
 
 def test_costs_are_reported_as_costs():
     log = COSINE.log(1000)
-    costs = bs.Log(context=log.context, action=log.action, cost=10 - log.reward, propensity=0.5)
-    status, plain = bs.monitor_log(costs, stop_below=7.2), bs.monitor_log(log, stop_above=2.8)
-    assert (status.dream.lower, status.ceiling) == pytest.approx((10 - plain.dream.upper, 10 - plain.ceiling))
+    costs = bs.Log(context=log.context, action=log.action, cost=-log.reward, propensity=0.5)
+    status, plain = bs.monitor_log(costs, stop_below=-2.8), bs.monitor_log(log, stop_above=2.8)
+    assert (status.dream.lower, status.ceiling) == pytest.approx((-plain.dream.upper, -plain.ceiling))
     assert (status.stopped, status.verdict.step) == ("success", plain.verdict.step)
     assert status.trace["dream_upper"].iloc[-1] == status.dream.upper
 

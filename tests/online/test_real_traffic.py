@@ -165,5 +165,5 @@ def test_figures_of_clicks_stay_between_0_and_1_without_bounds():
     "model", [linear_model.LogisticRegression(), preprocessing.StandardScaler() | linear_model.LogisticRegression()]
 )
 def test_a_classifier_gives_its_probability(model):
-    run = bs.simulate(worlds.Clicks([0.1, 0.3]), bs.EpsilonGreedy(epsilon=0.5, model=model), steps=3000)
+    run = bs.simulate(worlds.Clicks([0.1, 0.3]), bs.EpsilonGreedy(epsilon=0.5, model=model), steps=8000)
     assert run.means([0.5, 0.5]) == pytest.approx([0.1, 0.3], abs=0.08)

@@ -110,7 +110,7 @@ def _update(sums: CurrentSums) -> None:
         since = 1 - (outcomes.count - count / 2) / max(feed.learnt, outcomes.count)  # share of rewards after the middle
         out[_GAIN] = (sums.staleness[oldest] + tuning.POLICY_CHANGE * since * sums.headroom[oldest]) / count
         out[FIRST], out[_SCORED] = sums.firsts[oldest] + 1 if count else np.nan, sums.scored
-        out[OPTIMISM] = optimism_of(sums.optimism)
+        out[OPTIMISM] = optimism_of(sums.optimism, sums.feed.parameters)
 
 
 class Current(OnlineEstimator):

@@ -79,7 +79,10 @@ class DreamSums(Struct):
 def _bound(sums: DreamSums, sign: float, needed: float) -> float:
     bound = value_bound(sums.feed, sums.series, sums.bets, sums.outcomes, sign, needed)
     if sign < 0 and sums.optimism.returns:
-        bound = max(bound - optimism_of(sums.optimism), known_range(sums.outcomes, sums.feed.low, sums.feed.high)[0])
+        bound = max(
+            bound - optimism_of(sums.optimism, sums.feed.parameters),
+            known_range(sums.outcomes, sums.feed.low, sums.feed.high)[0],
+        )
     hopeless = sign * bound >= sign * needed
     return bound if hopeless or is_supported(sums.series, np.int64(WEIGHTS), sums.feed.exact != 0) else math.nan
 
@@ -126,7 +129,7 @@ def _update(sums: DreamSums) -> None:
     if feed.reading:
         out = sums.reading
         write_reading(out, np.int64(0), feed, series, np.int64(SCORES), outcomes, 1.0)
-        out[OPTIMISM] = optimism_of(sums.optimism)
+        out[OPTIMISM] = optimism_of(sums.optimism, sums.feed.parameters)
         out[_LOWER], out[_UPPER] = _bound(sums, -1.0, math.nan), _bound(sums, 1.0, math.nan)
         out[_SUPPORT], out[_SUPPORTED] = (
             mean_of(series, WEIGHTS),

@@ -63,13 +63,18 @@ def note_visit(optimism: Optimism, unit: int, group: int, score: float, weight: 
 
 
 @inner()
-def optimism_of(optimism: Optimism) -> float:
-    """How far to lower a lower bound. It is 0 without returning units."""
+def optimism_of(optimism: Optimism, parameters: float) -> float:
+    """How far to lower a lower bound. It is 0 without returning units.
+
+    Where the model has a parameter for each unit, it could know them all, and the first visits' error is allowed for.
+    With many units for each parameter, only what they show beyond their error is.
+    """
     series, count = optimism.series, optimism.series.sums[2, COUNT]
     if optimism.returns == 0:
         return 0.0
     error = math.sqrt(moments_of(series, np.int64(0), 0.0)[0])
-    recognised = (mean_of(series, 0) - error / 2) * optimism.returns / count
+    plausible = min(parameters / (count - optimism.returns), 1.0)
+    recognised = (mean_of(series, 0) + (2 * plausible - 0.5) * error) * optimism.returns / count
     root = math.sqrt(design_effect(series, 2))
     luck = optimism.headroom / count * (root - 1 / root) * (1 - 1 / design_effect(series, 1))
     return recognised if recognised > luck else luck
