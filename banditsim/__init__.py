@@ -41,6 +41,7 @@ if TYPE_CHECKING:
     from banditsim.planning.plan import plan as plan
     from banditsim.policies.files import load_policy as load_policy
     from banditsim.policies.search import search_tree as search_tree
+    from banditsim.service.client import connect as connect
     from banditsim.studies.scenario import read_scenario as read_scenario
     from banditsim.studies.study import replicate as replicate
 
@@ -69,6 +70,7 @@ _HOMES = {
     "monitor_log": "online.logs.monitor",
     "replay_log": "online.logs.replay",
     "plan": "planning.plan",
+    "connect": "service.client",
     "Interval": "interval",
     "Log": "data.log",
     "read_log": "data.logs.reading",

@@ -47,20 +47,23 @@ def _rule(totals: _Totals) -> None:
             spread = (1 / table[leader, _COUNT] + 1 / table[action, _COUNT]) * scatter / rows
             cost = (table[leader, _MEAN] - table[action, _MEAN]) ** 2 / (2 * spread)
         scores.probabilities[action], closest = cost, min(closest, cost)
-    total = 0.0
+    total = rivals = squares = 0.0
     for action in range(len(table)):
+        count = table[action, _COUNT] + 1 if scores.probabilities[action] < math.inf else 0.0
         scores.probabilities[action] = math.exp(closest - scores.probabilities[action])
-        total += scores.probabilities[action]
+        total, rivals, squares = total + scores.probabilities[action], rivals + count, squares + count * count
+    share = math.sqrt(squares) / (rivals + math.sqrt(squares))
     for action in range(len(table)):
-        scores.probabilities[action] = 0.5 if action == leader else 0.5 * scores.probabilities[action] / total
+        scores.probabilities[action] = share if action == leader else (1 - share) * scores.probabilities[action] / total
 
 
 class TopTwo(Agent):
-    """Gives half of the decisions to the action that leads, and half to the rivals that could still beat it.
+    """Shares the decisions between the action that leads and the rivals that could still beat it.
 
     It reaches a `Winner` in far fewer decisions than an even split or Thompson sampling. It compares actions over all
     contexts together, and does not personalise. A rival's part falls with its transportation cost, as in Shang, de
-    Heide, Kaufmann, Ménard and Valko (2020), after Russo (2016).
+    Heide, Kaufmann, Ménard and Valko (2020), after Russo (2016). The leader's count is kept at the root of the sum of
+    the rivals' squared counts, which is the quickest balance (Glynn and Juneja, 2004).
 
     >>> TopTwo()
     TopTwo()

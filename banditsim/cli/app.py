@@ -14,12 +14,13 @@ from banditsim.cli.plan import plan
 from banditsim.cli.predict import predict
 from banditsim.cli.replay import replay
 from banditsim.cli.run import run
+from banditsim.cli.serve import serve
 from banditsim.cli.terminal import complain
 from banditsim.errors import InputError
 from banditsim.version import __version__
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (plan, run, replay, monitor, evaluate, learn, predict):
+for command in (plan, run, replay, serve, monitor, evaluate, learn, predict):
     app.command()(command)
 
 

@@ -12,7 +12,7 @@ from banditsim.jit.structs import Matrix, Struct, struct
 DECISION = np.dtype(
     [
         ("reward", "f8"),
-        ("mean", "f8"),  # of the greedy action, kept within the rewards seen so far
+        ("mean", "f8"),  # of the greedy action; once settled, by the model that has learnt all earlier decisions
         ("greedy_propensity", "f8"),  # where a log does not say, a guess that only variances use
         ("ordered_mean", "f8"),  # these four are of the model that has learnt all earlier decisions
         ("headroom", "f4"),  # how much better another action could plausibly be

@@ -11,16 +11,17 @@ LEAST_EVENTS = 10
 # `current` rests on the last three spans, and a span ends when the run has grown by this share.
 CURRENT_SPAN = 1 / 8
 # The share of the headroom by which today's policy may beat those of the stretch. Many actions in a short run.
-POLICY_CHANGE = 0.25
-# Headroom reaches this many standard errors. Futility fires falsely on rare clicks with many actions at 1.
-HEADROOM_ERRORS = 2.0
+POLICY_CHANGE = 0.4
+# Headroom reaches this many standard errors of an action's level, and one of whatever varies with the context, which
+# averages out. At 1, UCB stuck on the second best of three rates stops falsely.
+HEADROOM_ERRORS = 2.5
 # `ceiling` allows this times noise * sqrt(parameters / scores) for a wrong model. Real tables stop falsely without it.
-WRONG_MODEL = 0.5
+WRONG_MODEL = 0.75
 # A contextual agent's inverse propensities are averaged over this many earlier decisions, to weight a difference.
 WEIGHT_MEMORY = 32
 # With late rewards, `current` scores only actions with this share of the highest propensity. Nightly updates among many
 # like actions give intervals ten times as wide as the errors without it.
 PLAYABLE = 0.1
-# A sample understates its tail, so a mean is taken to be this much more skewed. Log-normal baskets (sigma 1.9) cover in
-# 85% of runs without it.
-UNSEEN_TAIL = 0.75
+# A sample understates a long tail, so a mean's skewness s is taken to be larger by this times s^2. Log-normal baskets
+# (sigma 1.9) cover in 85% of runs without it.
+UNSEEN_TAIL = 2.0

@@ -62,7 +62,7 @@ def _update(sums):
         if base.is_scored(sums.feed, row):
             explored = 1.0 * (sums.feed.buffer.decisions[row].action != sums.feed.buffer.decisions[row].greedy)
             series.add(sums.series, 0, 1.0, explored, 0.0, base.unit_group(sums.feed, row))
-            series.note_outcome(sums.outcomes, explored)
+            series.note_outcome(sums.outcomes, explored, 0.0)
     sums.cursor = sums.feed.stop
     write_reading(sums.reading, np.int64(0), sums.feed, sums.series, np.int64(0), sums.outcomes, 0.0)
 

@@ -102,7 +102,7 @@ class Engine:
         favoured = rule is not None and self.chooses and not self.agent.fixed_shares
         return EngineState(
             **shared,
-            **{name: np.zeros(0, dtype=np.int64) for name in ("played", "retired_at", "last_offered", "assigned")},
+            **{name: np.zeros(0, dtype=np.int64) for name in ("played", "learnt", "retired_at", "last_offered", "assigned")},
             assigned_probabilities=np.zeros((0, 0)),
             feed=feed,
             fault=fault,
@@ -137,6 +137,7 @@ class Engine:
         clipper.forced = state.clipper.forced if known else 0
         state.scores, state.rule, state.learn, state.clipper = link.scores, link.rule, link.learn, clipper
         state.played = state.feed.played = _padded(state.played, (count,))
+        state.learnt = _padded(state.learnt, (count,))
         state.retired_at = state.feed.retired_at = _padded(state.retired_at, (count,), NEVER)
         state.last_offered = _padded(state.last_offered, (count,), state.decided)
         state.assigned_probabilities = _padded(state.assigned_probabilities, (len(state.assigned), count))

@@ -73,7 +73,7 @@ def restore_version_1(
         adopt_chunks(engine, [whole])
     else:
         engine.start_ordered_model()
-        state.ordered_from = state.decided
+        state.ordered_from, state.learnt[:] = state.decided, arrays["ridge.sums"][:, 0, 1]
     if whole.first:
         engine.estimators.start = state.settled
         engine.estimators.built.clear()
@@ -139,3 +139,4 @@ def _rate_settled(state: EngineState, buffer: DecisionBuffer) -> None:
     for row in range(state.settled):
         if has_reward(buffer.decisions[row]) and not state.fault.raised:
             rate_in_order(state, buffer, row)
+            state.learnt[buffer.decisions[row].action] += 1

@@ -73,6 +73,7 @@ class EngineState(Struct):
     defaulted: int
     reward_sum: float
     played: Integers
+    learnt: Integers  # each action's settled rewards
     retired_at: Integers
     last_offered: Integers  # steps at which each action was last among only some, and at which all were on offer
     last_full_offer: int
@@ -213,18 +214,31 @@ def choose(state: EngineState) -> int:
 
 
 @inner(forceinline=True)
+def _allowance(leverage: float, rewards: int) -> float:
+    """The square of how far a mean could plausibly be off, in units of the noise."""
+    return leverage + (tuning.HEADROOM_ERRORS**2 - 1) * min(leverage, 1 / rewards)
+
+
+@inner(forceinline=True)
+def _within_range(state: EngineState, model: ModelPort, mean: float) -> float:
+    """An outlying context throws a mean far past any reward, and that only adds variance."""
+    return min(max(mean, model.lowest), model.highest) if state.rescale and model.lowest <= model.highest else mean
+
+
+@inner(forceinline=True)
 def _rate_greedy(state: EngineState, model: ModelPort, greedy: int, step: int, decision: Any) -> float:
     """Record what `current` and `ceiling` need of a model that has just predicted, and return its greedy mean."""
     top, noise, headroom = model.means[np.uint64(greedy)], math.sqrt(model.noise), 0.0
     span = state.feed.high - state.feed.low
     if noise == 0 and span < math.inf:  # no reward has differed yet, and the next could: count half of one
         noise = span / math.sqrt(2.0 * step + 2)
+    own = _allowance(model.leverages[np.uint64(greedy)], state.learnt[np.uint64(greedy)])
     for other in range(len(model.means)):
-        error = noise * math.sqrt(model.leverages[other] + model.leverages[np.uint64(greedy)])
-        gap = model.means[other] - top + tuning.HEADROOM_ERRORS * error
+        reach = noise * math.sqrt(own + _allowance(model.leverages[other], state.learnt[other]))
+        gap = model.means[other] - top + reach
         headroom = gap if (gap > headroom) & (other != greedy) else headroom
-    if state.rescale and model.lowest <= model.highest:  # a mean far past any reward only adds variance
-        top = min(max(top, model.lowest), model.highest)
+    top = _within_range(state, model, top)
+    if state.rescale and model.lowest <= model.highest:
         headroom = min(headroom, span if span < math.inf else model.highest - model.lowest)
     decision.ordered_greedy, decision.ordered_mean, decision.headroom, decision.noise = greedy, top, headroom, noise
     return top
@@ -325,6 +339,7 @@ def rate_in_order(state: EngineState, buffer: DecisionBuffer, row: int) -> None:
         if best != decision.greedy:
             greedy = _playable(model.means, buffer.probabilities[row], best, decision.greedy)
         _rate_greedy(state, model, greedy, buffer.first + row, decision)
+        decision.mean = _within_range(state, model, model.means[decision.greedy])
         decision.staleness = min(model.means[best] - model.means[greedy], decision.headroom)
         update(model, decision.action, decision.reward, True)
 
@@ -344,6 +359,7 @@ def settle(state: EngineState, stop: int) -> None:
                 if state.fault.raised:
                     return
             state.settled_rewards += 1
+            state.learnt[np.uint64(decision.action)] += 1
             state.scored += state.settled >= state.warmup
             state.defaulted += decision.status == DEFAULTED
             state.reward_sum += decision.reward

@@ -82,7 +82,7 @@ def _pair(later: int, earlier: int) -> int:
 
 @inner(forceinline=True)
 def _enter(sums: ActionSums, count: int, place: int, score: float, inverse: float, guess: float, exact: bool) -> None:
-    average = sums.inverses[place] if sums.inverses[place] > 0 else float(len(sums.values.sums))
+    average = sums.inverses[place] if sums.inverses[place] > 0 else float(sums.feed.buffer.predictions.shape[1])
     sums.offered[count], sums.terms[count, _SCORE], sums.terms[count, _INVERSE] = place, score, inverse
     sums.terms[count, _FOR_WEIGHT] = (inverse if inverse > 0 else math.inf) if exact else average
     sums.inverses[place] = average + (guess - average) / tuning.WEIGHT_MEMORY if guess > 0 else average
@@ -135,7 +135,7 @@ def _add_row(sums: ActionSums, row: int) -> None:
     note_residual(
         outcomes, decision.reward - modelled_mean(feed, row, decision.action, outcomes) if outcomes.count else 0.0
     )
-    note_outcome(outcomes, decision.reward)
+    note_outcome(outcomes, decision.reward, 0.0)
 
 
 @inner()

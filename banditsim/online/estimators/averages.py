@@ -58,7 +58,7 @@ def _update_baselines(sums: AverageSums) -> None:
             weight = greedy_score(decision, decision.greedy, decision.mean, decision.greedy_propensity)[1]
             for index, score in enumerate((decision.reward, weight * decision.reward, decision.mean)):
                 add(sums.series, index, 1.0, score, 0.0, group)
-            note_outcome(sums.outcomes, decision.reward)
+            note_outcome(sums.outcomes, decision.reward, 0.0)
     _finish(sums)
 
 
@@ -105,7 +105,7 @@ def _add_scores(sums: AverageSums, scores: Floats) -> None:
     for row in range(*new_rows(sums.feed, sums.cursor)):
         if is_scored(sums.feed, row):
             add(sums.series, 0, 1.0, scores[taken], 0.0, unit_group(sums.feed, row))
-            note_outcome(sums.outcomes, scores[taken])
+            note_outcome(sums.outcomes, scores[taken], 0.0)
             taken += 1
     _finish(sums)
 

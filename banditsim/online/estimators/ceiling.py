@@ -19,7 +19,7 @@ from banditsim.online.estimators.base import (
     ordered_propensity,
     unit_group,
 )
-from banditsim.online.estimators.dream import SCORES, WEIGHTS, greedy_score, known_propensity
+from banditsim.online.estimators.dream import SCORES, WEIGHTS, greedy_score, known_propensity, note_reward
 from banditsim.online.estimators.sequences import Bets, is_supported, new_bets, place_bets, sequence_bound
 from banditsim.online.estimators.series import (
     COUNT,
@@ -31,7 +31,6 @@ from banditsim.online.estimators.series import (
     mean_of,
     new_outcomes,
     new_series,
-    note_outcome,
     note_residual,
 )
 from banditsim.online.records import has_reward
@@ -56,12 +55,17 @@ class CeilingSums(Struct):
 
 @inner()
 def _ceiling(sums: CeilingSums, needed: float) -> float:
+    """The errors of the scores, of the model's fit and of its form are taken as independent, and add in squares."""
     feed, series = sums.feed, sums.series
     count, high = series.sums[SCORES, COUNT], known_range(sums.outcomes, feed.low, feed.high)[1]
-    allowance = tuning.WRONG_MODEL * sums.noise * math.sqrt(feed.parameters / count)
+    headroom, wrong_model = sums.headroom / series.sums[SCORES, W], tuning.WRONG_MODEL * sums.noise
     scores = count * (count / tuning.TIGHTEST_AT) ** 2  # weights t / t* add up in squares to t^3 / 3 t*^2
-    side = (1.0, feed.error, high, scores, needed - allowance)
-    bound = sequence_bound(feed, series, sums.bets, np.int64(SCORES), sums.outcomes, side) + allowance
+    side = (1.0, feed.error / 2, high, scores, needed + headroom)
+    bound = sequence_bound(feed, series, sums.bets, np.int64(SCORES), sums.outcomes, side)
+    if bound < high:
+        radius = max(bound - mean_of(series, SCORES), 0.0)
+        squares = radius * radius + headroom * headroom + wrong_model * wrong_model * feed.parameters / count
+        bound += math.sqrt(squares) - radius - headroom
     if not bound >= needed and not is_supported(series, np.int64(WEIGHTS), feed.exact != 0):
         return math.nan
     return high if bound > high else bound
@@ -91,7 +95,7 @@ def _update(sums: CeilingSums) -> None:
             if weight > 0:
                 note_residual(outcomes, decision.reward - mean)
             sums.headroom, sums.noise = sums.headroom + number * headroom, decision.noise
-        note_outcome(outcomes, decision.reward)
+        note_reward(outcomes, feed, row)
     sums.cursor = feed.stop
     if feed.watching and min(mean_of(series, SCORES), feed.high) < sums.futility:
         bound = _ceiling(sums, sums.futility)

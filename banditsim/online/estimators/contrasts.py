@@ -47,8 +47,10 @@ _EVEN_SPLIT = 16  # unweighted scores of an even split have this many times the 
 
 @inner(forceinline=True)
 def modelled_mean(feed: Feed, row: int, action: int, outcomes: Outcomes) -> float:
-    prediction = feed.buffer.predictions[row, action]
-    return within_range(outcomes, prediction if prediction == prediction else feed.buffer.decisions[row].mean)
+    """Differences are those of the model that decided. The level is that of the one that had learnt all before."""
+    decision, predictions = feed.buffer.decisions[np.uint64(row)], feed.buffer.predictions
+    gap = predictions[row, action] - predictions[row, decision.greedy]
+    return within_range(outcomes, decision.mean + gap if gap == gap else decision.mean)
 
 
 @inner(forceinline=True)
@@ -142,7 +144,7 @@ def _update(sums: GainSums) -> None:
                     note_residual(outcomes, decision.reward - modelled_mean(feed, row, decision.action, outcomes))
                 add(sums.series, _WEIGHTS, 1.0, (greedy[1] + weight) / 2, heaviness / 4 - 1, group)
             add(sums.series, _GAINS, 1.0, gain, heaviness, group)
-        note_outcome(outcomes, decision.reward)
+        note_outcome(outcomes, decision.reward, 0.0)
     sums.cursor = feed.stop
     if feed.watching and mean_of(sums.series, _GAINS) > sums.margin:
         bound = _read_gain(sums)

@@ -17,7 +17,7 @@ from banditsim.online.estimators.base import (
     ordered_propensity,
     unit_group,
 )
-from banditsim.online.estimators.dream import greedy_score
+from banditsim.online.estimators.dream import greedy_score, note_reward
 from banditsim.online.estimators.readings import OPTIMISM, SIZE, Reading, write_reading
 from banditsim.online.estimators.series import (
     COUNT,
@@ -27,7 +27,6 @@ from banditsim.online.estimators.series import (
     clear,
     new_outcomes,
     new_series,
-    note_outcome,
     note_residual,
 )
 from banditsim.online.estimators.visits import Optimism, new_optimism, note_visit, optimism_of
@@ -82,7 +81,7 @@ def _update(sums: CurrentSums) -> None:
                 _restart(sums, index)
         if not has_reward(decision):
             continue
-        note_outcome(outcomes, decision.reward)
+        note_reward(outcomes, feed, row)
         if step < feed.warmup:
             continue
         if sums.scored == sums.span_end:

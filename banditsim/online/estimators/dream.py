@@ -59,6 +59,16 @@ def known_propensity(feed: Feed, row: int, action: int, propensity: float) -> fl
     return propensity if others == others or not feed.exact else 0.0
 
 
+@inner(forceinline=True)
+def note_reward(outcomes: Outcomes, feed: Feed, row: int) -> None:
+    """Every reward tells of the tail. That of another action is first moved to where the greedy one's would lie."""
+    decision, predictions, shift = feed.buffer.decisions[np.uint64(row)], feed.buffer.predictions, 0.0
+    if decision.action != decision.greedy:
+        gap = predictions[row, decision.greedy] - predictions[row, decision.action]
+        shift = min(gap, outcomes.highest - decision.reward) if gap > 0 and outcomes.highest > decision.reward else 0.0
+    note_outcome(outcomes, decision.reward, shift)
+
+
 @struct
 class DreamSums(Struct):
     derived = ("feed", "reading", "success", "precision")
@@ -122,7 +132,7 @@ def _update(sums: DreamSums) -> None:
             if weight > 0:
                 note_residual(outcomes, decision.reward - decision.mean)
             sums.published += decision.variance * (heaviness + 1)
-        note_outcome(outcomes, decision.reward)
+        note_reward(outcomes, feed, row)
     sums.cursor = feed.stop
     if feed.watching:
         _watch(sums)

@@ -66,7 +66,7 @@ def _bet(wealth: Matrix, row: int, below: float, tied: float, total: float) -> N
 @inner()
 def _add_row(sums: DriftSums, decision: Any) -> None:
     reward, wealth, count = decision.reward, sums.wealth, sums.outcomes.count
-    note_outcome(sums.outcomes, reward)
+    note_outcome(sums.outcomes, reward, 0.0)
     if count == _FIRST_HISTOGRAM << sums.started:
         centre, deviation, _ = outcome_moments(sums.outcomes)
         fresh = sums.started % 2

@@ -137,10 +137,11 @@ def new_outcomes() -> Outcomes:
 
 
 @inner(forceinline=True)
-def note_outcome(outcomes: Outcomes, outcome: float) -> None:
+def note_outcome(outcomes: Outcomes, outcome: float, shift: float) -> None:
+    """`shift` moves the outcome for the moments alone."""
     if outcomes.count == 0:
         outcomes.origin = outcome
-    change = outcome - outcomes.origin
+    change = outcome + shift - outcomes.origin
     outcomes.count += 1
     outcomes.total += change
     outcomes.squares += change * change
@@ -214,5 +215,5 @@ def value_moments(series: Series, index: int, outcomes: Outcomes, scale: float) 
     variance, skewness, df = moments_of(series, index, scale * residual_variance(outcomes))
     shape = outcome_moments(outcomes)[2]
     implied = min(max(shape / math.sqrt(effective_rows(series, index)), -1.0), 1.0)
-    implied += tuning.UNSEEN_TAIL * shape / math.sqrt(outcomes.count)
+    implied += tuning.UNSEEN_TAIL * shape * abs(shape) / outcomes.count
     return variance, implied if abs(implied) > abs(skewness) else skewness, df, shape
