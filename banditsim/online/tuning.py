@@ -12,11 +12,12 @@ LEAST_EVENTS = 10
 CURRENT_SPAN = 1 / 8
 # The share of the headroom by which today's policy may beat those of the stretch. Many actions in a short run.
 POLICY_CHANGE = 0.4
-# Headroom reaches this many standard errors of an action's level, and one of whatever varies with the context, which
-# averages out. At 1, UCB stuck on the second best of three rates stops falsely.
-HEADROOM_ERRORS = 2.5
-# `ceiling` allows this times noise * sqrt(parameters / scores) for a wrong model. Real tables stop falsely without it.
-WRONG_MODEL = 0.75
+# Headroom reaches this many standard errors of an action's level, and fewer of whatever varies with the context, which
+# averages out. At 2, UCB stuck on the worse of two rates stops falsely in 9% of runs. With one error of the context's
+# part, futility at twice a rate of 1% takes 7,000 steps.
+HEADROOM_ERRORS, HEADROOM_CONTEXT_ERRORS = 2.5, 0.6
+# `ceiling` allows this times noise * parameters / scores for a wrong model. Real tables stop falsely without it.
+WRONG_MODEL = 2.5
 # A contextual agent's inverse propensities are averaged over this many earlier decisions, to weight a difference.
 WEIGHT_MEMORY = 32
 # With late rewards, `current` scores only actions with this share of the highest propensity. Nightly updates among many

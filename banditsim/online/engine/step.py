@@ -216,7 +216,8 @@ def choose(state: EngineState) -> int:
 @inner(forceinline=True)
 def _allowance(leverage: float, rewards: int) -> float:
     """The square of how far a mean could plausibly be off, in units of the noise."""
-    return leverage + (tuning.HEADROOM_ERRORS**2 - 1) * min(leverage, 1 / rewards)
+    level = min(leverage, 1 / rewards)
+    return tuning.HEADROOM_ERRORS**2 * level + tuning.HEADROOM_CONTEXT_ERRORS**2 * (leverage - level)
 
 
 @inner(forceinline=True)

@@ -55,17 +55,16 @@ class CeilingSums(Struct):
 
 @inner()
 def _ceiling(sums: CeilingSums, needed: float) -> float:
-    """The errors of the scores, of the model's fit and of its form are taken as independent, and add in squares."""
     feed, series = sums.feed, sums.series
     count, high = series.sums[SCORES, COUNT], known_range(sums.outcomes, feed.low, feed.high)[1]
-    headroom, wrong_model = sums.headroom / series.sums[SCORES, W], tuning.WRONG_MODEL * sums.noise
+    headroom = sums.headroom / series.sums[SCORES, W]
     scores = count * (count / tuning.TIGHTEST_AT) ** 2  # weights t / t* add up in squares to t^3 / 3 t*^2
-    side = (1.0, feed.error / 2, high, scores, needed + headroom)
+    side = (1.0, feed.error, high, scores, needed + headroom)
     bound = sequence_bound(feed, series, sums.bets, np.int64(SCORES), sums.outcomes, side)
-    if bound < high:
+    if bound < high:  # the scores' error and the model's are independent, and add in squares
         radius = max(bound - mean_of(series, SCORES), 0.0)
-        squares = radius * radius + headroom * headroom + wrong_model * wrong_model * feed.parameters / count
-        bound += math.sqrt(squares) - radius - headroom
+        bound += math.sqrt(radius * radius + headroom * headroom) - radius - headroom
+        bound += tuning.WRONG_MODEL * sums.noise * feed.parameters / count
     if not bound >= needed and not is_supported(series, np.int64(WEIGHTS), feed.exact != 0):
         return math.nan
     return high if bound > high else bound

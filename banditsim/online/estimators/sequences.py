@@ -137,7 +137,9 @@ def sequence_bound(feed: Feed, series: Series, bets: Bets, index: int, outcomes:
     if min(count, outcomes.residuals) >= tuning.LEAST_SCORES and not feed.betting_only:
         variance, skewness, df, shape = value_moments(series, index, outcomes, 1.0)
         if variance > 0 and is_light(outcomes, shape, sign):
-            critical = _skew_corrected(anytime_critical(scores, df, feed.error, min(2 * error, 1.0)), sign * skewness)
+            critical = _skew_corrected(
+                anytime_critical(scores, df, feed.error, min(2 * error, feed.error)), sign * skewness
+            )
             normal = mean_of(series, index) + sign * critical * math.sqrt(variance)
             bound = normal if not sign * normal >= sign * bound else bound
     return bound
