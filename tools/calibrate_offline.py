@@ -1,6 +1,6 @@
 """Measure how often the intervals of `evaluate` hold the truth, on settings drawn at random from a seed.
 
-python tools/calibrate_offline.py [--seed S] [--settings N] [--logs N] [--only plain|models] [--set NAME=VALUE] [--all]
+python tools/calibrate_offline.py [--seed S] [--settings N] [--logs N] [--model-logs N] [--set NAME=VALUE] [--all]
 
 A cell is one figure in one setting. A bound that is withheld claims nothing, so it holds; its share is printed too.
 """
@@ -238,7 +238,8 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--settings", type=int, default=60)
-    parser.add_argument("--logs", type=int, default=400, help="for each setting; a quarter where models are fitted")
+    parser.add_argument("--logs", type=int, default=400, help="for each setting that fits no model")
+    parser.add_argument("--model-logs", type=int, default=100, help="for each of the others")
     parser.add_argument("--only", choices=["plain", "models"], help="the settings that fit no model, or the others")
     parser.add_argument("--set", action="append", default=[], metavar="NAME=VALUE", help="change a tuned constant")
     parser.add_argument("--all", action="store_true", help="print every cell, not just the worst")
@@ -246,9 +247,11 @@ def main():
     given = parser.parse_args()
     settings = [Setting.draw([given.seed, number]) for number in range(given.settings)]
     settings = [each for each in settings if given.only in (None, "models" if each.needs_models else "plain")]
-    counts = [given.logs // 4 if each.needs_models else given.logs for each in settings]
+    counts = [given.model_logs if each.needs_models else given.logs for each in settings]
     changes = [(name, float(value)) for name, value in (text.split("=") for text in given.set)]
-    results = Parallel(given.jobs)(delayed(run)(*pair, changes) for pair in zip(settings, counts, strict=True))
+    results = Parallel(given.jobs, verbose=10)(
+        delayed(run)(*pair, changes) for pair in zip(settings, counts, strict=True)
+    )
     found = zip(settings, counts, results, strict=True)
     report([(setting, name, logs, *cell) for setting, logs, each in found for name, cell in each.items()], given.all)
 

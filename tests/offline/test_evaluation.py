@@ -306,3 +306,8 @@ def test_break_even_finds_a_crossing_a_floor_and_a_withheld_bound(radius):
     for advantage in (line, lambda delta: max(line(delta), 0.0), lambda delta: 1.0 if delta < radius else np.nan):
         assert break_even(advantage, 0.1) == pytest.approx(radius, rel=1e-3)
     assert break_even(lambda delta: np.nan if delta else 1.0, 0.1) == 0
+
+
+def test_light_tails_keep_their_bounds():
+    lowers = [bs.evaluate(REGIONS.log(1_000, seed=seed), regions_tree, delta=0.2).lower for seed in range(60)]
+    assert lowers.count(None) <= 2

@@ -110,15 +110,19 @@ def _far_tail(tail: Floats) -> float:
 def hangs_on_the_tail(sample: Sample, dual: WorstCase, log: RewardRange | None = None) -> bool:
     """Whether an outcome too rare for the sample to hold would move the worst case by more than its standard error.
 
-    Two are tried: the one that the sample's own tail points to, and the lowest of the whole log, if chance alone can
-    have kept it out of the sample.
+    Two are tried. One is where the sample's own tail points, if that reaches further than a normal tail would. The
+    other is the lowest of the whole log, if chance alone can have kept it out of the sample. A worst case
+    that has narrowed to a handful of rows fails without trying.
     """
     if not dual.tilt or sample.has_floor:
         return False
-    if not dual.alpha or len(sample.lower_tail) < 3:
+    is_thin = dual.effective_rows < min(tuning.ROWS_DUE, sample.totals.effective_rows / 2)
+    if not dual.alpha or is_thin or len(sample.lower_tail) < 3:
         return True
-    count = sample.totals.count
-    unseen = [(_far_tail(sample.lower_tail), count * tuning.TAIL_HORIZON)]
+    totals, unseen = sample.totals, []
+    count = totals.count
+    if (totals.mean - totals.lowest) ** 2 > 2 * math.log(count) * totals.variance:
+        unseen += [(_far_tail(sample.lower_tail), count * tuning.TAIL_HORIZON)]
     if log is not None and 0 < (below := np.count_nonzero(log.lowest < dual.lowest)) < _KEPT_EXTREMES:
         unseen += [(log.lowest[0], log.rows)] if below * count < tuning.ROWS_DUE * log.rows else []
     error = math.sqrt(max(dual.moments.variance, dual.moments.pooled_variance))
