@@ -105,6 +105,7 @@ class Figures:
         learner = self.learner
         if delta and learner.two_valued and self.config.estimator != "full":
             return self._two_valued(actor, delta)
+        allowances = self._allowances(actor, delta)  # first, so that its rows and the estimator's are not held at once
         if learner.population is None or delta:
             (found,) = self.estimators(actor, delta=delta)
             interval, weights = found.interval(delta), found.weighting
@@ -117,7 +118,7 @@ class Figures:
             interval = population_fit(
                 weights, replace(there, density=density, models=models), self.config.level
             ).interval
-        return stretched(interval, *self._allowances(actor, delta), weights.limits)
+        return stretched(interval, *allowances, weights.limits)
 
     def _two_valued(self, actor: Actor, delta: float) -> Interval:
         """The worst case then follows from the mean, and its bounds from the mean's."""

@@ -28,7 +28,7 @@ from banditsim.offline.learning.objectives import (
     plain_and_robust,
 )
 from banditsim.offline.learning.rare_actions import choice_variances, uneven_probabilities, without_extrapolation
-from banditsim.offline.learning.validation import CrossValidation, HeldOut, Rule, Selector
+from banditsim.offline.learning.validation import Actions, CrossValidation, HeldOut, Rule, Selector
 from banditsim.offline.reward_models import RewardModels
 from banditsim.policies.nodes import Indices, Leaf, played_actions
 from banditsim.policies.search.budget import SearchBudget
@@ -64,7 +64,7 @@ class TreeLearner:
 
     tree: Tree
     rule: Rule
-    chosen: Indices  # the tree's action on each row
+    chosen: Actions  # the tree's action on each row
     single: int | None  # the best action for everyone, if the budget allows one
 
     def __init__(self, log: Log, config: LearnerConfig) -> None:
@@ -98,6 +98,7 @@ class TreeLearner:
     def rows(self) -> TrainingRows:
         log = self.log
         means = self.models.table() if self.modelled else log.full_rewards if self.kind is Full else None
+        even = not log.adaptive and self.weighted_log.weight is None
         guarded = self.config.constraints.guards and self.kind.needs_matches
         probabilities = uneven_probabilities(self.models) if guarded else None
         if probabilities is not None and means is not None:
@@ -106,7 +107,7 @@ class TreeLearner:
             log.action_index,
             log.reward,
             log.propensity,
-            stabilising_weights(self.weighted_log),
+            np.broadcast_to(1.0, len(log)) if even else stabilising_weights(self.weighted_log),
             log.unit_index,
             log.available,
             None if means is None else np.ascontiguousarray(means),
@@ -190,8 +191,9 @@ class TreeLearner:
             fitter.fallback,
             [a for a in range(len(actions)) if fitter.within_budget(Leaf(a))],
         )
-        self.chosen = fitter.act(best.root, self.context.values, self.log.available)
+        self.chosen = fitter.act(best.root, self.context.values, self.log.available).astype(np.int16)
         self.single = None if alone is None else getattr(alone.root, "action")  # noqa: B009  (depth 0 is a leaf)
+        del self._binned  # only a budget's curve needs it again
         budget.report(1.0)
 
     @cached_property

@@ -49,7 +49,7 @@ class CrossValidation:
     def __init__(self, folds: Folds, rewards: Floats, actions: int) -> None:
         least = tuning.FORWARD_SHARE * len(rewards) if folds.forward else 1
         self._folds, self._judged = folds, [fold for fold, _ in folds if len(folds.training(fold)) >= least]
-        self.rows = np.flatnonzero(np.isin(folds.of_row, self._judged))
+        self.rows = np.flatnonzero(np.isin(folds.of_row, self._judged)).astype(np.int32)
         # A fold's tree only stands in for the returned one, so in a huge log part of the rows will do.
         probed = rewards[:: len(rewards) // _FOLD_ROWS + 1]
         unusual = max(np.count_nonzero(probed != np.median(probed)), 1) / len(probed)
