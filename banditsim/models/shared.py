@@ -246,7 +246,7 @@ class SharedModel(RewardModel):
         state, described = self.shared, self.shared.described
         (actions, width), size = moments.shape, described.shape[1]
         state.own_penalty = penalty = np.append(state.penalties[1], np.full(width - 1, state.penalties[2]))
-        state.own_covariance = own = np.linalg.inv(grams + np.diag(penalty))
+        state.own_covariance = own = np.asarray(np.linalg.inv(grams + np.diag(penalty)), np.float64)
         state.own_mean = np.einsum("ajk,ak->aj", own, moments)
         left = (np.diag(penalty) - penalty[:, None] * own * penalty).reshape(actions, -1)
         pairs = (described[:, :, None] * described[:, None, :]).reshape(actions, -1)

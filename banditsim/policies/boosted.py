@@ -66,7 +66,7 @@ class Ensemble(Struct):
     members: Matrix  # each member's mean for each action
 
 
-_SHAPES = {
+_SHAPES: dict[str, tuple[Any, ...]] = {
     "inputs.feature": (np.int64, "inputs"),
     "inputs.category": (np.int64, "inputs"),
     "inputs.knots": (np.float64, "inputs", "knots"),

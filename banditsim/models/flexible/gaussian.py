@@ -219,7 +219,7 @@ def new_posterior(arrays: Mapping[str, Any], ensemble: Ensemble) -> Posterior:
     upper = _upper(len(ensemble.weights) + 1)
     vectors = {name: _singles(upper.shape[1]) for name in ("shifts", "variances", "common", "whitened")}
     parts = _singles(ensemble.members.shape[1], upper.shape[1])
-    posterior = Posterior(root=_singles(np.count_nonzero(upper)), parts=parts, **vectors)
+    posterior = Posterior(root=_singles(int(upper.sum())), parts=parts, **vectors)
     posterior.load_state(arrays)
     return posterior
 

@@ -41,9 +41,9 @@ def fit_inputs(cells: Matrix, categories: Integers) -> Inputs:
             made.append((feature, NUMBER, knots, _levels(known, knots)))
         indicators += [(-rows, feature, category) for category, rows in found.items() if 0 < rows < len(column)]
     made += [(feature, category, unused, unused) for _, feature, category in sorted(indicators)[:_MOST_INDICATORS]]
-    feature, category = (np.array([part[at] for part in made], dtype=np.int64) for at in (0, 1))
+    features, kinds = (np.array([part[at] for part in made], dtype=np.int64) for at in (0, 1))
     knots, levels = (np.array([part[at] for part in made]).reshape(-1, len(unused)) for at in (2, 3))
-    return Inputs(feature=feature, category=category, knots=knots, levels=levels)
+    return Inputs(feature=features, category=kinds, knots=knots, levels=levels)
 
 
 @kernel(nogil=True)

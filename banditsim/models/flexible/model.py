@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -38,7 +38,7 @@ from banditsim.policies.boosted import (
     predict_members,
     stacked_mean,
 )
-from banditsim.policies.linear import GreedyPolicy
+from banditsim.policies.linear import GreedyPolicy, LinearPolicy
 from banditsim.storage import Arrays
 
 KEPT_ROWS = 16_384
@@ -50,12 +50,12 @@ _ROOM = 4 * _LONGEST_LAG  # beyond the kept rows, so that none is dropped while 
 _HALF_LIVES_KEPT = 10
 _FEW_CENTRES = 32  # the kernel knows no doubt beyond its centres, so alone it would starve an action that has few
 _ERROR_WINDOW = 0.25  # of the rows so far
+_SIZED_LATER = ("ensemble", "posterior", "curvatures", "rows", "cells", "leverages")
 
 
 @struct
 class FlexibleState(Struct):
-    derived = ("port", "linear", "evaluate", "train", "event", "ensemble", "posterior", "curvatures", "rows", "cells")
-    derived += ("leverages",)
+    derived = ("port", "linear", "evaluate", "train", "event", *_SIZED_LATER)
 
     port: ModelPort
     linear: ModelPort  # the linear member's
@@ -228,7 +228,7 @@ class FlexibleModel(RewardModel):
 
     def build(self) -> None:
         spec = self.spec
-        self.linear = (RidgeModel if spec.action_features is None else SharedModel)(spec)
+        self.linear = RidgeModel(spec) if spec.action_features is None else SharedModel(spec)
         self.flexible = FlexibleState(
             port=self.port,
             linear=self.linear.port,
@@ -315,11 +315,9 @@ class FlexibleModel(RewardModel):
         state.used, state.behind, state.switched = len(kept), 0, 0
 
     def _launch(self) -> None:
-        state, categories, action_categories = (
-            self.flexible,
-            *map(self._flight.get, ("categories", "action_categories")),
-        )
-        rows = state.rows[: int(self._flight["rows"]), : CELLS + len(categories)].copy()
+        state, flight = self.flexible, self._flight
+        categories, action_categories = flight["categories"], flight["action_categories"]
+        rows = state.rows[: int(flight["rows"]), : CELLS + len(categories)].copy()
         actions = np.ascontiguousarray(self._action_table()[0][: action_categories[0], : len(action_categories)])
         self._refit = Refit(rows, categories, actions, action_categories, state.half_life, background=self.spec.live)
 
@@ -391,4 +389,4 @@ class FlexibleModel(RewardModel):
         weights = np.append(ensemble.weights, ensemble.intercept)
         add_shifts(state.posterior, weights)
         learnt = {"weights": weights[:-1], "intercept": weights[-1], "leaves": ensemble.leaves.copy()}
-        return BoostedPolicy(linear, ensemble.state() | learnt | {"shares": state.shares.copy()})
+        return BoostedPolicy(cast(LinearPolicy, linear), ensemble.state() | learnt | {"shares": state.shares.copy()})

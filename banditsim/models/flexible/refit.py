@@ -74,7 +74,7 @@ class Refit:
         self._future: Future[Fit | None] | None = None
         if background:
             pool = ThreadPoolExecutor(1, "banditsim-refit")
-            self._future = pool.submit(fit, *arguments, self._progress.release)
+            self._future = pool.submit(functools.partial(fit, *arguments), self._progress.release)
             self._future.add_done_callback(lambda _: self._progress.release(STAGES))
             pool.shutdown(wait=False)
 
