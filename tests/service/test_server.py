@@ -1,10 +1,11 @@
 """Real `banditsim serve` processes, on loopback."""
 
 import json
-import multiprocessing
+import os
 import pickle
 import random
 import shutil
+import signal
 import socket
 import subprocess
 import sys
@@ -59,11 +60,8 @@ for line in sys.stdin:
 """
 
 
-@pytest.mark.skipif("fork" not in multiprocessing.get_all_start_methods(), reason="needs fork")
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 def test_twenty_kills_under_eight_workers_lose_and_double_nothing(tmp_path):
-    import os
-    import signal
-
     service, rng = Service(tmp_path), random.Random(0)
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     command = [sys.executable, "-c", _STARTER, tmp_path / "warm", "serve", service.file, "--state", service.state]
@@ -157,12 +155,18 @@ def test_a_restart_takes_new_actions_from_the_file_but_no_new_design(tmp_path):
         start('actions = ["b", "c"]\nstop_above = 0.2')
 
 
+@pytest.fixture
+def never_served(monkeypatch):
+    monkeypatch.setattr("banditsim.service.server.create_app", lambda *_, **__: pytest.fail("it would have served"))
+
+
+@pytest.mark.usefixtures("never_served")
 @pytest.mark.parametrize(
     ("toml", "named"),
     [
         ("", "actions is missing"),
         ("actions = [", "not valid TOML"),
-        ('actions = ["a"]', "2"),
+        ('actions = ["a", "a"]', "twice"),
         ('actions = 2\nagnet = "ts"', "Did you mean 'agent'"),
         ('actions = 2\nwindow = "soon"', "window must be"),
         ('actions = 2\nfeatures = { age = "old" }', "features.age"),
@@ -176,6 +180,7 @@ def test_a_bad_file_is_named_and_leaves_no_state(cli, tmp_path, toml, named):
     assert [path.name for path in tmp_path.iterdir()] == ["shop.toml"]
 
 
+@pytest.mark.usefixtures("never_served")
 def test_a_busy_port_or_a_folder_of_other_files_is_refused(cli, tmp_path):
     (tmp_path / "shop.toml").write_text("actions = 2")
     with socket.create_server(("127.0.0.1", 0)) as busy:
