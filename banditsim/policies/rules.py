@@ -62,5 +62,5 @@ def text(node: Node, features: Sequence[Feature], actions: Sequence[Any], fallba
         yes, no = ([INDENT + line for line in lines(side)] for side in (node.yes, node.no))
         return [f"if {condition(node.rule, features)}:", *yes, "else:", *no]
 
-    last = [f"if that is not on offer, the first that is of: {', '.join(map(_word, fallback))}"] if fallback else []
+    last = [f"where that is not on offer, the first on offer of: {', '.join(map(_word, fallback))}"] if fallback else []
     return "\n".join(lines(node) + last)

@@ -98,7 +98,8 @@ class Tree(Policy):
         def branch(node: Node) -> Branch:
             if isinstance(node, Leaf):
                 return Branch(f"choose {labels[node.action]}\n{next(left, '')}".strip())
-            return Branch(rules.condition(node.rule, self.features), branch(node.yes), branch(node.no))
+            text = rules.condition(node.rule, self.features)  # a set may list hundreds of categories
+            return Branch(text if len(text) <= 100 else f"{text[:95]} ...)", branch(node.yes), branch(node.no))
 
         return TreeChart("The tree", branch(self.root))
 

@@ -73,6 +73,18 @@ def test_action_costs_and_a_population_are_read(cli, customers, tmp_path):
     assert found["held_out"]["value"] == pytest.approx(0.5, abs=0.08)
 
 
+def test_a_budget_a_baseline_a_guardrail_and_units_are_read(cli, customers):
+    frame, log = customers
+    frame.assign(user=np.arange(600) // 2, note=1).to_csv(log, index=False)
+    columns = ["--context", "all", "--exclude", "note", "--unit", "user", "--guardrail", "spend", "--depth", 1]
+    found = cli("learn", log, *columns, "--budget", "[red]=0.5", "--baseline", "always:=call", "--json").json
+    assert found["settings"]["context"] == "age, region"
+    assert found["shares"]["[red]"] <= 0.5
+    assert (found["better"], found["failed_checks"]) == (True, [])
+    assert found["guardrails"][0]["value"] == pytest.approx(10 * found["held_out_mean"]["value"], abs=0.6)
+    assert found["budget_curve"][-1]["share"] == pytest.approx(2 / 3, abs=0.06)
+
+
 @pytest.mark.parametrize(
     ("more", "words"),
     [(["--action-cost", "call"], "ACTION=AMOUNT"), (["--depth", "-1"], "depth"), (["--depth", "40"], "limit")],

@@ -29,6 +29,19 @@ def test_the_first_format_still_opens():
     assert bs.load_policy(STORED).predict(ROWS).tolist() == EXPECTED
 
 
+def test_the_second_format_opens_whole(tmp_path):
+    stored = STORED.with_name("tree-v2.json")
+    tree = bs.load_policy(stored)
+    assert tree.predict({"age": [50, 51, 30], "region": ["isles", "north", "west"]}).tolist() == [
+        "call",
+        "letter",
+        "letter",
+    ]
+    assert (tree.retired, tree.action_costs, tree.training.rows) == (("visit",), {"call": 0.4}, 1500)
+    tree.save(tmp_path / "copy.json")
+    assert json.loads((tmp_path / "copy.json").read_bytes()) == json.loads(stored.read_bytes())
+
+
 def test_saving_again_gives_the_same_file_and_replaces_only_when_asked(tmp_path):
     tree = bs.load_policy(STORED)
     tree.save(tmp_path / "copy.json")

@@ -11,7 +11,8 @@ from banditsim.data.context import as_context
 from banditsim.data.features import Context, Feature
 from banditsim.errors import InputError, LimitError
 from banditsim.policies.nodes import Leaf, choices, leaves, row_scores
-from banditsim.policies.search import budget as budget
+from banditsim.policies.search import budget
+from banditsim.policies.search import shallow as budget
 from banditsim.policies.search.histogram import Histograms
 from banditsim.policies.search.local import ShareLimits, refine, within_limits
 from banditsim.policies.search.methods import SEARCHES
@@ -104,7 +105,8 @@ def test_exact_search_equals_brute_force(seed, rows, features, actions, depth, m
 
 
 @pytest.mark.parametrize("seed", range(10))
-def test_exact_search_equals_brute_force_over_several_rounds(seed):
+def test_exact_search_equals_brute_force_over_several_rounds(seed, monkeypatch):
+    monkeypatch.setattr(shallow, "WARM_ROWS", 0 if seed % 3 else 1000)
     check_exact(*problem(seed, 260, 2, 2 + seed % 5), 2, [1, 15][seed % 2])
 
 

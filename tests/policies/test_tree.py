@@ -157,7 +157,7 @@ def test_a_leaf_that_is_not_on_offer_falls_back_in_the_stated_order(tree):
     offered = np.array([[0, 1, 1], [0, 1, 0], [1, 1, 1]], bool)
     assert tree.predict(rows, available=offered).tolist() == [30, 20, 20]
     assert tree.predict(rows, available=[10, 30]).tolist() == [10, 10, 30]
-    assert str(tree).endswith("the first that is of: 30")
+    assert str(tree).endswith("the first on offer of: 30")
     with pytest.raises(InputError, match="No action is on offer in rows 2"):
         tree.predict(rows, available=offered & [True, False, True])
     with pytest.raises(InputError, match="available must"):

@@ -20,11 +20,15 @@ from banditsim.policies.search.bounds import (
     workspace_for,
 )
 from banditsim.policies.search.budget import SearchBudget
+from banditsim.policies.search.histogram import Histograms
+from banditsim.policies.search.local import refine
 
 TIE = 1e-11  # totals closer than this share of all that is left to gain count as equal
 FIRST_PIECES = 8
 PIECES = 4
 CHEAP_RANGES = 120  # so few cost less than another round would
+WARM_ROWS = 10_000
+WARM_SHARE = 0.9  # of all gains, still left after the best single split
 GROWTH = 1.2  # of a round over the one before
 ROUND_CELLS = 8_000_000  # ranges times axes, which is what a round holds in memory
 
@@ -173,9 +177,20 @@ class ShallowSearch:
                 break
         return self.tree
 
+    def _start_from_bins(self) -> None:
+        """Where one split gains next to nothing, the bounds are loose, and a good first tree saves most."""
+        binned = Histograms(self.axes.context)
+        binned.categories = {}  # no sets: they are not this search's kind of split
+        tree = refine(binned, binned.search(self.scores, 2, self.min_leaf), self.scores, self.min_leaf)[-1]
+        if row_scores(tree, self.axes.values, self.gains).sum() > self.tie:
+            self._adopt(tree)
+
     def depth_two(self, budget: SearchBudget) -> tuple[Node, bool]:
         """The best tree, and whether the search ran to its end."""
+        leaf_tie = self.tie
         self.depth_one()
+        if not self.finished and self.axes.rows >= WARM_ROWS and self.tie > WARM_SHARE * leaf_tie:
+            self._start_from_bins()
         if self.finished:
             return self.tree, True
         splits = self.axes.splits(self.min_leaf)

@@ -231,3 +231,17 @@ def test_a_split_that_the_mean_supports_moves_to_where_the_risk_pays():
     reward = np.where(bold, rng.normal(0.2 + 1.6 * x[:, 0]), rng.normal(0.8, 0.1, 8000))
     learned = bs.learn_tree(bs.Log(context=x, action=bold, reward=reward, propensity=0.5), delta=0.1, depth=1)
     assert 0.5 < learned.tree.root.rule.at_most < 0.75
+
+
+def test_the_winner_among_equal_actions_gets_a_longer_lower_bound(monkeypatch):
+    def misses():
+        rewards = np.random.default_rng(0).normal(size=(60, 400))
+        logs = (
+            bs.Log(context=np.empty((400, 0)), action=np.arange(400) % 4, reward=each, propensity=0.25)
+            for each in rewards
+        )
+        return sum(bs.learn_tree(log, delta=0, depth=0).held_out.lower > 0 for log in logs)
+
+    usual = misses()
+    monkeypatch.setattr(tuning, "CONTENDER_ERRORS", -np.inf)
+    assert usual <= 3 < misses()
