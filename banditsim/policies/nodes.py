@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 Floats = NDArray[np.float64]
 Integers = NDArray[np.int64]
-Indices = NDArray[np.intp]
+Indices = NDArray[np.integer[Any]]  # of rows or of actions
 
 _BLOCK_ROWS = 16_384
 

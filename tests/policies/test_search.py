@@ -11,8 +11,7 @@ from banditsim.data.context import as_context
 from banditsim.data.features import Context, Feature
 from banditsim.errors import InputError, LimitError
 from banditsim.policies.nodes import Leaf, choices, leaves, row_scores
-from banditsim.policies.search import budget
-from banditsim.policies.search import shallow as budget
+from banditsim.policies.search import budget, shallow
 from banditsim.policies.search.histogram import Histograms
 from banditsim.policies.search.local import ShareLimits, refine, within_limits
 from banditsim.policies.search.methods import SEARCHES

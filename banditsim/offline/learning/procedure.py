@@ -78,7 +78,7 @@ class TreeLearner:
             self.kind = Stable
         self.modelled = issubclass(self.kind, Augmented)
         cheap = len(log) > _LARGE_ROWS and config.shift == "joint" and config.population is None
-        options = {"folds": 2, "max_rows": _MODEL_ROWS} if cheap else {}
+        options: dict[str, Any] = {"folds": 2, "max_rows": _MODEL_ROWS} if cheap else {}
         self.models = RewardModels(log, regressor=config.regressor, seed=config.seed, **options)
         self.population = None
         if config.population is not None:
@@ -135,9 +135,8 @@ class TreeLearner:
 
     def _fitter(self, budget: Mapping[int, float], rows: Indices | None = None) -> TreeFitter:
         """In a small log a tree aims below its budget, since its share of new rows is uncertain."""
-        draws = (
-            Sample.of(*[unit_totals(self.rows.weight, self.log.unit_index)] * 2).totals.effective_rows if budget else 1
-        )
+        sizes = unit_totals(self.rows.weight, self.log.unit_index)
+        draws = Sample.of(sizes, sizes).totals.effective_rows if budget else 1.0
         aims = {
             action: min(share, max(share + _SHARE_TOLERANCE - 2 * math.sqrt(share * (1 - share) / draws), 0.0))
             for action, share in budget.items()
@@ -178,7 +177,7 @@ class TreeLearner:
 
             folds = self.validation.actions(in_fold, budget.part(0.2, 0.8).with_time_share(0.8))
             finals = self._act(fitter, list(fits.values()), self.validation.rows)
-            self.held = {rule: HeldOut(*pair) for rule, *pair in zip(fits, folds, finals, strict=True)}
+            self.held = {rule: HeldOut(held, final) for rule, held, final in zip(fits, folds, finals, strict=True)}
             self.rule = self._selected()
         objective = fitter.robust if self.rule.robust else fitter.plain
         best = fitter.finished(objective, fits[self.rule], self.rule.depth, budget.part(0.8, 1))

@@ -52,7 +52,7 @@ class CrossValidation:
         self.rows = np.flatnonzero(np.isin(folds.of_row, self._judged)).astype(np.int32)
         # A fold's tree only stands in for the returned one, so in a huge log part of the rows will do.
         probed = rewards[:: len(rewards) // _FOLD_ROWS + 1]
-        unusual = max(np.count_nonzero(probed != np.median(probed)), 1) / len(probed)
+        unusual = max(int(np.count_nonzero(probed != np.median(probed))), 1) / len(probed)
         self._most = max(_FOLD_ROWS, len(rewards) // 10, int(_FOLD_EVENTS * actions / unusual))
 
     def _training(self, fold: int) -> Indices:

@@ -98,7 +98,7 @@ class Histograms:
         """The commonest categories get a bin each, and the rest share the last."""
         counts = np.bincount(codes, minlength=self.levels(feature))
         ranks = np.minimum(np.argsort(np.argsort(-counts, kind="stable")), BINS - 1).astype(np.uint8)
-        if (present := np.count_nonzero(counts)) > 1:
+        if (present := int(np.count_nonzero(counts))) > 1:
             self.axes.append(Axis(feature, min(present, BINS), ordered=False, bin_of=ranks))
             self.codes.append(ranks[codes])
             self.categories[feature] = codes
@@ -127,7 +127,7 @@ class Histograms:
             if centred is None:
                 centred = scores - scores.mean(axis=0)
                 centred -= centred.mean(axis=1, keepdims=True)
-            totals = np.column_stack([np.bincount(codes, column, len(counts)) for column in centred.T])
+            totals: Floats = np.column_stack([np.bincount(codes, column, len(counts)) for column in centred.T])
             if self.tested and present > FEW_CATEGORIES and not self._differ(codes, centred, totals):
                 continue
             rows = np.maximum(counts, 1)[:, None]

@@ -210,7 +210,9 @@ def within_limits(
     def merit(tree: Node) -> tuple[float, float]:
         return -float(_excess(limits.slack(choices(tree, values)))), float(row_scores(tree, values, scores).sum())
 
-    improver, best, starts = _Improver(binned, scores, min_leaf, limits), [], {}
+    improver = _Improver(binned, scores, min_leaf, limits)
+    best: list[Node] = []
+    starts: dict[Node, None] = {}
     for depth, trees in enumerate(zip(*found, strict=True), start=1):
         merits = {tree: merit(tree) for tree in dict.fromkeys(trees)}
         over = [tree for tree in merits if merits[tree][0]]
