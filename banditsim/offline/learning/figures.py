@@ -56,7 +56,7 @@ class Figures:
         self._known: dict[tuple[HeldOut, bool], tuple[float, float]] = {}
 
     def _part(self, models: RewardModels) -> RewardModels:
-        return models if self._rows is None else models.take(self._rows)
+        return models if self._rows is None else models.take(self._rows.astype(np.intp))
 
     @cached_property
     def models(self) -> RewardModels:

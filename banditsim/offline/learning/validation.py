@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from banditsim.offline.learning import tuning
 from banditsim.offline.learning.objectives import Objective, pick
@@ -16,7 +15,7 @@ from banditsim.stats.crossfit import Folds
 from banditsim.stats.moments import unit_totals
 from banditsim.stats.sample import Floats, Sample
 
-Actions = NDArray[np.int16]
+Actions = Indices  # held in 16 bits
 
 _THREADED_ROWS = 3_000_000  # past this, folds take turns, to bound the memory
 _FOLD_ROWS = 250_000

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from banditsim.data.features import Context
 from banditsim.jit.compile import kernel
-from banditsim.policies.nodes import Floats, Integers, SplitRule
+from banditsim.policies.nodes import Floats, Indices, Integers, SplitRule
 
 BINS_PER_ROOT_OF_ROWS = 2.0  # balances a pass over the bins against a look inside the few that matter
 MOST_BINS = 30_000
@@ -80,7 +80,7 @@ class BinnedFeatures:
             _fill(layout, axis, column, column.argsort(), wanted)
         return layout
 
-    def take(self, rows: NDArray[np.intp]) -> "BinnedFeatures":
+    def take(self, rows: Indices) -> "BinnedFeatures":
         return BinnedFeatures(self.context.take(rows))
 
     def splits(self, min_leaf: int) -> Splits:

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from banditsim.jit.structs import aligned_zeros
-from banditsim.policies.nodes import Floats, Integers, Leaf, Node, Split, SplitRule, best_leaf, row_scores
+from banditsim.policies.nodes import Floats, Indices, Integers, Leaf, Node, Split, SplitRule, best_leaf, row_scores
 from banditsim.policies.search.binning import BinnedFeatures, Splits
 from banditsim.policies.search.bounds import (
     LANES,
@@ -143,15 +143,15 @@ class ShallowSearch:
         ranges = Ranges(start_at, stop_at, stop_at, np.array([True]), unsettled[None].copy())
         return self._bound(root, ranges, bounds_for(ranges))
 
-    def _grow(self, found: Bounds, side: int, rows: NDArray[np.intp]) -> Node:
+    def _grow(self, found: Bounds, side: int, rows: Indices) -> Node:
         if found.axis[0, side] < 0:
             return self._leaf(rows)
         return self._stump(self.axes.rule(found.axis[0, side], found.stop[0, side]), rows)
 
-    def _stump(self, rule: SplitRule, rows: NDArray[np.intp]) -> Split:
+    def _stump(self, rule: SplitRule, rows: Indices) -> Split:
         return Split(rule, *map(self._leaf, rule.divide(self.axes.values, rows)))
 
-    def _leaf(self, rows: NDArray[np.intp]) -> Leaf:
+    def _leaf(self, rows: Indices) -> Leaf:
         return best_leaf(self.gains.take(rows, axis=0)[:, : self.scores.shape[1]])
 
     def _try_root(self, root: int, start: int, stop: int, unsettled: NDArray[np.bool_]) -> float:
