@@ -3,12 +3,14 @@
 import secrets
 import threading
 import time
+from collections.abc import Callable, Coroutine
 from typing import Annotated, Any
 
 from fastapi import Body, FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import HTMLResponse, Response
-from pydantic import BaseModel, ConfigDict, Field
+from fastapi.routing import APIRoute
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from starlette.exceptions import HTTPException
 
 from banditsim.errors import DuplicateError, InputError, LimitError, StorageError, UnknownIdError
@@ -80,6 +82,24 @@ class ErrorReply(BaseModel):
     type: str = Field(description="InputError, LimitError, UnknownIdError, DuplicateError or StorageError.")
 
 
+class _QuickRoute(APIRoute):
+    """A valid single request skips FastAPI's general handling, which takes longer than the decision does."""
+
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        general, model = super().get_route_handler(), self.endpoint.__annotations__.get("request")
+        if model is None:
+            return general
+
+        async def handle(request: Request) -> Response:
+            try:
+                parsed = model.model_validate_json(await request.body())
+            except ValidationError:
+                return await general(request)
+            return await self.endpoint(parsed)
+
+        return handle
+
+
 class _StatusPage:
     """Drawing takes far longer than a decision, so viewers share one page, which is redrawn only now and then."""
 
@@ -109,6 +129,7 @@ def create_app(experiment: Experiment, *, token: str | None = None) -> Guard:
         exception_handlers=dict.fromkeys((InputError, RequestValidationError, HTTPException, Exception), _refuse),
         generate_unique_id_function=lambda route: route.name,
     )
+    app.router.route_class = _QuickRoute
     status_page = _StatusPage(experiment)
 
     @app.post("/decide", response_model=DecisionReply)

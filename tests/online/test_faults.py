@@ -12,6 +12,7 @@ from datetime import timedelta
 
 import numpy as np
 import pytest
+from numpy.lib.recfunctions import repack_fields
 
 import banditsim as bs
 from banditsim.errors import StorageError
@@ -32,6 +33,7 @@ def _state(experiment):
     numbers["assigned"] = numbers["assigned"][: len(engine.units)]
     numbers["assigned_probabilities"] = numbers["assigned_probabilities"][: len(engine.units)]
     numbers |= engine.chunk.between(engine.state.settled, engine.state.decided).tables
+    numbers["decisions"] = repack_fields(numbers["decisions"])  # without the bytes between fields
     names = {"actions": engine.actions, "features": engine.features, "metrics": engine.metrics}
     names |= {"units": list(engine.units), "ids": dict(engine.ids.steps), "late": dict(engine.late)}
     return names | {name: np.asarray(a).tobytes() for name, a in numbers.items() if not name.startswith("coverage")}
@@ -117,6 +119,7 @@ def _run_histories(rng, folder, clock, fault, tally, **plugins):
     windows = [{"window": 3}, {"window": 2, "default_reward": 0}, {"window": timedelta(seconds=4), "default_reward": 0}]
     options |= rng.choice([{}, *windows]) | {"agent": bs.Thompson(clipping=bs.Clipping(warmup=2))} | plugins
     path, log = folder / "journal", rng.choices([True, False, folder / "log"], [14, 5, 1])[0]
+    path = path if fault is _full_disk or rng.random() < 0.75 else None
     live, faithful, made = bs.Experiment(**options, journal=path, log=log), bs.Experiment(**options), []
     for _ in range(IN_A_ROW):
         for _ in range(5):
@@ -130,7 +133,7 @@ def _run_histories(rng, folder, clock, fault, tally, **plugins):
             )
             assert answer is ... or answer == _outcome(faithful, *call)
             made += [id for id, *_ in answer] if isinstance(answer, list) else []
-        recovered = bs.Experiment.recover(path, read_only=True, agent=plugins.get("agent"))
+        recovered = bs.Experiment.recover(path, read_only=True, agent=plugins.get("agent")) if path else live
         assert _state(live) == _state(faithful) == _state(recovered)
     live.close()
     if isinstance(log, os.PathLike) and len(faithful.log):

@@ -15,7 +15,10 @@ from banditsim.online.engine.schema import Schema
 def _read(schema, context, decided=0):
     """As a live experiment reads: the quick way if that takes it and its numbers pass, else the full way."""
     row = np.zeros(len(schema.names))
-    if schema.pack(context, memoryview(row)) and ((np.abs(row) <= 1e50) | (np.isnan(row) & schema.may_be_missing)).all():
+    if (
+        schema.pack(context, memoryview(row))
+        and ((np.abs(row) <= 1e50) | (np.isnan(row) & schema.may_be_missing)).all()
+    ):
         return schema, row
     schema, rows = schema.read(context, decided)
     return schema, rows[0]
@@ -114,6 +117,7 @@ def test_features_may_follow_decisions_that_had_no_context():
         ({"city": ["Oslo"]}, {"city": "\ud800"}, "not valid Unicode"),
         ({"city": ["Oslo"]}, "O", "must be a dict"),
         (None, {"tags": {"a": 1}}, "'tags' must be a number"),
+        (None, {"\ud800": 1}, "valid Unicode"),
         (2, None, "length 0"),
         (2, np.array([1j, 2]), "complex"),
         (2, [1, None], "nan at position 1"),

@@ -102,7 +102,10 @@ class Engine:
         favoured = rule is not None and self.chooses and not self.agent.fixed_shares
         return EngineState(
             **shared,
-            **{name: np.zeros(0, dtype=np.int64) for name in ("played", "learnt", "retired_at", "last_offered", "assigned")},
+            **{
+                name: np.zeros(0, dtype=np.int64)
+                for name in ("played", "learnt", "retired_at", "last_offered", "assigned")
+            },
             assigned_probabilities=np.zeros((0, 0)),
             feed=feed,
             fault=fault,

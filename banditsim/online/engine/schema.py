@@ -26,6 +26,7 @@ Rows = NDArray[np.float64]
 _NUMBERS = (float, int, Real, Decimal, np.bool_)
 # Text that makes a new feature a number. A leading zero or a long run of digits marks a code instead.
 _NUMERAL = re.compile(r"\s*[+-]?((0|[1-9]\d{0,14})(\.\d*)?|\.\d+)([eE][+-]?\d{1,2})?\s*", re.ASCII)
+_NOT_UNICODE = re.compile("[\ud800-\udfff]")  # which no log could hold
 
 
 class _Categories:
@@ -255,7 +256,8 @@ class Schema:
                 return self.adopt(self._from_dicts(contexts), decided)
         if isinstance(contexts, list | tuple | np.ndarray) and self.numeric:
             return self._read_numbers(_numbers(contexts))
-        if hasattr(type(contexts), "iloc") and contexts.ndim == 2 and contexts.columns.is_unique:
+        is_frame = hasattr(type(contexts), "iloc") and contexts.ndim == 2 and contexts.columns.is_unique
+        if is_frame and not any(kind.kind in "mM" for kind in contexts.dtypes):  # times are read as a table's are
             return self._read_frame(contexts, decided)
         from banditsim.data.context import as_context
 
@@ -330,6 +332,8 @@ class Schema:
         """Typed rows in this schema's columns and codes, with the schema grown to hold them."""
         check_size("The context", context.values, limits.CONTEXT_SIZE, context.names)
         new_features = [given for given in context.features if given.name not in self._places]
+        for name in (given.name for given in new_features if not given.name.strip() or _NOT_UNICODE.search(given.name)):
+            raise InputError(f"A feature's name must be valid Unicode text and not blank, not {name!a:.80}.")
         if new_features and self.closed:
             name = new_features[0].name
             raise InputError(
@@ -380,7 +384,7 @@ def _label(text: str) -> str:
 def _category(name: str, value: Any) -> str | None:
     """A cell as a category's name, or None if it is missing."""
     if isinstance(value, str):
-        if not value.isascii() and re.search("[\ud800-\udfff]", value):
+        if not value.isascii() and _NOT_UNICODE.search(value):
             raise InputError(f"The context's {name!r} is not valid Unicode text: {value!a:.80}.")
         return _label(str(value)) or None
     if is_missing(value := plain(value)):

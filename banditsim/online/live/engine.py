@@ -134,7 +134,7 @@ class LiveEngine(Engine):
             self.write_log("none")
             first = self.folder.start_of(first) if self.folder.lock else buffer.first
         held, full = state.decided - first, state.decided + rows > buffer.first + len(buffer)
-        if full or (self.mapping is not None and first - buffer.first > held):
+        if full or ((self.mapping or self.folder) and first - buffer.first > held):
             wanted = min(max(state.decided, _FIRST_ROWS), self.chunk_rows)
             self._move_buffer(first, held + max(wanted, held, rows))
         if not in_memory and state.decided - self._tidied_at >= self._remembered // 2:
