@@ -28,7 +28,7 @@ class Cell:
     actions: int
     features: int
     family: str
-    effect: float  # in standard errors of the whole log's mean; 0 if all actions are alike
+    effect: float  # the size of the pattern times the root of the rows; 0 if all actions are alike
     main_effect: float
     visits: int  # rows a unit
     sticky: bool  # whether a unit keeps its action

@@ -17,7 +17,7 @@ THIN_RATIO = 20.0
 # With fewer plays due in the whole log, a model's praise of an action is extrapolation that no row checks (`untried`).
 FEWEST_PLAYS = 10.0
 # An action is rare where its weight is this many times that under even propensities. With no penalty for rare actions,
-# `favourite` gives them leaves; with one for any unevenness, thresholds in `regions` lean towards the logging policy.
+# `favourite` gives them leaves, and its true value falls from -0.16 to -0.40.
 RARE_WEIGHT = 2.0
 # How many times worse than a row's best action a reward model may call another, after the exponential. Without the cap,
 # the search exploits the model's errors on the very bad actions of `regions`.
