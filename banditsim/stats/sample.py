@@ -153,6 +153,8 @@ class Sample:
     def lowest_share(self) -> float:
         """The share of all weight that lies on the lowest reward."""
         totals = self.totals
+        if totals.lowest == totals.highest:  # exactly, whatever the weights' rounding
+            return 1.0
         if self.is_two_valued:
             return (totals.highest - totals.mean) / (totals.highest - totals.lowest)
         return min(sum(float(weights @ (rewards == totals.lowest)) for rewards, weights in self) / totals.weight, 1.0)

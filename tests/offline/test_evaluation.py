@@ -311,3 +311,9 @@ def test_break_even_finds_a_crossing_a_floor_and_a_withheld_bound(radius):
 def test_light_tails_keep_their_bounds():
     lowers = [bs.evaluate(REGIONS.log(1_000, seed=seed), regions_tree, delta=0.2).lower for seed in range(60)]
     assert lowers.count(None) <= 2
+
+
+def test_one_outcome_under_uneven_weights_gets_the_usual_radii():
+    for seed in range(10):
+        log = bs.Log(action=[0] * 700, reward=np.ones(700), propensity=np.random.default_rng(seed).uniform(0.9, 1, 700))
+        assert [each.delta for each in bs.evaluate(log, 0)] == [0, 0.01, 0.05, 0.1, 0.2]
