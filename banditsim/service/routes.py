@@ -209,7 +209,7 @@ async def _refuse(request: Request, error: Exception) -> Response:
         hint = "" if error.status_code == 400 else " GET /openapi.json lists the routes."
         cause = InputError(f"{request.method} {request.url.path}: {error.detail}.{hint}")
         return error_reply(error.status_code, cause, error.headers)
-    return error_reply(_STATUSES.get(type(error), 400) if isinstance(error, InputError) else 500, error)  # type: ignore[arg-type]
+    return error_reply(_STATUSES.get(type(error), 400) if isinstance(error, InputError) else 500, error)
 
 
 _KINDS = {

@@ -184,7 +184,7 @@ def test_interrupts_and_full_disks(tmp_path, clock, monkeypatch):
         except Exception as error:
             error.add_note(f"with seed {seed}")
             raise
-        shutil.rmtree(tmp_path / "state")
+        shutil.rmtree(tmp_path / "state", ignore_errors=True)
     assert tally.total() > HISTORIES
     for method in ("decide", "decide_batch", "observe", "observe_batch", "add_action"):
         assert tally["KeyboardInterrupt", method, False] and tally["StorageError", method, False]
@@ -262,3 +262,16 @@ def test_errors_and_ctrl_c_inside_a_users_code(tmp_path, clock):
         tally["ZeroDivisionError", method, False] for method in ("decide", "decide_batch", "observe", "observe_batch")
     )
     assert tally["KeyboardInterrupt", "decide", True]
+
+
+def test_a_monitors_error_comes_after_the_reward_and_its_stop_is_in_the_journal(tmp_path):
+    def third_reward(status):
+        return 1 / (status.steps - status.pending - 1) < 0.6
+
+    with bs.Experiment(monitors=[third_reward], journal=tmp_path / "journal") as live:
+        ids = live.decide_batch(3).id
+        with pytest.raises(ZeroDivisionError, match="reward was taken"):
+            live.observe(ids[0], 1.0)
+        live.observe(ids[1], 1.0), live.observe(ids[2], 1.0)
+    recovered = bs.Experiment.recover(tmp_path / "journal", monitors=[third_reward])
+    assert (recovered.stopped, recovered.to_dict()) == ("third_reward", live.to_dict())

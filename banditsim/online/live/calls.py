@@ -26,6 +26,7 @@ from banditsim.online.engine.live_kernels import (
     LiveState,
     Requests,
 )
+from banditsim.online.estimators.base import NEVER
 from banditsim.online.interrupts import to_the_end
 from banditsim.online.live.engine import LiveEngine, Savepoint
 from banditsim.online.live.journal import Journal, encode
@@ -178,7 +179,7 @@ class Calls:
             if self.journal is not None and live.by_clock:
                 self.journal.append(b'[["expire",%d]]' % live.due)
             if self._observe(live, NO_ROWS, kernels.EXPIRE, 0.0) == FAILED:
-                self.engine.raise_failure()
+                self._raise_failure("This happened while a window was closed.")
         except BaseException:
             if self.journal is not None and live.closed == closed:
                 to_the_end(self.journal.cut, size)
@@ -189,3 +190,17 @@ class Calls:
         if self.engine.has_window and not self.live.by_clock:
             with suppress(Exception):
                 to_the_end(self._close_windows, 0.0)
+
+    def _raise_failure(self, note: str) -> None:
+        """Of a user's code on a reward. If it came only while later rows were scored, that gets a second try."""
+        state = self.state
+        try:
+            self.engine.raise_failure()
+        except BaseException as error:
+            if state.settled < state.decided and self.engine.chunk.between(state.settled, NEVER).decisions["status"][0]:
+                error.add_note(note)
+                self.live.due = self.live.closed
+                self._observe(self.live, NO_ROWS, kernels.EXPIRE, 0.0)
+                with suppress(Exception):
+                    self.engine.raise_failure()
+            raise

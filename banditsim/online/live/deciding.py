@@ -37,8 +37,8 @@ _new_tuple = tuple.__new__
 class Deciding(Calls):
     def decide(self, context: Any, available: Any, unit: Any, id: Any) -> Decision:
         ids, journal, key = self.ids, self.journal, None
-        if id is not None and (key := id_key(id)) in ids.steps:
-            return self._reply(id, ids.steps[key])
+        if id is not None and (earlier := ids.steps.get(key := id_key(id))) is not None:
+            return self._reply(id, earlier)
         step, size, action = self.state.decided, 0 if journal is None else journal.size, kernels.NOT_READY
         try:
             if (
@@ -191,7 +191,7 @@ class Deciding(Calls):
 
         def change(savepoint: Savepoint) -> None:
             before = self.live.units
-            events = [["categories", schema.added.copy()] if schema.added else None]
+            events: list[Any] = [["categories", schema.added.copy()] if schema.added else None]
             if schema is not engine.schema:
                 savepoint.keep_models()
                 engine.adopt(schema)

@@ -154,7 +154,7 @@ def metric_columns(metrics: Any, count: int, known: Sequence[str]) -> dict[str, 
     if metrics is None:
         return {}
     if not isinstance(metrics, Mapping) and not hasattr(metrics, "columns"):
-        rows = [{} if row is None else row for row in one_each("metrics", metrics, count)]
+        rows: list[Any] = [{} if row is None else row for row in one_each("metrics", metrics, count)]
         if not all(isinstance(row, Mapping) for row in rows):
             raise InputError("A reward's metrics must be a dict of names and numbers.")
         names = dict.fromkeys(name for row in rows for name in row)

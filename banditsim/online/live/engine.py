@@ -59,7 +59,7 @@ class LiveEngine(Engine):
         self.history = np.empty((0, len(HISTORY_COLUMNS)))
         self._tidied_at, self._overdue = 0, np.empty(0, np.int64)
         options = {"log": in_memory, "levels": schema.levels, "action_features": action_features, "live": True}
-        super().__init__(config, actions, schema.features, schema.has_missing, **options)  # type: ignore[arg-type]
+        super().__init__(config, actions, schema.features, schema.has_missing, **options)
 
     @property  # type: ignore[override]
     def features(self) -> tuple[Feature, ...]:
@@ -234,7 +234,7 @@ class LiveEngine(Engine):
         self.history = points
 
     def _point(self) -> list[float]:
-        figures = {"step": self.state.settled}
+        figures: dict[str, Any] = {"step": self.state.settled}
         for name in _CHARTED:
             figures |= self.estimators.figures(name)
         return [float(figures[name]) for name in HISTORY_COLUMNS]

@@ -135,7 +135,7 @@ class Experiment(Status):
             return self._guarded(self._runner.decide_batch)(contexts, available, units, ids)
 
     def observe(
-        self, id: Any, reward: float, metrics: Mapping[str, float] | None = None, *, allow_repeat: bool = False
+        self, id: Any, reward: float, metrics: Mapping[str, float | None] | None = None, *, allow_repeat: bool = False
     ) -> bool:
         """Report a decision's reward, once, at any later time. One after its window is only counted, and gives False.
 

@@ -164,8 +164,7 @@ class Ids:
             if steps.dtype.kind == "i" and steps.ndim == 1:
                 return steps
         find, items = self.steps.get, ids.tolist() if isinstance(ids, np.ndarray) else ids
-        steps = [find(id) if type(id) is str else None for id in items]
-        pairs = zip(steps, items, strict=True)
+        pairs = ((find(id) if type(id) is str else None, id) for id in items)
         return np.array([self.step_of(id, decided) if step is None else step for step, id in pairs], dtype=np.int64)
 
     def between(self, first: int, stop: int) -> NDArray[Any] | None:

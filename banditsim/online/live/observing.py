@@ -4,7 +4,6 @@ import math
 import struct
 import time
 from binascii import b2a_base64
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -29,9 +28,11 @@ from banditsim.online.engine.live_kernels import (
 from banditsim.online.estimators.base import NEVER
 from banditsim.online.interrupts import to_the_end
 from banditsim.online.live import decisions as inputs
-from banditsim.online.live.calls import NO_ROWS, Calls, as_text
+from banditsim.online.live.calls import Calls, as_text
 from banditsim.online.live.engine import Savepoint
 from banditsim.online.records import DISCARDED, OBSERVED, PENDING
+
+_TAKEN = "The reward was taken before this happened."
 
 
 class Observing(Calls):
@@ -74,33 +75,20 @@ class Observing(Calls):
         try:
             journal.append(b'[["rewards","%b"]]' % b2a_base64(rows, newline=False))  # type: ignore[arg-type]
             if (outcome := self._observe(self.live, rows, kernels.OBSERVE, math.nan)) == FAILED:
-                self._raise_failure()
+                self._raise_failure(_TAKEN)
         except BaseException:
             if state.observed + state.discarded + state.late.count == answered:
                 to_the_end(journal.cut, size)
             raise
         return outcome
 
-    def _raise_failure(self) -> None:
-        """Of a user's code on a reward. If it came only while later rows were scored, that gets a second try."""
-        state = self.state
-        try:
-            self.engine.raise_failure()
-        except BaseException as error:
-            if state.settled < state.decided and self.engine.chunk.between(state.settled, NEVER).decisions["status"][0]:
-                error.add_note("The reward was taken before this happened.")
-                self.live.due = self.live.closed
-                self._observe(self.live, NO_ROWS, kernels.EXPIRE, 0.0)
-                with suppress(Exception):
-                    self.engine.raise_failure()
-            raise
-
     def observe_rows(self, ids: Any, rewards: Any, metrics: Any, kind: int, allow_repeat: bool, status: Any) -> int:
         engine = self.engine
         self.prepare()
         if not isinstance(ids, np.ndarray) or ids.ndim != 1:
             ids = list(ids) if hasattr(ids, "__next__") else ids
-            ids = inputs.one_each("ids", ids, len(ids) if hasattr(ids, "__len__") and getattr(ids, "ndim", 1) else 0)
+            is_sized = hasattr(ids, "__len__") and getattr(ids, "ndim", 1) > 0
+            ids = inputs.one_each("ids", ids, len(ids) if is_sized else 0)
         columns = inputs.metric_columns(metrics, len(ids), engine.metrics)
         names = tuple(dict.fromkeys([*engine.metrics, *columns]))
         rows = np.full((len(ids), METRICS + len(names)), np.nan)
@@ -192,7 +180,7 @@ class Observing(Calls):
     def _after_rewards(self, status: Any) -> None:
         """Raise what a user's code raised, or let Python's monitors look at the status."""
         engine, state = self.engine, self.state
-        self._raise_failure()
+        self._raise_failure(_TAKEN)
         if state.observed < state.next_look or state.stopping.fired:
             state.next_look = NEVER if state.stopping.fired else state.next_look
             return
@@ -206,7 +194,7 @@ class Observing(Calls):
             if self.journal is not None:
                 self.journal.cut(size)
             if not isinstance(error, StorageError):
-                error.add_note("The reward was taken before this happened.")
+                error.add_note(_TAKEN)
                 raise
 
 
