@@ -4,7 +4,7 @@ BIN := .venv/bin
 .PHONY: demo test check
 
 demo: .venv/ready
-	$(BIN)/banditsim replay river:ImageSegments --steps 5000 --out results/demo --overwrite
+	$(BIN)/banditsim run scenarios/demo.toml --out results/demo --overwrite
 
 test: .venv/ready
 	$(BIN)/pytest -q -n 2

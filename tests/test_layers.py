@@ -1,6 +1,7 @@
 """Imports point down the list of layers, never up or across."""
 
 import ast
+import graphlib
 import subprocess
 import sys
 from pathlib import Path
@@ -44,6 +45,21 @@ def test_imports_point_down():
             if root == "banditsim" and other != own and DEPTH[other] <= DEPTH[own]:
                 upward.add((path.relative_to(PACKAGE).as_posix(), other))
     assert not upward
+
+
+def _module(path):
+    return ".".join(("banditsim", *path.relative_to(PACKAGE).with_suffix("").parts)).removesuffix(".__init__")
+
+
+def test_there_is_no_circle_of_imports():
+    """Those inside functions and those for type checking count too."""
+    paths = {_module(path): path for path in PACKAGE.rglob("*.py")}
+    graph = {
+        module: {name if name in paths else name.rpartition(".")[0] for name in _imported(path)}
+        & paths.keys() - {module}
+        for module, path in paths.items()
+    }
+    assert set(graphlib.TopologicalSorter(graph).static_order()) == paths.keys()
 
 
 def test_the_help_loads_nothing_heavy():

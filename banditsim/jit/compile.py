@@ -1,44 +1,39 @@
-"""How code is compiled with numba, and how it is cached without ever going stale."""
+"""How code is compiled with numba, and how it is cached without ever going stale.
+
+All that rests on numba's internals is here: its cache classes, the typing of a call, and the option that leaves
+out reference counting.
+"""
 
 import contextlib
 import functools
 import gc
 import hashlib
 import logging
-import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
 import numba
+from numba.core import event
 from numba.core.caching import FunctionCache, NullCache
 from numba.core.ccallback import CFunc
-from numba.core.codegen import JITCodeLibrary
-from numba.core.compiler import Compiler
+from numba.core.compiler_lock import global_compiler_lock
+
+from banditsim.errors import InputError
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-_PACKAGE_PARENT = Path(__file__).parent.parent.parent
-_IMPORT = re.compile(r"^from (banditsim[\w.]*) import (\([^)]*\)|.*)", re.MULTILINE)
+if numba.config.DISABLE_JIT:
+    raise InputError("banditsim needs numba's compiler, and NUMBA_DISABLE_JIT switches it off. Unset that variable.")
 
 
 @functools.cache
-def _source(module: str) -> str:
-    path = _PACKAGE_PARENT.joinpath(*module.split(".")).with_suffix(".py")
-    return path.read_text(encoding="utf-8") if path.is_file() else ""
-
-
-@functools.cache
-def fingerprint(module: str) -> str:
-    """A hash of a module and of every module of ours that it imports at the top, directly or not."""
-    seen, waiting = set(), [module]
-    while waiting:
-        name = waiting.pop()
-        if name not in seen:
-            seen.add(name)
-            for parent, names in _IMPORT.findall(_source(name)):
-                waiting += [parent, *(f"{parent}.{child}" for child in re.findall(r"\w+", names))]
-    return hashlib.sha256("".join(_source(name) for name in sorted(seen)).encode()).hexdigest()
+def fingerprint() -> str:
+    """A hash of the whole package's source."""
+    digest = hashlib.sha256()
+    for path in sorted(Path(__file__).parent.parent.rglob("*.py")):
+        digest.update(path.read_bytes())
+    return digest.hexdigest()
 
 
 @functools.cache
@@ -51,18 +46,18 @@ class _Cache(FunctionCache):
 
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__(function)
-        self._cache_file._source_stamp = (self._cache_file._source_stamp, fingerprint(function.__module__))
+        self._cache_file._source_stamp = (self._cache_file._source_stamp, fingerprint())
 
     def load_overload(self, sig: Any, target_context: Any) -> Any:
         try:
-            found = super().load_overload(sig, target_context)
+            compiled = super().load_overload(sig, target_context)
         except Exception:  # a file cut short by a crash fails in many ways, and would do so on every later run
-            found = None
+            compiled = None
             with contextlib.suppress(OSError):
                 self.flush()
-        if found is None:
+        if compiled is None:
             _announce("Compiling for this machine. This happens once and takes some seconds.")
-        return found
+        return compiled
 
     def save_overload(self, sig: Any, data: Any) -> None:
         with contextlib.suppress(OSError):  # a full disk costs the next run a compilation, nothing more
@@ -74,7 +69,7 @@ class _NoCache(NullCache):
         _announce("Compiling. There is no writable folder to keep the result in; NUMBA_CACHE_DIR can name one.")
 
 
-def with_cache(compiled: Any, function: Callable[..., Any]) -> Any:
+def _with_cache(compiled: Any, function: Callable[..., Any]) -> Any:
     try:
         compiled._cache = _Cache(function)
     except RuntimeError:
@@ -82,41 +77,36 @@ def with_cache(compiled: Any, function: Callable[..., Any]) -> Any:
     return compiled
 
 
-class _Compiler(Compiler):
-    """Compiling makes millions of short-lived objects, and the garbage collector would take an eighth of its time."""
+class _Effort(event.Listener):
+    """Spares the compiler work that would be thrown away. It holds numba's lock, so no other code is affected.
 
-    def compile_extra(self, func: Callable[..., Any]) -> Any:
-        collecting = gc.isenabled()
-        gc.disable()
-        try:
-            return super().compile_extra(func)
-        finally:
-            if collecting:
-                gc.enable()
+    An inner function is optimised again inside the kernel that calls it, so alone it needs only a light pass. And
+    compiling makes millions of short-lived objects, on which the garbage collector would spend an eighth of the time.
+    """
+
+    def __init__(self) -> None:
+        self.inner: set[Any] = set()
+        self._before: list[tuple[Any, int, bool]] = []
+        self._light = type(numba.config.OPT)(1)
+
+    def on_start(self, started: event.Event) -> None:
+        self.start(started.data["dispatcher"].py_func)
+
+    def on_end(self, _: object) -> None:
+        numba.config.OPT, numba.config.LOOP_VECTORIZE, collecting = self._before.pop()
+        if collecting:
+            gc.enable()
+
+    def start(self, function: Callable[..., Any]) -> None:
+        config = numba.config
+        self._before.append((config.OPT, config.LOOP_VECTORIZE, gc.isenabled()))
+        config.OPT, config.LOOP_VECTORIZE = (self._light, 0) if function in self.inner else self._before[0][:2]
+        if (function.__module__ or "").startswith("banditsim."):
+            gc.disable()
 
 
-class _RoughLibrary(JITCodeLibrary):
-    def _optimize_final_module(self) -> None:
-        passes, builder = self._codegen._module_pass_manager(opt=1, loop_vectorize=False, slp_vectorize=False)
-        passes.run(self._final_module, builder)
-
-    def _finalize_final_module(self) -> None:
-        """Callers link in a copy of the code, so this one needs no machine code."""
-        self._finalized = True
-        self._shared_module = self._get_module_for_linking().clone()
-        for function in self._final_module.functions:
-            if not function.is_declaration:
-                function.linkage = "available_externally"
-        super()._finalize_final_module()
-
-
-class _InnerCompiler(_Compiler):
-    """numba would fully optimise a function again at every level that calls it. Once, in the kernel, is enough."""
-
-    def compile_extra(self, func: Callable[..., Any]) -> Any:
-        self.state.library = _RoughLibrary(self.state.targetctx.codegen(), func.__qualname__)
-        self.state.library.enable_object_caching()
-        return super().compile_extra(func)
+_EFFORT = _Effort()
+event.register("numba:compile", _EFFORT)
 
 
 def _options(allocates: bool, options: dict[str, Any]) -> dict[str, Any]:
@@ -128,19 +118,38 @@ def kernel(*, allocates: bool = False, **options: Any) -> Callable[[Function], F
 
     Without `allocates` the function cannot create or return arrays, and in exchange pays for no reference counting.
     """
-    return lambda function: with_cache(
-        numba.njit(pipeline_class=_Compiler, **_options(allocates, options))(function), function
-    )
+    return lambda function: _with_cache(numba.njit(**_options(allocates, options))(function), function)
+
+
+def _widest(kind: Any) -> Any:
+    """numba would compile a function again for each constant, and each size of number, that it is called with."""
+    kind = numba.types.unliteral(kind)
+    if isinstance(kind, numba.types.Integer) and kind.signed:
+        return numba.int64
+    return numba.float64 if isinstance(kind, numba.types.Float) else kind
+
+
+def inner(*, allocates: bool = False, **options: Any) -> Callable[[Function], Function]:
+    """Compile a function that only other compiled functions call. It is cached as part of them."""
+
+    def decorate(function: Function) -> Function:
+        _EFFORT.inner.add(function)
+        compiled = numba.njit(no_cpython_wrapper=True, **_options(allocates, options))(function)
+        typed = compiled.get_call_template
+        compiled.get_call_template = lambda arguments, named: typed(tuple(map(_widest, arguments)), named)
+        return compiled
+
+    return decorate
 
 
 def c_function(function: Callable[[Any], None], argument: Any) -> Any:
     """Compile a function of one argument for calls by address."""
     ours = function.__closure__ is None  # a closure wraps a user's function, which may allocate and cannot be cached
     compiled = CFunc(function, ((argument,), numba.void), {}, {"error_model": "numpy", "_nrt": not ours})
-    (with_cache(compiled, function) if ours else compiled).compile()
+    with global_compiler_lock:
+        _EFFORT.start(function)
+        try:
+            (_with_cache(compiled, function) if ours else compiled).compile()
+        finally:
+            _EFFORT.on_end(None)
     return compiled
-
-
-def inner(*, allocates: bool = False, **options: Any) -> Callable[[Function], Function]:
-    """Compile a function that only other compiled functions call. It is cached as part of them."""
-    return numba.njit(pipeline_class=_InnerCompiler, no_cpython_wrapper=True, **_options(allocates, options))

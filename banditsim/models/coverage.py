@@ -71,7 +71,7 @@ def _solve(ridge: Ridge, action: int) -> bool:
 
 @inner()
 def _solve_all_contexts(coverage: Coverage, ridge: Ridge) -> bool:
-    if not _solve(ridge, int(_ALL_ACTIONS)):
+    if not _solve(ridge, _ALL_ACTIONS):
         return False
     values, unspanned = ridge.solver.eigenvalues, 0
     while unspanned < len(values) - 1 and values[unspanned] <= _RANK_TOLERANCE * values[len(values) - 1]:

@@ -8,12 +8,12 @@ import pytest
 
 import banditsim
 
-CALLER = """from banditsim.callee import constant
+CALLER = """import banditsim.callee as callee
 from banditsim.jit.compile import kernel
 
 @kernel()
 def answer():
-    return constant()
+    return callee.constant()
 """
 CALLEE = "from banditsim.jit.compile import inner\n\n@inner()\ndef constant():\n    return {}\n"
 SCRIPT = "import logging; logging.basicConfig(level='INFO'); from banditsim.caller import answer; print(answer())"
@@ -57,3 +57,9 @@ def test_a_damaged_cache_is_rebuilt(package):
 def test_it_runs_with_nowhere_to_keep_a_cache(package):
     (package / "__pycache__").touch()  # a file in the folder's place stops even root
     assert _call(package, HOME=os.devnull, XDG_CACHE_HOME=os.devnull) == (1, True)
+
+
+def test_a_disabled_compiler_gets_a_message():
+    command = [sys.executable, "-m", "banditsim", "run", "cosine"]
+    done = subprocess.run(command, env=os.environ | {"NUMBA_DISABLE_JIT": "1"}, capture_output=True, text=True)
+    assert (done.returncode, done.stderr.startswith("Error: banditsim needs numba's compiler")) == (2, True)

@@ -64,7 +64,7 @@ def _update(sums):
             series.add(sums.series, 0, 1.0, explored, 0.0, base.unit_group(sums.feed, row))
             series.note_outcome(sums.outcomes, explored, 0.0)
     sums.cursor = sums.feed.stop
-    write_reading(sums.reading, np.int64(0), sums.feed, sums.series, np.int64(0), sums.outcomes, 0.0)
+    write_reading(sums.reading, 0, sums.feed, sums.series, 0, sums.outcomes, 0.0)
 
 
 class Exploring(base.OnlineEstimator):

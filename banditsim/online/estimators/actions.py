@@ -109,7 +109,7 @@ def _add_row(sums: ActionSums, row: int) -> None:
         if buffer.predictions[row, action] != -math.inf:
             score, weight, inverse = action_score(feed, row, action, outcomes)
             add(sums.values, action, 1.0, score, inverse, group)
-            add(sums.weights, action, 1.0, weight, inverse - 1, np.int64(-1))
+            add(sums.weights, action, 1.0, weight, inverse - 1, -1)
             _enter(
                 sums,
                 count,
@@ -188,7 +188,7 @@ def _least_lead(sums: ActionSums, action: int, margin: float, error: float) -> f
 @inner()
 def _winner(sums: ActionSums, margin: float) -> tuple[int, float]:
     """Any action could be named wrongly, and each only by seeming to beat the best: so the error is split K ways."""
-    leader = _leader(sums, np.int64(-1))
+    leader = _leader(sums, -1)
     bound = _least_lead(sums, leader, margin, sums.feed.error / len(sums.values.sums)) if leader >= 0 else math.nan
     return leader if bound == bound else -1, bound
 
@@ -213,7 +213,7 @@ def _watch(sums: ActionSums) -> None:
 
 @inner()
 def _read(sums: ActionSums) -> None:
-    out, leader = sums.reading, _leader(sums, np.int64(-1))
+    out, leader = sums.reading, _leader(sums, -1)
     runner_up = _leader(sums, leader)
     out[_WINNER], out[_LEADER], out[_RUNNER_UP] = _winner(sums, 0.0)[0], leader, runner_up
     for action in range(len(sums.values.sums)):
@@ -223,7 +223,7 @@ def _read(sums: ActionSums) -> None:
             out[at + 1] = math.nan
         out[at + _EVIDENCE] = sums.values.sums[action, WWH] / 4
         reference = sums.control if sums.control >= 0 else runner_up if action == leader else leader
-        for place, pair in enumerate(((action, leader), (action, reference), (np.int64(-1), action))):
+        for place, pair in enumerate(((action, leader), (action, reference), (-1, action))):
             known = leader >= 0 and (place != 1 or reference >= 0) and (place != 0 or not sums.partly_offered)
             for column, number in enumerate(_difference(sums, pair[0], pair[1] if known else pair[0])):
                 out[at + SIZE + 4 * place + column] = number

@@ -60,12 +60,12 @@ def _ceiling(sums: CeilingSums, needed: float) -> float:
     headroom = sums.headroom / series.sums[SCORES, W]
     scores = count * (count / tuning.TIGHTEST_AT) ** 2  # weights t / t* add up in squares to t^3 / 3 t*^2
     side = (1.0, feed.error, high, scores, needed + headroom)
-    bound = sequence_bound(feed, series, sums.bets, np.int64(SCORES), sums.outcomes, side)
+    bound = sequence_bound(feed, series, sums.bets, SCORES, sums.outcomes, side)
     if bound < high:  # the scores' error and the model's are independent, and add in squares
         radius = max(bound - mean_of(series, SCORES), 0.0)
         bound += math.sqrt(radius * radius + headroom * headroom) - radius - headroom
         bound += tuning.WRONG_MODEL * sums.noise * feed.parameters / count
-    if not bound >= needed and not is_supported(series, np.int64(WEIGHTS), feed.exact != 0):
+    if not bound >= needed and not is_supported(series, WEIGHTS, feed.exact != 0):
         return math.nan
     return high if bound > high else bound
 
@@ -77,7 +77,7 @@ def _update(sums: CeilingSums) -> None:
         if not has_reward(decision):
             continue
         if feed.buffer.first + row >= feed.warmup:
-            greedy, mean, headroom = decision.ordered_greedy, decision.ordered_mean, float(decision.headroom)
+            greedy, mean, headroom = decision.ordered_greedy, decision.ordered_mean, np.float64(decision.headroom)
             propensity, group, number = (
                 ordered_propensity(feed, row),
                 unit_group(feed, row),
@@ -88,7 +88,7 @@ def _update(sums: CeilingSums) -> None:
             if limits[1] < math.inf:
                 centre = mean_of(series, SCORES) - sums.headroom / series.sums[SCORES, W]
                 terms = (decision.reward, mean, centre, headroom, known_propensity(feed, row, greedy, propensity))
-                place_bets(sums.bets, np.int64(SCORES), outcomes, limits, terms, weight, number)
+                place_bets(sums.bets, SCORES, outcomes, limits, terms, weight, number)
             add(series, SCORES, number, score + headroom, heaviness, group)
             add(series, WEIGHTS, 1.0, weight, heaviness, group)
             if weight > 0:
@@ -98,7 +98,7 @@ def _update(sums: CeilingSums) -> None:
     sums.cursor = feed.stop
     if feed.watching and min(mean_of(series, SCORES), feed.high) < sums.futility:
         bound = _ceiling(sums, sums.futility)
-        if bound < sums.futility and bound + late_change(feed, np.int64(-1), 1.0) < sums.futility:
+        if bound < sums.futility and bound + late_change(feed, -1, 1.0) < sums.futility:
             fire(feed, FUTILITY, bound, sums.futility)
     if feed.reading:
         sums.reading[0] = _ceiling(sums, math.nan)

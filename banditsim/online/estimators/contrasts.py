@@ -118,8 +118,8 @@ class GainSums(Struct):
 def _read_gain(sums: GainSums) -> float:
     """Write the reading, and return the one-sided lower sequence."""
     out, error = sums.reading, sums.feed.error
-    out[0], out[1], out[2], out[3] = contrast_of(sums.series, np.int64(_GAINS), sums.outcomes)
-    if not is_supported(sums.series, np.int64(_WEIGHTS), sums.feed.exact != 0):
+    out[0], out[1], out[2], out[3] = contrast_of(sums.series, _GAINS, sums.outcomes)
+    if not is_supported(sums.series, _WEIGHTS, sums.feed.exact != 0):
         out[1] = math.nan
     out[3] /= _EVEN_SPLIT
     out[4] = out[0] - contrast_radius(out[1], out[2], out[3], error, min(2 * error, 1.0))
@@ -148,10 +148,7 @@ def _update(sums: GainSums) -> None:
     sums.cursor = feed.stop
     if feed.watching and mean_of(sums.series, _GAINS) > sums.margin:
         bound = _read_gain(sums)
-        if (
-            bound > sums.margin
-            and bound - late_change(feed, baseline, 1.0) - late_change(feed, np.int64(-1), -1.0) > sums.margin
-        ):
+        if bound > sums.margin and bound - late_change(feed, baseline, 1.0) - late_change(feed, -1, -1.0) > sums.margin:
             fire(feed, BASELINE, bound, sums.margin)
     if feed.reading:
         _read_gain(sums)

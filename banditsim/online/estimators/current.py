@@ -99,12 +99,12 @@ def _update(sums: CurrentSums) -> None:
             sums.headroom[index] += decision.headroom
             sums.staleness[index] += decision.staleness
         if group >= 0:
-            note_visit(sums.optimism, np.int64(decision.unit), group, score, weight, float(decision.headroom))
+            note_visit(sums.optimism, decision.unit, group, score, weight, decision.headroom)
         sums.scored += 1
     sums.cursor = feed.stop
     if feed.reading:
         out, oldest = sums.reading, sums.spans % _SPANS
-        write_reading(out, np.int64(0), feed, series, oldest, outcomes, 1.0)
+        write_reading(out, 0, feed, series, oldest, outcomes, 1.0)
         count = series.sums[oldest, COUNT]
         since = 1 - (outcomes.count - count / 2) / max(feed.learnt, outcomes.count)  # share of rewards after the middle
         out[_GAIN] = (sums.staleness[oldest] + tuning.POLICY_CHANGE * since * sums.headroom[oldest]) / count

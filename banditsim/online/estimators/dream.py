@@ -94,7 +94,7 @@ def _bound(sums: DreamSums, sign: float, needed: float) -> float:
             known_range(sums.outcomes, sums.feed.low, sums.feed.high)[0],
         )
     hopeless = sign * bound >= sign * needed
-    return bound if hopeless or is_supported(sums.series, np.int64(WEIGHTS), sums.feed.exact != 0) else math.nan
+    return bound if hopeless or is_supported(sums.series, WEIGHTS, sums.feed.exact != 0) else math.nan
 
 
 @inner(forceinline=True)
@@ -103,7 +103,7 @@ def _watch(sums: DreamSums) -> None:
     feed = sums.feed
     if mean_of(sums.series, SCORES) > sums.success:
         bound = _bound(sums, -1.0, sums.success)
-        if bound > sums.success and bound - late_change(feed, np.int64(-1), -1.0) > sums.success:
+        if bound > sums.success and bound - late_change(feed, -1, -1.0) > sums.success:
             fire(feed, SUCCESS, bound, sums.success)
     if sums.precision > 0:
         radius = (_bound(sums, 1.0, math.nan) - _bound(sums, -1.0, math.nan)) / 2
@@ -124,11 +124,11 @@ def _update(sums: DreamSums) -> None:
             if limits[0] > -math.inf or limits[1] < math.inf:
                 known = known_propensity(feed, row, decision.greedy, propensity)
                 terms = (decision.reward, decision.mean, mean_of(series, SCORES), 0.0, known)
-                place_bets(sums.bets, np.int64(SCORES), outcomes, limits, terms, weight, 0.0)
+                place_bets(sums.bets, SCORES, outcomes, limits, terms, weight, 0.0)
             add(series, SCORES, 1.0, score, heaviness, group)
             add(series, WEIGHTS, 1.0, weight, heaviness, group)
             if group >= 0:
-                note_visit(sums.optimism, np.int64(decision.unit), group, score, weight, float(decision.headroom))
+                note_visit(sums.optimism, decision.unit, group, score, weight, decision.headroom)
             if weight > 0:
                 note_residual(outcomes, decision.reward - decision.mean)
             sums.published += decision.variance * (heaviness + 1)
@@ -138,12 +138,12 @@ def _update(sums: DreamSums) -> None:
         _watch(sums)
     if feed.reading:
         out = sums.reading
-        write_reading(out, np.int64(0), feed, series, np.int64(SCORES), outcomes, 1.0)
+        write_reading(out, 0, feed, series, SCORES, outcomes, 1.0)
         out[OPTIMISM] = optimism_of(sums.optimism, sums.feed.parameters)
         out[_LOWER], out[_UPPER] = _bound(sums, -1.0, math.nan), _bound(sums, 1.0, math.nan)
         out[_SUPPORT], out[_SUPPORTED] = (
             mean_of(series, WEIGHTS),
-            is_supported(series, np.int64(WEIGHTS), feed.exact != 0),
+            is_supported(series, WEIGHTS, feed.exact != 0),
         )
         out[_MATCHED], out[_PUBLISHED] = outcomes.residuals, sums.published
 

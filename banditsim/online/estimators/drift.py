@@ -94,9 +94,9 @@ def _add_row(sums: DriftSums, decision: Any) -> None:
                 wealth[row, bet] += stake
         tied, total = counts[level if reward != 0 else _ZEROS], events + counts[_ZEROS]
         if reward != 0:
-            _bet(wealth, np.int64(2), below, tied, events)
+            _bet(wealth, 2, below, tied, events)
         below = counts[_NEGATIVES] if reward == 0 else below + (counts[_ZEROS] if reward > 0 else 0.0)
-        _bet(wealth, np.int64(0), below, tied, total)
+        _bet(wealth, 0, below, tied, total)
 
 
 def _update(sums: DriftSums) -> None:
@@ -105,7 +105,7 @@ def _update(sums: DriftSums) -> None:
         decision = feed.buffer.decisions[row]
         if is_scored(feed, row) and decision.action == decision.ordered_greedy:
             step = feed.buffer.first + row  # a unit's rewards are alike, so it counts once in a quarter of the run
-            if step < feed.units_from or visit(sums.visits, np.int64(decision.unit), step, step - step // 4):
+            if step < feed.units_from or visit(sums.visits, decision.unit, step, step - step // 4):
                 _add_row(sums, decision)
     sums.cursor, total = feed.stop, 0.0
     for row in range(len(sums.wealth)):

@@ -67,12 +67,12 @@ def _update(sums: MetricSums) -> None:
         if value != value or not has_reward(decision):
             continue
         limits, overall = known_range(outcomes, -math.inf, math.inf), mean_of(series, 0)
-        for index in (np.int64(0), decision.action + 1):
+        for index in (0, decision.action + 1):
             place_bets(sums.bets, index, outcomes, limits, (value, 0.0, mean_of(series, index), 0.0, 0.0), 1.0, 0.0)
             add(series, index, 1.0, value, 1.0, unit_group(feed, row))
         note_outcome(outcomes, value, 0.0)
         note_residual(outcomes, value - overall if overall == overall else 0.0)
-        for index in (np.int64(0), decision.action + 1):
+        for index in (0, decision.action + 1):
             for sign, threshold in ((-1.0, sums.above), (1.0, sums.below)):
                 if feed.watching and not feed.stopping.fired and sign * mean_of(series, index) < sign * threshold:
                     bound = _bound(sums, index, sign, threshold)

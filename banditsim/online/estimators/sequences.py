@@ -150,7 +150,7 @@ def value_bound(feed: Feed, series: Series, bets: Bets, outcomes: Outcomes, sign
     """The lower (sign -1) or upper (sign 1) side of the first series' two-sided sequence."""
     low, high = known_range(outcomes, feed.low, feed.high)
     side = (sign, feed.error / 2, high if sign > 0 else low, series.sums[0, COUNT], needed)
-    bound = sequence_bound(feed, series, bets, np.int64(0), outcomes, side)
+    bound = sequence_bound(feed, series, bets, 0, outcomes, side)
     return low if bound < low else high if bound > high else bound
 
 

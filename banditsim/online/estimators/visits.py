@@ -51,9 +51,9 @@ def new_optimism(groups: int) -> Optimism:
 @inner()
 def note_visit(optimism: Optimism, unit: int, group: int, score: float, weight: float, headroom: float) -> None:
     series, share = optimism.series, optimism.recent_returns
-    is_new = visit(optimism.visits, unit, np.int64(0), np.int64(0))
+    is_new = visit(optimism.visits, unit, 0, 0)
     if is_new and share > 0:  # a regression of the shortfall on the share of returning units
-        add(series, 0, share * share, (optimism.recent_score - score) / share, 0.0, np.int64(-1))
+        add(series, 0, share * share, (optimism.recent_score - score) / share, 0.0, -1)
     add(series, 1, 1.0, weight, 0.0, group)
     add(series, 2, 1.0, score, 0.0, group)
     rate = 1 / min(series.sums[2, COUNT], tuning.WEIGHT_MEMORY)
@@ -72,7 +72,7 @@ def optimism_of(optimism: Optimism, parameters: float) -> float:
     series, count = optimism.series, optimism.series.sums[2, COUNT]
     if optimism.returns == 0:
         return 0.0
-    error = math.sqrt(moments_of(series, np.int64(0), 0.0)[0])
+    error = math.sqrt(moments_of(series, 0, 0.0)[0])
     plausible = min(parameters / (count - optimism.returns), 1.0)
     recognised = (mean_of(series, 0) + (2 * plausible - 0.5) * error) * optimism.returns / count
     root = math.sqrt(design_effect(series, 2))

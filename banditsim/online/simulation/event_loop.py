@@ -128,7 +128,7 @@ def _deliver(state: EngineState, clock: Clock, event: int, reward: float, until:
 
 @kernel()
 def deliver_due(state: EngineState, clock: Clock, until: float) -> None:
-    _deliver(state, clock, np.int64(NOTHING), math.nan, until)
+    _deliver(state, clock, NOTHING, math.nan, until)
 
 
 @inner(forceinline=True)
