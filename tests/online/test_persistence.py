@@ -169,8 +169,9 @@ def test_a_copy_of_the_state_uses_its_own_log(tmp_path, monkeypatch, name, reope
         live.observe_batch(live.decide_batch(4000).id, np.ones(4000))
     with reopen((tmp_path / "copy").rename(tmp_path / "moved") / name) as copy:
         copy.observe(copy.decide().id, 0.0)
-    with pytest.raises(StorageError, match="log="):
-        reopen(shutil.copy(original / name, tmp_path)).decide()
+    for alone in (tmp_path / name, original / "backup"):
+        with pytest.raises(StorageError, match="log="):
+            reopen(shutil.copy(original / name, alone)).decide()
     assert [len(bs.read_log(tmp_path / folder / "log")) for folder in ("original", "moved")] == [5000, 1001]
 
 

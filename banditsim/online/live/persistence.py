@@ -130,12 +130,16 @@ def _find_folder(engine: LiveEngine, header: dict[str, Any], path: Path, given: 
         if first or folder.complete:
             raise StorageError(f"The log of {path} was in {folder.path}, which is gone. Give its new place as log=.")
         folder.path = Path(given or beside).resolve()  # the file still has every row
-    elif given is None and not beside.is_dir() and Path(stored["named_in"]).exists():
+    elif given is None and folder.path == original and _is_copy(path, Path(stored["named_in"])):
         folder.refusal = (
             f"{path} is a copy of {stored['named_in']}, and going on from it would rewrite that experiment's log. Copy "
             f"{original} too, or say which folder to write to with log=."
         )
     return folder
+
+
+def _is_copy(path: Path, named_in: Path) -> bool:
+    return named_in.exists() and not named_in.samefile(path)
 
 
 def start_journal(runner: Runner, path: str | Path, *, sync: bool) -> None:
