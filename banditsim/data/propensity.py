@@ -30,6 +30,14 @@ def _of_played(table: Floats, action: Codes, available: NDArray[np.bool_] | None
     return np.minimum(table[np.arange(len(action)), action] / total, 1.0)
 
 
+def _share_their_action(action: Codes, units: Codes, shares: Floats) -> bool:
+    """Whether a unit's rows agree nearer to always than to chance. If not, its other rows give no action away."""
+    order = np.argsort(units, kind="stable")
+    again = units[order[1:]] == units[order[:-1]]
+    agree = again & (action[order[1:]] == action[order[:-1]])
+    return bool(2 * agree.sum() >= (1 + shares @ shares) * again.sum())
+
+
 def estimate_propensity(
     context: Context | None,
     action: Codes,
@@ -49,6 +57,7 @@ def estimate_propensity(
     plain = _of_played(shares, action, available)
     if not design.shape[1] or len(action) < 2:
         return plain, f"Propensities are each action's share of the rows, with no context. {_CAUTION}"
+    units = units if units is not None and _share_their_action(action, units, shares) else None
     folds, fitted = Folds.split(len(action), seed=seed, units=units), plain.copy()
     most = max(_TRAINING_CELLS // actions, 5_000)
     models = fit_in_folds(design, action, folds, classes=actions, weights=weights, max_rows=most)

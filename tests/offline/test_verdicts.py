@@ -240,3 +240,14 @@ def test_advice_on_a_far_population_agrees_with_itself():
     assert "Allowing only for the new population's mix of contexts" in text
     assert "--delta" not in text
     assert "so large" not in text
+
+
+def test_rare_extremes_of_other_actions_widen_a_small_sample():
+    covered = []
+    for seed in range(150):
+        rng = np.random.default_rng(seed)
+        cost = rng.normal(size=700) + (rng.random(700) < 0.01) * rng.normal(20, 5, 700)
+        covered.append(
+            bs.evaluate(bs.Log(action=rng.integers(5, size=700), cost=cost, propensity=0.2), 0, delta=0)[0].covers(0.2)
+        )
+    assert np.mean(covered) > 0.92

@@ -41,6 +41,13 @@ class RewardRange:
     def __neg__(self) -> "RewardRange":
         return RewardRange(-self.highest, -self.lowest, self.rows, not self.is_cost)
 
+    def missed_below(self, lowest: float, count: int) -> Floats:
+        """The log's rewards below the lowest of `count` of its rows, if chance alone can have kept them all out."""
+        below = self.lowest[self.lowest < lowest]
+        if len(below) == _KEPT_EXTREMES or count >= self.rows:
+            return below[:0]
+        return below if -len(below) * math.log1p(-count / self.rows) < tuning.ROWS_DUE else below[:0]
+
     @property
     def ends(self) -> Extremes:
         """The log's extremes, except that a log of no clicks, or of nothing but clicks, could have held the other."""
@@ -123,8 +130,8 @@ def hangs_on_the_tail(sample: Sample, dual: WorstCase, log: RewardRange | None =
     count = totals.count
     if (totals.mean - totals.lowest) ** 2 > 2 * math.log(count) * totals.variance:
         unseen += [(_far_tail(sample.lower_tail), count * tuning.TAIL_HORIZON)]
-    if log is not None and 0 < (below := np.count_nonzero(log.lowest < dual.lowest)) < _KEPT_EXTREMES:
-        unseen += [(log.lowest[0], log.rows)] if below * count < tuning.ROWS_DUE * log.rows else []
+    if log is not None:
+        unseen += [(reward, log.rows) for reward in log.missed_below(dual.lowest, count)[:1]]
     error = math.sqrt(max(dual.moments.variance, dual.moments.pooled_variance))
     return any(dual.tilt * (dual.lowest - reward) > math.log(error * rarity + 1e-300) for reward, rarity in unseen)
 
@@ -154,6 +161,18 @@ def _many_valued(
     return min(lower, dual.value), max(upper, dual.value)
 
 
+def _allowing_for_missed(sample: Sample, bounds: Extremes, level: float, log: RewardRange) -> Extremes:
+    """A mean that missed the log's rare extremes by chance looks too steady, so each side gets their variance."""
+    totals = sample.totals
+
+    def widened(bound: float, side: RewardRange, sign: int, edge: float) -> float:
+        gaps = side.missed_below(sign * edge, totals.count) - sign * totals.mean
+        reach = z_score(level) * math.sqrt(gaps @ gaps / (log.rows * totals.effective_rows))
+        return totals.mean - sign * math.hypot(bound - totals.mean, reach) if len(gaps) else bound
+
+    return widened(bounds[0], log, 1, totals.lowest), widened(bounds[1], -log, -1, totals.highest)
+
+
 def sample_interval(
     sample: Sample,
     dual: WorstCase,
@@ -180,6 +199,8 @@ def sample_interval(
         lower, upper = _two_valued(sample, dual, delta, level, ends, unsupported)
     else:
         lower, upper = _many_valued(sample, dual, delta, level, ends, unsupported)
+        if log is not None and not dual.tilt:
+            lower, upper = _allowing_for_missed(sample, (lower, upper), level, log)
         lower = math.nan if hangs_on_the_tail(sample, dual, log) else lower
     return Interval(dual.value, dual.se if draws > 1 else None, lower, upper)
 
