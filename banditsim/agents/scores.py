@@ -44,13 +44,11 @@ def decayed(size: float, decay: float, step: float) -> float:
 @inner(forceinline=True)
 def highest(values: Floats) -> tuple[int, int]:
     """The first position of the highest value, and how many share it."""
-    best, top = 0, values[0]
+    best, top, ties = 0, values[0], 1
     for action in range(1, len(values)):
-        best = action if values[action] > top else best
+        higher = values[action] > top
+        best, ties = (action if higher else best), (1 if higher else ties + (values[action] == top))
         top = max(top, values[action])
-    ties = 0
-    for action in range(len(values)):
-        ties += values[action] == top
     return best, ties
 
 

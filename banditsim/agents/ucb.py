@@ -1,21 +1,19 @@
 """Upper confidence bounds."""
 
+import math
 from typing import Unpack
 
-import numpy as np
-
 from banditsim.agents.base import AgentOptions, BuiltInAgent, Decay
-from banditsim.agents.scores import ActionScores, decayed, highest
+from banditsim.agents.scores import ActionScores, decayed
 
 
 def _rule(scores: ActionScores) -> None:
     optimism, bounds = decayed(scores.size, scores.decay, scores.step), scores.probabilities
+    top, ties = -math.inf, 0.0
     for action in range(len(bounds)):
-        bounds[action] = scores.means[action] + optimism * scores.widths[action]
-    best, ties = highest(bounds)
-    top, share = bounds[np.uint64(best)], 1.0
-    if ties > 1:
-        share /= ties
+        bound = bounds[action] = scores.means[action] + optimism * scores.widths[action]
+        ties, top = (0.0 if bound > top else ties) + (bound >= top), max(top, bound)
+    share = 1.0 if ties == 1 else 1 / ties
     for action in range(len(bounds)):
         bounds[action] = share if bounds[action] == top else 0.0
 

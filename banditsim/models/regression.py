@@ -150,14 +150,19 @@ def start_scaling(ridge: Ridge, rows: Matrix, row: int) -> None:
 
 
 @inner(forceinline=True)
-def _add_to_sums(ridge: Ridge, action: int, reward: float) -> None:
-    encoder, dense, sums = ridge.encoder, ridge.dense, ridge.sums
-    padded = len(dense)
-    for lane in range(0, padded, v.LANES):
+def _spread_row(ridge: Ridge, reward: float) -> None:
+    encoder, dense = ridge.encoder, ridge.dense
+    for lane in range(0, len(dense), v.LANES):
         v.store(dense, lane, v.splat(0.0))
     dense[0] = reward
     for entry in range(len(encoder.columns)):
         dense[np.uint64(encoder.columns[entry] + 1)] = encoder.values[entry]
+
+
+@inner(forceinline=True)
+def _add_to_sums(ridge: Ridge, action: int, reward: float) -> None:
+    encoder, dense, sums = ridge.encoder, ridge.dense, ridge.sums
+    padded = len(dense)
     for lane in range(0, padded, v.LANES):
         part = v.load(dense, lane)
         v.store(ridge.low, lane, v.smaller(v.load(ridge.low, lane), part))
@@ -197,6 +202,7 @@ def learn(ridge: Ridge, action: int, reward: float) -> None:
     else:  # later errors weigh more, so that those of the untrained model fade
         rate = 1 / (min(ridge.count / 2, ridge.half_life) + 1)
         ridge.noise += (error * (error / inflation) - ridge.noise) * rate
+    _spread_row(ridge, reward - ridge.reward_anchor)  # early, since a vector cannot be loaded from fresh stores
     _update_root(ridge, action, error, inflation)
     _add_to_sums(ridge, action, reward - ridge.reward_anchor)
     ridge.count += 1

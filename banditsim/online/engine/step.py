@@ -234,10 +234,10 @@ def _rate_greedy(state: EngineState, model: ModelPort, greedy: int, step: int, d
     if noise == 0 and span < math.inf:  # no reward has differed yet, and the next could: count half of one
         noise = span / math.sqrt(2.0 * step + 2)
     own = _allowance(model.leverages[np.uint64(greedy)], state.learnt[np.uint64(greedy)])
-    for other in range(len(model.means)):
+    for rival in range(len(model.means) - 1):
+        other = np.uint64(rival + (rival >= greedy))
         reach = noise * math.sqrt(own + _allowance(model.leverages[other], state.learnt[other]))
-        gap = model.means[other] - top + reach
-        headroom = gap if (gap > headroom) & (other != greedy) else headroom
+        headroom = max(headroom, model.means[other] - top + reach)
     top = _within_range(state, model, top)
     if state.rescale and model.lowest <= model.highest:
         headroom = min(headroom, span if span < math.inf else model.highest - model.lowest)
