@@ -14,7 +14,7 @@ import venv
 from pathlib import Path
 
 TOOLS = Path(__file__).resolve().parent
-SUITES = ("online", "commands", "offline", "trees", "studies")
+SUITES = ("online", "live", "commands", "offline", "trees", "studies")
 ENVIRONMENT = TOOLS.parent / ".peers"
 
 
@@ -24,7 +24,9 @@ def relaunch():
     changed = max(path.stat().st_mtime for path in (requirements, TOOLS.parent / "pyproject.toml"))
     if not ready.exists() or ready.stat().st_mtime < changed:
         venv.create(ENVIRONMENT, with_pip=True)
-        subprocess.run([python, "-m", "pip", "install", "-q", "-r", requirements, "-e", TOOLS.parent], check=True)
+        subprocess.run(
+            [python, "-m", "pip", "install", "-q", "-r", requirements, "-e", f"{TOOLS.parent}[serve]"], check=True
+        )
         ready.touch()
     variables = os.environ | dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
     variables.pop("PYTHONDONTWRITEBYTECODE", None)

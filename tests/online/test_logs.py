@@ -79,3 +79,14 @@ def test_outcomes_must_keep_to_declared_bounds():
     for read in (bs.monitor_log, bs.replay_log):
         with pytest.raises(bs.InputError, match="outside the bounds"):
             read(COSINE.log(100), bounds=(0, 1))
+
+
+@pytest.mark.parametrize("read", [bs.monitor_log, bs.replay_log])
+def test_row_weights_change_the_population(read):
+    rng = np.random.default_rng(0)
+    rich = rng.random(20_000) < 0.5
+    log = bs.Log(
+        action=rng.integers(2, size=20_000), reward=rich + rng.normal(size=20_000), propensity=0.5, weight=1 + 3 * rich
+    )
+    dream = read(log).dream
+    assert abs(dream.value - 0.8) < 3.5 * dream.se < 0.15

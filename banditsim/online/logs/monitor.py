@@ -17,7 +17,8 @@ from banditsim.data.features import Context
 from banditsim.data.labels import match_labels
 from banditsim.data.log import Log
 from banditsim.data.logs.reading import read_log
-from banditsim.errors import InputError, check_number
+from banditsim.errors import InputError, check_count, check_number
+from banditsim.jit.draws import key_of
 from banditsim.jit.lapack import one_thread
 from banditsim.online.engine.config import Config, ConfigOptions, check_bounds
 from banditsim.online.engine.engine import Engine
@@ -59,10 +60,17 @@ def check_log(log: Log, config: Config) -> None:
     if config.bounds and len(log) and not config.bounds[0] <= log.reward.min() <= log.reward.max() <= config.bounds[1]:
         outcomes = -log.reward if log.is_cost else log.reward
         raise InputError(f"The log's outcomes run from {outcomes.min():g} to {outcomes.max():g}, outside the bounds.")
-    if log.weight is not None and np.ptp(log.weight):
-        raise InputError(
-            "Row weights, and reweighting for missing outcomes, are for evaluate and learn. Leave them out."
-        )
+
+
+def sampled_by_weight(log: Log, seed: int) -> Log:
+    """Keep each row with a probability in proportion to its weight, which leaves rows that all count alike."""
+    if log.weight is None or not np.ptp(log.weight):
+        return log
+    luck = np.random.default_rng(key_of("weights", seed)).random(len(log))
+    kept = log.take(np.flatnonzero(luck * log.weight.max() < log.weight))
+    kept.weight, kept.pending_rows = None, log.pending_rows
+    kept.notes += (f"To honour the row weights, {len(kept):,} of {len(log):,} rows were drawn in proportion to them.",)
+    return kept
 
 
 def _with_pending(log: Log, metrics: list[str]) -> LogArrays:
@@ -116,6 +124,9 @@ class LogMonitor(Status):
         growing: bool = False,
         **options: Unpack[ConfigOptions],
     ) -> None:
+        if growing and log.weight is not None:
+            raise InputError("Row weights need the whole log, so they cannot be used while following one.")
+        log = sampled_by_weight(log, check_count("seed", options.get("seed", 0), at_least=0))
         self.sign, self._notes, self._growing = -1 if log.is_cost else 1, log.notes, growing
         if len(log) > 2 * _SORTED_ROWS and _is_sorted(log.reward):
             self._notes += (

@@ -16,7 +16,7 @@ from banditsim.online.engine.config import Config, ConfigOptions
 from banditsim.online.engine.engine import Engine
 from banditsim.online.engine.log_kernels import log_arrays, sample_rows
 from banditsim.online.estimators.base import NEVER
-from banditsim.online.logs.monitor import check_log, context_of, in_cost_terms
+from banditsim.online.logs.monitor import check_log, context_of, in_cost_terms, sampled_by_weight
 from banditsim.online.results.status import Status
 from banditsim.report.document import Section
 from banditsim.stats.overlap import weights_stray
@@ -98,4 +98,4 @@ def replay_log(log: Any, agent: Any = None, *, steps: int | None = None, **optio
         raise InputError("The log has no rows with a reward.")
     config = Config.of(agent, **in_cost_terms(dict(options), log.is_cost))
     check_log(log, config)
-    return Replay(log, config, NEVER if steps is None else check_count("steps", steps))
+    return Replay(sampled_by_weight(log, config.seed), config, NEVER if steps is None else check_count("steps", steps))
