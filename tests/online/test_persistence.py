@@ -277,6 +277,21 @@ def test_stored_experiments_open(tmp_path, name, reopen):
         assert experiment.decide({"age": 30, "region": "north"}).id == 60
 
 
+@pytest.mark.parametrize(("name", "reopen"), [("experiment-v2.npz", "load"), ("journal-v2.txt", "recover")])
+def test_stored_experiments_of_version_2_open(tmp_path, name, reopen):
+    expected = json.loads((STORED / "experiment-v2.json").read_text())
+    with getattr(bs.Experiment, reopen)(shutil.copy(STORED / name, tmp_path)) as experiment:
+        log = experiment.log
+        assert (experiment.steps, experiment.late, experiment.pending_ids) == (72, 1, ["r69"])
+        assert (experiment.on_offer, log.action_features.names) == (("boots", "scarf"), ["price", "kind"])
+        assert (len(log), log.reward.sum(), len(log.units), list(log.metrics)) == (70, 34, 26, ["returned", "seconds"])
+        assert log.to_frame()["page"][60] == "p61"
+        assert experiment.dream.value == pytest.approx(expected["dream"])
+        assert experiment.means({"age": 40}) == pytest.approx(expected["means"])
+        assert list(experiment.decide(id="r3")[:3]) == expected["r3"]
+        assert experiment.observe("r69", 1.0) and experiment.decide(unit="u1").id == 72
+
+
 def test_a_stored_simulation_and_policy_open(tmp_path):
     run = bs.simulate(
         bs.worlds.Cosine(), steps=100, checkpoint=shutil.copy(STORED / "simulation-v1.npz", tmp_path), resume=True

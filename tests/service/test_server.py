@@ -10,6 +10,7 @@ import socket
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -153,6 +154,14 @@ def test_a_restart_takes_new_actions_from_the_file_but_no_new_design(tmp_path):
     assert start('actions = ["b", "c"]\nstop_above = 0.5') == ("b", "c")
     with pytest.raises(bs.InputError, match="stop_above changed"):
         start('actions = ["b", "c"]\nstop_above = 0.2')
+
+
+def test_stored_settings_are_still_checked(tmp_path):
+    (file := tmp_path / "shop.toml").write_text('actions = ["a", "b"]\nagent = "ts"\nwindow = "2 days"')
+    open_experiment(file, tmp_path / "state").close()
+    shutil.copy(Path(__file__).parents[1] / "stored" / "service-v1.json", tmp_path / "state" / "settings.json")
+    with pytest.raises(bs.InputError, match=r"shop\.toml: window changed"):
+        open_experiment(file, tmp_path / "state")
 
 
 @pytest.fixture

@@ -55,6 +55,18 @@ def live_step(rewards, contexts, *, available=None, unit=None, id=None, metrics=
     return timed(work, REPEATS)[0] / len(calls)
 
 
+def batch_step(log, size):
+    pieces = [(log.context.values[at : at + size], log.full_rewards[at : at + size]) for at in range(0, len(log), size)]
+
+    def work():
+        experiment, rows = bs.Experiment(actions=len(log.actions)), np.arange(size)
+        for contexts, rewards in pieces:
+            decisions = experiment.decide_batch(contexts)
+            experiment.observe_batch(decisions.id, rewards[rows, decisions.action])
+
+    return timed(work, REPEATS)[0] / len(log)
+
+
 def decision_rows(actions, features):
     log, rng = bs.worlds.Linear(actions=actions, features=features).log(DECISIONS), np.random.default_rng(0)
     rewards, arrays = log.full_rewards.tolist(), list(log.context.values)
@@ -81,6 +93,12 @@ def decision_rows(actions, features):
         "id=": (EVERYDAY, peer, arrays, {"id": names}),
         "a window of decisions": (EVERYDAY, peer, arrays, {"window": 500, "default_reward": 0}),
         "a window of time": (EVERYDAY, peer, arrays, {"window": timedelta(hours=1), "default_reward": 0}),
+        "units and ids as numbers": (
+            ANY,
+            peer,
+            arrays,
+            {"unit": [n % 5000 for n in range(DECISIONS)], "id": range(DECISIONS)},
+        ),
         "sticky units": (ANY, peer, arrays, {"unit": users, "sticky": True}),
         "metrics": (ANY, peer, arrays, {"metrics": {"returned": 0, "seconds": 1.5}}),
         "a new category every time": (ANY, vowpal_step(many, actions), many, {}),
@@ -96,6 +114,8 @@ def decision_rows(actions, features):
     }
     for way, (target, theirs, contexts, options) in ways.items():
         yield f"K={actions}, d={features}, {way}", VW, theirs, live_step(rewards, contexts, **options), target
+    for size, target in ((10, ANY), (100, EVERYDAY)):
+        yield f"K={actions}, d={features}, batches of {size}", VW, peer, batch_step(log, size), target
 
 
 _EMPTY_ROUTE = """

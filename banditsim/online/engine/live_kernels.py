@@ -112,12 +112,12 @@ def decide(requests: Requests, mode: int, masked: bool, unit: int, now: float) -
     live, choices = requests.live, requests.choices
     state, scores, action = live.state, live.state.scores, 0
     if mode <= PROPOSE:
-        if state.decided >= live.upkeep_at or core.needs_ordered_model(state):
-            return NOT_READY, 0, 0.0, False
         if not _is_valid(requests, masked):
             return INVALID, 0, 0.0, False
         if _window_is_due(live, now):
             return WINDOW_DUE, 0, 0.0, False
+        if state.decided >= live.upkeep_at or core.needs_ordered_model(state):
+            return NOT_READY, 0, 0.0, False
         choices[0, UNIT], choices[0, TIME] = unit, max(now, live.latest_time)
     for row in range(len(choices)):
         state.unit, state.time, action = int(choices[row, UNIT]), choices[row, TIME], int(choices[row, ACTION])

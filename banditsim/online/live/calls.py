@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 
+from banditsim.data.labels import label_array
 from banditsim.errors import StorageError
 from banditsim.jit.calls import entry_point
 from banditsim.online.engine import live_kernels as kernels
@@ -54,6 +55,7 @@ class Calls:
         self._shape: tuple[Any, ...] = (None, None, None)  # until all is done
         self.places = {label: place for place, label in enumerate(actions)}
         self._labels, self._probabilities, self._pack = actions, self.state.scores.probabilities, engine.schema.pack
+        self._label_array = label_array(actions)
         self._request = request = Requests.blank(self.live, 1)
         request.may_be_missing = engine.schema.may_be_missing.astype(np.int64)
         self._context, self._memory, self._added = memoryview(request.contexts[0]), request.memory, engine.schema.added

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from banditsim.data.labels import label_array
 from banditsim.errors import DuplicateError, InputError
 from banditsim.jit.structs import Matrix
 from banditsim.online.engine import live_kernels as kernels
@@ -32,9 +31,12 @@ from banditsim.online.live.journal import encode
 from banditsim.online.records import NO_UNIT
 
 _new_tuple = tuple.__new__
+_KEPT_BATCH_BYTES = 2**18
 
 
 class Deciding(Calls):
+    _last_batch: tuple[Any, Any] = (None, None)
+
     def decide(self, context: Any, available: Any, unit: Any, id: Any) -> Decision:
         ids, journal, key = self.ids, self.journal, None
         if id is not None and (earlier := ids.steps.get(key := id_key(id))) is not None:
@@ -90,7 +92,7 @@ class Deciding(Calls):
         mask, places, kind = self._mask, self.places, type(available)
         if kind is np.ndarray and available.ndim == 1:
             available = available.tolist()
-        elif kind not in (list, tuple, set, frozenset, range):
+        elif kind is not list and (isinstance(available, str) or not hasattr(available, "__len__")):
             return False
         mask[:], label = self._no_action, None
         try:
@@ -189,14 +191,14 @@ class Deciding(Calls):
         engine, known = self.engine, self.engine.units
         self.make_room(len(rows))
 
-        def change(savepoint: Savepoint) -> None:
+        def change(savepoint: Savepoint | None) -> None:
             before = self.live.units
             events: list[Any] = [["categories", schema.added.copy()] if schema.added else None]
-            if schema is not engine.schema:
+            if savepoint is not None and schema is not engine.schema:
                 savepoint.keep_models()
                 engine.adopt(schema)
                 events = [["features", schema.to_json()]]
-            requests = Requests.blank(self.live, len(rows))
+            requests = self._blank_requests(len(rows))
             requests.contexts[:], requests.masks[:] = rows, True if masks is None else masks
             labels = (unit_label(known, unit) for unit in units or ())
             codes = [NO_UNIT if label is None else known.setdefault(label, len(known)) for label in labels]
@@ -209,7 +211,21 @@ class Deciding(Calls):
                     *events, ["decisions", first, int(masks is not None), as_text(requests.memory), keys, new_units]
                 )
 
-        self._whole(change)
+        state, first = self.state, self.state.decided
+        if (
+            self.journal is not None
+            or not engine.is_compiled
+            or schema is not engine.schema
+            or (engine.ordered is None and state.settled < first + len(rows) - 1)
+            or (any(unit is not None for unit in units or ()) and (state.sticky or not known))
+        ):
+            self._whole(change)
+            return
+        try:  # nothing but the kernel changes the engine, and it cannot fail
+            change(None)
+        except BaseException:
+            to_the_end(self._after_failure, first, 0)
+            raise
 
     def make_room(self, rows: int) -> None:
         if self.state.decided + rows > self.live.upkeep_at:
@@ -231,10 +247,22 @@ class Deciding(Calls):
     def requests_for(self, size: int) -> Requests:
         """Blank ones, whose memory has this size."""
         self._relink_if_needed()
-        return self._request if size == len(self._memory) else Requests.blank(self.live, size // len(self._memory))
+        return self._blank_requests(size // len(self._memory))
+
+    def _blank_requests(self, rows: int) -> Requests:
+        """Batches often have one size, so the last small one is used again."""
+        shape = (rows, *self.engine.columns)
+        if shape == self._last_batch[0]:
+            return self._last_batch[1]
+        requests = Requests.blank(self.live, rows)
+        if len(requests.memory) < _KEPT_BATCH_BYTES:
+            self._last_batch = shape, requests
+        return requests
 
     def _replies(self, first: int, ids: list[Any] | None, fresh: list[int] | None) -> Decisions:
-        labels, made = label_array(self.engine.actions), self.engine.chunk.between(first, NEVER)
+        labels, buffer = self._label_array, self.state.buffer
+        rows = slice(first - buffer.first, self.state.decided - buffer.first)
+        made = buffer.decisions[rows]
         if ids is None:
             names = self.ids.numbers(np.arange(first, first + len(made)))
         else:
@@ -250,9 +278,9 @@ class Deciding(Calls):
                 _, actions, propensities, probabilities, greedy = zip(*each, strict=True)
                 played, best = (np.array(column, dtype=labels.dtype) for column in (actions, greedy))
                 return Decisions(names, played, np.array(propensities), np.array(probabilities), best)
-        action, probabilities = made.decisions["action"], made.probabilities.copy()
+        action, probabilities = made["action"], buffer.probabilities[rows].copy()
         propensity = probabilities[np.arange(len(made)), action]
-        return Decisions(names, labels[action], propensity, probabilities, labels[made.decisions["greedy"]])
+        return Decisions(names, labels[action], propensity, probabilities, labels[made["greedy"]])
 
 
 def _first_uses(keys: list[str | None], known: dict[Any, int]) -> list[int] | None:

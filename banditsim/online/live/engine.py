@@ -1,5 +1,6 @@
 """An engine that may run for years: its memory stays flat, and a change to it can be taken back."""
 
+import functools
 import mmap
 import os
 import tempfile
@@ -12,12 +13,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from banditsim import limits
+from banditsim.agents.loading import built_in_name
 from banditsim.data.features import Context, Feature
 from banditsim.data.log import Log
 from banditsim.errors import StorageError
 from banditsim.models.base import RewardModel
 from banditsim.online.engine.config import Config
 from banditsim.online.engine.engine import Engine
+from banditsim.online.engine.exploration import is_river_classifier
 from banditsim.online.engine.schema import Schema
 from banditsim.online.engine.step import NOTHING
 from banditsim.online.estimators.base import NEVER, Figures
@@ -72,6 +75,13 @@ class LiveEngine(Engine):
     @property
     def columns(self) -> tuple[int, int, int]:
         return len(self.schema.names), len(self.actions), len(self.metrics)
+
+    @functools.cached_property
+    def is_compiled(self) -> bool:
+        """Whether the kernels call no Python, and so can neither fail nor be interrupted."""
+        config = self.config
+        is_plain = built_in_name(config.agent) is not None and config.agent.model == "ridge"
+        return is_plain and not config.estimators and not is_river_classifier(config.exploration)
 
     @property
     def has_plugin_model(self) -> bool:

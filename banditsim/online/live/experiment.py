@@ -13,7 +13,6 @@ from typing import Any, Self, Unpack
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from banditsim.agents.loading import built_in_name
 from banditsim.data.log import Log
 from banditsim.errors import InputError, StorageError
 from banditsim.online.engine import live_kernels as kernels
@@ -100,11 +99,7 @@ class Experiment(Status):
             raise
         self._runner, self.engine, self._lock = runner, engine, engine.lock
         # Python that runs inside a kernel cannot be taken back halfway, so Ctrl-C waits for it.
-        config = engine.config
-        compiled = built_in_name(config.agent) and config.agent.model == "ridge" and not config.estimators
-        self._guarded = (
-            (lambda call: call) if compiled and isinstance(config.exploration, str | float) else uninterrupted
-        )
+        self._guarded = (lambda call: call) if engine.is_compiled else uninterrupted
         self._decide, self._observe = self._guarded(runner.decide), self._guarded(runner.observe)
         _RUNNERS.add(runner)
         if engine.folder is not None or runner.journal is not None:

@@ -48,7 +48,8 @@ class Observing(Calls):
                 self._pack_reward(self._reward_view, 0, step, reward, ON_TIME)
             else:
                 values = self._no_metrics if metrics is None else self._no_metrics | metrics
-                self._pack_reward(self._reward_view, 0, step, reward, ON_TIME, *values.values())
+                cells = [math.nan if value is None else value for value in values.values()]
+                self._pack_reward(self._reward_view, 0, step, reward, ON_TIME, *cells)
         except (struct.error, TypeError):
             return bool(self.observe_rows([id], [reward], [metrics], ON_TIME, allow_repeat, status))
         outcome, now = kernels.NOT_READY, time.time() if live.by_clock else 0.0
