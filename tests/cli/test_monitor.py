@@ -114,3 +114,12 @@ def test_following_an_experiments_own_folder(cli, tmp_path, monkeypatch):
         monkeypatch.setattr("banditsim.data.streaming.sleep", go_on)
         printed = cli("monitor", tmp_path / "log", "--follow", "--idle", 1, "--json").json
     assert (printed["steps"], printed["mean_reward"]) == (200, 0.5)
+
+
+def test_weights_and_missing_outcomes_reach_the_figures(cli, trial, tmp_path):
+    table = trial.assign(w=np.where(trial["x"] > 0, 9.0, 1.0), reward=trial["reward"].where(trial["when"] % 10 > 0))
+    table.to_csv(tmp_path / "log.csv", index=False)
+    options = ["monitor", tmp_path / "log.csv", "--context", "x", "--weight", "w", "--missing-outcome", "drop"]
+    printed = cli(*options, "--json").json
+    assert printed["pending"] == 0 and printed["current"]["value"] == pytest.approx(0.9 + 0.1 * 0.5, abs=0.06)
+    assert cli(*options, "--follow", "--idle", 0.1).code == 2

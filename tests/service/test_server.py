@@ -4,6 +4,7 @@ import json
 import os
 import pickle
 import random
+import re
 import shutil
 import signal
 import socket
@@ -22,6 +23,7 @@ from banditsim.service.settings import open_experiment
 from tests.service.serving import Service
 
 KILLS, WORKERS = 20, 8
+ROOT = Path(__file__).parents[2]
 
 _WORKER = """
 import json, sys, time
@@ -156,10 +158,19 @@ def test_a_restart_takes_new_actions_from_the_file_but_no_new_design(tmp_path):
         start('actions = ["b", "c"]\nstop_above = 0.2')
 
 
+def test_the_manuals_example_runs(tmp_path):
+    blocks = dict(re.findall(r"^```(\w+)\n(.*?)^```", (ROOT / "docs" / "serve.md").read_text("utf-8"), re.M | re.S))
+    with Service(tmp_path, blocks["toml"]) as service:
+        before, after = blocks["py"].split("http://127.0.0.1:8000")
+        exec(before + service.url + after, {})
+        status = service.http.get("/status").json()
+    assert (status["steps"], status["pending"], list(status["guardrails"])) == (1, 0, ["returned"])
+
+
 def test_stored_settings_are_still_checked(tmp_path):
     (file := tmp_path / "shop.toml").write_text('actions = ["a", "b"]\nagent = "ts"\nwindow = "2 days"')
     open_experiment(file, tmp_path / "state").close()
-    shutil.copy(Path(__file__).parents[1] / "stored" / "service-v1.json", tmp_path / "state" / "settings.json")
+    shutil.copy(ROOT / "tests" / "stored" / "service-v1.json", tmp_path / "state" / "settings.json")
     with pytest.raises(bs.InputError, match=r"shop\.toml: window changed"):
         open_experiment(file, tmp_path / "state")
 
