@@ -99,7 +99,7 @@ class Cell:
             return np.log1p(means * np.expm1(-tilt))
         if self.family == "spend":
             return np.log(1 - BUYERS + BUYERS / (1 + tilt * means / BUYERS))
-        return -4 * np.log(np.maximum(1 - tilt * means / 4, 1e-300))
+        return -4 * np.log1p(-tilt * means / 4)
 
     def weights(self, x):
         return 0.3 + 2 * x[:, 1] ** 2 if self.weighted else np.ones(len(x))
@@ -154,12 +154,17 @@ class Cell:
         def values(tree):
             means = table[np.arange(len(x)), tree.predict(x)]
 
+            # A gamma cost has no exponential moment past a tilt of its shape over its mean.
+            most = np.log(4 / means.max()) if (self.family, self.shift) == ("costs", "joint") else 9
+
             def loss(log_tilt):
                 tilt = np.exp(log_tilt)
                 each = -tilt * sign * means if self.shift == "covariate" else self.log_laplace(means, tilt)
                 return (logsumexp(each, b=shares) + self.delta) / tilt
 
-            worst = -sign * minimize_scalar(loss, bounds=(-5, 9), options={"xatol": 0.01}).fun if self.delta else None
+            worst = (
+                -sign * minimize_scalar(loss, bounds=(-5, most), options={"xatol": 0.01}).fun if self.delta else None
+            )
             return shares @ means, shares @ means if worst is None else worst
 
         return values

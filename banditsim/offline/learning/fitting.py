@@ -155,6 +155,8 @@ class TreeFitter:
             least = 1.0 if self._variances is None else float(self._variances.min(axis=1).mean())
             for variance in (least,) if self._variances is None else (least, math.inf):
                 yield Candidate(Leaf(0), -math.inf, objective.neutral, variance)
+            if not objective.follows_alpha_alone:
+                yield self._best(found, 0)
             return
         yield next(iter(found.values()))  # the deepest tree for the plain mean
         yield self._best(found, 0)
@@ -181,7 +183,8 @@ class TreeFitter:
                 trees = self._search(self._table(objective, step), budget)
                 found |= {root: self._assess(objective, root) for root in trees if root not in found}
                 step = found[trees[-1]]
-                if not reached < (reached := self._merit(step, deepest)[1]):
+                # A greedy search can lose ground in one step and gain more in the next.
+                if not reached < (reached := self._merit(step, deepest)[1]) and self.constraints.search != "greedy":
                     break
         return {depth: self._best(found, depth) for depth in self.constraints.depths}
 

@@ -178,7 +178,7 @@ class TreeLearner:
             folds = self.validation.actions(in_fold, budget.part(0.2, 0.8).with_time_share(0.8))
             finals = self._act(fitter, list(fits.values()), self.validation.rows)
             self.held = {rule: HeldOut(held, final) for rule, held, final in zip(fits, folds, finals, strict=True)}
-            self.rule = self._selected()
+            self.rule = self._selected(fits)
         objective = fitter.robust if self.rule.robust else fitter.plain
         best = fitter.finished(objective, fits[self.rule], self.rule.depth, budget.part(0.8, 1))
         actions, alone = self.log.actions, fits.get(Rule(self.rule.robust, 0))
@@ -214,24 +214,26 @@ class TreeLearner:
                 actions = np.full(len(rows), action, np.int16) if played is None else played[:, action]
                 yield HeldOut(actions, actions)
 
-    def _selected(self) -> Rule:
+    def _selected(self, fits: Mapping[Rule, Candidate]) -> Rule:
         """The rule that radius 0 would give is always a rival of the robust one.
 
         Once the mean has shown that splitting pays, the robust tree need not prove that again.
         """
-        selector, held, shallowest = self.selector, self.held, self.config.shallowest
+
+        def best(robust: bool, errors: float | None) -> Rule:
+            rule = Rule(
+                robust, self.selector.depth(self.held, robust, errors=errors, shallowest=self.config.shallowest)
+            )
+            unsplit = isinstance(fits[rule].root, Leaf) and Rule(robust, 0) in fits  # whatever the folds' trees did
+            return Rule(robust, 0) if unsplit else rule
+
         errors = tuning.LEAD_ERRORS if self.config.constraints.guards else None
-        plain = Rule(False, selector.depth(held, False, errors=errors, shallowest=shallowest))
+        plain = best(False, errors)
         if not self._delta:
             return plain
-        robust = Rule(
-            True, selector.depth(held, True, errors=0.0 if errors and plain.depth else errors, shallowest=shallowest)
-        )
-        if errors is None or selector.prefers_robust(
-            held[robust], held[plain], lost_splits=plain.depth > 0 == robust.depth
-        ):
-            return robust
-        return plain
+        robust = best(True, 0.0 if errors and plain.depth else errors)
+        rivals, lost_splits = (self.held[robust], self.held[plain]), plain.depth > 0 == robust.depth
+        return robust if errors is None or self.selector.prefers_robust(*rivals, lost_splits=lost_splits) else plain
 
     def under_budget(self, budget: Mapping[int, float]) -> HeldOut | None:
         """The held-out actions of the deepest tree for the plain mean, under another budget. None if none keeps it."""
