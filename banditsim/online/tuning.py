@@ -26,3 +26,6 @@ PLAYABLE = 0.1
 # A sample understates a long tail, so a mean's skewness s is taken to be larger by this times s^2. Log-normal baskets
 # (sigma 1.9) cover in 85% of runs without it.
 UNSEEN_TAIL = 2.0
+# Decisions have shown their late rewards once they are this many mean lags old. With delays of twice the window,
+# futility fires falsely in most runs without it.
+LATE_LAGS = 4.0

@@ -101,7 +101,7 @@ def test_a_users_monitor_stops_a_run_and_an_experiment_alike():
     def narrow(status):
         return status.scored > 10 and status.dream.se < 0.1
 
-    run, experiment = bs.simulate(COSINE, monitors=[narrow]), bs.Experiment(actions=2, monitors=[narrow])
+    run, experiment = bs.simulate(COSINE, monitors=[narrow]), bs.Experiment(actions=2, monitors=[narrow], seed=0)
     for row, reward in zip(run.log.context.values, run.log.reward, strict=True):
         assert experiment.stopped is None
         experiment.observe(experiment.decide(row).id, reward)

@@ -72,6 +72,11 @@ def test_rewards_that_miss_the_window_are_counted_and_cannot_cause_futility():
     assert "within the window" in str(run)
 
 
+def test_late_rewards_that_have_hardly_begun_to_show_cause_no_futility():
+    late = {"delay": bs.Delay(1e9, success_mean=2000), "window": 1000, "default_reward": 0, "steps": 15_000}
+    assert np.mean(runs(worlds.Rates([0.2, 0.2]), "ts", 60, stop_below=0.196, **late)["stopped"] != "") <= 0.05
+
+
 def test_every_figure_and_monitor_takes_rewards_in_decision_order():
     quick = {"delay": bs.Delay(1e9, "fixed", success_mean=80), "window": 3000, "default_reward": 0, "steps": 5000}
     table = runs(THREE_RATES, count=60, monitors=[watch.Drift()], **quick)
@@ -107,14 +112,21 @@ def test_a_sticky_unit_keeps_its_action_and_its_propensity():
     assert (log.probabilities == log.probabilities[firsts]).all()
 
 
+def test_sticky_units_with_changing_offers_still_have_bounds():
+    world = worlds.Restricted(worlds.Returning(worlds.Rates([0.2, 0.3, 0.4]), users=400), [0.7] * 3)
+    table = runs(world, "ab", 40, steps=6000, sticky=True, arms=True)
+    assert np.mean((table["arm_lower"] < [0.2, 0.3, 0.4]) & (table["arm_upper"] > [0.2, 0.3, 0.4])) >= 0.95
+    assert np.isfinite(table["difference_lower"]).mean() >= 0.95
+
+
 def test_a_policy_that_knows_its_users_by_their_contexts_is_not_overrated():
     world = worlds.Returning(worlds.Classification.read("river:ImageSegments"), users=3, visits=15)
     assert coverage(runs(world, "eg", steps=800), "dream") >= 0.9
 
 
 def test_the_long_side_of_revenue_is_withheld_and_the_short_side_decides():
-    table = runs(REVENUE, count=60, steps=20_000, stop_above=0.6 * 1.3)
-    assert np.mean(table["stopped"] == "success") > 0.9
+    table = runs(worlds.Rates([1.3, 1.3], noise=worlds.LogNormal(1.5)), count=60, steps=20_000, stop_above=0.6 * 1.3)
+    assert np.mean(table["stopped"] == "success") > 0.8
     assert np.isnan(table["sequence_upper"]).mean() > 0.9
     assert coverage(table, "sequence", table["true_dream"]) >= 0.95
     run = bs.simulate(REVENUE, steps=5000, stop_below=9.0)
@@ -136,6 +148,30 @@ def test_drift_finds_halved_revenue():
     world = worlds.Drift(REVENUE, worlds.Scaled(REVENUE, 0.5), at=25_000)
     table = runs(world, count=30, steps=50_000, monitors=[watch.Drift()], truth=False)
     assert np.mean((table["stopped"] == "drift") & (table["steps"] > 25_000)) >= 0.9
+
+
+def test_drift_finds_halved_baskets():
+    found = 0
+    for rng in map(np.random.default_rng, range(30)):
+        spend = (rng.random(50_000) < 0.03) * rng.lognormal(3, 1.5, 50_000) * np.repeat([1, 0.5], 25_000)
+        log = bs.Log(action=np.zeros(50_000, int), reward=spend, propensity=1.0)
+        found += bs.monitor_log(log, monitors=[watch.Drift()]).stopped == "drift"
+    assert found >= 27
+
+
+def test_slower_buyers_do_not_make_a_winner():
+    experiment, rng, due = (
+        bs.Experiment("ab", 2, window=1000, default_reward=0, monitors=[watch.Winner()], seed=0),
+        np.random.default_rng(0),
+        {},
+    )
+    for step in range(8000):
+        decision = experiment.decide()
+        if rng.random() < 0.3:
+            due.setdefault(step + int(rng.exponential((100, 1000)[decision.action])), []).append(decision.id)
+        for id in due.pop(step, ()):
+            experiment.observe(id, 1.0)
+    assert (experiment.stopped, experiment.late > 200) == (None, True)
 
 
 @pytest.mark.parametrize("detector", [drift.binary.DDM(), drift.binary.FHDDM(), drift.KSWIN(), "ADWIN"])

@@ -174,13 +174,15 @@ def _keep_assignment(state: EngineState) -> int:
         state.assigned_probabilities[state.unit],
         state.model.allowed,
     )
-    drawn_afresh = 0.0
+    scores, drawn_afresh = state.scores, 0.0
     for action in range(len(allowed)):
         drawn_afresh += 0.0 if allowed[action] else first[action]
     action = state.assigned[state.unit] if allowed[state.assigned[state.unit]] else _draw(state)
     for other in range(len(allowed)):
         probabilities[other] = first[other] + drawn_afresh * probabilities[other] if allowed[other] else 0.0
-    state.forcing = 0
+        if probabilities[other] == 0:  # it was not on offer at the first visit, so for this unit it is not now
+            scores.means[other] = -math.inf
+    scores.greedy, state.forcing = _greedy(state.model, False, state.decided)[0], 0
     return action
 
 
@@ -366,7 +368,7 @@ def settle(state: EngineState, stop: int) -> None:
             state.reward_sum += decision.reward
         state.settled += 1
         if len(state.watchers) and not stopping.fired:
-            feed.stop, feed.watching = state.settled, 1
+            feed.stop, feed.watching, feed.unanswered = state.settled, 1, state.defaulted + state.discarded
             for watcher in range(len(state.watchers)):
                 call_with(state.watchers[watcher, 0], (state.watchers[watcher, 1],))
             feed.watching, stopping.decided = 0, state.decided
@@ -398,6 +400,6 @@ def note_late(state: EngineState, step: int, action: int, reward: float, default
     """Count a reward that came after its window. `action` is NOTHING if it is no longer known."""
     late = state.late
     taken = default_reward if default_reward == default_reward else state.reward_sum / max(state.settled_rewards, 1)
-    late.count, late.longest = late.count + 1, max(late.longest, state.settled - step)
+    late.count, late.lags = late.count + 1, late.lags + max(state.settled - step, 0) * (reward - taken) ** 2
     late.sums[action, 0] += reward - taken
     late.sums[action, 1] += (reward - taken) ** 2

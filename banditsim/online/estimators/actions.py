@@ -109,7 +109,7 @@ def _add_row(sums: ActionSums, row: int) -> None:
         if buffer.predictions[row, action] != -math.inf:
             score, weight, inverse = action_score(feed, row, action, outcomes)
             add(sums.values, action, 1.0, score, inverse, group)
-            add(sums.weights, action, 1.0, weight, inverse - 1, -1)
+            add(sums.weights, action, 1.0, weight, inverse - 1, group)
             _enter(
                 sums,
                 count,
@@ -253,7 +253,7 @@ class Actions(OnlineEstimator):
             margin=setting.threshold("winner", "margin"),
             control=self.control,
             values=new_series(count, setting.groups),
-            weights=new_series(count, 0),
+            weights=new_series(count, setting.groups),
             pairs=new_series(count * (count + 1) // 2 * (count <= limits.COMPARED_ACTIONS), setting.groups),
             outcomes=new_outcomes(),
             inverses=np.zeros(count + 1),

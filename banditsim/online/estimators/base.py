@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from banditsim.jit.calls import Fault, Hook, compiled_hook
 from banditsim.jit.compile import inner
 from banditsim.jit.structs import Floats, Integers, Matrix, Struct, struct
+from banditsim.online import tuning
 from banditsim.online.records import DecisionBuffer, has_reward
 from banditsim.storage import Arrays
 
@@ -43,7 +44,7 @@ class LateRewards(Struct):
     """Rewards that came after their window, measured from what the figures took in their place."""
 
     count: int
-    longest: int  # the most decisions that settled between a decision and its late reward
+    lags: float  # the decisions that settled between each one's decision and itself, times its square
     sums: Matrix  # for each action, and last for those whose action is no longer known: their sum and sum of squares
 
 
@@ -57,6 +58,7 @@ class Feed(Struct):
     stop: int
     reading: int  # then write the reading
     watching: int  # the row has just settled, so monitors may fire
+    unanswered: int  # while watching: decisions that got a default or were discarded
     learnt: int  # rewards that today's policy has learnt from
     parameters: float  # of the reward model
     warmup: int
@@ -108,17 +110,24 @@ def fire(feed: Feed, rule: int, bound: float, threshold: float) -> None:
 def late_change(feed: Feed, action: int, sign: float) -> float:
     """How far late rewards could still move an action's mean up (sign 1) or down (sign -1); for -1, any action's.
 
-    Only decisions that are older than the longest lag can have shown theirs. So while late rewards keep setting new
-    records, the allowance stays large.
+    Recent decisions cannot have shown theirs yet. While the mean lag is a good part of the run's age, late rewards are
+    still coming as fast as ever, and nothing limits them.
     """
-    late, change = feed.late, 0.0
-    if late.count == 0:
+    late, change, actions = feed.late, 0.0, len(feed.played)
+    total = squares = decided = 0.0
+    for other in range(actions + 1 if feed.unanswered else 0):
+        total, squares = total + late.sums[other, 0], squares + late.sums[other, 1]
+        decided += feed.played[other] if other < actions else 0
+    if decided > 2 * feed.stop:  # no late reward has yet had as long again as its window
+        return math.inf
+    if squares == 0:
         return 0.0
-    matured, actions = max(1 - late.longest / feed.stop, 1 / feed.stop), len(feed.played)
+    lag = late.lags / squares * (1 + 2 / math.sqrt(max(total * total / squares, 1.0)))
+    matured = max(feed.stop - tuning.LATE_LAGS * lag, 0.0) / decided  # the share of decisions that have shown theirs
     for other in range(actions + 1):
         if late.sums[other, 1] > 0 and (action < 0 or other in (action, actions)):
             reach = sign * late.sums[other, 0] + math.sqrt(-2 * math.log(feed.error) * late.sums[other, 1])
-            rows = feed.played[other if other < actions else action] if action >= 0 or other < actions else feed.stop
+            rows = feed.played[other if other < actions else action] if action >= 0 or other < actions else decided
             change = max(change, reach / (max(rows, 1) * matured))
     return change
 

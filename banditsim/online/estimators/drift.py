@@ -32,13 +32,16 @@ from banditsim.online.estimators.visits import new_visits, visit
 _LEVELS, _STRATA = 64, 9  # of rewards, and of modelled means
 _ZEROS, _NEGATIVES = _LEVELS, _LEVELS + 1
 _FIRST_HISTOGRAM = 100  # rewards that only set its scale
-_TAILS = np.repeat([1 / 2, 1 / 8, 1 / 32, 1 / 128, 1 / 512], 4)  # a bet is that a tail's odds have changed
-_ODDS = np.tile([1 / 8, 1 / 2, 2, 8], 5)
+_GROWTH = 3  # of the run, between two fresh histograms
+# A bet is that a tail's odds have changed. The first two, with a tail of 0, are that all ranks lean towards it.
+_TAILS = np.array([0, 0, 1 / 2, 1 / 2, *np.repeat([1 / 8, 1 / 32, 1 / 128, 1 / 512], 4)])
+_ODDS = np.array([0.4, 0.8, 2, 8, *np.tile([1 / 8, 1 / 2, 2, 8], 4)])
+_STAKES = np.where(_TAILS == 0, 4, 2 / 3)
 
 
 @struct
 class DriftSums(Struct):
-    """Two histograms. Ranks come from the older, which starts afresh each time the run has doubled."""
+    """Two histograms. Ranks come from the older, which starts afresh each time the run has tripled."""
 
     derived = ("feed", "reading")
 
@@ -58,7 +61,9 @@ def _bet(wealth: Matrix, row: int, below: float, tied: float, total: float) -> N
     """A reward that ties with others is paid its mean winnings over their ranks."""
     for tail in range(2):
         beyond, share = (below if tail else total - below - tied) / total, tied / total
-        for bet in range(len(_TAILS)):
+        for bet in range(2):
+            wealth[row + tail, bet] *= 1 + _ODDS[bet] * (1 - 2 * beyond - share)
+        for bet in range(2, len(_TAILS)):
             inside = min(max(_TAILS[bet] - beyond, 0.0) / share, 1.0)
             wealth[row + tail, bet] *= (1 + inside * (_ODDS[bet] - 1)) / (1 + _TAILS[bet] * (_ODDS[bet] - 1))
 
@@ -67,7 +72,7 @@ def _bet(wealth: Matrix, row: int, below: float, tied: float, total: float) -> N
 def _add_row(sums: DriftSums, decision: Any) -> None:
     reward, wealth, count = decision.reward, sums.wealth, sums.outcomes.count
     note_outcome(sums.outcomes, reward, 0.0)
-    if count == _FIRST_HISTOGRAM << sums.started:
+    if count == _FIRST_HISTOGRAM * _GROWTH**sums.started:
         centre, deviation, _ = outcome_moments(sums.outcomes)
         fresh = sums.started % 2
         sums.scales[fresh, 0], sums.scales[fresh, 1], sums.started = centre, deviation, sums.started + 1
@@ -91,7 +96,7 @@ def _add_row(sums: DriftSums, decision: Any) -> None:
         stake = math.log(_FIRST_HISTOGRAM) / (count * math.log(count) ** 2)
         for row in range(len(wealth)):
             for bet in range(len(_TAILS)):
-                wealth[row, bet] += stake
+                wealth[row, bet] += stake * _STAKES[bet]
         tied, total = counts[level if reward != 0 else _ZEROS], events + counts[_ZEROS]
         if reward != 0:
             _bet(wealth, 2, below, tied, events)
