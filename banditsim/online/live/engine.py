@@ -61,10 +61,15 @@ class LiveEngine(Engine):
         self.late: dict[int, float] = {}  # by step, so that each is counted once
         self.history = np.empty((0, len(HISTORY_COLUMNS)))
         self._tidied_at, self._overdue = 0, np.empty(0, np.int64)
-        options = {"log": in_memory, "levels": schema.levels, "action_features": action_features, "live": True}
+        options: dict[str, Any] = {
+            "log": in_memory,
+            "levels": schema.levels,
+            "action_features": action_features,
+            "live": True,
+        }
         super().__init__(config, actions, schema.features, schema.has_missing, **options)
 
-    @property  # type: ignore[override]
+    @property
     def features(self) -> tuple[Feature, ...]:
         return self.schema.features
 

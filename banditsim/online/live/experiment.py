@@ -48,6 +48,7 @@ class Experiment(Status):
     warm_start: an earlier log for the model to learn from. Its rows do not enter the intervals.
     The other options are those of `ConfigOptions`. With no `seed`, one is drawn, so that experiments are independent.
 
+    >>> import banditsim as bs
     >>> experiment = bs.Experiment(bs.Thompson(), actions=["email", "call"])
     >>> decision = experiment.decide({"age": 42, "region": "north"}, unit="u17")
     >>> experiment.observe(decision.id, 1.0)

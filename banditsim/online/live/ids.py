@@ -15,6 +15,7 @@ from banditsim.errors import InputError, UnknownIdError
 from banditsim.online.estimators.base import NEVER
 
 ID_CHARACTERS = 256  # of an id or a unit
+_LONGEST_NUMBER = 10**40
 
 
 class DecisionNumber(int):
@@ -71,10 +72,12 @@ def is_text(value: Any) -> bool:
 
 def label_of(what: str, given: Any) -> str | int:
     """An id or a unit as text or a whole number."""
+    if type(given) is int and abs(given) < _LONGEST_NUMBER:
+        return given
     label = str(given) if isinstance(given, UUID) else plain(given)
     if isinstance(label, float) and abs(label) < 2**53 and label.is_integer():
         label = int(label)
-    if isinstance(label, int) and not isinstance(label, bool) and abs(label) < 10**40:
+    if isinstance(label, int) and not isinstance(label, bool) and abs(label) < _LONGEST_NUMBER:
         return int(label)
     if not is_text(label):
         shown = "so long a number" if type(label) is int else f"{given!a:.80}"
@@ -94,7 +97,7 @@ def unit_label(units: dict[Any, int], unit: Any) -> str | int | None:
     """A unit as `units` lists it, if it does in either spelling. None for no unit."""
     if type(unit) is str and unit.isascii() and unit[:1].isalpha() and len(unit) <= ID_CHARACTERS:
         return unit
-    if is_missing(plain(unit)):
+    if type(unit) is not int and is_missing(plain(unit)):
         return None
     label = other = label_of("A unit", unit)
     if isinstance(label, int):
@@ -146,8 +149,10 @@ class Ids:
                 raise UnknownIdError(f"The id {id} is from another experiment.")
             own, numbered = None, int(id) if id < decided else None
         else:
-            own, label = self.steps.get(id_key(id)), label_of("An id", id)
-            is_number = isinstance(label, int) and (0 <= label < min(decided, self.listed_from) or label in self.steps)
+            own = self.steps.get(str(label := label_of("An id", id)))
+            is_number = isinstance(label, int) and (
+                0 <= label < decided and (label < self.listed_from or label in self.steps)
+            )
             numbered = int(label) if is_number else None
         if own is not None and numbered is not None:
             raise InputError(f"{id} is both your id of one decision and the number of another. Give yours as '{id}'.")
