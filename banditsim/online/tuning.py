@@ -29,3 +29,5 @@ UNSEEN_TAIL = 2.0
 # Decisions have shown their late rewards once they are this many mean lags old. With delays of twice the window,
 # futility fires falsely in most runs without it.
 LATE_LAGS = 4.0
+# No sequence rests on fewer units. With sessions of 50 rows, success fires falsely in a quarter of runs without it.
+LEAST_UNITS = 30

@@ -75,6 +75,30 @@ def test_a_margin_ends_a_tie_and_a_control_changes_the_verdict():
     assert bs.simulate(worlds.Rates({"old": 0.2, "new": 0.3}), "ab", steps=50_000, monitors=against).winner == "new"
 
 
+def test_a_few_purchases_do_not_show_that_nothing_can_win():
+    world = worlds.Rates([1, 1.6], noise=worlds.LogNormal(1.5, basket=50))
+    table = runs(world, "ab", steps=15_000, monitors=[watch.Winner(margin=0.5, control=0)])
+    assert np.mean(table["stopped"] == "no_winner") <= 0.05
+
+
+def test_an_action_that_is_no_longer_offered_does_not_win():
+    rng = np.random.default_rng(0)
+    available = np.arange(9000)[:, None] < [9000, 9000, 3000]
+    action = rng.integers(available.sum(axis=1))
+    log = bs.Log(
+        action=action, reward=action + rng.normal(size=9000), propensity=1 / available.sum(axis=1), available=available
+    )
+    status = bs.monitor_log(log)
+    assert (status.winner, status.policy.retired, status.arms[2].retired) == (1, (2,), True)
+
+
+def test_a_guardrail_without_its_metric_says_so():
+    experiment = bs.Experiment(monitors=[watch.Guardrail("returned", above=0.1)])
+    for step in range(100):
+        experiment.observe(experiment.decide().id, step % 2, metrics={"retruned": 1})
+    assert "No reward has come with the metric 'returned'" in experiment.warnings[0]
+
+
 def test_actions_are_compared_where_both_were_on_offer():
     keen = worlds.Function(
         context=lambda rng, n: 1.0 * (rng.random((n, 1)) < 0.5),

@@ -95,6 +95,25 @@ def test_returning_users_widen_the_intervals(sticky):
     assert np.mean(table["dream_se"]) == pytest.approx(np.std(table["dream"]), rel=0.2)
 
 
+@pytest.mark.parametrize("rule", [{"stop_above": 0.3}, {"monitors": [watch.Guardrail("again", above=0.3)]}])
+def test_a_few_long_sessions_cause_no_stop(rule):
+    stops = 0
+    for rng in map(np.random.default_rng, range(60)):
+        unit = np.repeat(np.arange(200), 50)
+        reward = 1.0 * (rng.random(10_000) < rng.beta(0.3, 0.7, 200)[unit])
+        log = bs.Log(
+            action=rng.integers(2, size=10_000), reward=reward, propensity=0.5, unit=unit, metrics={"again": reward}
+        )
+        stops += bs.monitor_log(log, **rule).stopped is not None
+    assert stops <= 4  # 5% of 60, and a standard error
+
+
+@pytest.mark.parametrize("agent", ["ucb", "eg"])
+def test_futility_gets_the_trials_that_it_needs_of_neglected_actions(agent):
+    table = runs(worlds.Rates([0.01] * 20), agent, 3, steps=110_000, stop_below=0.02, truth=False)
+    assert (table["stopped"] == "futility").all()
+
+
 def test_the_variance_with_units_is_the_cluster_robust_one():
     import statsmodels.api as sm
 

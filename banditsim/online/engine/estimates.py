@@ -69,6 +69,7 @@ class Estimators:
         for name, estimator in earlier.items():
             self[name].take_over(estimator)
         self._state.feed.warmup = self._state.warmup
+        self._state.feed.futility = getattr(self._rules.get("futility"), "threshold", -np.inf)
         self._state.watchers = hook_table(self[name] for name in self.watched)
 
     def __getitem__(self, name: str) -> OnlineEstimator:

@@ -167,6 +167,19 @@ def _favour_baseline(state: EngineState) -> None:
 
 
 @inner()
+def _favour_untried(state: EngineState) -> None:
+    """Futility needs every action ruled out. So one that the agent neglects, and that could still pass, gets half."""
+    model, scores, untried = state.model, state.scores, NOTHING
+    top, noise = state.feed.futility, math.sqrt(model.noise)
+    for action in range(len(scores.means) if state.clipper.floor > 0 and not state.stopping.fired else 0):
+        if 2 * scores.available * state.played[action] < state.decided:
+            bound = scores.means[action] + noise * math.sqrt(_allowance(model.leverages[action], state.learnt[action]))
+            untried, top = (action, bound) if bound > top else (untried, top)
+    for action in range(len(scores.means) if untried != NOTHING else 0):
+        scores.probabilities[action] = (scores.probabilities[action] + (action == untried)) / 2
+
+
+@inner()
 def _keep_assignment(state: EngineState) -> int:
     """Give a returning unit the probabilities of its first visit, and its action if that is on offer."""
     probabilities, first, allowed = (
@@ -208,6 +221,8 @@ def choose(state: EngineState) -> int:
     else:
         call(state.rule)
         state.forcing = clip(state.clipper, state.model, scores)
+        if scores.means[np.uint64(scores.greedy)] < state.feed.futility:
+            _favour_untried(state)
         if state.baseline != NOTHING and scores.means[state.baseline] > -math.inf:
             _favour_baseline(state)
     if state.sticky and state.unit >= 0 and state.assigned[state.unit] != NOTHING:

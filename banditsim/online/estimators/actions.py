@@ -30,7 +30,14 @@ from banditsim.online.estimators.base import (
     ordered_propensity,
     unit_group,
 )
-from banditsim.online.estimators.contrasts import Contrast, action_score, contrast_of, contrast_radius, modelled_mean
+from banditsim.online.estimators.contrasts import (
+    Contrast,
+    action_score,
+    contrast_of,
+    contrast_radius,
+    modelled_mean,
+    usable_tolerance,
+)
 from banditsim.online.estimators.dream import greedy_score
 from banditsim.online.estimators.readings import SIZE, Reading, write_reading
 from banditsim.online.estimators.sequences import is_supported
@@ -152,7 +159,9 @@ def _difference(sums: ActionSums, one: int, other: int) -> tuple[float, float, f
     """The contrast of two actions, either of which may be -1 for the greedy policy."""
     if one == other or not len(sums.pairs.sums):
         return math.nan, math.nan, math.nan, math.nan
-    mean, variance, df, scores = contrast_of(sums.pairs, _pair(max(one, other) + 1, min(one, other) + 1), sums.outcomes)
+    mean, variance, df, scores = contrast_of(
+        sums.feed, sums.pairs, _pair(max(one, other) + 1, min(one, other) + 1), sums.outcomes
+    )
     if sums.has_context or sums.partly_offered:  # exact weights already leave out the rows that lack support
         for action in (one, other):
             variance = variance if action < 0 or is_supported(sums.weights, action, True) else math.nan
@@ -160,11 +169,11 @@ def _difference(sums: ActionSums, one: int, other: int) -> tuple[float, float, f
 
 
 @inner()
-def _leader(sums: ActionSums, without: int) -> int:
+def _leader(sums: ActionSums, without: int, least_played: float) -> int:
     leader = -1
     for action in range(len(sums.values.sums)):
         live = action != without and sums.feed.retired_at[action] == NEVER and sums.values.sums[action, 0] > 0
-        if live and (leader < 0 or _lead(sums, action, leader) > 0):
+        if live and sums.feed.played[action] >= least_played and (leader < 0 or _lead(sums, action, leader) > 0):
             leader = action
     return leader
 
@@ -172,7 +181,7 @@ def _leader(sums: ActionSums, without: int) -> int:
 @inner()
 def _least_lead(sums: ActionSums, action: int, margin: float, error: float) -> float:
     """The lowest bound on an action's lead over a rival, or NaN as soon as one is not above -margin."""
-    feed, least = sums.feed, math.inf
+    feed, least, margin = sums.feed, math.inf, usable_tolerance(sums.feed, sums.outcomes, margin)
     for rival in range(len(sums.values.sums)):
         if rival != action and feed.retired_at[rival] == NEVER:
             mean, variance, df, scores = _difference(sums, action, rival)
@@ -188,7 +197,7 @@ def _least_lead(sums: ActionSums, action: int, margin: float, error: float) -> f
 @inner()
 def _winner(sums: ActionSums, margin: float) -> tuple[int, float]:
     """Any action could be named wrongly, and each only by seeming to beat the best: so the error is split K ways."""
-    leader = _leader(sums, -1)
+    leader = _leader(sums, -1, 0.0)
     bound = _least_lead(sums, leader, margin, sums.feed.error / len(sums.values.sums)) if leader >= 0 else math.nan
     return leader if bound == bound else -1, bound
 
@@ -213,9 +222,14 @@ def _watch(sums: ActionSums) -> None:
 
 @inner()
 def _read(sums: ActionSums) -> None:
-    out, leader = sums.reading, _leader(sums, -1)
-    runner_up = _leader(sums, leader)
-    out[_WINNER], out[_LEADER], out[_RUNNER_UP] = _winner(sums, 0.0)[0], leader, runner_up
+    """An action that was hardly played often seems best by chance, and would make a poor reference for the others."""
+    out, winner, most = sums.reading, _winner(sums, 0.0)[0], 0
+    for action in range(len(sums.values.sums)):
+        most = max(most, sums.feed.played[action] if sums.feed.retired_at[action] == NEVER else 0)
+    leader = winner if winner >= 0 else _leader(sums, -1, tuning.PLAYABLE * most)
+    runner_up = _leader(sums, leader, tuning.PLAYABLE * most)
+    runner_up = runner_up if runner_up >= 0 else _leader(sums, leader, 0.0)
+    out[_WINNER], out[_LEADER], out[_RUNNER_UP] = winner, leader, runner_up
     for action in range(len(sums.values.sums)):
         at = _HEAD + action * _WIDTH
         write_reading(out, at, sums.feed, sums.values, action, sums.outcomes, 1.0)
@@ -285,9 +299,13 @@ class Actions(OnlineEstimator):
         indirect = _sum_of(of(leader, values), contrast(_FROM_LEADER))
         indirect[[0, 2, 3]] = np.clip(indirect[[0, 2, 3]], own.low, own.high)
         values = np.where(indirect[1] < values[1], indirect, values)
-        gains = contrast(_GREEDY_GAIN)[..., self.setting.feed.retired_at == NEVER]
+        gains = contrast(_GREEDY_GAIN)
+        gains[[0, 2, 3]] = np.clip(gains[[0, 2, 3]], own.low - own.high, own.high - own.low)
+        gains = gains[..., self.setting.feed.retired_at == NEVER]
         best = of(np.nan_to_num(gains[0], nan=np.inf).argmin(axis=-1)[..., None], gains)[..., 0]
         personalising = (best[0], best[1], gains[2].min(axis=-1), np.fmin.reduce(gains[3], axis=-1))
+        span = own.high - own.low
+        differences[[0, 2, 3]] = np.clip(differences[[0, 2, 3]], -span, span)
         return {
             **named("arm", values),
             **named("difference", differences),

@@ -68,6 +68,7 @@ class Feed(Struct):
     error: float  # one less the confidence level
     low: float  # the declared range of rewards, or infinite
     high: float
+    futility: float  # that monitor's threshold, or minus infinity
     betting_only: int
     exact: int  # the greedy action's propensity is not from an exploration model
 

@@ -30,6 +30,8 @@ from banditsim.online.estimators.series import (
     Outcomes,
     Series,
     add,
+    has_enough_units,
+    has_known_tails,
     mean_of,
     moments_of,
     new_outcomes,
@@ -73,15 +75,23 @@ def contrast_radius(variance: Any, df: Any, scores: Any, level_error: float, err
 
 
 @inner()
-def contrast_of(series: Series, index: int, outcomes: Outcomes) -> tuple[float, float, float, float]:
+def contrast_of(feed: Feed, series: Series, index: int, outcomes: Outcomes) -> tuple[float, float, float, float]:
     """A difference's mean, variance and degrees of freedom, and the weight of evidence that sizes its sequence.
 
     The variance is the larger of the observed and the expected one. Their sum's exponential is a supermartingale
     whatever the tails (Delyon, 2009), so a difference needs no limit on the rewards and no correction for skew.
     """
     variance, _, df = moments_of(series, index, residual_variance(outcomes))
-    known = series.sums[index, COUNT] >= tuning.LEAST_SCORES and variance > 0
+    events = tuning.LEAST_EVENTS if has_known_tails(outcomes, feed.low, feed.high) else tuning.LEAST_SCORES
+    known = series.sums[index, COUNT] >= tuning.LEAST_SCORES and outcomes.events >= events and variance > 0
+    known = known and has_enough_units(series, index)
     return mean_of(series, index), variance if known else math.nan, max(df, 1.0), series.sums[index, WWH]
+
+
+@inner(forceinline=True)
+def usable_tolerance(feed: Feed, outcomes: Outcomes, tolerance: float) -> float:
+    """To call one side no worse by more than a tolerance is to bound the other's tail, which must then be known."""
+    return tolerance if tolerance <= 0 or has_known_tails(outcomes, feed.low, feed.high) else 0.0
 
 
 class Contrast(NamedTuple):
@@ -118,7 +128,7 @@ class GainSums(Struct):
 def _read_gain(sums: GainSums) -> float:
     """Write the reading, and return the one-sided lower sequence."""
     out, error = sums.reading, sums.feed.error
-    out[0], out[1], out[2], out[3] = contrast_of(sums.series, _GAINS, sums.outcomes)
+    out[0], out[1], out[2], out[3] = contrast_of(sums.feed, sums.series, _GAINS, sums.outcomes)
     if not is_supported(sums.series, _WEIGHTS, sums.feed.exact != 0):
         out[1] = math.nan
     out[3] /= _EVEN_SPLIT
@@ -147,8 +157,8 @@ def _update(sums: GainSums) -> None:
         note_outcome(outcomes, decision.reward, 0.0)
     sums.cursor = feed.stop
     if feed.watching and mean_of(sums.series, _GAINS) > sums.margin:
-        bound = _read_gain(sums)
-        if bound > sums.margin and bound - late_change(feed, baseline, 1.0) - late_change(feed, -1, -1.0) > sums.margin:
+        bound, needed = _read_gain(sums), -usable_tolerance(feed, outcomes, -sums.margin)
+        if bound > needed and bound - late_change(feed, baseline, 1.0) - late_change(feed, -1, -1.0) > needed:
             fire(feed, BASELINE, bound, sums.margin)
     if feed.reading:
         _read_gain(sums)

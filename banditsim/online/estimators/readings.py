@@ -15,6 +15,7 @@ from banditsim.online.estimators.series import (
     Outcomes,
     Series,
     effective_rows,
+    has_enough_units,
     is_light,
     known_range,
     mean_of,
@@ -88,4 +89,5 @@ def write_reading(
     for side in range(2):
         limited = abs(high if side else low) < math.inf
         holds = _ANY_LOOK if is_light(outcomes, shape, 2.0 * side - 1) else _ONE_LOOK
-        out[at + 8 + side] = _ANY_LOOK if limited else _WITHHELD if few else holds
+        holds = _ANY_LOOK if limited else _WITHHELD if few else holds
+        out[at + 8 + side] = holds if has_enough_units(series, index) else min(holds, _ONE_LOOK)

@@ -20,6 +20,7 @@ from banditsim.online.estimators.series import (
     Outcomes,
     Series,
     design_effect,
+    has_enough_units,
     is_light,
     known_range,
     mean_of,
@@ -131,6 +132,8 @@ def sequence_bound(feed: Feed, series: Series, bets: Bets, index: int, outcomes:
     """
     sign, error, limit, scores, needed = side
     bound, count = math.nan, series.sums[index, COUNT]
+    if not has_enough_units(series, index):
+        return bound
     if abs(limit) < math.inf and count > 0:
         totals, wanted = bets.totals[2 * index + (sign > 0)], sign * (limit - needed) if needed == needed else 0.0
         bound = limit - sign * _betting_distance(totals, error, design_effect(series, index), wanted)

@@ -94,6 +94,12 @@ def design_effect(series: Series, index: int) -> float:
     return 1 + series.sums[index, _EXCESS] * series.sums[index, COUNT]
 
 
+@inner(forceinline=True)
+def has_enough_units(series: Series, index: int) -> bool:
+    """The design effect of a few units is unknown, and reads as 1."""
+    return not 0 < series.sums[index, _UNIT_ROWS] < tuning.LEAST_UNITS
+
+
 @inner()
 def moments_of(series: Series, index: int, residual_variance: float) -> tuple[float, float, float]:
     """The variance and skewness of a series' mean, and its degrees of freedom.
@@ -217,3 +223,10 @@ def value_moments(series: Series, index: int, outcomes: Outcomes, scale: float) 
     implied = min(max(shape / math.sqrt(effective_rows(series, index)), -1.0), 1.0)
     implied += tuning.UNSEEN_TAIL * shape * abs(shape) / outcomes.count
     return variance, implied if abs(implied) > abs(skewness) else skewness, df, shape
+
+
+@inner()
+def has_known_tails(outcomes: Outcomes, low: float, high: float) -> bool:
+    """Whether each side has a limit or passes the tail test."""
+    (low, high), shape = known_range(outcomes, low, high), outcome_moments(outcomes)[2]
+    return (low > -math.inf or is_light(outcomes, shape, -1.0)) and (high < math.inf or is_light(outcomes, shape, 1.0))

@@ -23,6 +23,7 @@ from banditsim.jit.lapack import one_thread
 from banditsim.online.engine.config import Config, ConfigOptions, check_bounds
 from banditsim.online.engine.engine import Engine
 from banditsim.online.engine.log_kernels import LogArrays, follow_rows, interleaved, log_arrays
+from banditsim.online.estimators.base import NEVER
 from banditsim.online.results.status import Status
 from banditsim.stats.design import FailedCheck
 
@@ -184,6 +185,7 @@ class LogMonitor(Status):
             self._start(log)
             for piece in self._pieces[:-1]:
                 _add_actions(piece, len(log.actions))
+        self.engine.state.retired_at[:] = NEVER
         engine, features = self.engine, context_of(log, "Monitoring").features
         for piece in self._pieces if again else [rows]:
             piece.contexts = _widened(piece.contexts, len(features), np.nan)
@@ -192,6 +194,7 @@ class LogMonitor(Status):
             if len(piece.units):
                 engine.use_units()
             self._follow(piece)
+        engine.state.retired_at[engine.retired()] = self.steps  # no longer offered, so no winner
         self._check_design(log)
 
     def _follow(self, rows: LogArrays) -> None:

@@ -1,8 +1,10 @@
 """An experiment's figures in words and tables."""
 
+from banditsim.data.labels import find_label
 from banditsim.errors import listing
 from banditsim.interval import Interval, format_number
 from banditsim.online import tuning
+from banditsim.online.estimators.base import NEVER
 from banditsim.online.results.estimates import Estimates, Stop
 from banditsim.report.document import Grid, Section
 
@@ -69,6 +71,8 @@ def _value(status: Estimates) -> str:
     current, level = status.current, f"{status.level * 100:g}%"
     if not status.supported and not status.engine.chooses:
         return "This log cannot tell what the greedy policy is worth."
+    if current.lower is None and current.upper is None and (dream := status.dream).width is not None:
+        return f"The greedy policies so far averaged {dream}. Today's has no interval yet."
     if current.lower is None and current.upper is None:
         return f"There is no interval yet: {status.scored:,} of {status.steps:,} decisions are scored."
     lower, upper = (format_number(bound, current.se) for bound in (current.lower, current.upper))
@@ -111,12 +115,29 @@ def _withheld(status: Estimates) -> list[str]:
         return [
             f"No monitor can fire before {tuning.LEAST_SCORES} decisions are scored, unless bounds are declared."
         ] * bool(rules)
+    if status.engine.state.feed.units_from != NEVER and len(sides) == 2 and sequence.se:
+        return [f"No bound holds at any look before there are {tuning.LEAST_UNITS} units of like size."]
     cause = "have not varied" if not sequence.se else "have a long tail, and its largest values may not have come yet"
     return [
-        f"There is no {' or '.join(sides)} bound that holds at any look, so no monitor can stop on one: the outcomes "
+        f"There is no {' or '.join(sides)} bound that holds at any look, and no monitor stops on one: the outcomes "
         f"{cause}. To get one, declare their limits (bounds=, --bounds). Outcomes that you cap give a bound for the "
         "capped outcome."
     ]
+
+
+def _idle_monitors(status: Estimates) -> list[str]:
+    engine, sentences = status.engine, []
+    for metric, table in status.guardrails.items() if status.scored >= tuning.LEAST_SCORES else ():
+        if table["mean"].value is None:
+            others = listing(name for name in engine.metrics if name != metric) or "none"
+            sentences.append(
+                f"No reward has come with the metric {metric!r}, so its guardrail cannot fire. Others: {others}."
+            )
+    for name, key in (("baseline", "action"), ("winner", "control")):
+        action = getattr(engine.config.rules.get(name), key, None)
+        if action is not None and engine.state.retired_at[find_label(status.actions, action)] != NEVER:
+            sentences.append(f"The {name} monitor compares with {action}, which is no longer offered.")
+    return sentences
 
 
 def warnings(status: Estimates) -> list[str]:
@@ -128,7 +149,7 @@ def warnings(status: Estimates) -> list[str]:
         if engine.chooses:
             hint = "Set a window, with a default reward if silence means something, or discard the decision."
         sentences.append(
-            f"Decision {state.settled} (counted from 0) still has no reward, and holds {held:,} later rewards out of "
+            f"Decision {state.settled} (counted from 0), the oldest that is pending, holds {held:,} later rewards out of "
             f"the intervals, because scores enter in the order of decision. {hint}"
         )
     if status.late:
@@ -146,7 +167,7 @@ def warnings(status: Estimates) -> list[str]:
             f"The log cannot support the greedy policy: its weights average {status.support:.2f}, not 1, so for part "
             "of the population the greedy action was never tried, or the propensities are wrong. No monitor can fire."
         )
-    return sentences + _withheld(status)
+    return sentences + _idle_monitors(status) + _withheld(status)
 
 
 def _cells(interval: Interval) -> list[str]:
