@@ -15,8 +15,7 @@ from joblib import Parallel, delayed
 from scipy.special import expit, ndtr, ndtri
 
 import banditsim as bs
-from banditsim.offline import tuning
-from banditsim.stats import tuning as stats_tuning
+from banditsim import tuning
 from banditsim.stats.divergences import KL
 
 POPULATION, FEATURES = 1_000_000, 6
@@ -202,7 +201,7 @@ def _drawn(table, draws):
 def run(setting, logs, changes=()):
     """Each figure's coverage, share withheld and median width."""
     for name, value in changes:
-        setattr(tuning if hasattr(tuning, name) else stats_tuning, name, value)
+        setattr(tuning, name, value)
     outcomes = defaultdict(list)
     for number in range(logs):
         for name, outcome in setting.measure(number).items():

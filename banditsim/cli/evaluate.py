@@ -6,6 +6,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from banditsim.cli import options
+from banditsim.cli.options import amounts_by_action
 from banditsim.cli.terminal import progress_bar, show
 from banditsim.errors import InputError
 from banditsim.outputs import check_outputs
@@ -20,17 +21,6 @@ def _radii(texts: list[str]) -> list[float]:
         raise InputError(
             f"--delta takes numbers with commas between them, such as 0,0.1, not {texts[-1]!r}."
         ) from error
-
-
-def amounts_by_action(option: str, texts: list[str]) -> dict[str, float]:
-    amounts = {}
-    for text in texts:
-        label, _, amount = text.rpartition("=")
-        try:
-            amounts[label] = float(amount if label else "")
-        except ValueError as error:
-            raise InputError(f"{option} takes ACTION=AMOUNT, such as email=0.05, not {text!r}.") from error
-    return amounts
 
 
 def evaluate(

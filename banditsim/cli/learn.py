@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from banditsim.cli import options
-from banditsim.cli.evaluate import amounts_by_action
+from banditsim.cli.options import amounts_by_action
 from banditsim.cli.terminal import progress_bar, show
 from banditsim.outputs import check_outputs, write_text
 

@@ -5,6 +5,8 @@ from typing import Annotated
 
 from typer import Option
 
+from banditsim.errors import InputError
+
 Json = Annotated[bool, Option("--json", help="Print one JSON object instead of text.")]
 Report = Annotated[Path | None, Option(metavar="FILE.html", help="Write a self-contained HTML report.")]
 Level = Annotated[float, Option(help="Confidence level of every interval.")]
@@ -38,3 +40,14 @@ MissingOutcome = Annotated[
     str | None,
     Option("--missing-outcome", metavar="drop|reweight", help="Leave out rows with no outcome, or reweight the rest."),
 ]
+
+
+def amounts_by_action(option: str, texts: list[str]) -> dict[str, float]:
+    amounts = {}
+    for text in texts:
+        label, _, amount = text.rpartition("=")
+        try:
+            amounts[label] = float(amount if label else "")
+        except ValueError as error:
+            raise InputError(f"{option} takes ACTION=AMOUNT, such as email=0.05, not {text!r}.") from error
+    return amounts

@@ -55,7 +55,7 @@ def plan(
     report: options.Report = None,
     overwrite: options.Overwrite = False,
 ) -> None:
-    """Compare designs before an experiment: power, days to a verdict and reward lost."""
+    """Compare designs before an experiment: power, days to a verdict and regret."""
     from banditsim.planning import plan as planning
 
     check_outputs([report], overwrite=overwrite, inputs=[log])

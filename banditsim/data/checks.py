@@ -76,7 +76,7 @@ def actions(
         width = widths.pop()  # column numbers, of which some may never have been played
         given = range(width) if len(found) < width and 0 in found and set(found) < set(range(width)) else None
     if given is None:
-        return labels.tidy(codes, found)
+        return labels.merge_spellings(codes, found)
     declared = _declared(given)
     return labels.relabel(declared, codes, found), declared
 

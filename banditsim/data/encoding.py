@@ -67,7 +67,7 @@ def check_size(what: str, values: NDArray[np.float64], limit: float, names: Sequ
         )
 
 
-def gaps_in(context: Context) -> tuple[bool, ...]:
+def columns_with_missing(context: Context) -> tuple[bool, ...]:
     return tuple(map(bool, np.isnan(context.values).sum(axis=0)))
 
 
@@ -111,7 +111,7 @@ def _spread(encoder: Encoder, rows: NDArray[np.float64], out: NDArray[np.float64
 
 def one_hot(context: Context) -> NDArray[np.float64]:
     """A plain matrix for any regressor. A missing number becomes 0, with an indicator column beside it."""
-    encoder = new_encoder(context.features, gaps_in(context))
+    encoder = new_encoder(context.features, columns_with_missing(context))
     out = np.zeros((len(context), encoder.width - 1))
     _spread(encoder, context.values, out)
     return out

@@ -279,7 +279,7 @@ def _rank(label: Any) -> tuple[bool, Any]:
     return (False, Decimal(text.replace(",", "."))) if _NUMBER.fullmatch(text) else (True, text)
 
 
-def tidy(codes: Codes, found: Sequence[Any], *, keep_order: bool = False) -> tuple[Codes, tuple[Any, ...]]:
+def merge_spellings(codes: Codes, found: Sequence[Any], *, keep_order: bool = False) -> tuple[Codes, tuple[Any, ...]]:
     """Make one sorted label of each set of spellings, and give empty values the code -1."""
     first: dict[Hashable, Any] = {}
     for label in found:

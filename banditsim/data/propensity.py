@@ -3,9 +3,9 @@
 import numpy as np
 from numpy.typing import NDArray
 
+from banditsim import tuning
 from banditsim.data.features import Context, Floats
 from banditsim.data.labels import Codes
-from banditsim.stats import tuning
 from banditsim.stats.crossfit import Folds, fit_in_folds, predict_rows
 from banditsim.stats.sample import spans
 

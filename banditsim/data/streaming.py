@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from banditsim.data.features import merge_features
-from banditsim.data.labels import spelling_notes, tidy
+from banditsim.data.labels import merge_spellings, spelling_notes
 from banditsim.data.log import Log
 from banditsim.data.logs.column_roles import (
     ColumnRoles,
@@ -47,7 +47,7 @@ class LogScan:
         if roles.actions is None:
             for table in self._tables([roles.action]):
                 roles = with_new_actions(roles, table)
-            roles = replace(roles, actions=tidy(np.empty(0, np.int32), roles.actions or ())[1])
+            roles = replace(roles, actions=merge_spellings(np.empty(0, np.int32), roles.actions or ())[1])
         if roles.context and roles.features is None:
             for table in self._tables(list(roles.context.values())):
                 roles = with_new_categories(roles, table)

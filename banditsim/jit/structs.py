@@ -66,7 +66,7 @@ class Struct(ctypes.Structure):
 
     def state(self) -> dict[str, NDArray[Any]]:
         """Every number and array at any depth that is not `derived`, by its dotted path. Arrays are not copied."""
-        arrays = {}
+        arrays: dict[str, Any] = {}
         for name, value in self.fields():
             if name not in self.derived:
                 arrays |= prefixed(name, value.state()) if isinstance(value, Struct) else {name: np.asarray(value)}

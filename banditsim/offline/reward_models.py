@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from banditsim import tuning
 from banditsim.data.log import Log
 from banditsim.data.propensity import encoded
-from banditsim.offline import tuning
 from banditsim.offline.target_policy import Choices, Logged
 from banditsim.stats.crossfit import (
     FOLDS,

@@ -7,9 +7,9 @@ from functools import cached_property, partial
 
 import numpy as np
 
+from banditsim import tuning
 from banditsim.data.log import Log
 from banditsim.interval import z_score
-from banditsim.offline import tuning
 from banditsim.offline.adaptive import Stabiliser, row_weights
 from banditsim.offline.estimators.intervals import Extremes, RewardRange
 from banditsim.offline.reward_models import Predictions, RewardModels, has_estimates_from_context

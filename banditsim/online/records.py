@@ -53,7 +53,7 @@ class LogChunk:
     @classmethod
     def blank(cls, first: int, rows: int, features: int, actions: int, metrics: int) -> Self:
         tables = (np.empty((rows, columns)) for columns in (features, actions, actions, metrics))
-        return cls(first, np.empty(rows, DECISION), *tables)
+        return cls(first, np.zeros(rows, DECISION), *tables)  # its padding is saved too
 
     @property
     def tables(self) -> dict[str, NDArray[Any]]:

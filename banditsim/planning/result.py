@@ -123,7 +123,7 @@ class Plan(Result):
         return [] if self.fitted is None else self.fitted.warnings
 
     def _designs_section(self) -> Section:
-        columns = "design", "power", "false winner", "days to a verdict", "reward lost", "shipped"
+        columns = "design", "power", "false winner", "days to a verdict", "regret", "shipped"
         rows = []
         for each in self.designs:
             days = f"over {self.settings['max days']:g}" if each.median_days is None else f"{each.median_days:.3g}"
@@ -132,7 +132,7 @@ class Plan(Result):
         notes = [
             "; ".join(f"{each.design}: {DESCRIPTIONS[each.design]}" for each in self.designs) + ".",
             "Power and false winners are shares of runs; a false winner is one named when all actions are alike. Days "
-            "are medians. Reward lost is over the whole horizon, "
+            "are medians. Regret is what is lost over the whole horizon, "
             "after shipping too, against the best single action.",
             "Shipped is the mean outcome of the winner or, with no verdict, of the control or else the leader.",
         ]
@@ -166,7 +166,7 @@ class Plan(Result):
             points.append(Point(label, each.median_days or horizon, each.regret, each.days_range, bounds, chosen))
         x_label, names = "days to a verdict: median, and the middle 80% of runs", [each.design for each in self.designs]
         return [
-            ScatterChart("Time against reward lost", x_label, "reward lost by the horizon", points),
+            ScatterChart("Time against regret", x_label, "regret by the horizon", points),
             BarChart(
                 "Power", "share of runs with the right verdict", names, [round(each.power, 2) for each in self.designs]
             ),

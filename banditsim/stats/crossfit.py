@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from banditsim import tuning
 from banditsim.errors import InputError
-from banditsim.stats import tuning
 from banditsim.stats.moments import Codes, Floats
 from banditsim.stats.predictors import Mask, Model, constant, fit_predictor
 from banditsim.stats.sample import spans

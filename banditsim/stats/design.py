@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from banditsim import tuning
 from banditsim.errors import listing
-from banditsim.stats import tuning
 from banditsim.stats.moments import Codes, Floats
 
 FALSE_ALARM_RATE = 0.006  # of sound logs, shared evenly among the three checks

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from banditsim.stats import tuning
+from banditsim import tuning
 
 
 def weights_stray(mean: Any, se: Any) -> Any:

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from banditsim.stats import tuning
+from banditsim import tuning
 from banditsim.stats.moments import Floats
 
 # Rows of a design to their means, or to rows x classes of probabilities. Models are partial applications of this

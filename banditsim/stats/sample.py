@@ -11,8 +11,8 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from banditsim import tuning
 from banditsim.errors import InputError
-from banditsim.stats import tuning
 from banditsim.stats.moments import Codes, Floats
 
 Block = tuple[NDArray[Any], ...]  # rewards, their positive weights, and where rows are grouped, their units

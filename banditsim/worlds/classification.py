@@ -8,9 +8,9 @@ from numpy.typing import NDArray
 
 from banditsim import limits
 from banditsim.data.context import as_context
-from banditsim.data.encoding import check_size, gaps_in
+from banditsim.data.encoding import check_size, columns_with_missing
 from banditsim.data.features import Context, Feature
-from banditsim.data.labels import factorize, tidy
+from banditsim.data.labels import factorize, merge_spellings
 from banditsim.errors import InputError, check_choice, check_count, check_number, listing
 from banditsim.jit.draws import Draws
 from banditsim.worlds.base import World, check_actions
@@ -32,7 +32,7 @@ class Classification(World):
     def __init__(
         self, context: Any, labels: Any, *, noise: float = 0.0, order: str = "sampled", name: str = "classification"
     ) -> None:
-        self._adopt(name, as_context(context), *tidy(*factorize(labels, "label")), noise=noise, order=order)
+        self._adopt(name, as_context(context), *merge_spellings(*factorize(labels, "label")), noise=noise, order=order)
 
     @classmethod
     def read(cls, source: Any, *, noise: float = 0.0, order: str = "sampled", **reading: Any) -> Self:
@@ -64,7 +64,7 @@ class Classification(World):
 
     @functools.cached_property
     def has_missing(self) -> tuple[bool, ...]:
-        return gaps_in(self.table)
+        return columns_with_missing(self.table)
 
     @property
     def bounds(self) -> tuple[float, float] | None:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from banditsim.data.context import as_context
-from banditsim.data.encoding import gaps_in
+from banditsim.data.encoding import columns_with_missing
 from banditsim.jit.calls import run_hook
 from banditsim.models.registry import new_model
 
@@ -11,7 +11,11 @@ from banditsim.models.registry import new_model
 def model_for(name, context, actions, **options):
     context = as_context(context)
     return new_model(
-        name, actions=tuple(range(actions)), features=context.features, has_missing=gaps_in(context), **options
+        name,
+        actions=tuple(range(actions)),
+        features=context.features,
+        has_missing=columns_with_missing(context),
+        **options,
     )
 
 

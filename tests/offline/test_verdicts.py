@@ -8,7 +8,7 @@ import pytest
 from scipy import optimize, special
 
 import banditsim as bs
-from banditsim.offline import tuning
+from banditsim import tuning
 from banditsim.offline.reward_models import RewardModels
 from banditsim.stats.divergences import KL
 

@@ -150,3 +150,22 @@ def test_a_fixed_split_has_exactly_its_shares_whatever_watches_it():
     assert (run.log.probabilities == [0.25, 0.75]).all()
     with pytest.raises(bs.InputError, match="3 shares, and there are 2 actions"):
         bs.simulate(worlds.Cosine(), bs.FixedSplit([1, 1, 1]))
+
+
+def test_an_action_that_is_no_longer_offered_is_no_winner_until_it_returns():
+    rng = np.random.default_rng(0)
+    rates = {"gone": 0.8, "second": 0.5, "third": 0.2}
+    experiment = bs.Experiment(bs.FixedSplit(), list(rates), seed=0)
+
+    def serve(steps, available):
+        for _ in range(steps):
+            decision = experiment.decide(available=available)
+            experiment.observe(decision.id, float(rng.random() < rates[decision.action]))
+
+    serve(1500, None)
+    assert experiment.winner == "gone"
+    serve(3000, ["second", "third"])
+    assert experiment.winner == "second"
+    assert [arm.retired for arm in experiment.arms] == [True, False, False]
+    serve(300, None)
+    assert experiment.winner == "gone"

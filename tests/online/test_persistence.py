@@ -333,3 +333,14 @@ def test_damage_gives_the_right_experiment_or_our_error(tmp_path, stored, place,
     (tmp_path / "damaged").write_bytes(content[:at] + junk + content[at + 2 :])
     with contextlib.suppress(bs.InputError), getattr(bs.Experiment, stored[1])(tmp_path / "damaged") as experiment:
         assert (experiment.steps, experiment.log.reward.sum()) == (60, 29)
+
+
+def test_a_stored_simulation_with_a_flexible_model_resumes(tmp_path):
+    options = {"steps": 900, "seed": 3, "delay": 4}
+    agent = bs.Thompson(model="flexible")
+    stored = shutil.copy(STORED / "simulation-v2.npz", tmp_path)
+    resumed = bs.simulate(bs.worlds.Cosine(), agent, checkpoint=stored, resume=True, **options)
+    expected = json.loads((STORED / "simulation-v2.json").read_text())
+    assert resumed.steps == 900 and len(resumed.log) + resumed.pending == 900
+    assert resumed.log.reward[:590].sum() == pytest.approx(expected["reward"])
+    assert resumed.dream.lower < resumed.dream.value < resumed.dream.upper

@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from banditsim import limits
 from banditsim.data.features import Context, Feature, from_records
-from banditsim.data.labels import tidy
+from banditsim.data.labels import merge_spellings
 from banditsim.data.logs.log_format import AVAILABLE, PROBABILITY
 from banditsim.data.tables.arrow import Source, from_numpy, from_values
 from banditsim.data.tables.jsonlines import objects
@@ -161,7 +161,7 @@ def _item_names(keys: Sequence[Any]) -> list[str]:
 
 
 def _distinct_labels(names: Sequence[str]) -> list[str]:
-    codes = tidy(np.arange(len(names), dtype=np.int32), names)[0].tolist()
+    codes = merge_spellings(np.arange(len(names), dtype=np.int32), names)[0].tolist()
     return [
         name.strip() + f" #{copy + 1}" * bool(copy) for name, (_, copy) in zip(names, _numbered(codes), strict=True)
     ]

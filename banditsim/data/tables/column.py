@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from banditsim import limits
 from banditsim.data.checks import Location, present
 from banditsim.data.features import UNSEEN, Feature
-from banditsim.data.labels import Codes, as_typed, check_variety, is_missing, match_labels, recode, tidy
+from banditsim.data.labels import Codes, as_typed, check_variety, is_missing, match_labels, merge_spellings, recode
 from banditsim.data.tables import parsing
 from banditsim.data.tables.arrow import PREVIEW_ROWS, distinct, from_numpy, is_number, is_text, to_numpy
 from banditsim.errors import InputError, listing
@@ -47,7 +47,7 @@ class Column:
     ) -> tuple[Codes, tuple[Any, ...]]:
         """Codes (-1 for an empty cell) and the labels that occur. In a piece of a column, all may be different."""
         codes, found = self.values(limit, hint)
-        codes, labels = tidy(codes, found, keep_order=pa.types.is_dictionary(self.cells.type))
+        codes, labels = merge_spellings(codes, found, keep_order=pa.types.is_dictionary(self.cells.type))
         check_variety(self.location.what, len(labels), 2 * limit if in_pieces else len(codes), limit, hint)
         return codes, labels if self.typed else as_typed(labels)
 

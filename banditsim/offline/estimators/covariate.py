@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from banditsim import tuning
 from banditsim.interval import Interval
-from banditsim.offline import tuning
 from banditsim.offline.estimators.intervals import augmented_interval
 from banditsim.offline.weights import WeightedRows
 from banditsim.stats.divergences import KL

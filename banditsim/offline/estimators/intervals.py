@@ -9,8 +9,8 @@ from functools import partial
 
 import numpy as np
 
+from banditsim import tuning
 from banditsim.interval import Interval, z_score
-from banditsim.offline import tuning
 from banditsim.stats.divergences import KL, TiltMoments, WorstCase, normal_tilt, tilt_moments, transform
 from banditsim.stats.intervals import confidence_bounds, mean_interval, student_quantile
 from banditsim.stats.moments import Codes, Floats, Moments, satterthwaite, unit_totals

@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
+from banditsim import tuning
 from banditsim.data.context import as_context
 from banditsim.data.features import UNSEEN, Context
 from banditsim.data.propensity import encoded
 from banditsim.errors import InputError
 from banditsim.interval import Interval
-from banditsim.offline import tuning
 from banditsim.offline.estimators.intervals import augmented_interval, within
 from banditsim.offline.reward_models import RewardModels
 from banditsim.offline.weights import PolicyWeights, WeightedRows

@@ -25,7 +25,7 @@ from banditsim.offline.target_policy import Choices, Deterministic, Logged, Targ
 from banditsim.offline.weights import PolicyWeights
 from banditsim.policies.nodes import Indices
 from banditsim.stats.divergences import KL
-from banditsim.stats.sample import Floats
+from banditsim.stats.moments import Floats
 
 Actor = HeldOut | Choices  # a rule that was learnt here, or a policy that was given; both on the judged rows
 

@@ -18,11 +18,11 @@ from banditsim.offline.learning.result import Learned
 from banditsim.offline.radii import default_radius
 from banditsim.offline.sources import check_reading, net_of_costs, open_log, outcome_log, refuse_training_log
 from banditsim.offline.target_policy import as_target
-from banditsim.offline.tuning import MOST_UNSUPPORTED
 from banditsim.policies.base import stored_label
 from banditsim.policies.search.budget import Progress, SearchBudget
 from banditsim.policies.search.methods import check_search, needs_screening, settle_search
 from banditsim.policies.training import Fingerprint, Training
+from banditsim.tuning import MOST_UNSUPPORTED
 
 AUTO_DEPTH = 3
 EXACT_CELLS = 5_000_000  # rows times features; past this, a last exact search would cost more than all the rest

@@ -13,10 +13,11 @@ from typing import Any, ClassVar, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from banditsim.offline.learning import tuning
+from banditsim import tuning
 from banditsim.policies.nodes import Indices
 from banditsim.stats.divergences import KL
-from banditsim.stats.sample import Floats, Sample, spans
+from banditsim.stats.moments import Floats
+from banditsim.stats.sample import Sample, spans
 
 _SMALLEST_ALPHA = 1 / 50  # in standard deviations: at 0 the scores would say nothing but "lowest or not"
 

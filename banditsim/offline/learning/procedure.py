@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
+from banditsim import tuning
 from banditsim.data.features import Context
 from banditsim.data.log import Log
 from banditsim.errors import InputError
 from banditsim.offline.adaptive import stabilising_weights
 from banditsim.offline.estimators.population import Population
-from banditsim.offline.learning import tuning
 from banditsim.offline.learning.fitting import Candidate, TreeConstraints, TreeFitter
 from banditsim.offline.learning.objectives import (
     ESTIMATORS,

@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from banditsim import tuning
 from banditsim.data.log import Log
-from banditsim.offline.learning import tuning
 from banditsim.offline.learning.objectives import pick
 from banditsim.offline.reward_models import RewardModels
 from banditsim.stats.moments import Floats

@@ -15,7 +15,7 @@ from banditsim.offline.learning.validation import Rule
 from banditsim.offline.radii import radius_in_words
 from banditsim.offline.results.diagnostics import cautions, percent
 from banditsim.offline.results.findings import Breakdown, EvaluationConfig, Findings
-from banditsim.offline.results.wording import in_words
+from banditsim.offline.results.wording import SHIFT_WORDS, in_words
 from banditsim.offline.sources import log_notes
 from banditsim.offline.target_policy import Choices, Logged
 from banditsim.policies import rules
@@ -24,13 +24,13 @@ from banditsim.policies.search.histogram import KEPT_FEATURES
 from banditsim.report.document import BarChart, Chart, Document, Grid, Line, LineChart, Section
 from banditsim.report.result import Result
 from banditsim.stats.design import FailedCheck
-from banditsim.stats.sample import Floats, Sample
+from banditsim.stats.moments import Floats
+from banditsim.stats.sample import Sample
 
 if TYPE_CHECKING:
     import pandas as pd
 
 CURVE_SHARES = (0.05, 0.1, 0.2, 0.35, 0.5, 1.0)
-_SHIFTS = {"joint": "contexts and outcomes shift", "covariate": "the mix of contexts shifts"}
 _SEARCHES = {
     "screened": f"Of so many features, only the {KEPT_FEATURES} most promising were searched. Search exact tries all.",
     "binned": "With so many rows, features were searched in bins and thresholds then refined; search exact tries all.",
@@ -313,7 +313,7 @@ class Learned(Result):
         where = "in the new population" if self.distance else "on held-out rows"
         yield f"The rule's mean {self._outcome} {where} is {in_words(self.held_out_mean, level)}."
         if self.delta:
-            shift = f"If {_SHIFTS[self.settings['shift']]} by up to radius {self.delta:g}"
+            shift = f"If {SHIFT_WORDS[self.settings['shift']]} by up to radius {self.delta:g}"
             yield f"{shift}, that mean is at worst {in_words(self.held_out, level)}."
             if self._learner.two_valued:
                 yield "With only two outcomes the joint ball cannot change the tree; --shift covariate can."

@@ -7,13 +7,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from banditsim.offline.learning import tuning
+from banditsim import tuning
 from banditsim.offline.learning.objectives import Objective, pick
 from banditsim.policies.nodes import Indices
 from banditsim.policies.search.budget import SearchBudget
 from banditsim.stats.crossfit import Folds
-from banditsim.stats.moments import unit_totals
-from banditsim.stats.sample import Floats, Sample
+from banditsim.stats.moments import Floats, unit_totals
+from banditsim.stats.sample import Sample
 
 Actions = Indices  # held in 16 bits
 

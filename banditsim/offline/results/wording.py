@@ -14,7 +14,7 @@ from banditsim.offline.results.findings import Breakdown, Findings
 from banditsim.report.document import Grid, Section
 
 ESTIMATOR_NAMES = {"ips": "IPS", "snips": "SNIPS", "dm": "Direct method", "dr": "Doubly robust"}
-_SHIFTS = {"joint": "contexts and outcomes shift", "covariate": "the mix of contexts shifts"}
+SHIFT_WORDS = {"joint": "contexts and outcomes shift", "covariate": "the mix of contexts shifts"}
 _VERDICTS = {True: "better", False: "worse", None: "unclear"}
 _FAULTS = {
     "counts": "the counts of the actions contradict the propensities",
@@ -84,7 +84,7 @@ def verdict(found: Findings) -> Iterator[str]:
         yield f"With no shift, the mean {found.outcome} of {found.name} is {in_words(plain, level)}."
     if featured.delta and featured.value is not None:
         worst = in_words(featured, level)
-        yield f"If {_SHIFTS[config.shift]} by up to radius {featured.delta:g}, that mean is at worst {worst}."
+        yield f"If {SHIFT_WORDS[config.shift]} by up to radius {featured.delta:g}, that mean is at worst {worst}."
     yield from _break_even(found)
     if (there := found.population) is not None:
         yield (

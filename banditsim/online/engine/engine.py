@@ -24,7 +24,7 @@ from banditsim.online.engine.decision_log import DecisionLog, LogLabels
 from banditsim.online.engine.estimates import Estimators
 from banditsim.online.engine.exploration import exploration_hooks, new_exploration
 from banditsim.online.engine.step import NOTHING, EngineState
-from banditsim.online.estimators.base import CUSTOM, NEVER, STOP_NAMES, Feed, LateRewards, Setting, Stopping
+from banditsim.online.estimators.base import CUSTOM, NEVER, STOP_NAMES, Feed, Figures, LateRewards, Setting, Stopping
 from banditsim.online.monitors import own_copy
 from banditsim.online.records import DECISION, NO_UNIT, DecisionBuffer, LogChunk
 from banditsim.policies.linear import GreedyPolicy
@@ -328,6 +328,18 @@ class Engine:
             first = self.estimators.figures("current")["current_from"] - 1
             gone = gone | (np.maximum(state.last_offered, state.last_full_offer) < first)
         return [] if gone.all() else np.flatnonzero(gone).tolist()
+
+    def action_figures(self) -> Figures:
+        """The comparison of the actions. One that is no longer offered is no winner and no rival, until it returns."""
+        gone, retired_at = self.retired(), self.state.retired_at
+        figures, kept = self.estimators.figures("actions"), retired_at.copy()  # which also brings the sums up to date
+        try:
+            retired_at[gone] = np.minimum(kept[gone], self.state.decided)
+            if (retired_at != kept).any():
+                figures = self.estimators.figures("actions")
+            return figures | {"retired": retired_at != NEVER}
+        finally:
+            retired_at[:] = kept
 
     def policy(self) -> GreedyPolicy:
         policy = self.model.policy()

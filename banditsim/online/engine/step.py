@@ -9,6 +9,7 @@ from typing import Annotated, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from banditsim import tuning
 from banditsim.agents.clipping import Clipper, clip
 from banditsim.agents.scores import ActionScores, highest, mix
 from banditsim.jit.calls import Fault, Hook, call, call_with
@@ -16,7 +17,6 @@ from banditsim.jit.compile import inner
 from banditsim.jit.draws import uniform_at
 from banditsim.jit.structs import IntegerMatrix, Integers, Matrix, Struct, struct
 from banditsim.models.base import ModelPort
-from banditsim.online import tuning
 from banditsim.online.engine.exploration import Exploration
 from banditsim.online.estimators.base import BASELINE, NEVER, Feed, LateRewards, Stopping
 from banditsim.online.records import DEFAULTED, DISCARDED, OBSERVED, PENDING, DecisionBuffer, has_reward

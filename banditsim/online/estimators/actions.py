@@ -11,11 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from banditsim import limits
+from banditsim import limits, tuning
 from banditsim.data.labels import find_label
 from banditsim.jit.compile import inner
 from banditsim.jit.structs import Floats, Integers, Matrix, Struct, struct
-from banditsim.online import tuning
 from banditsim.online.estimators.base import (
     NEVER,
     NO_WINNER,

@@ -8,10 +8,10 @@ from typing import Any, ClassVar
 import numpy as np
 from numpy.typing import NDArray
 
+from banditsim import tuning
 from banditsim.jit.calls import Fault, Hook, compiled_hook
 from banditsim.jit.compile import inner
 from banditsim.jit.structs import Floats, Integers, Matrix, Struct, struct
-from banditsim.online import tuning
 from banditsim.online.records import DecisionBuffer, has_reward
 from banditsim.storage import Arrays
 

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from banditsim import tuning
 from banditsim.jit.compile import inner
 from banditsim.jit.structs import Floats, Struct, struct
-from banditsim.online import tuning
 from banditsim.online.estimators.base import (
     FUTILITY,
     Feed,

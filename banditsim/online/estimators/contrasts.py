@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba.extending import register_jitable
 
+from banditsim import tuning
 from banditsim.data.labels import find_label
 from banditsim.jit.compile import inner
 from banditsim.jit.structs import Floats, Struct, struct
-from banditsim.online import tuning
 from banditsim.online.estimators.base import (
     BASELINE,
     Feed,

@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
+from banditsim import tuning
 from banditsim.jit.compile import inner
 from banditsim.jit.structs import Floats, Integers, Struct, struct
-from banditsim.online import tuning
 from banditsim.online.estimators.base import (
     NEVER,
     Feed,

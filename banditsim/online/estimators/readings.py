@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from banditsim import tuning
 from banditsim.jit.compile import inner
 from banditsim.jit.structs import Floats
-from banditsim.online import tuning
 from banditsim.online.estimators.base import Feed
 from banditsim.online.estimators.sequences import anytime_critical
 from banditsim.online.estimators.series import (

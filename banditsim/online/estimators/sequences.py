@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 from numba.extending import register_jitable
 
+from banditsim import tuning
 from banditsim.jit.compile import inner
 from banditsim.jit.structs import Cube, Matrix, Struct, struct
-from banditsim.online import tuning
 from banditsim.online.estimators.base import Feed
 from banditsim.online.estimators.series import (
     COUNT,

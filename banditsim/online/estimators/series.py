@@ -4,9 +4,9 @@ import math
 
 import numpy as np
 
+from banditsim import tuning
 from banditsim.jit.compile import inner
 from banditsim.jit.structs import Cube, Matrix, Struct, struct
-from banditsim.online import tuning
 
 # Scores y are measured from the first one, so that an offset costs no precision. H is the variance that the importance
 # weights give to a residual of variance 1.

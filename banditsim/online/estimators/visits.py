@@ -4,9 +4,9 @@ import math
 
 import numpy as np
 
+from banditsim import tuning
 from banditsim.jit.compile import inner
 from banditsim.jit.structs import IntegerMatrix, Struct, struct
-from banditsim.online import tuning
 from banditsim.online.estimators.series import COUNT, Series, add, design_effect, mean_of, moments_of, new_series
 
 _SLOTS = 2**15  # a unit that shares its slot with a later one counts as new

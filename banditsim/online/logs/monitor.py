@@ -12,7 +12,7 @@ from banditsim import limits
 from banditsim.agents.base import Agent
 from banditsim.agents.clipping import Clipping
 from banditsim.data.design import failed_checks
-from banditsim.data.encoding import gaps_in
+from banditsim.data.encoding import columns_with_missing
 from banditsim.data.features import Context
 from banditsim.data.labels import match_labels
 from banditsim.data.log import Log
@@ -23,7 +23,6 @@ from banditsim.jit.lapack import one_thread
 from banditsim.online.engine.config import Config, ConfigOptions, check_bounds
 from banditsim.online.engine.engine import Engine
 from banditsim.online.engine.log_kernels import LogArrays, follow_rows, interleaved, log_arrays
-from banditsim.online.estimators.base import NEVER
 from banditsim.online.results.status import Status
 from banditsim.stats.design import FailedCheck
 
@@ -185,16 +184,16 @@ class LogMonitor(Status):
             self._start(log)
             for piece in self._pieces[:-1]:
                 _add_actions(piece, len(log.actions))
-        self.engine.state.retired_at[:] = NEVER
         engine, features = self.engine, context_of(log, "Monitoring").features
         for piece in self._pieces if again else [rows]:
             piece.contexts = _widened(piece.contexts, len(features), np.nan)
-            gaps = zip_longest(engine.has_missing, gaps_in(Context(features, piece.contexts)), fillvalue=self.steps > 0)
+            gaps = zip_longest(
+                engine.has_missing, columns_with_missing(Context(features, piece.contexts)), fillvalue=self.steps > 0
+            )
             engine.widen(features, [old or new for old, new in gaps], {})
             if len(piece.units):
                 engine.use_units()
             self._follow(piece)
-        engine.state.retired_at[engine.retired()] = self.steps  # no longer offered, so no winner
         self._check_design(log)
 
     def _follow(self, rows: LogArrays) -> None:

@@ -5,13 +5,13 @@ from typing import Any, Unpack
 
 import numpy as np
 
-from banditsim.data.encoding import gaps_in
+from banditsim import tuning
+from banditsim.data.encoding import columns_with_missing
 from banditsim.data.log import Log
 from banditsim.data.logs.reading import read_log
 from banditsim.errors import InputError, check_count
 from banditsim.jit.draws import key_of
 from banditsim.jit.lapack import one_thread
-from banditsim.online import tuning
 from banditsim.online.engine.config import Config, ConfigOptions
 from banditsim.online.engine.engine import Engine
 from banditsim.online.engine.log_kernels import log_arrays, sample_rows
@@ -33,7 +33,7 @@ class Replay(Status):
         context = context_of(log, "Replaying an agent")
         self.title, self.sign = f"{config.agent.name} replayed on a log", -1 if log.is_cost else 1
         self.engine = engine = Engine(
-            config, log.actions, context.features, gaps_in(context), action_features=log.action_features
+            config, log.actions, context.features, columns_with_missing(context), action_features=log.action_features
         )
         self._notes, self.rows = log.notes, 0
         self._sampled = rows = log_arrays(log, context.values, engine.metrics)

@@ -94,7 +94,10 @@ class Estimates:
         engine = self.engine
         with engine.lock:
             options = {"model_variance": engine.model_variance()} if estimator == "dream" else {}
-            figures = self._in_own_units(engine.estimators.figures(estimator, **options))
+            found = (
+                engine.action_figures() if estimator == "actions" else engine.estimators.figures(estimator, **options)
+            )
+            figures = self._in_own_units(found)
             if not self._gives_bounds(estimator):
                 unknown = [name for name in figures if name.endswith((*_PARTS[1:], "ceiling"))]
                 figures |= {name: np.full(np.shape(figures[name]), np.nan) for name in unknown}
@@ -214,7 +217,7 @@ class Estimates:
                     **_interval(figures, "arm", at).to_dict(),
                     difference=_interval(figures, "difference", at),
                     versus=actions[versus] if (versus := figures["reference"][at]) >= 0 else None,
-                    retired=bool(state.retired_at[at] != base.NEVER),
+                    retired=bool(figures["retired"][at]),
                 )
                 for at, action in enumerate(actions)
             ]

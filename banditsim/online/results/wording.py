@@ -1,9 +1,9 @@
 """An experiment's figures in words and tables."""
 
+from banditsim import tuning
 from banditsim.data.labels import find_label
 from banditsim.errors import listing
 from banditsim.interval import Interval, format_number
-from banditsim.online import tuning
 from banditsim.online.estimators.base import NEVER
 from banditsim.online.results.estimates import Estimates, Stop
 from banditsim.report.document import Grid, Section
@@ -149,8 +149,8 @@ def warnings(status: Estimates) -> list[str]:
         if engine.chooses:
             hint = "Set a window, with a default reward if silence means something, or discard the decision."
         sentences.append(
-            f"Decision {state.settled} (counted from 0), the oldest that is pending, holds {held:,} later rewards out of "
-            f"the intervals, because scores enter in the order of decision. {hint}"
+            f"Decision {state.settled} (counted from 0), the oldest that is pending, holds {held:,} later rewards "
+            f"out of the intervals, because scores enter in the order of decision. {hint}"
         )
     if status.late:
         sentences.append(

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from banditsim import tuning
 from banditsim.data.encoding import one_hot
 from banditsim.data.log import Log
 from banditsim.errors import InputError
@@ -13,7 +14,6 @@ from banditsim.interval import Interval
 from banditsim.stats.crossfit import Folds, fit_in_folds, predict_rows
 from banditsim.stats.intervals import mean_interval
 from banditsim.stats.moments import Moments, unit_totals
-from banditsim.worlds import tuning
 from banditsim.worlds.noise import Array
 
 _FOLDS = 3

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from banditsim.data.design import failed_checks
-from banditsim.data.encoding import gaps_in
+from banditsim.data.encoding import columns_with_missing
 from banditsim.data.labels import find_label
 from banditsim.data.log import Log
 from banditsim.data.logs.reading import read_log
@@ -60,7 +60,7 @@ class FromLog(World):
         self.values: Array = anchor + self.effect * (shrunk - anchor)  # each action's mean reward
         table = log.context if context and log.context is not None and log.context.features else None
         self.features = () if table is None else table.features
-        self._has_missing = () if table is None else gaps_in(table)
+        self._has_missing = () if table is None else columns_with_missing(table)
         shared, own = (0.0, 0.0) if table is None else context_effects(log, self.effects.logged, seed)
         rows = self._population()
         fitted = self._fit_noise(np.zeros((len(log), 1)) + self.effects.logged + shared + own)

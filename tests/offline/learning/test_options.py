@@ -8,8 +8,8 @@ import pandas as pd
 import pytest
 
 import banditsim as bs
+from banditsim import tuning
 from banditsim.errors import InputError
-from banditsim.offline.learning import tuning
 from banditsim.outputs import strict_json
 
 NEW = np.random.default_rng(99).random((100_000, 3))

@@ -1,0 +1,103 @@
+"""Every tuned constant that changes a reported figure, each with the case that fails without it."""
+
+# --- Intervals and monitors of a running experiment (cases of tools/calibrate_online.py).
+
+# The normal-mixture sequence is tightest at this many scores. Futility on `cosine` stops a fifth later at 3,000.
+TIGHTEST_AT = 300
+# No sequence rests on a sample variance of fewer scores. Below it, skewed rewards pass the tail test by chance.
+LEAST_SCORES = 50
+# The tail test: the mean's skewness towards a side must be below this. Log-normal losses give false successes above it.
+LIGHT_TAIL = 0.1
+# A single look's bound on an unbounded side needs this many rewards other than 0. Rare purchases undercover with fewer.
+LEAST_EVENTS = 10
+# `current` rests on the last three spans, and a span ends when the run has grown by this share.
+CURRENT_SPAN = 1 / 8
+# The share of the headroom by which today's policy may beat those of the stretch. Many actions in a short run.
+POLICY_CHANGE = 0.4
+# Headroom reaches this many standard errors of an action's level, and fewer of whatever varies with the context, which
+# averages out. At 2, UCB stuck on the worse of two rates stops falsely in 9% of runs. With one error of the context's
+# part, futility at twice a rate of 1% takes 7,000 steps.
+HEADROOM_ERRORS, HEADROOM_CONTEXT_ERRORS = 2.5, 0.6
+# `ceiling` allows this times noise * parameters / scores for a wrong model. Real tables stop falsely without it.
+WRONG_MODEL = 2.5
+# A contextual agent's inverse propensities are averaged over this many earlier decisions, to weight a difference.
+WEIGHT_MEMORY = 32
+# With late rewards, `current` scores only actions with this share of the highest propensity. Nightly updates among many
+# like actions give intervals ten times as wide as the errors without it.
+PLAYABLE = 0.1
+# A sample understates a long tail, so a mean's skewness s is taken to be larger by this times s^2. Log-normal baskets
+# (sigma 1.9) cover in 85% of runs without it.
+UNSEEN_TAIL = 2.0
+# Decisions have shown their late rewards once they are this many mean lags old. With delays of twice the window,
+# futility fires falsely in most runs without it.
+LATE_LAGS = 4.0
+# No sequence rests on fewer units. With sessions of 50 rows, success fires falsely in a quarter of runs without it.
+LEAST_UNITS = 30
+
+# --- The statistics layer (cells of tools/calibrate_offline.py).
+
+# Heavy weights have a skewed mean: at 2 standard errors, sound logs with poor overlap are called unsupported.
+OVERLAP_ERRORS = 4.0
+# Propensities rounded to two places (0.33) move the mean weight by 1%, which a million rows would call a fault.
+OVERLAP_TOLERANCE = 0.025
+# Errors in estimated propensities make repeated contexts seem to share their action: sound logs with few distinct
+# contexts fail the check of independence without it.
+ESTIMATED_PROPENSITY_SLACK = 0.15
+# With fewer rows a model is the mean, and with fewer set aside it has no trees: tiny logs fit noise without it.
+FEWEST_MODEL_ROWS = 8
+# Small trees with quick steps. Stumps miss the reward family `interaction`; the data sets the number of rounds.
+BOOSTING = {"learning_rate": 0.25, "num_leaves": 8, "min_data_in_leaf": 15, "lambda_l2": 1.0, "max_bin": 127}
+# Estimated propensities move this far towards the plain shares, which bounds a weight at 50 times
+# its usual size. Without it one row can carry a whole estimate in the cells with estimated propensities.
+SHRINKAGE = 0.02
+# The lowest reward is taken for the lowest there can be once it occurs this often. Without it the families `sales` and
+# `ratings` get bounds past the end of their range, or none.
+FLOOR_REPEATS = 3
+
+# --- `evaluate` (cells of tools/calibrate_offline.py).
+
+# An absence is no chance once this many rows were due and none came: of an action in a region, or of the log's worst
+# outcomes under a policy. At 3, sound logs with estimated propensities get bounds for missing support.
+ROWS_DUE = 12.0
+# From this share of the population without support on, a single number would mislead, and only bounds are given.
+MOST_UNSUPPORTED = 0.1
+# Estimated weights are balanced within strata of the predicted reward, of this many effective rows each. Without
+# strata the cells with estimated propensities and a confounded reward fall short.
+ROWS_PER_STRATUM = 40
+# A bound under shift is withheld if the worst outcome of a log this many times larger would move it by a standard
+# error. The reward families `costs` and `spikes` fall short without it.
+TAIL_HORIZON = 1e6
+# A model is taken to miss a spread of the mean reward of this many times the noise over the fourth root of the rows.
+# The covariate ball falls short without it wherever the mean reward is hard to learn.
+MISSED_SPREAD = 1.5
+
+# --- `learn` (cases of tools/calibrate_trees.py).
+
+# Held-out standard errors by which a rule must lead a simpler one. At 1, two equal actions split in 14% of logs.
+LEAD_ERRORS = 1.5
+# A rule within so many of the returned one could have won instead. At 0, `noise` covers in under 90%.
+CONTENDER_ERRORS = 3.0
+# A worst case that fewer outcomes decide is one that a tree can dodge by luck, so the robust rule must then lead the
+# plain one by more. Without the two, `extreme-costs` loses to its `delta=0` tree.
+EXTREME_ROWS = 5.0
+EXTREME_ERRORS = 4.0
+# A single action with fewer effective rows is no safe fallback from a tree with so many times more (`favourite`).
+THIN_ROWS = 100.0
+THIN_RATIO = 20.0
+# With fewer plays due in the whole log, a model's praise of an action is extrapolation that no row checks (`untried`).
+FEWEST_PLAYS = 10.0
+# An action is rare where its weight is this many times that under even propensities. With no penalty for rare actions,
+# `favourite` gives them leaves, and its true value falls from -0.16 to -0.40.
+RARE_WEIGHT = 2.0
+# How many times worse than a row's best action a reward model may call another, after the exponential. Without the cap,
+# the search exploits the model's errors on the very bad actions of `regions`.
+MODEL_RATIO_CAP = 4.0
+# The share of an adaptive log that a tree must learn from to stand in for the returned one. Less misleads about
+# `regions-adaptive`; more leaves the rows that explored unjudged, and loses splits.
+FORWARD_SHARE = 0.2
+
+# --- A world fitted to a log.
+
+# The share of logs without any effect in which one is fitted. At the usual shrinkage, a third of them get one:
+# test_noise_in_a_log_does_not_become_an_effect, and test_noise_in_a_log_does_not_become_personalisation.
+FALSE_EFFECT_RATE = 0.05
