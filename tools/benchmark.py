@@ -23,7 +23,7 @@ def relaunch():
     ready = ENVIRONMENT / "ready"
     changed = max(path.stat().st_mtime for path in (requirements, TOOLS.parent / "pyproject.toml"))
     if not ready.exists() or ready.stat().st_mtime < changed:
-        venv.create(ENVIRONMENT, with_pip=True)
+        venv.create(ENVIRONMENT, with_pip=True, symlinks=os.name != "nt")
         subprocess.run(
             [python, "-m", "pip", "install", "-q", "-r", requirements, "-e", f"{TOOLS.parent}[serve]"], check=True
         )

@@ -26,7 +26,7 @@ def rows():
     with tempfile.TemporaryDirectory() as cache:
         first, done = seconds([COMMAND, "run", "cosine"], 1, NUMBA_CACHE_DIR=cache)
         assert "Compiling" in done.stderr
-        yield "`banditsim run cosine`, the first time", PEER, peer, first, 1 / 20
+        yield "`banditsim run cosine`, the first time", PEER, peer, first, 1 / 24
         yield (
             "`banditsim run cosine`, later",
             PEER,

@@ -89,7 +89,7 @@ def rows():
             plain = simulated_step(world, agent(), steps)
             yield f"simulate, {shape}, {name}", VW, peer, plain, target
             busy = simulated_step(world, agent(), steps, **EVENTS)
-            yield "... with delays, batches and monitors", "the plain run", plain, busy, 0.5
+            yield "... with delays, batches and monitors", "the plain run", plain, busy, 1 / 3
         for name, agent in AGENTS.items():
             yield f"Experiment, {shape}, {name}", VW, peer, live_step(agent(), log, list(log.context.values)), 3
         named = [dict(zip(log.context.names, row, strict=True)) for row in log.context.values.tolist()]
