@@ -50,7 +50,7 @@ def main():
         print(f"\n## {suite}\n\n| Work | Ours | Beside | Its time | Ratio | Target |\n|---|---|---|---|---|---|")
         for work, peer, theirs, ours, target in importlib.import_module(f"benchmarks.{suite}").rows():
             short = target is not None and theirs / ours < target
-            goal = "" if target is None else f"{target:.3g}{' (missed)' * short}"
+            goal = "" if target is None else f"{target:.3g}{' (missed)' if short else ''}"
             print(
                 f"| {work} | {duration(ours)} | {peer} | {duration(theirs)} | {theirs / ours:.3g} | {goal} |",
                 flush=True,
