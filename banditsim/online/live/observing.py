@@ -112,7 +112,7 @@ class Observing(Calls):
         if len(rows) and (runs_plugins or names != engine.metrics):
             self._whole(change)
         elif len(rows):
-            late, counted = _late(rows), self.state.late.count
+            late, counted = {} if is_plain else _late(rows), self.state.late.count
             try:
                 engine.late.update(late)
                 self._take_rewards(rows)
