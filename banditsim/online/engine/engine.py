@@ -182,7 +182,8 @@ class Engine:
         state.model.allowed[:] = (
             (state.retired_at == NEVER) if mask is None else (state.retired_at == NEVER) & np.array(mask, bool)
         )
-        state.scores.available, state.offered = state.model.allowed.sum(), np.count_nonzero(state.retired_at == NEVER)
+        state.scores.available = state.model.allowed.sum()
+        state.offered = int(np.count_nonzero(state.retired_at == NEVER))
 
     def start_ordered_model(self) -> None:
         """Call it before the first decision that is made while an earlier one waits for its reward."""

@@ -112,7 +112,7 @@ def check_exploration(choice: Any) -> Any:
 
 def exploration_hooks(choice: Any) -> Callable[[Exploration, ModelSpec], Hook]:
     """A function that gives the hook of this model, again each time that the features grow."""
-    classifier = copy.deepcopy(choice) if is_river_classifier(choice) else None
+    classifier: Any = copy.deepcopy(choice) if is_river_classifier(choice) else None
 
     def hook(model: Exploration, spec: ModelSpec) -> Hook:
         def consult() -> None:

@@ -29,7 +29,7 @@ ON_TIME, DISCARD = -2, -3
 
 @struct
 class LiveState(Struct):
-    state: EngineState
+    engine: EngineState
     upkeep_at: int  # the step before which Python must make room and tidy up
     units: int  # that have had a decision
     latest_time: float  # times never go back, even if the clock does
@@ -53,7 +53,7 @@ class Requests(Struct):
     @classmethod
     def blank(cls, live: LiveState, rows: int) -> "Requests":
         """The three tables lie one after another in `memory`, which is what a journal keeps of them."""
-        features, actions = live.state.model.context.shape[1], len(live.state.played)
+        features, actions = live.engine.model.context.shape[1], len(live.engine.played)
         memory = bytearray(rows * (8 * (features + PROBABILITIES + actions) + actions))
         numbers = np.frombuffer(memory, np.float64, rows * (features + PROBABILITIES + actions))
         requests = cls(
@@ -75,7 +75,7 @@ def _window_is_due(live: LiveState, now: float) -> bool:
     """Whether a pending decision is past its window. If none is, the windows that have ended are closed."""
     if live.window == math.inf:
         return False
-    state, buffer = live.state, live.state.buffer
+    state, buffer = live.engine, live.engine.buffer
     first = step = max(live.closed, buffer.first)
     waiting = False
     while step < state.decided:
@@ -96,9 +96,9 @@ def _is_valid(requests: Requests, masked: bool) -> bool:
             return False
     if not masked:
         return True
-    core.offer(requests.live.state, requests.masks, np.int64(0))
-    available = requests.live.state.scores.available
-    core.offer(requests.live.state, requests.masks, np.int64(-1))
+    core.offer(requests.live.engine, requests.masks, np.int64(0))
+    available = requests.live.engine.scores.available
+    core.offer(requests.live.engine, requests.masks, np.int64(-1))
     return available > 0
 
 
@@ -110,7 +110,7 @@ def decide(requests: Requests, mode: int, masked: bool, unit: int, now: float) -
     in the buffer and the ordered model. An error in a user's code ends it early.
     """
     live, choices = requests.live, requests.choices
-    state, scores, action = live.state, live.state.scores, 0
+    state, scores, action = live.engine, live.engine.scores, 0
     if mode <= PROPOSE:
         if not _is_valid(requests, masked):
             return INVALID, 0, 0.0, False
@@ -183,7 +183,7 @@ def observe(live: LiveState, rows: Matrix, mode: int, now: float) -> int:
 
     A time of NaN closes no window. An error in a user's code ends it early.
     """
-    state, buffer = live.state, live.state.buffer
+    state, buffer = live.engine, live.engine.buffer
     if mode == EXPIRE:
         live.closed = max(live.closed, min(live.due, state.settled))
         while live.closed < live.due and not state.fault.raised:

@@ -1,6 +1,5 @@
 """Asking an engine about a context, with no decision."""
 
-import copy
 from dataclasses import replace
 from typing import Any
 
@@ -14,12 +13,15 @@ def _twin(engine: Engine, schema: Schema) -> Engine:
     """A copy of all that decides, with the schema's features."""
     baseline = {name: rule for name, rule in engine.config.rules.items() if name == "baseline"}
     config = replace(engine.config, agent=engine.agent, rules=baseline, monitors=[], estimators=[], variance="sample")
-    shape = {"levels": engine.levels, "action_features": engine.model.spec.action_features, "chooses": engine.chooses}
+    shape: dict[str, Any] = {
+        "levels": engine.levels,
+        "action_features": engine.model.spec.action_features,
+        "chooses": engine.chooses,
+    }
     shape["fault"] = engine.state.fault  # which the copy of the model reports to
     twin = Engine(config, engine.actions, engine.features, engine.has_missing, log=False, **shape)
-    twin.state.assigned, twin.state.assigned_probabilities = map(
-        copy.copy, (engine.state.assigned, engine.state.assigned_probabilities)
-    )
+    twin.state.assigned = engine.state.assigned.copy()
+    twin.state.assigned_probabilities = engine.state.assigned_probabilities.copy()
     twin.state.load_state(engine.state.state())
     twin.use_model(engine.model.copy())
     twin.state.decided = 0
@@ -36,7 +38,7 @@ def look(engine: Engine, schema: Schema, context: Any, mask: Any, mode: int, uni
         grown, rows = schema.read(context, engine.state.decided)
         if grown is not schema or (mode == kernels.PREVIEW and engine.agent.has_state):
             engine = _twin(engine, grown)
-        requests = kernels.Requests.blank(kernels.LiveState(state=engine.state), 1)
+        requests = kernels.Requests.blank(kernels.LiveState(engine=engine.state), 1)
         requests.contexts[:], requests.choices[0, kernels.UNIT] = rows, unit
         requests.masks[:] = True if mask is None else mask
         kernels.decide(requests, mode, True, unit, 0.0)

@@ -91,7 +91,7 @@ class Schema:
     def features(self) -> tuple[Feature, ...]:
         if self._features is None:
             pairs = zip(self.names, self._categories, strict=True)
-            self._features = tuple(Feature(name, own and tuple(own.labels)) for name, own in pairs)
+            self._features = tuple(Feature(name, tuple(own.labels) if own else None) for name, own in pairs)
         return self._features
 
     @classmethod
@@ -251,7 +251,7 @@ class Schema:
                 contexts = [row if type(row) is dict else self._as_dict(row) for row in contexts]
             if set(map(type, contexts)) == {dict}:
                 rows = np.empty((len(contexts), len(self.names)))
-                if all(map(self.pack, contexts, map(memoryview, rows))) and self._usable(rows).all():
+                if all(map(self.pack, contexts, (row.data for row in rows))) and self._usable(rows).all():
                     return self, rows
                 return self.adopt(self._from_dicts(contexts), decided)
         if isinstance(contexts, list | tuple | np.ndarray) and self.numeric:
@@ -323,7 +323,7 @@ class Schema:
             else:
                 labels = [cell if type(cell) is str and cell in own.codes else _category(name, cell) for cell in cells]
                 distinct = tuple(label for label in dict.fromkeys(labels) if label is not None)
-                codes = {None: math.nan, **dict(zip(distinct, range(len(distinct)), strict=True))}
+                codes = {None: math.nan} | {label: code for code, label in enumerate(distinct)}
                 features.append(Feature(name, distinct))
                 columns.append([codes[label] for label in labels])
         return Context(tuple(features), np.array(columns, dtype=np.float64).reshape(len(columns), count).T)
@@ -356,7 +356,9 @@ class Schema:
             own and new_labels.get(place) and len(own.labels) < own.levels for place, own in enumerate(categories)
         ):
             features = [
-                Feature(name, own and (*own.labels, *new_labels.get(place, ()))[: max(own.levels, len(own.labels))])
+                Feature(
+                    name, (*own.labels, *new_labels.get(place, ()))[: max(own.levels, len(own.labels))] if own else None
+                )
                 for (name, place), own in zip(places.items(), categories, strict=True)
             ]
             levels = {given.name: UNDECLARED_LEVELS for given in new_features} | self.levels
@@ -420,7 +422,8 @@ def _numbers(context: Any) -> Rows:
 
 def _recode(own: _Categories | None, given: Feature, column: Rows) -> tuple[Rows, list[str]]:
     """A typed column as our numbers or codes, and the categories that must follow ours for those codes to hold."""
-    labels, new = given.categories, []
+    labels = given.categories
+    new: list[str] = []
     if own is None and labels is None:
         return column, new
     if labels is None:  # categories that are spelt as numbers

@@ -100,7 +100,7 @@ def needs_ordered_model(state: EngineState) -> bool:
 
 
 @inner()
-def offer(state: EngineState, masks: Mask, row: int) -> None:
+def offer(state: EngineState, masks: Mask, row: int | np.int64) -> None:
     """Allow the actions of one row of the masks, or with a row below 0 all of them, but never a retired one."""
     allowed, count = state.model.allowed, 0
     for action in range(len(allowed)):

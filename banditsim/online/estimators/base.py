@@ -1,7 +1,7 @@
 """What an estimator is shown, and the class that every estimator extends."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -195,6 +195,6 @@ class OnlineEstimator:
         self.load_state(arrays)
 
 
-def named(name: str, columns: Sequence[Any]) -> Figures:
+def named(name: str, columns: Iterable[Any]) -> Figures:
     """A value, its standard error and its bounds under the names that figures have."""
     return dict(zip((name, f"{name}_se", f"{name}_lower", f"{name}_upper"), columns, strict=True))

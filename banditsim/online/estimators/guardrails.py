@@ -107,4 +107,4 @@ class Metric(OnlineEstimator):
 
     def figures(self, readings: Floats, at_stop: Any) -> Figures:
         """Along the last axis: all decisions, then each action's."""
-        return named("metric", np.moveaxis(readings.reshape(*readings.shape[:-1], -1, 4), -1, 0))  # type: ignore[arg-type]
+        return named("metric", np.moveaxis(readings.reshape(*readings.shape[:-1], -1, 4), -1, 0))

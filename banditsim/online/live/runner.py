@@ -26,7 +26,7 @@ def new_live_state(engine: LiveEngine, window: Any, default_reward: float | None
     check_window(length, default_reward, engine.config.bounds)
     engine.has_window = length is not None
     return LiveState(
-        state=engine.state,
+        engine=engine.state,
         window=math.inf if length is None else length,
         by_clock=isinstance(window, timedelta),
         default_reward=math.nan if default_reward is None else default_reward,

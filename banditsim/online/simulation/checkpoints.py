@@ -44,7 +44,9 @@ def with_stored_defaults(config: Config, path: str | Path) -> Config:
             return config
         config, today = replace(config, agent=(agent := copy.copy(agent)), rules=rules), asdict(Clipping())
         given = asdict(Clipping.of(agent.clipping))
-        old = {name: value for name, value in (("floor", 1.0), ("budget", 0.04)) if stored["clipping"][name] == value}
+        old: dict[str, Any] = {
+            name: value for name, value in (("floor", 1.0), ("budget", 0.04)) if stored["clipping"][name] == value
+        }
         agent.clipping = Clipping(**given | {name: value for name, value in old.items() if given[name] == today[name]})
         if getattr(agent, "epsilon", None) == EpsilonGreedy().epsilon and stored["epsilon"] == str(Decay(5, 0.5)):
             agent.epsilon = Decay(5.0, 0.5)  # type: ignore[attr-defined]

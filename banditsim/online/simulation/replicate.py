@@ -74,7 +74,7 @@ class _Results:
             figures |= {"arm_count": np.array(self.played), "sure_best": figures.pop("winner")}
         no_gain = named("gain", np.full((4, len(self.noted)), np.nan)) | {
             "gain_sequence_lower": np.full(len(self.noted), np.nan)
-        }  # type: ignore[arg-type]
+        }
         return noted | no_gain | {name: np.array(column) for name, column in figures.items() if name != "matched"}
 
 

@@ -54,7 +54,8 @@ def plan(world: World, agent: Any, **options: Unpack[SimulationOptions]) -> tupl
     if given.get("bounds") is not None:
         raise InputError("A simulation takes the bounds of its rewards from the world.")
     timing = Timing.take_from(given, world.bounds)
-    config = Config.of(agent, **given | {"bounds": world.bounds})
+    given["bounds"] = world.bounds
+    config = Config.of(agent, **given)
     if config.sticky and not world.has_units:
         raise InputError(f"sticky keeps a unit on its action, and {world.name} has no units. See worlds.Returning.")
     for rule in config.guardrails:

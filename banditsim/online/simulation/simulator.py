@@ -1,10 +1,9 @@
 """The simulator. SimPy runs whatever happens at a simulated time; between two of its events, the kernel runs steps."""
 
 import hashlib
-import inspect
 import json
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Sequence
 from pathlib import Path
 from typing import Any, Unpack
 
@@ -94,7 +93,8 @@ class Simulation(Status):
         """Start the refreshes, if there are any, and these processes."""
         refreshes = [] if self._timing.refresh is None else [Every(self._timing.refresh, Simulation._refresh)]
         for process in [*refreshes, *processes]:
-            if not inspect.isgenerator(events := process(self) if callable(process) else None):
+            events: Any = process(self) if callable(process) else None
+            if not isinstance(events, Generator):
                 raise InputError(f"A process must be a generator function of the simulation, and {process!r} is not.")
             self.env.process(events)
 
