@@ -43,3 +43,9 @@ def cli(capsys):
         return Outcome(stop.value.code or 0, *capsys.readouterr())
 
     return run
+
+
+@pytest.fixture(autouse=True)
+def _terminal_width(monkeypatch):
+    """Results wrap to the terminal, and no test should depend on the one that it runs in."""
+    monkeypatch.setenv("COLUMNS", "120")

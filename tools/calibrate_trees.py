@@ -3,7 +3,7 @@
 python tools/calibrate_trees.py random [--seed 1] [--cells 24] [--logs 100]
 python tools/calibrate_trees.py CASE ... [--seed 1] [--logs 100]
 
-`random` draws every setting from the seed. The cases are those that banditsim/offline/learning/tuning.py names.
+`random` draws every setting from the seed. The cases are those that banditsim/tuning.py names.
 """
 
 import argparse

@@ -187,6 +187,7 @@ class SharedModel(RewardModel):
 
     It is what `model="ridge"` means wherever actions have features.
 
+    >>> import banditsim as bs
     >>> run = bs.simulate(bs.worlds.Catalogue(items=100, on_offer=20), bs.UCB(), steps=500)
     """
 

@@ -46,7 +46,7 @@ def test_the_clock_delivers_rewards_as_a_plain_event_queue_would(timing):
     block = setup.draw_block(world, run._timing, Draws([setup.world_key(0)], 0, steps), run.engine)
     times = np.append(0, np.cumsum(block.gaps if len(block.gaps) else np.ones(steps)))
     window = {name: timing.get(name) for name in ("window", "default_reward")}
-    experiment, queue = bs.Experiment(bs.Thompson(), actions=3, **window), []
+    experiment, queue = bs.Experiment(bs.Thompson(), actions=3, seed=0, **window), []
     for step in range(steps):
         action = experiment.decide(block.contexts[step]).action
         delay = block.delays[step, min(action, block.delays.shape[1] - 1)] if len(block.delays) else 0

@@ -108,5 +108,5 @@ def test_rough_estimates_do_not_make_repeated_contexts_look_dependent(monkeypatc
     log = bs.Log(context=context, action=action, reward=action, propensity=0.5)
     log.propensity_estimated = True
     assert names(log) == []
-    monkeypatch.setattr("banditsim.stats.tuning.ESTIMATED_PROPENSITY_SLACK", 0.0)
+    monkeypatch.setattr("banditsim.tuning.ESTIMATED_PROPENSITY_SLACK", 0.0)
     assert names(log) == ["independence"]

@@ -223,6 +223,7 @@ class FlexibleModel(RewardModel):
     All three learn from every row. Trees and kernel are also refitted at fixed counts of rows, and each refit comes
     into use at a fixed later count, so no decision depends on how long it took.
 
+    >>> import banditsim as bs
     >>> run = bs.simulate(bs.worlds.Sea(), bs.UCB(model="flexible"), steps=500)
     """
 
