@@ -1,8 +1,12 @@
 """A conformal test martingale for a change in the rewards (Vovk, Nouretdinov and Gammerman, 2003).
 
-Each greedy reward is ranked among those of the later part of the past that had the same action and a similar modelled
-mean. While nothing changes its rank is uniform, so bets on the ranks gain nothing, and by Ville's inequality their
-wealth passes 1 / error with a probability of at most `error`, however long the run.
+Each greedy reward is ranked among those of the later part of the past that had the same action. While nothing changes
+its rank is uniform, so bets on the ranks gain nothing, and by Ville's inequality their wealth passes 1 / error with a
+probability of at most `error`, however long the run.
+
+Learning is no change in the world, but it can move the ranks in two ways. A better policy raises the rewards, though
+not among those with a similar modelled mean. A model that only revises its means moves the ranks among those, though not
+among all. So there is one test of each kind, and the evidence is the smaller.
 """
 
 import math
@@ -10,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from banditsim import tuning
 from banditsim.jit.compile import inner
 from banditsim.jit.structs import Cube, Floats, IntegerMatrix, Matrix, Struct, struct
 from banditsim.online.estimators.base import (
@@ -31,6 +36,7 @@ from banditsim.online.estimators.visits import new_visits, visit
 
 _LEVELS, _STRATA = 64, 9  # of rewards, and of modelled means
 _ZEROS, _NEGATIVES = _LEVELS, _LEVELS + 1
+_POOLED = _STRATA  # the stratum that holds all of an action's rewards
 _FIRST_HISTOGRAM = 100  # rewards that only set its scale
 _GROWTH = 3  # of the run, between two fresh histograms
 # A bet is that a tail's odds have changed. The first two, with a tail of 0, are that all ranks lean towards it.
@@ -53,55 +59,74 @@ class DriftSums(Struct):
     scales: Matrix  # each histogram's centre and scale
     started: int
     visits: IntegerMatrix
-    wealth: Matrix  # on the upper and lower tails: of all rewards, then of those other than 0
+    wealth: Cube  # [stratified or pooled; upper and lower tail of all rewards, then of those other than 0; bet]
+
+
+@inner(forceinline=True)
+def _moved(rank: float, errors: float) -> float:
+    return min(max(rank + errors * math.sqrt(rank * (1 - rank)), 0.0), 1.0)
 
 
 @inner()
-def _bet(wealth: Matrix, row: int, below: float, tied: float, total: float) -> None:
-    """A reward that ties with others is paid its mean winnings over their ranks."""
+def _bet(wealth: Cube, test: int, row: int, below: float, tied: float, total: float) -> None:
+    """A reward that ties with others is paid its mean winnings over their ranks.
+
+    An agent favours the actions whose past rewards were lucky. So each rank is moved against the bet, by a part of the
+    error of the past's distribution (as in Bates, Candès, Lei, Romano and Sesia, 2023).
+    """
+    errors = tuning.RANK_ERRORS / math.sqrt(total)
     for tail in range(2):
-        beyond, share = (below if tail else total - below - tied) / total, tied / total
-        for bet in range(2):
-            wealth[row + tail, bet] *= 1 + _ODDS[bet] * (1 - 2 * beyond - share)
-        for bet in range(2, len(_TAILS)):
-            inside = min(max(_TAILS[bet] - beyond, 0.0) / share, 1.0)
-            wealth[row + tail, bet] *= (1 + inside * (_ODDS[bet] - 1)) / (1 + _TAILS[bet] * (_ODDS[bet] - 1))
+        beyond = below if tail else total - below - tied
+        for sign in (-1.0, 1.0):  # the bets that the tail has thinned, and that it has grown
+            start = _moved(beyond / total, sign * errors)
+            share = max(_moved((beyond + tied) / total, sign * errors) - start, 1e-12)
+            for bet in range(2 if sign > 0 else 0):
+                wealth[test, row + tail, bet] *= 1 + _ODDS[bet] * (1 - 2 * start - share)
+            for bet in range(2, len(_TAILS)):
+                if (gain := _ODDS[bet] - 1) * sign > 0:
+                    inside = min(max(_TAILS[bet] - start, 0.0) / share, 1.0)
+                    wealth[test, row + tail, bet] *= (1 + inside * gain) / (1 + _TAILS[bet] * gain)
+
+
+@inner()
+def _rank(sums: DriftSums, test: int, counts: Floats, level: int, reward: float) -> None:
+    wealth, count, below, events = sums.wealth, sums.outcomes.count, 0.0, 0.0
+    for other in range(_LEVELS):
+        below, events = below + (counts[other] if other < level else 0.0), events + counts[other]
+    # New bets start at every row, with a stake that adds up to 1 over an endless run.
+    stake = math.log(_FIRST_HISTOGRAM) / (count * math.log(count) ** 2)
+    for row in range(wealth.shape[1]):
+        for bet in range(len(_TAILS)):
+            wealth[test, row, bet] = min(wealth[test, row, bet] + stake * _STAKES[bet], 1e200)
+    tied, total = counts[level if reward != 0 else _ZEROS], events + counts[_ZEROS]
+    if reward != 0:
+        _bet(wealth, test, 2, below, tied, events)
+    below = counts[_NEGATIVES] if reward == 0 else below + (counts[_ZEROS] if reward > 0 else 0.0)
+    _bet(wealth, test, 0, below, tied, total)
 
 
 @inner()
 def _add_row(sums: DriftSums, decision: Any) -> None:
-    reward, wealth, count = decision.reward, sums.wealth, sums.outcomes.count
+    reward, count = decision.reward, sums.outcomes.count
     note_outcome(sums.outcomes, reward, 0.0)
     if count == _FIRST_HISTOGRAM * _GROWTH**sums.started:
         centre, deviation, _ = outcome_moments(sums.outcomes)
         fresh = sums.started % 2
         sums.scales[fresh, 0], sums.scales[fresh, 1], sums.started = centre, deviation, sums.started + 1
         for action in range(len(sums.counts)):
-            for stratum in range(_STRATA):
+            for stratum in range(_POOLED + 1):
                 for level in range(_NEGATIVES + 1):
-                    sums.counts[action, fresh * _STRATA + stratum, level] = 0.0
+                    sums.counts[action, fresh * (_POOLED + 1) + stratum, level] = 0.0
     for histogram in range(min(sums.started, 2)):
         centre, scale = sums.scales[histogram, 0], max(sums.scales[histogram, 1], 1e-300)
         stratum = int(min(max(2 * (decision.ordered_mean - centre) / scale + _STRATA / 2, 0.0), _STRATA - 1))
         level = int(min(max(5 * math.asinh(8 * (reward - centre) / scale) + _LEVELS / 2, 0.0), _LEVELS - 1))
-        counts = sums.counts[decision.action, histogram * _STRATA + stratum]
-        counts[level if reward != 0 else _ZEROS] += 1
-        counts[_NEGATIVES] += reward < 0
-        if histogram != (sums.started % 2 if sums.started > 1 else 0):
-            continue
-        below = events = 0.0
-        for other in range(_LEVELS):
-            below, events = below + (counts[other] if other < level else 0.0), events + counts[other]
-        # New bets start at every row, with a stake that adds up to 1 over an endless run.
-        stake = math.log(_FIRST_HISTOGRAM) / (count * math.log(count) ** 2)
-        for row in range(len(wealth)):
-            for bet in range(len(_TAILS)):
-                wealth[row, bet] += stake * _STAKES[bet]
-        tied, total = counts[level if reward != 0 else _ZEROS], events + counts[_ZEROS]
-        if reward != 0:
-            _bet(wealth, 2, below, tied, events)
-        below = counts[_NEGATIVES] if reward == 0 else below + (counts[_ZEROS] if reward > 0 else 0.0)
-        _bet(wealth, 0, below, tied, total)
+        for test in range(2):
+            counts = sums.counts[decision.action, histogram * (_POOLED + 1) + (_POOLED if test else stratum)]
+            counts[level if reward != 0 else _ZEROS] += 1
+            counts[_NEGATIVES] += reward < 0
+            if histogram == (sums.started % 2 if sums.started > 1 else 0):
+                _rank(sums, test, counts, level, reward)
 
 
 def _update(sums: DriftSums) -> None:
@@ -112,12 +137,13 @@ def _update(sums: DriftSums) -> None:
             step = feed.buffer.first + row  # a unit's rewards are alike, so it counts once in a quarter of the run
             if step < feed.units_from or visit(sums.visits, decision.unit, step, step - step // 4):
                 _add_row(sums, decision)
-    sums.cursor, total = feed.stop, 0.0
-    for row in range(len(sums.wealth)):
-        for bet in range(len(_TAILS)):
-            sums.wealth[row, bet] = min(sums.wealth[row, bet], 1e200)
-            total += sums.wealth[row, bet]
-    evidence = total / sums.wealth.size
+    sums.cursor, evidence = feed.stop, math.inf
+    for test in range(2):
+        total = 0.0
+        for row in range(sums.wealth.shape[1]):
+            for bet in range(len(_TAILS)):
+                total += sums.wealth[test, row, bet]
+        evidence = min(evidence, 2 * total / sums.wealth.size)
     sums.reading[0] = evidence
     if feed.watching and evidence >= 1 / feed.error:
         fire(feed, DRIFT, evidence, 1 / feed.error)
@@ -130,10 +156,10 @@ class DriftTest(OnlineEstimator):
         return DriftSums(
             reading=np.zeros(1),
             outcomes=new_outcomes(),
-            counts=np.zeros((len(self.setting.actions), 2 * _STRATA, _NEGATIVES + 1)),
+            counts=np.zeros((len(self.setting.actions), 2 * (_POOLED + 1), _NEGATIVES + 1)),
             scales=np.zeros((2, 2)),
             visits=new_visits(self.setting.groups),
-            wealth=np.zeros((4, len(_TAILS))),
+            wealth=np.zeros((2, 4, len(_TAILS))),
         )
 
     def figures(self, readings: Floats, at_stop: Any) -> Figures:
