@@ -11,7 +11,7 @@ LIGHT_TAIL = 0.1
 # A single look's bound on an unbounded side needs this many rewards other than 0. Rare purchases undercover with fewer.
 LEAST_EVENTS = 10
 # `current` rests on the last three spans, and a span ends when the run has grown by this share.
-CURRENT_SPAN = 1 / 8
+CURRENT_SPAN = 1 / 10
 # The share of the headroom by which today's policy may beat those of the stretch. Many actions in a short run.
 POLICY_CHANGE = 0.4
 # Headroom reaches this many standard errors of an action's level, and fewer of whatever varies with the context, which

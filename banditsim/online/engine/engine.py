@@ -99,6 +99,7 @@ class Engine:
         low, high = config.bounds or (-math.inf, math.inf)
         feed = Feed(**shared, error=1 - config.level, low=low, high=high, units_from=NEVER)
         feed.betting_only, feed.exact = config.sequence == "finite", config.exploration == "exact"
+        feed.sticky = config.sticky and self.chooses
         favoured = rule is not None and self.chooses and not self.agent.fixed_shares
         return EngineState(
             **shared,
@@ -112,7 +113,7 @@ class Engine:
             rescale=self.agent.rescale,
             baseline=find_label(self.actions, rule.action) if rule and favoured else NOTHING,
             share=math.nan if rule is None or rule.share is None else rule.share,
-            sticky=config.sticky and self.chooses,
+            sticky=feed.sticky,
             next_look=min((monitor.every for monitor in self.monitors), default=NEVER),
             key=agent_key(config.seed),
             warmup=Clipping.of(self.agent.clipping).warmup_for(len(self.actions) if described is None else 1),

@@ -37,7 +37,7 @@ class EngineState(Struct):
     derived = (
         *("model", "ordered", "scores", "buffer", "feed", "fault", "rule", "learn", "explore", "watchers", "published"),
         *("rescale", "baseline", "share", "sticky", "next_look", "unit", "time", "predicted", "forcing", "offered"),
-        "first_best",
+        *("first_best", "foregone"),
     )
 
     model: ModelPort  # learns each reward as it arrives, and makes the decisions
@@ -84,6 +84,7 @@ class EngineState(Struct):
     time: float
     predicted: int  # the step that the model last predicted, if it has not changed since
     first_best: int
+    foregone: float  # the modelled lead of an action that is on offer, but that a sticky unit cannot get
     forcing: int
 
 
@@ -187,7 +188,7 @@ def _keep_assignment(state: EngineState) -> int:
         state.assigned_probabilities[state.unit],
         state.model.allowed,
     )
-    scores, drawn_afresh = state.scores, 0.0
+    scores, drawn_afresh, top = state.scores, 0.0, state.scores.means[state.scores.greedy]
     for action in range(len(allowed)):
         drawn_afresh += 0.0 if allowed[action] else first[action]
     action = state.assigned[state.unit] if allowed[state.assigned[state.unit]] else _draw(state)
@@ -196,6 +197,7 @@ def _keep_assignment(state: EngineState) -> int:
         if probabilities[other] == 0:  # it was not on offer at the first visit, so for this unit it is not now
             scores.means[other] = -math.inf
     scores.greedy, state.forcing = _greedy(state.model, False, state.decided)[0], 0
+    state.foregone = top - scores.means[scores.greedy]
     return action
 
 
@@ -263,13 +265,15 @@ def _rate_greedy(state: EngineState, model: ModelPort, greedy: int, step: int, d
 
 
 @inner()
-def _record_offer_and_unit(state: EngineState, action: int) -> None:
+def _record_offer_and_unit(state: EngineState, action: int, decision: Any) -> None:
     for other in range(len(state.last_offered)):
         state.last_offered[other] = state.decided if state.model.allowed[other] else state.last_offered[other]
     if state.sticky and state.unit >= 0 and state.assigned[state.unit] == NOTHING:
         state.assigned[state.unit] = action
         for other in range(len(state.last_offered)):
             state.assigned_probabilities[state.unit, other] = state.scores.probabilities[other]
+    elif state.sticky and state.unit >= 0:
+        decision.staleness, decision.headroom = state.foregone, decision.headroom + state.foregone
 
 
 @inner(forceinline=True)
@@ -305,7 +309,7 @@ def record(state: EngineState, action: int) -> None:
     if scores.available == len(scores.means):
         state.last_full_offer = state.decided
     if scores.available < len(scores.means) or state.sticky:
-        _record_offer_and_unit(state, action)
+        _record_offer_and_unit(state, action, decision)
     state.played[np.uint64(action)] += 1
     state.clipper.forced += state.forcing
     state.decided += 1
@@ -358,7 +362,9 @@ def rate_in_order(state: EngineState, buffer: DecisionBuffer, row: int) -> None:
             greedy = _playable(model.means, buffer.probabilities[row], best, decision.greedy)
         _rate_greedy(state, model, greedy, buffer.first + row, decision)
         decision.mean = _within_range(state, model, model.means[decision.greedy])
-        decision.staleness = min(model.means[best] - model.means[greedy], decision.headroom)
+        foregone = decision.staleness
+        decision.staleness = foregone + min(model.means[best] - model.means[greedy], decision.headroom)
+        decision.headroom += foregone
         update(model, decision.action, decision.reward, True)
 
 

@@ -70,6 +70,7 @@ class Feed(Struct):
     high: float
     futility: float  # that monitor's threshold, or minus infinity
     betting_only: int
+    sticky: int
     exact: int  # the greedy action's propensity is not from an exploration model
 
 

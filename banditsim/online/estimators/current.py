@@ -50,6 +50,7 @@ class CurrentSums(Struct):
     firsts: Integers  # the step at which each series began
     headroom: Floats
     staleness: Floats
+    overrated: Floats  # how far rewards fell short of the model, where its best action could hardly be played
     optimism: Optimism
     spans: int
     scored: int
@@ -59,7 +60,7 @@ class CurrentSums(Struct):
 @inner()
 def _restart(sums: CurrentSums, index: int) -> None:
     clear(sums.series, index)
-    sums.headroom[index] = sums.staleness[index] = 0.0
+    sums.headroom[index] = sums.staleness[index] = sums.overrated[index] = 0.0
 
 
 @inner()
@@ -98,6 +99,7 @@ def _update(sums: CurrentSums) -> None:
             add(series, index, 1.0, score, heaviness, group)
             sums.headroom[index] += decision.headroom
             sums.staleness[index] += decision.staleness
+            sums.overrated[index] += mean - score if decision.staleness > 0 else 0.0
         if group >= 0:
             note_visit(sums.optimism, decision.unit, group, score, weight, decision.headroom)
         sums.scored += 1
@@ -109,14 +111,15 @@ def _update(sums: CurrentSums) -> None:
         since = 1 - (outcomes.count - count / 2) / max(feed.learnt, outcomes.count)  # share of rewards after the middle
         out[_GAIN] = (sums.staleness[oldest] + tuning.POLICY_CHANGE * since * sums.headroom[oldest]) / count
         out[FIRST], out[_SCORED] = sums.firsts[oldest] + 1 if count else np.nan, sums.scored
-        out[OPTIMISM] = optimism_of(sums.optimism, sums.feed.parameters)
+        out[OPTIMISM] = optimism_of(sums.optimism, sums.feed.parameters) + max(sums.overrated[oldest] / count, 0.0)
 
 
 class Current(OnlineEstimator):
     """Scores are those of the model that had learnt all earlier decisions, so late rewards do not leave them behind.
 
     Today's policy has learnt more than those of the stretch. It can beat them only where they had headroom, so the
-    upper bound allows for a part of that.
+    upper bound allows for a part of that. Where rewards have fallen, it may have turned to actions that only look good
+    for not having been played since. The lower bound allows for them to be overrated as much again as those played.
     """
 
     update = _update
@@ -129,6 +132,7 @@ class Current(OnlineEstimator):
             firsts=np.zeros(_SPANS, dtype=np.int64),
             headroom=np.zeros(_SPANS),
             staleness=np.zeros(_SPANS),
+            overrated=np.zeros(_SPANS),
             optimism=new_optimism(self.setting.groups),
         )
 

@@ -26,6 +26,7 @@ from banditsim.online.estimators.base import (
 from banditsim.online.estimators.readings import OPTIMISM, SIZE, Reading, write_reading
 from banditsim.online.estimators.sequences import Bets, is_supported, new_bets, place_bets, value_bound
 from banditsim.online.estimators.series import (
+    COUNT,
     Outcomes,
     Series,
     add,
@@ -40,7 +41,7 @@ from banditsim.online.estimators.visits import Optimism, new_optimism, note_visi
 from banditsim.online.records import has_reward
 
 SCORES, WEIGHTS = range(2)
-_LOWER, _UPPER, _SUPPORT, _SUPPORTED, _MATCHED, _PUBLISHED = range(SIZE, SIZE + 6)
+_LOWER, _UPPER, _SUPPORT, _SUPPORTED, _MATCHED, _FOREGONE, _PUBLISHED = range(SIZE, SIZE + 7)
 
 
 @inner(forceinline=True)
@@ -82,6 +83,7 @@ class DreamSums(Struct):
     outcomes: Outcomes
     bets: Bets
     optimism: Optimism
+    foregone: float  # the modelled leads of greedy actions that sticky units could not get, and that are not scored
     published: float  # the first term of the published variance
 
 
@@ -93,6 +95,9 @@ def _bound(sums: DreamSums, sign: float, needed: float) -> float:
             bound - optimism_of(sums.optimism, sums.feed.parameters),
             known_range(sums.outcomes, sums.feed.low, sums.feed.high)[0],
         )
+    if sign > 0 and sums.foregone > 0:
+        high = known_range(sums.outcomes, sums.feed.low, sums.feed.high)[1]
+        bound = min(bound + sums.foregone / sums.series.sums[SCORES, COUNT], high)
     hopeless = sign * bound >= sign * needed
     return bound if hopeless or is_supported(sums.series, WEIGHTS, sums.feed.exact != 0) else math.nan
 
@@ -129,6 +134,7 @@ def _update(sums: DreamSums) -> None:
             add(series, WEIGHTS, 1.0, weight, heaviness, group)
             if group >= 0:
                 note_visit(sums.optimism, decision.unit, group, score, weight, decision.headroom)
+                sums.foregone += decision.staleness if feed.sticky else 0.0
             if weight > 0:
                 note_residual(outcomes, decision.reward - decision.mean)
             sums.published += decision.variance * (heaviness + 1)
@@ -146,6 +152,7 @@ def _update(sums: DreamSums) -> None:
             is_supported(series, WEIGHTS, feed.exact != 0),
         )
         out[_MATCHED], out[_PUBLISHED] = outcomes.residuals, sums.published
+        out[_FOREGONE] = sums.foregone / max(series.sums[SCORES, COUNT], 1.0)
 
 
 class Dream(OnlineEstimator):
@@ -171,6 +178,7 @@ class Dream(OnlineEstimator):
                 variance = (readings[..., _PUBLISHED] / reading.count + model_variance) / reading.count
             reading = reading._replace(variance=variance, skewness=0.0)
         value, se, *bounds = reading.interval(self.setting.level)
+        bounds[1] = np.minimum(bounds[1] + readings[..., _FOREGONE], reading.high)
         shown = np.where(at_stop, [lower, upper], bounds)  # at a stop, the very bounds that the monitors saw
         return named("dream", (value, se, *shown)) | {
             "sequence_lower": lower,

@@ -83,7 +83,8 @@ def _bet(wealth: Cube, test: int, row: int, below: float, tied: float, total: fl
             for bet in range(2 if sign > 0 else 0):
                 wealth[test, row + tail, bet] *= 1 + _ODDS[bet] * (1 - 2 * start - share)
             for bet in range(2, len(_TAILS)):
-                if (gain := _ODDS[bet] - 1) * sign > 0:
+                gain = _ODDS[bet] - 1
+                if gain * sign > 0:
                     inside = min(max(_TAILS[bet] - start, 0.0) / share, 1.0)
                     wealth[test, row + tail, bet] *= (1 + inside * gain) / (1 + _TAILS[bet] * gain)
 
