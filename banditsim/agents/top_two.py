@@ -47,14 +47,13 @@ def _rule(totals: _Totals) -> None:
             spread = (1 / table[leader, _COUNT] + 1 / table[action, _COUNT]) * scatter / rows
             cost = (table[leader, _MEAN] - table[action, _MEAN]) ** 2 / (2 * spread)
         scores.probabilities[action], closest = cost, min(closest, cost)
-    total = rivals = squares = 0.0
+    total = squares = 0.0
     for action in range(len(table)):
-        count = table[action, _COUNT] + 1 if scores.probabilities[action] < math.inf else 0.0
-        scores.probabilities[action] = math.exp(closest - scores.probabilities[action])
-        total, rivals, squares = total + scores.probabilities[action], rivals + count, squares + count * count
-    share = math.sqrt(squares) / (rivals + math.sqrt(squares))
+        part = math.sqrt((table[action, _COUNT] + 1) * math.exp(closest - scores.probabilities[action]))
+        scores.probabilities[action], total, squares = part, total + part, squares + part * part
+    scores.probabilities[leader] = math.sqrt(squares)
     for action in range(len(table)):
-        scores.probabilities[action] = share if action == leader else (1 - share) * scores.probabilities[action] / total
+        scores.probabilities[action] /= total + math.sqrt(squares)
 
 
 class TopTwo(Agent):
@@ -62,8 +61,9 @@ class TopTwo(Agent):
 
     It reaches a `Winner` in far fewer decisions than an even split or Thompson sampling. It compares actions over all
     contexts together, and does not personalise. A rival's part falls with its transportation cost, as in Shang, de
-    Heide, Kaufmann, Ménard and Valko (2020), after Russo (2016). The leader's count is kept at the root of the sum of
-    the rivals' squared counts, which is the quickest balance (Glynn and Juneja, 2004).
+    Heide, Kaufmann, Ménard and Valko (2020), after Russo (2016), and grows with its count. Both enter by their square
+    roots, because steady shares tell most about a difference. The leader's part is the root of the sum of the rivals'
+    squared parts, which is the quickest balance (Glynn and Juneja, 2004).
 
     >>> TopTwo()
     TopTwo()
