@@ -41,6 +41,7 @@ from banditsim.online.estimators.series import (
     residual_variance,
     within_range,
 )
+from banditsim.online.estimators.visits import Optimism, new_optimism, note_visit, optimism_of
 from banditsim.online.records import has_reward
 
 _GAINS, _WEIGHTS = range(2)
@@ -122,6 +123,7 @@ class GainSums(Struct):
     margin: float
     series: Series
     outcomes: Outcomes
+    optimism: Optimism
 
 
 @inner()
@@ -132,7 +134,8 @@ def _read_gain(sums: GainSums) -> float:
     if not is_supported(sums.series, _WEIGHTS, sums.feed.exact != 0):
         out[1] = math.nan
     out[3] /= _EVEN_SPLIT
-    out[4] = out[0] - contrast_radius(out[1], out[2], out[3], error, min(2 * error, 1.0))
+    out[5] = optimism_of(sums.optimism, sums.feed.parameters)
+    out[4] = out[0] - out[5] - contrast_radius(out[1], out[2], out[3], error, min(2 * error, 1.0))
     return out[4]
 
 
@@ -147,8 +150,10 @@ def _update(sums: GainSums) -> None:
             gain = heaviness = 0.0
             group = unit_group(feed, row)
             score, weight, inverse = action_score(feed, row, baseline, outcomes)
+            greedy = greedy_score(decision, decision.greedy, decision.mean, decision.greedy_propensity)
+            if group >= 0:
+                note_visit(sums.optimism, decision, group, greedy[0], greedy[1])
             if decision.greedy != baseline:
-                greedy = greedy_score(decision, decision.greedy, decision.mean, decision.greedy_propensity)
                 gain, heaviness = greedy[0] - score, greedy[2] + 1 + inverse
                 if greedy[1] + weight > 0:
                     note_residual(outcomes, decision.reward - modelled_mean(feed, row, decision.action, outcomes))
@@ -172,13 +177,14 @@ class Gain(OnlineEstimator):
     def build(self) -> Struct:
         setting, rule = self.setting, self.setting.rules["baseline"]
         return GainSums(
-            reading=np.zeros(5),
+            reading=np.zeros(6),
             baseline=find_label(setting.actions, rule.action),
             margin=rule.margin,
             series=new_series(2, setting.groups),
             outcomes=new_outcomes(),
+            optimism=new_optimism(setting.groups),
         )
 
     def figures(self, readings: Floats, at_stop: Any) -> Figures:
-        interval = Contrast(*np.moveaxis(readings[..., :4], -1, 0)).interval(self.setting.level, at_stop)
-        return named("gain", interval) | {"gain_sequence_lower": readings[..., 4]}
+        value, se, lower, upper = Contrast(*np.moveaxis(readings[..., :4], -1, 0)).interval(self.setting.level, at_stop)
+        return named("gain", (value, se, lower - readings[..., 5], upper)) | {"gain_sequence_lower": readings[..., 4]}

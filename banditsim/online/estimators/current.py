@@ -101,7 +101,7 @@ def _update(sums: CurrentSums) -> None:
             sums.staleness[index] += decision.staleness
             sums.overrated[index] += mean - score if decision.staleness > 0 else 0.0
         if group >= 0:
-            note_visit(sums.optimism, decision.unit, group, score, weight, decision.headroom)
+            note_visit(sums.optimism, decision, group, score, weight)
         sums.scored += 1
     sums.cursor = feed.stop
     if feed.reading:

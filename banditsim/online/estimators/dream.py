@@ -133,7 +133,7 @@ def _update(sums: DreamSums) -> None:
             add(series, SCORES, 1.0, score, heaviness, group)
             add(series, WEIGHTS, 1.0, weight, heaviness, group)
             if group >= 0:
-                note_visit(sums.optimism, decision.unit, group, score, weight, decision.headroom)
+                note_visit(sums.optimism, decision, group, score, weight)
                 sums.foregone += decision.staleness if feed.sticky else 0.0
             if weight > 0:
                 note_residual(outcomes, decision.reward - decision.mean)

@@ -1,13 +1,14 @@
 """Returning units: when each was last seen, and how much a policy gains from having seen them."""
 
 import math
+from typing import Any
 
 import numpy as np
 
 from banditsim import tuning
 from banditsim.jit.compile import inner
 from banditsim.jit.structs import IntegerMatrix, Struct, struct
-from banditsim.online.estimators.series import COUNT, Series, add, design_effect, mean_of, moments_of, new_series
+from banditsim.online.estimators.series import COUNT, Series, add, design_effect, mean_of, new_series
 
 _SLOTS = 2**15  # a unit that shares its slot with a later one counts as new
 _UNIT, _STEP = range(2)
@@ -42,6 +43,7 @@ class Optimism(Struct):
     recent_returns: float
     returns: float
     headroom: float
+    noise: float
 
 
 def new_optimism(groups: int) -> Optimism:
@@ -49,9 +51,9 @@ def new_optimism(groups: int) -> Optimism:
 
 
 @inner()
-def note_visit(optimism: Optimism, unit: int, group: int, score: float, weight: float, headroom: float) -> None:
+def note_visit(optimism: Optimism, decision: Any, group: int, score: float, weight: float) -> None:
     series, share = optimism.series, optimism.recent_returns
-    is_new = visit(optimism.visits, unit, 0, 0)
+    is_new = visit(optimism.visits, decision.unit, 0, 0)
     if is_new and share > 0:  # a regression of the shortfall on the share of returning units
         add(series, 0, share * share, (optimism.recent_score - score) / share, 0.0, -1)
     add(series, 1, 1.0, weight, 0.0, group)
@@ -59,22 +61,23 @@ def note_visit(optimism: Optimism, unit: int, group: int, score: float, weight: 
     rate = 1 / min(series.sums[2, COUNT], tuning.WEIGHT_MEMORY)
     optimism.recent_score += (score - optimism.recent_score) * rate
     optimism.recent_returns += (1 - is_new - share) * rate
-    optimism.returns, optimism.headroom = optimism.returns + 1 - is_new, optimism.headroom + headroom
+    optimism.returns, optimism.headroom = optimism.returns + 1 - is_new, optimism.headroom + decision.headroom
+    optimism.noise = decision.noise
 
 
 @inner()
 def optimism_of(optimism: Optimism, parameters: float) -> float:
     """How far to lower a lower bound. It is 0 without returning units.
 
-    Where the model has a parameter for each unit, it could know them all, and the first visits' error is allowed for.
-    With many units for each parameter, only what they show beyond their error is.
+    Fitting lifts the value on the units fitted by about the noise times the parameters for each unit (Akaike, 1973).
+    That, and what first visits show, counts as far as units are alike from one visit to the next.
     """
     series, count = optimism.series, optimism.series.sums[2, COUNT]
     if optimism.returns == 0:
         return 0.0
-    error = math.sqrt(moments_of(series, 0, 0.0)[0])
-    plausible = min(parameters / (count - optimism.returns), 1.0)
-    recognised = (mean_of(series, 0) + (2 * plausible - 0.5) * error) * optimism.returns / count
-    root = math.sqrt(design_effect(series, 2))
-    luck = optimism.headroom / count * (root - 1 / root) * (1 - 1 / design_effect(series, 1))
-    return recognised if recognised > luck else luck
+    of_weights, of_scores = design_effect(series, 1), design_effect(series, 2)
+    fitted = optimism.noise * min(parameters / max(count - optimism.returns, 1.0), 1.0)
+    shown = max(mean_of(series, 0), 0.0) if series.sums[0, COUNT] else 0.0
+    recognised = (fitted + shown) * optimism.returns / count * (1 - 1 / max(of_weights, of_scores))
+    luck = optimism.headroom / count * (of_scores - 1) / math.sqrt(of_scores) * (1 - 1 / of_weights)
+    return recognised + luck
