@@ -33,8 +33,8 @@ UNSEEN_TAIL = 2.0
 LATE_LAGS = 4.0
 # No sequence rests on fewer units. With sessions of 50 rows, success fires falsely in a quarter of runs without it.
 LEAST_UNITS = 30
-# `Drift` moves each rank against its bets by this many standard errors. With many equal actions, an agent that favours
-# the lucky ones raises false alarms without it.
+# `Drift` moves each rank against its bets by this many standard errors. An agent favours actions whose rewards were
+# lucky: without it, one run in seven on `anneal` raises a false alarm.
 RANK_ERRORS = 0.5
 
 # --- The statistics layer (cells of tools/calibrate_offline.py).

@@ -138,6 +138,29 @@ def test_sticky_units_with_changing_offers_still_have_bounds():
     assert np.isfinite(table["difference_lower"]).mean() >= 0.95
 
 
+def test_the_upper_bounds_allow_for_actions_that_sticky_units_cannot_get():
+    world = worlds.Restricted(worlds.Returning(worlds.Rates([0.1, 0.5]), users=200, visits=5, spread=0.3), [1, 0.5])
+    table = runs(world, count=60, steps=6000, sticky=True)
+    assert min(coverage(table, "dream"), coverage(table, "current")) >= 0.9
+    assert np.mean(table["ceiling"] > table["true_optimal"]) >= 0.9
+
+
+def test_the_luck_of_sticky_users_does_not_beat_a_baseline():
+    world = worlds.Returning(worlds.Rates([1.0] * 10, noise=1.0, features=5), users=2, visits=6, spread=0.5)
+    table = runs(world, "toptwo", 60, steps=6000, sticky=True, monitors=[watch.Baseline(0)], truth=False)
+    assert np.mean(table["stopped"] != "") <= 0.1
+
+
+def test_a_small_pool_of_users_does_not_overrate_the_policy():
+    world = worlds.Returning(worlds.Classification.read("river:Phishing"), users=60)
+    assert coverage(runs(world, "ts", 60, steps=1500, batch=200), "dream") >= 0.9
+
+
+def test_current_allows_for_neglected_actions_that_a_falling_trend_overrates():
+    world = worlds.Trend(worlds.Rates([1.25, 1.0, 1.0, 0.95], noise=0.5, features=1), 0.45, over=30_000)
+    assert coverage(runs(world, "ts", 60, steps=30_000, delay=bs.Delay(3300, "fixed"), batch=330), "current") >= 0.8
+
+
 def test_a_policy_that_knows_its_users_by_their_contexts_is_not_overrated():
     world = worlds.Returning(worlds.Classification.read("river:ImageSegments"), users=3, visits=15)
     assert coverage(runs(world, "eg", steps=800), "dream") >= 0.9
@@ -161,6 +184,18 @@ def test_rare_large_losses_cause_no_success():
 @pytest.mark.parametrize("world", [REVENUE, worlds.Clicks(np.geomspace(0.001, 0.02, 20).tolist())])
 def test_drift_keeps_its_error_rate_in_a_long_run(world):
     assert np.mean(runs(world, count=40, steps=50_000, monitors=[watch.Drift()], truth=False)["stopped"] != "") <= 0.05
+
+
+@pytest.mark.parametrize(
+    ("world", "agent", "steps"),
+    [
+        (worlds.Rates([1.0] * 47, noise=worlds.Student(2.3), features=2), "eg", 2500),
+        (worlds.Classification.read("river:ImageSegments"), "ucb", 10_000),
+        (worlds.Classification.read("river:Phishing"), "ts", 10_000),
+    ],
+)
+def test_learning_is_not_drift(world, agent, steps):
+    assert np.mean(runs(world, agent, 40, steps=steps, monitors=[watch.Drift()], truth=False)["stopped"] != "") <= 0.05
 
 
 def test_drift_finds_halved_revenue():

@@ -50,6 +50,7 @@ class CeilingSums(Struct):
     outcomes: Outcomes
     bets: Bets
     headroom: float
+    staleness: float  # the part of it that the model expects, and that is no error
     noise: float
 
 
@@ -62,8 +63,8 @@ def _ceiling(sums: CeilingSums, needed: float) -> float:
     side = (1.0, feed.error, high, scores, needed + headroom)
     bound = sequence_bound(feed, series, sums.bets, SCORES, sums.outcomes, side)
     if bound < high:  # the scores' error and the model's are independent, and add in squares
-        radius = max(bound - mean_of(series, SCORES), 0.0)
-        bound += math.sqrt(radius * radius + headroom * headroom) - radius - headroom
+        radius, error = max(bound - mean_of(series, SCORES), 0.0), headroom - sums.staleness / series.sums[SCORES, W]
+        bound += math.sqrt(radius * radius + error * error) - radius - error
         bound += tuning.WRONG_MODEL * sums.noise * feed.parameters / count
     if not bound >= needed and not is_supported(series, WEIGHTS, feed.exact != 0):
         return math.nan
@@ -94,6 +95,7 @@ def _update(sums: CeilingSums) -> None:
             if weight > 0:
                 note_residual(outcomes, decision.reward - mean)
             sums.headroom, sums.noise = sums.headroom + number * headroom, decision.noise
+            sums.staleness += number * decision.staleness
         note_reward(outcomes, feed, row)
     sums.cursor = feed.stop
     if feed.watching and min(mean_of(series, SCORES), feed.high) < sums.futility:

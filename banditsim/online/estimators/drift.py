@@ -1,12 +1,12 @@
 """A conformal test martingale for a change in the rewards (Vovk, Nouretdinov and Gammerman, 2003).
 
-Each greedy reward is ranked among those of the later part of the past that had the same action. While nothing changes
-its rank is uniform, so bets on the ranks gain nothing, and by Ville's inequality their wealth passes 1 / error with a
-probability of at most `error`, however long the run.
+Each greedy reward is ranked among those of the later part of the past. While nothing changes its rank is uniform, so
+bets on the ranks gain nothing, and by Ville's inequality their wealth passes 1 / error with a probability of at most
+`error`, however long the run.
 
 Learning is no change in the world, but it can move the ranks in two ways. A better policy raises the rewards, though
-not among those with a similar modelled mean. A model that only revises its means moves the ranks among those, though not
-among all. So there is one test of each kind, and the evidence is the smaller.
+not among those of one action with a similar modelled mean. A model that only revises its means moves the ranks among
+those, though not among all. So there is a stratified test and a pooled one, and the evidence is the smaller.
 """
 
 import math
@@ -36,7 +36,7 @@ from banditsim.online.estimators.visits import new_visits, visit
 
 _LEVELS, _STRATA = 64, 9  # of rewards, and of modelled means
 _ZEROS, _NEGATIVES = _LEVELS, _LEVELS + 1
-_POOLED = _STRATA  # the stratum that holds all of an action's rewards
+_POOLED = _STRATA  # the stratum that holds all rewards; only the first action has it
 _FIRST_HISTOGRAM = 100  # rewards that only set its scale
 _GROWTH = 3  # of the run, between two fresh histograms
 # A bet is that a tail's odds have changed. The first two, with a tail of 0, are that all ranks lean towards it.
@@ -123,7 +123,8 @@ def _add_row(sums: DriftSums, decision: Any) -> None:
         stratum = int(min(max(2 * (decision.ordered_mean - centre) / scale + _STRATA / 2, 0.0), _STRATA - 1))
         level = int(min(max(5 * math.asinh(8 * (reward - centre) / scale) + _LEVELS / 2, 0.0), _LEVELS - 1))
         for test in range(2):
-            counts = sums.counts[decision.action, histogram * (_POOLED + 1) + (_POOLED if test else stratum)]
+            action, place = (0, _POOLED) if test else (int(decision.action), stratum)
+            counts = sums.counts[action, histogram * (_POOLED + 1) + place]
             counts[level if reward != 0 else _ZEROS] += 1
             counts[_NEGATIVES] += reward < 0
             if histogram == (sums.started % 2 if sums.started > 1 else 0):
