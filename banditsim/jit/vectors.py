@@ -11,7 +11,7 @@ from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic, models, register_model
 
-LANES = 8
+LANES, SINGLE_LANES = 8, 32
 Operation = Callable[[Any, Any, Any], Any]
 
 
@@ -20,16 +20,16 @@ def padded(length: int) -> int:
 
 
 class _Vector(types.Type):
-    def __init__(self, lanes: int) -> None:
-        self.lanes = lanes
-        super().__init__(f"vector of {lanes}")
+    def __init__(self, lanes: int, number: Any = types.float64) -> None:
+        self.lanes, self.bits = lanes, number.bitwidth
+        super().__init__(f"vector of {lanes} {number}")
+
+    @property
+    def layout(self) -> ir.VectorType:
+        return ir.VectorType(ir.DoubleType() if self.bits == 64 else ir.FloatType(), self.lanes)
 
 
-def _layout(lanes: int) -> ir.VectorType:
-    return ir.VectorType(ir.DoubleType(), lanes)
-
-
-register_model(_Vector)(lambda manager, kind: models.PrimitiveModel(manager, kind, _layout(kind.lanes)))
+register_model(_Vector)(lambda manager, kind: models.PrimitiveModel(manager, kind, kind.layout))
 
 
 def _lane(index: int) -> ir.Constant:
@@ -40,7 +40,7 @@ def _shuffle(builder: Any, vector: Any, lanes: list[int]) -> Any:
     return builder.shuffle_vector(vector, vector, ir.Constant(ir.VectorType(ir.IntType(32), len(lanes)), lanes))
 
 
-def _address(context: Any, builder: Any, signature: Any, values: Any, lanes: int) -> Any:
+def _address(context: Any, builder: Any, signature: Any, values: Any, vector: _Vector) -> Any:
     """An index is a tuple, or a position in the flattened array."""
     (kind, index), array = signature.args[:2], context.make_array(signature.args[0])(context, builder, values[0])
     if isinstance(index, types.BaseTuple):
@@ -49,34 +49,36 @@ def _address(context: Any, builder: Any, signature: Any, values: Any, lanes: int
         pointer = cgutils.get_item_pointer(context, builder, kind, array, place)
     else:
         pointer = builder.gep(array.data, [context.cast(builder, values[1], index, types.intp)], inbounds=True)
-    return builder.bitcast(pointer, _layout(lanes).as_pointer())
+    return builder.bitcast(pointer, vector.layout.as_pointer())
 
 
-def sources(lanes: int) -> tuple[Any, Any]:
+def sources(lanes: int, kind: Any = types.float64) -> tuple[Any, Any]:
     """For vectors of this length: `load(array, index)`, and `splat(number)`, which fills every lane."""
+    vector = _Vector(lanes, kind)
 
     def load(typing: Any, array: Any, index: Any) -> Any:
         def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-            return builder.load(_address(context, builder, signature, values, lanes), align=8)
+            return builder.load(_address(context, builder, signature, values, vector), align=4)
 
-        return _Vector(lanes)(array, index), generate
+        return (vector(array, index), generate) if array.dtype == kind else None
 
     def splat(typing: Any, number: Any) -> Any:
         def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-            return _shuffle(builder, builder.insert_element(_layout(lanes)(None), values[0], _lane(0)), [0] * lanes)
+            return _shuffle(builder, builder.insert_element(vector.layout(None), values[0], _lane(0)), [0] * lanes)
 
-        return _Vector(lanes)(types.float64), generate
+        return vector(kind), generate
 
     return intrinsic(load), intrinsic(splat)
 
 
 load, splat = sources(LANES)
+load_singles, splat_single = sources(SINGLE_LANES, types.float32)
 
 
 @intrinsic
 def store(typing: Any, array: Any, index: Any, vector: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        builder.store(values[2], _address(context, builder, signature, values, vector.lanes), align=8)
+        builder.store(values[2], _address(context, builder, signature, values, vector), align=4)
 
     return types.void(array, index, vector), generate
 
@@ -86,7 +88,7 @@ def pack(typing: Any, numbers: Any) -> Any:
     """A tuple of floats as a vector."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        vector = _layout(len(numbers))(None)
+        vector = signature.return_type.layout(None)
         for index, number in enumerate(cgutils.unpack_tuple(builder, values[0])):
             vector = builder.insert_element(vector, number, _lane(index))
         return vector
@@ -102,7 +104,8 @@ def with_first(typing: Any, vector: Any, number: Any) -> Any:
 @intrinsic
 def multiply_add(typing: Any, left: Any, right: Any, addend: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        kind, name = ir.FunctionType(values[0].type, [values[0].type] * 3), f"llvm.fmuladd.v{left.lanes}f64"
+        kind = ir.FunctionType(values[0].type, [values[0].type] * 3)
+        name = f"llvm.fmuladd.v{left.lanes}f{left.bits}"
         return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), values)
 
     return left(left, left, left), generate

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from banditsim.data.features import Context, Feature
+from banditsim.jit import vectors as v
 from banditsim.jit.compile import inner, kernel
 from banditsim.jit.structs import Floats, IntegerMatrix, Integers, Matrix, Struct, struct
 from banditsim.policies.linear import GreedyPolicy, LinearPolicy
@@ -174,6 +175,22 @@ def _tree_means(ensemble: Ensemble, allowed: Integers) -> None:
 
 
 @inner(fastmath={"contract"})
+def _squared_distances(point: Singles, centres: SingleMatrix, out: Singles) -> None:
+    """A vector of centres at a time. The last vector overlaps the one before, so that no remainder is left."""
+    last = len(out) - v.SINGLE_LANES
+    for centre in range(len(out) if last < 0 else 0):
+        out[centre] = 0
+        for direction in range(len(point)):
+            out[centre] += (point[direction] - centres[direction, centre]) ** 2
+    for start in range(0, len(out) if last >= 0 else 0, v.SINGLE_LANES):
+        first, squares = min(start, last), v.splat_single(0.0)
+        for direction in range(len(point)):
+            gaps = v.subtract(v.splat_single(point[direction]), v.load_singles(centres, (direction, first)))
+            squares = v.multiply_add(gaps, gaps, squares)
+        v.store(out, first, squares)
+
+
+@inner(fastmath={"contract"})
 def _kernel_means(ensemble: Ensemble) -> None:
     point, similarity, means = ensemble.point, ensemble.similarity, ensemble.members[KERNEL]
     for direction in range(len(point)):
@@ -182,13 +199,7 @@ def _kernel_means(ensemble: Ensemble) -> None:
         value = ensemble.row[column]
         for direction in range(len(point)):
             point[direction] += value * ensemble.projection[column, direction]
-    for centre in range(len(similarity)):
-        similarity[centre] = 0
-    for direction in range(len(point)):
-        value = point[direction]
-        for centre in range(len(similarity)):
-            gap = value - ensemble.centres[direction, centre]
-            similarity[centre] += gap * gap
+    _squared_distances(point, ensemble.centres, similarity)
     for centre in range(len(similarity)):
         near = np.float32(1) / (np.float32(1) + np.sqrt(similarity[centre]))
         similarity[centre] = near * (np.float32(2) - near)

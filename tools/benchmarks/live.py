@@ -20,6 +20,7 @@ import banditsim as bs
 
 VW, DECISIONS, REPEATS, REQUESTS = "Vowpal Wabbit", 20_000, 3, 4_000
 EVERYDAY, ANY = 3, 1
+_PIPES = {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL, "text": True}
 
 
 def vowpal_step(contexts, actions):
@@ -135,7 +136,7 @@ uvicorn.Server(uvicorn.Config(app, access_log=False, log_level="warning")).run([
 
 def request_time(*arguments):
     """The server's processor time for one request, which is what bounds its requests a second. Linux only."""
-    with subprocess.Popen([sys.executable, *map(str, arguments)], stdout=subprocess.PIPE, text=True) as server:
+    with subprocess.Popen([sys.executable, *map(str, arguments)], **_PIPES) as server:
         try:
             connection = http.client.HTTPConnection("127.0.0.1", int(server.stdout.readline().rpartition(":")[2]))
             spent = []

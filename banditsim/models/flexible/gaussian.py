@@ -15,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import linalg
 
+from banditsim.jit import vectors as v
 from banditsim.jit.compile import inner, kernel
 from banditsim.jit.structs import Floats, Integers, Matrix, Struct, aligned_zeros, struct
 from banditsim.policies.boosted import KERNEL, Ensemble, SingleMatrix, Singles
@@ -29,7 +30,7 @@ _NOISE_RATIOS = (0.02, 0.1, 0.5, 3.0, 30.0)
 _CORRELATIONS = (0.0, 0.7, 0.95)  # and the most negative one that the number of actions allows
 _JITTER = 1e-3  # keeps equal centres apart, also in single precision
 _BLOCK = 1_024  # rows
-_STRIDE = 32  # single floats in one turn of a vector loop
+_STRIDE = v.SINGLE_LANES
 
 Tick = Callable[[], None]
 
@@ -245,10 +246,10 @@ def whiten(posterior: Posterior, ensemble: Ensemble) -> None:
             parts[action, at] = 0
     start = 0
     for centre in range(len(ensemble.weights)):
-        value, part = ensemble.similarity[centre], parts[ensemble.owners[centre], centre - centre % _STRIDE :]
-        for at in range(len(part)):
-            part[at] += value * root[np.uint64(start + at)]
-        start += len(part)
+        value, row = v.splat_single(ensemble.similarity[centre]), ensemble.owners[centre] * size
+        for at in range(row + centre - centre % _STRIDE, row + size, _STRIDE):
+            v.store(parts, at, v.multiply_add(value, v.load_singles(root, start), v.load_singles(parts, at)))
+            start += _STRIDE
     for at in range(size):
         common[at] = 0
     for at in range(_STRIDE):
