@@ -134,7 +134,7 @@ def _read_gain(sums: GainSums) -> float:
     if not is_supported(sums.series, _WEIGHTS, sums.feed.exact != 0):
         out[1] = math.nan
     out[3] /= _EVEN_SPLIT
-    out[5] = optimism_of(sums.optimism, sums.feed.parameters)
+    out[5] = optimism_of(sums.optimism, sums.feed)
     out[4] = out[0] - out[5] - contrast_radius(out[1], out[2], out[3], error, min(2 * error, 1.0))
     return out[4]
 
@@ -152,7 +152,7 @@ def _update(sums: GainSums) -> None:
             score, weight, inverse = action_score(feed, row, baseline, outcomes)
             greedy = greedy_score(decision, decision.greedy, decision.mean, decision.greedy_propensity)
             if group >= 0:
-                note_visit(sums.optimism, decision, group, greedy[0], greedy[1])
+                note_visit(sums.optimism, decision, group, decision.mean, greedy[0], greedy[1])
             if decision.greedy != baseline:
                 gain, heaviness = greedy[0] - score, greedy[2] + 1 + inverse
                 if greedy[1] + weight > 0:

@@ -101,7 +101,7 @@ def _update(sums: CurrentSums) -> None:
             sums.staleness[index] += decision.staleness
             sums.overrated[index] += mean - score if decision.staleness > 0 else 0.0
         if group >= 0:
-            note_visit(sums.optimism, decision, group, score, weight)
+            note_visit(sums.optimism, decision, group, mean, score, weight)
         sums.scored += 1
     sums.cursor = feed.stop
     if feed.reading:
@@ -111,7 +111,7 @@ def _update(sums: CurrentSums) -> None:
         since = 1 - (outcomes.count - count / 2) / max(feed.learnt, outcomes.count)  # share of rewards after the middle
         out[_GAIN] = (sums.staleness[oldest] + tuning.POLICY_CHANGE * since * sums.headroom[oldest]) / count
         out[FIRST], out[_SCORED] = sums.firsts[oldest] + 1 if count else np.nan, sums.scored
-        out[OPTIMISM] = optimism_of(sums.optimism, sums.feed.parameters) + max(sums.overrated[oldest] / count, 0.0)
+        out[OPTIMISM] = optimism_of(sums.optimism, sums.feed) + max(sums.overrated[oldest] / count, 0.0)
 
 
 class Current(OnlineEstimator):

@@ -92,7 +92,7 @@ def _bound(sums: DreamSums, sign: float, needed: float) -> float:
     bound = value_bound(sums.feed, sums.series, sums.bets, sums.outcomes, sign, needed)
     if sign < 0 and sums.optimism.returns:
         bound = max(
-            bound - optimism_of(sums.optimism, sums.feed.parameters),
+            bound - optimism_of(sums.optimism, sums.feed),
             known_range(sums.outcomes, sums.feed.low, sums.feed.high)[0],
         )
     if sign > 0 and sums.foregone > 0:
@@ -133,7 +133,7 @@ def _update(sums: DreamSums) -> None:
             add(series, SCORES, 1.0, score, heaviness, group)
             add(series, WEIGHTS, 1.0, weight, heaviness, group)
             if group >= 0:
-                note_visit(sums.optimism, decision, group, score, weight)
+                note_visit(sums.optimism, decision, group, decision.mean, score, weight)
                 sums.foregone += decision.staleness if feed.sticky else 0.0
             if weight > 0:
                 note_residual(outcomes, decision.reward - decision.mean)
@@ -145,7 +145,7 @@ def _update(sums: DreamSums) -> None:
     if feed.reading:
         out = sums.reading
         write_reading(out, 0, feed, series, SCORES, outcomes, 1.0)
-        out[OPTIMISM] = optimism_of(sums.optimism, sums.feed.parameters)
+        out[OPTIMISM] = optimism_of(sums.optimism, sums.feed)
         out[_LOWER], out[_UPPER] = _bound(sums, -1.0, math.nan), _bound(sums, 1.0, math.nan)
         out[_SUPPORT], out[_SUPPORTED] = (
             mean_of(series, WEIGHTS),

@@ -8,6 +8,7 @@ import numpy as np
 from banditsim import tuning
 from banditsim.jit.compile import inner
 from banditsim.jit.structs import IntegerMatrix, Struct, struct
+from banditsim.online.estimators.base import Feed
 from banditsim.online.estimators.series import COUNT, Series, add, design_effect, mean_of, new_series
 
 _SLOTS = 2**15  # a unit that shares its slot with a later one counts as new
@@ -34,7 +35,8 @@ class Optimism(Struct):
     """A model has learnt from a returning unit's own rewards, so its scores there overrate its policy for new units.
 
     It may know the unit by its context. That shows in first visits, which then score lower than the rows around them.
-    Or it may favour an action for the luck of the units that are kept on it. That shows in weights that cluster.
+    And where a unit is kept on one action, whether that is greedy depends on its own rewards. That shows in weights
+    that do not average 1.
     """
 
     visits: IntegerMatrix
@@ -42,6 +44,7 @@ class Optimism(Struct):
     recent_score: float
     recent_returns: float
     returns: float
+    means: float  # the sum of the modelled ones
     headroom: float
     noise: float
 
@@ -51,7 +54,7 @@ def new_optimism(groups: int) -> Optimism:
 
 
 @inner()
-def note_visit(optimism: Optimism, decision: Any, group: int, score: float, weight: float) -> None:
+def note_visit(optimism: Optimism, decision: Any, group: int, mean: float, score: float, weight: float) -> None:
     series, share = optimism.series, optimism.recent_returns
     is_new = visit(optimism.visits, decision.unit, 0, 0)
     if is_new and share > 0:  # a regression of the shortfall on the share of returning units
@@ -61,23 +64,26 @@ def note_visit(optimism: Optimism, decision: Any, group: int, score: float, weig
     rate = 1 / min(series.sums[2, COUNT], tuning.WEIGHT_MEMORY)
     optimism.recent_score += (score - optimism.recent_score) * rate
     optimism.recent_returns += (1 - is_new - share) * rate
-    optimism.returns, optimism.headroom = optimism.returns + 1 - is_new, optimism.headroom + decision.headroom
-    optimism.noise = decision.noise
+    optimism.returns, optimism.means = optimism.returns + 1 - is_new, optimism.means + mean
+    optimism.headroom, optimism.noise = optimism.headroom + decision.headroom, decision.noise
 
 
 @inner()
-def optimism_of(optimism: Optimism, parameters: float) -> float:
+def optimism_of(optimism: Optimism, feed: Feed) -> float:
     """How far to lower a lower bound. It is 0 without returning units.
 
     Fitting lifts the value on the units fitted by about the noise times the parameters for each unit (Akaike, 1973).
-    That, and what first visits show, counts as far as units are alike from one visit to the next.
+    That, and what first visits show, counts as far as units are alike from one visit to the next. On top come what
+    dividing the weights by their mean would take off (Hájek, 1971), and the headroom that units' luck could fill.
     """
     series, count = optimism.series, optimism.series.sums[2, COUNT]
     if optimism.returns == 0:
         return 0.0
     of_weights, of_scores = design_effect(series, 1), design_effect(series, 2)
-    fitted = optimism.noise * min(parameters / max(count - optimism.returns, 1.0), 1.0)
+    fitted = optimism.noise * min(feed.parameters / max(count - optimism.returns, 1.0), 1.0)
     shown = max(mean_of(series, 0), 0.0) if series.sums[0, COUNT] else 0.0
-    recognised = (fitted + shown) * optimism.returns / count * (1 - 1 / max(of_weights, of_scores))
+    alike = 1.0 if feed.sticky else 1 - 1 / max(of_weights, of_scores)
+    recognised = (fitted + shown) * alike * optimism.returns / count
+    correction, weight = mean_of(series, 2) - optimism.means / count, mean_of(series, 1)
     luck = optimism.headroom / count * (of_scores - 1) / math.sqrt(of_scores) * (1 - 1 / of_weights)
-    return recognised + luck
+    return recognised + luck + (max(correction * (1 - 1 / weight), 0.0) if weight > 0 else 0.0)
