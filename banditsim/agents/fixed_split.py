@@ -53,7 +53,10 @@ class FixedSplit(Agent):
     def _shares_of(self, actions: Sequence[Any]) -> Floats:
         shares = np.ones(len(actions)) if self.shares is None else np.zeros(len(actions))
         if self.shares is not None and len(self.shares) != len(actions):
-            raise InputError(f"FixedSplit has {len(self.shares)} shares, and there are {len(actions)} actions.")
+            raise InputError(
+                f"FixedSplit has {len(self.shares)} shares, and there are {len(actions)} actions. Give one share for "
+                "each. Only an even split, with no shares, can take an action that is added later."
+            )
         if isinstance(self.shares, dict):
             shares[[find_label(actions, action) for action in self.shares]] = list(self.shares.values())
         elif self.shares is not None:

@@ -43,7 +43,7 @@ class Function(World):
         context: Callable[[np.random.Generator, int], Any],
         mean: Callable[[Any], Any],
         noise: NoiseOption = 1.0,
-        actions: Sequence[Any] | None = None,
+        actions: int | Sequence[Any] | None = None,
         features: Sequence[str] | Mapping[str, Sequence[str] | None] | None = None,
         name: str = "function",
     ) -> None:
@@ -55,7 +55,10 @@ class Function(World):
             means = self._means(self._draw(np.random.default_rng(0), _TRIAL_ROWS))
             if means.ndim != 2:
                 raise InputError(f"mean must return a table of rows x actions, not an array of shape {means.shape}.")
-            self.actions = tuple(range(check_actions(means.shape[1])) if actions is None else actions)
+            actions = means.shape[1] if actions is None else actions
+            self.actions = tuple(
+                range(check_actions(int(actions))) if isinstance(actions, int | np.integer) else actions
+            )
             self.noise = as_noise(noise, len(self.actions))
             if isinstance(self.noise, Quantile):
                 self._check_noise(check_outcomes("means", means, (_TRIAL_ROWS, len(self.actions)), self.bounds))

@@ -298,7 +298,11 @@ def with_names(names, width, every):
 
 @pytest.mark.parametrize(("width", "every"), [(0, 1), (6, 1), (2, 41)])
 def test_text_is_decoded_rightly_or_refused(file, width, every):
-    right = [(("Zürich", "été", "Créé"), "cp1252"), (("5€",), "cp1252"), (("Иван", "🙂", "€", "東京", "¿¡"), "utf-8")]
+    right = [
+        (("Zürich", "été", "Créé"), "cp1252"),
+        (("5€", "€12.50"), "cp1252"),
+        (("Иван", "🙂", "€", "東京", "¿¡"), "utf-8"),
+    ]
     for names, encoding in right:
         table = read_table(file(with_names(names, width, every).encode(encoding)))
         assert set(table.labels("name")[1]) - {"Oslo"} == set(names)

@@ -201,3 +201,8 @@ def test_any_layout_of_the_right_numbers_is_made_fit_for_kernels():
     for layout in [*layouts, lambda t: np.broadcast_to(t[0], t.shape), lambda t: t.repeat(2, axis=0)[::2]]:
         means = _Turncoat("means", layout).draw(Draws([0], 10, 20)).means
         assert (means.dtype, means.flags.carray, means.tolist()) == (np.dtype("f8"), True, [[0.5, 0.5]] * 10)
+
+
+def test_a_function_world_takes_a_count_of_actions():
+    world = worlds.Function(context=lambda rng, n: rng.random((n, 1)), mean=lambda x: np.c_[x, -x], actions=2)
+    assert world.actions == (0, 1)

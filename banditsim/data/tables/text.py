@@ -24,7 +24,7 @@ _ENCODINGS = [
     "cp1252",
 ]  # the first that fits wins: a few accents are too little to rank by
 _MOST_MESS = 0.2  # the decoder's own default. Nearly any bytes fit Windows-1252, so its text must also look like text
-_PAST_ASCII = re.compile(rb"[\x80-\xff][^\x00-\x1f,;|]*")
+_PAST_ASCII = re.compile(rb"[\x80-\xff][^\x00-\x1f,;|0-9]*")  # up to a digit: prices such as €12.50 read as a mess
 
 
 def is_gzip(path: Path) -> bool:

@@ -45,7 +45,7 @@ def _why_stopped(status: Estimates, stop: Stop) -> str:
         case "winner" if stop.bound < 0:
             return f"The action {stop.action} is the best, or within {format_number(-stop.bound)} of it."
         case "winner":
-            return f"The action {stop.action} is the best: it leads every other by at least {bound}."
+            return f"The action {stop.action} is the best: its lead over every other was then sure."
         case "no_winner":
             return f"No action can beat {rules['winner'].control} by the margin of {threshold}."
         case "guardrail":

@@ -55,6 +55,12 @@ def with_stored_defaults(config: Config, path: str | Path) -> Config:
         return config
 
 
+def _in_words(name: str, setting: Any) -> str:
+    if isinstance(setting, dict):
+        return "set" + "".join(f", with {part} {value}" for part, value in setting.items() if value is not None)
+    return str(setting) if setting is not None else "the default" if name == "model" else "not set"
+
+
 def resume_simulation(path: str | Path, oracle: Oracle, world: World, identity: dict[str, Any], steps: int) -> None:
     engine, clock = oracle.engine, oracle.clock
     with opened(path, path, _KIND) as (header, arrays):
@@ -65,9 +71,8 @@ def resume_simulation(path: str | Path, oracle: Oracle, world: World, identity: 
             stored["drift"] = identity["drift"]
         for name in stored | identity:
             if identity.get(name) != stored.get(name):
-                change = (
-                    "differs" if name in ("data", "warm_start") else f"was {stored.get(name)}, not {identity.get(name)}"
-                )
+                before, now = (_in_words(name, settings.get(name)) for settings in (stored, identity))
+                change = "differs" if name in ("data", "warm_start") else f"was {before}, not {now}"
                 raise InputError(f"It belongs to another run: its {name} {change}.")
         if (done := steps_in(header, arrays)) > steps:
             raise InputError(f"It has {done:,} steps already, more than the {steps:,} asked for.")
