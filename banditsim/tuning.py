@@ -19,6 +19,7 @@ POLICY_CHANGE = 0.4
 # part, futility at twice a rate of 1% takes 7,000 steps.
 HEADROOM_ERRORS, HEADROOM_CONTEXT_ERRORS = 2.5, 0.6
 # `ceiling` allows this times noise * parameters / scores for a wrong model. Real tables stop falsely without it.
+# So does `current`, which covers in 84% of runs on `anneal` without it.
 WRONG_MODEL = 2.5
 # A contextual agent's inverse propensities are averaged over this many earlier decisions, to weight a difference.
 WEIGHT_MEMORY = 32

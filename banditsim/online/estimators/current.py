@@ -1,12 +1,13 @@
 """`current`: the value of today's greedy policy, over the latest stretch of decisions."""
 
+import math
 from typing import Any
 
 import numpy as np
 
 from banditsim import tuning
 from banditsim.jit.compile import inner
-from banditsim.jit.structs import Floats, Integers, Struct, struct
+from banditsim.jit.structs import Floats, Integers, Matrix, Struct, struct
 from banditsim.online.estimators.base import (
     NEVER,
     Feed,
@@ -18,7 +19,7 @@ from banditsim.online.estimators.base import (
     unit_group,
 )
 from banditsim.online.estimators.dream import greedy_score, note_reward
-from banditsim.online.estimators.readings import OPTIMISM, SIZE, Reading, write_reading
+from banditsim.online.estimators.readings import OPTIMISM, SIZE, VARIANCE, Reading, write_reading
 from banditsim.online.estimators.series import (
     COUNT,
     Outcomes,
@@ -34,6 +35,8 @@ from banditsim.online.records import has_reward
 
 _SPANS, _SHORTEST_SPAN = 3, 10
 FIRST, _GAIN, _SCORED = range(SIZE, SIZE + 3)
+# Summed over a stretch: headroom; rows with none; staleness; rows with some; how far the model overrated those.
+_HEADROOM, _SURE, _STALENESS, _STALE, _OVERRATED = range(5)
 
 
 @struct
@@ -48,9 +51,8 @@ class CurrentSums(Struct):
     series: Series
     outcomes: Outcomes
     firsts: Integers  # the step at which each series began
-    headroom: Floats
-    staleness: Floats
-    overrated: Floats  # how far rewards fell short of the model, where its best action could hardly be played
+    doubts: Matrix
+    noise: float
     optimism: Optimism
     spans: int
     scored: int
@@ -60,7 +62,8 @@ class CurrentSums(Struct):
 @inner()
 def _restart(sums: CurrentSums, index: int) -> None:
     clear(sums.series, index)
-    sums.headroom[index] = sums.staleness[index] = sums.overrated[index] = 0.0
+    for column in range(sums.doubts.shape[1]):
+        sums.doubts[index, column] = 0.0
 
 
 @inner()
@@ -71,8 +74,23 @@ def _next_retirement(feed: Feed, step: int) -> int:
     return soonest
 
 
+@inner()
+def _read(sums: CurrentSums) -> None:
+    feed, out, oldest, rewards = sums.feed, sums.reading, sums.spans % _SPANS, sums.outcomes.count
+    write_reading(out, 0, feed, sums.series, oldest, sums.outcomes, 1.0)
+    count, doubts = sums.series.sums[oldest, COUNT], sums.doubts[oldest]
+    since = 1 - (rewards - count / 2) / max(feed.learnt, rewards)  # the share of rewards after the stretch's middle
+    out[_GAIN] = (doubts[_STALENESS] + tuning.POLICY_CHANGE * since * doubts[_HEADROOM]) / count
+    out[FIRST], out[_SCORED] = sums.firsts[oldest] + 1 if count else np.nan, sums.scored
+    out[OPTIMISM] = optimism_of(sums.optimism, feed) + max(doubts[_OVERRATED] / count, 0.0)
+    if count > 0:  # neither part is taken to exceed the scores' own error
+        error, misfit = math.sqrt(out[VARIANCE]), tuning.WRONG_MODEL * feed.parameters / sums.scored
+        change = min(sums.noise * misfit, error) + min(sums.noise * doubts[_STALE] / count, error)
+        out[VARIANCE] += (change * doubts[_SURE] / count) ** 2
+
+
 def _update(sums: CurrentSums) -> None:
-    feed, series, outcomes = sums.feed, sums.series, sums.outcomes
+    feed, series, outcomes, doubts = sums.feed, sums.series, sums.outcomes, sums.doubts
     retirement = _next_retirement(feed, sums.cursor)
     for row in range(*new_rows(feed, sums.cursor)):
         decision, step = feed.buffer.decisions[np.uint64(row)], feed.buffer.first + row
@@ -97,21 +115,18 @@ def _update(sums: CurrentSums) -> None:
             if series.sums[index, COUNT] == 0:
                 sums.firsts[index] = step
             add(series, index, 1.0, score, heaviness, group)
-            sums.headroom[index] += decision.headroom
-            sums.staleness[index] += decision.staleness
-            sums.overrated[index] += mean - score if decision.staleness > 0 else 0.0
+            doubts[index, _HEADROOM] += decision.headroom
+            doubts[index, _SURE] += decision.headroom == 0
+            if decision.staleness > 0:
+                doubts[index, _STALENESS] += decision.staleness
+                doubts[index, _STALE] += 1
+                doubts[index, _OVERRATED] += mean - score
         if group >= 0:
             note_visit(sums.optimism, decision, group, mean, score, weight)
-        sums.scored += 1
+        sums.scored, sums.noise = sums.scored + 1, decision.noise
     sums.cursor = feed.stop
     if feed.reading:
-        out, oldest = sums.reading, sums.spans % _SPANS
-        write_reading(out, 0, feed, series, oldest, outcomes, 1.0)
-        count = series.sums[oldest, COUNT]
-        since = 1 - (outcomes.count - count / 2) / max(feed.learnt, outcomes.count)  # share of rewards after the middle
-        out[_GAIN] = (sums.staleness[oldest] + tuning.POLICY_CHANGE * since * sums.headroom[oldest]) / count
-        out[FIRST], out[_SCORED] = sums.firsts[oldest] + 1 if count else np.nan, sums.scored
-        out[OPTIMISM] = optimism_of(sums.optimism, sums.feed) + max(sums.overrated[oldest] / count, 0.0)
+        _read(sums)
 
 
 class Current(OnlineEstimator):
@@ -120,6 +135,7 @@ class Current(OnlineEstimator):
     Today's policy has learnt more than those of the stretch. It can beat them only where they had headroom, so the
     upper bound allows for a part of that. Where rewards have fallen, it may have turned to actions that only look good
     for not having been played since. The lower bound allows for them to be overrated as much again as those played.
+    And a wrong model changes its policy by chance even where it is sure, which adds to the variance.
     """
 
     update = _update
@@ -130,9 +146,7 @@ class Current(OnlineEstimator):
             series=new_series(_SPANS, self.setting.groups),
             outcomes=new_outcomes(),
             firsts=np.zeros(_SPANS, dtype=np.int64),
-            headroom=np.zeros(_SPANS),
-            staleness=np.zeros(_SPANS),
-            overrated=np.zeros(_SPANS),
+            doubts=np.zeros((_SPANS, _OVERRATED + 1)),
             optimism=new_optimism(self.setting.groups),
         )
 

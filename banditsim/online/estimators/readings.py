@@ -72,7 +72,7 @@ class Reading(NamedTuple):
             return np.clip(self.mean, self.low, self.high), moments.se, lower, upper
 
 
-SIZE, OPTIMISM = len(Reading._fields), Reading._fields.index("optimism")
+SIZE, VARIANCE, OPTIMISM = len(Reading._fields), *map(Reading._fields.index, ("variance", "optimism"))
 
 
 @inner()
