@@ -31,7 +31,8 @@ def check(python, source):
         run(python, "-m", "venv", "env")
         if source == "wheel":
             run(folder / "env/bin/pip", "wheel", "-q", "--no-deps", ROOT)
-        address = next((wheel.as_uri() for wheel in folder.glob("*.whl")), f"git+{ROOT.as_uri()}")
+        repository = ROOT.as_uri().replace("file://", "git+file://localhost", 1)  # older pips insist on a host
+        address = next((wheel.as_uri() for wheel in folder.glob("*.whl")), repository)
         run(folder / "env/bin/pip", "install", "-q", f"banditsim[serve] @ {address}")
         for report, command in JOBS.items():
             run(folder / "env/bin/banditsim", *command.split())
