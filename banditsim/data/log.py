@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from numbers import Real
 from typing import TYPE_CHECKING, Any, Self
 
@@ -21,6 +22,28 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
     from banditsim.data.tables.table import Table
+
+
+@dataclass(frozen=True)
+class Backlog:
+    """The rows from the oldest pending one on. Those of them that have a reward are the quick ones: no fair sample."""
+
+    step: int
+    settled: int  # the rows before it
+    pending: int
+    answered: int
+
+    @property
+    def is_most(self) -> bool:
+        """Whether it holds more rewards than the rows before it."""
+        return self.answered > self.settled
+
+    def __str__(self) -> str:
+        return (
+            f"{self.pending:,} decisions have no reward yet, the oldest at step {self.step:,}. Only the "
+            f"{self.settled:,} rows before it are used: the {self.answered:,} later rewards would over-represent quick "
+            "outcomes. If the missing ones will never come, say --missing-outcome drop or reweight (missing_outcome=)."
+        )
 
 
 class Log(LogColumns):
@@ -44,6 +67,7 @@ class Log(LogColumns):
 
     table: "Table | None" = None
     notes: tuple[str, ...] = ()
+    backlog: Backlog | None = None  # what `settled` left out
     spare_columns: tuple[str, ...] = ()  # columns of the table that could be context
 
     def __init__(
@@ -174,6 +198,8 @@ class Log(LogColumns):
         action (Robins, Rotnitzky and Zhao 1994), scaled so that each action keeps its total weight.
         """
         check_choice("--missing-outcome (missing_outcome=)", how, ("drop", "reweight"))
+        if self.pending_rows is not None:
+            return self._followed_by(self.pending_rows).without_missing(how, seed=seed)
         seen = ~np.isnan(self.reward)
         if seen.all():
             return self
@@ -242,6 +268,24 @@ class Log(LogColumns):
         rewarded = self.take(np.flatnonzero(~waiting))
         rewarded.pending_rows = self.take(np.flatnonzero(waiting))
         return rewarded
+
+    @property
+    def settled_rows(self) -> NDArray[np.intp] | None:
+        """The positions of the rows that were decided before the oldest pending one. None if none is pending."""
+        if self.pending_rows is None or self.pending_rows.step is None or self.step is None or not self.pending:
+            return None
+        return np.flatnonzero(self.step < self.pending_rows.step.min())
+
+    def settled(self) -> "Log":
+        """The rows before the oldest pending one, with the rest counted in `backlog`."""
+        if (rows := self.settled_rows) is None:
+            return self
+        assert self.pending_rows is not None and self.pending_rows.step is not None
+        log = self.take(rows)
+        log.backlog = Backlog(int(self.pending_rows.step.min()), len(log), self.pending, len(self) - len(log))
+        if log.backlog.is_most and not (len(log) and np.ptp(log.reward)):
+            raise InputError(f"Too few rows are settled. {log.backlog}")
+        return log
 
     def set_propensity(self, propensity: Any, *, seed: int = 0) -> None:
         """Use an array, one number, "uniform" or "estimate"."""

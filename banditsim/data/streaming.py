@@ -1,5 +1,6 @@
 """Logs a piece at a time: Parquet that is too large for memory, and files that are still growing."""
 
+import copy
 import logging
 import os
 from collections.abc import Iterator, Sequence
@@ -10,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from banditsim.data.features import merge_features
+from banditsim.data.features import Floats, merge_features
 from banditsim.data.labels import merge_spellings, spelling_notes
-from banditsim.data.log import Log
+from banditsim.data.log import Backlog, Log
 from banditsim.data.logs.column_roles import (
     ColumnRoles,
     ReadOptions,
@@ -34,6 +35,8 @@ _FOLLOWED = "while a log is followed"
 
 class LogScan:
     """A Parquet log that is read again, in chunks of about a million rows, each time `chunks` is called."""
+
+    backlog: Backlog | None = None  # what `settled` left out
 
     def __init__(self, path: Path, options: ReadOptions, decimal: str | None) -> None:
         self._parts, self._decimal = Parts.at(path), decimal
@@ -64,8 +67,34 @@ class LogScan:
     def chunks(self, *, columns: Sequence[str] = (), context: bool = True) -> Iterator[Log]:
         """Each chunk's `table` also has the named `columns`. Without `context`, none of it is read."""
         roles, pieces = self._roles if context else replace(self._roles, context=None, features=None), LogPieces()
-        for table in self._tables([*roles.columns, *map(self._whole.find, columns)]):
-            yield pieces.build(table, roles)
+        for table, steps in self._with_steps([*roles.columns, *map(self._whole.find, columns)]):
+            if self.backlog is None or (early := steps < self.backlog.step).all():
+                yield pieces.build(table, roles)
+            elif early.any():
+                yield pieces.build(table.take(np.flatnonzero(early)), roles)
+
+    def settled(self) -> "LogScan":
+        """A scan of the rows before the oldest pending one. Finding that takes a pass over the outcomes."""
+        roles, oldest, pending = self._roles, np.inf, 0
+        if self.backlog is not None or not roles.allow_pending or roles.missing_outcome:
+            return self
+        for table, steps in self._with_steps([roles.outcome]):
+            waiting = steps[np.isnan(table.numbers(roles.outcome))]
+            oldest, pending = min(oldest, waiting.min(initial=np.inf)), pending + len(waiting)
+        if not pending:
+            return self
+        scan = copy.copy(self)
+        scan.rows = sum(int(np.count_nonzero(steps < oldest)) for _, steps in self._with_steps([roles.outcome]))
+        scan.backlog = Backlog(int(oldest), scan.rows, pending, self.rows - scan.rows - pending)
+        if not scan.rows:
+            raise InputError(f"Too few rows are settled. {scan.backlog}")
+        return scan
+
+    def _with_steps(self, columns: Sequence[str]) -> Iterator[tuple[Table, Floats]]:
+        step, done = self._roles.step, 0
+        for table in self._tables(columns if step is None else [*columns, step]):
+            yield table, done + np.arange(1.0, len(table) + 1) if step is None else table.numbers(step)
+            done += len(table)
 
     def _tables(self, columns: Sequence[str]) -> Iterator[Table]:
         places = [self._whole.names.index(column) for column in dict.fromkeys(columns)]

@@ -78,11 +78,12 @@ def evaluate(
     several = as_targets(policy, rows)
     rivals = [] if baseline is None else [as_target(baseline, unnamed="the baseline")]
     targets, elsewhere = [*(several or [as_target(policy)]), *rivals], None
+    targets, source = sources.on_settled_rows(source, targets), source.settled()
     sources.refuse_training_log(source, targets)
     costs = sources.carried_costs(targets, source.actions) if action_costs is None else action_costs
 
     if isinstance(source, Log):
-        models, pending = _models(sources.net_of_costs(source, costs), shift, regressor, seed), source.pending
+        models = _models(sources.net_of_costs(source, costs), shift, regressor, seed)
         if population is not None:
             logged = source.require_context("the value in a new population")
             context = read_population(population, logged, decimal=reading.get("decimal"))
@@ -93,7 +94,7 @@ def evaluate(
         weightings, source, failed = sources.scan_weights(
             source, targets, costs, paired=bool(rivals), progress=progress
         )
-        pending, check = rows - weightings[0].overlap.sums.rows, partial(list, failed)
+        check = partial(list, failed)
 
     estimators = [kind(weighting, level) for weighting in weightings]
     config = EvaluationConfig(
@@ -106,7 +107,8 @@ def evaluate(
         threshold=threshold,
         baseline=estimators.pop() if rivals else None,
         population=elsewhere,
-        notes=tuple(sources.log_notes(source, pending)),
+        notes=tuple(sources.log_notes(source)),
+        cautions=tuple(sources.log_cautions(source)),
         outcome_name=source.outcome_name,
         action_costs=dict(costs),
         by=by,

@@ -3,6 +3,7 @@
 import copy
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -51,6 +52,9 @@ def check_reading(function: Callable[..., Any], reading: dict[str, Any]) -> None
 
 def open_log(source: Any, options: dict[str, Any], *, in_pieces: bool, seed: int) -> "Log | LogScan":
     """`in_pieces` says whether the question can be answered without holding the log in memory."""
+    if isinstance(source, Log) and options.keys() == {"missing_outcome"}:
+        how = options["missing_outcome"]
+        return source if how is None else source.without_missing(how, seed=seed)
     if isinstance(source, Log) or hasattr(source, "chunks"):
         if options:
             raise InputError(f"{listing(options)}: these options are for reading a file, and this log is read already.")
@@ -70,6 +74,13 @@ def open_log(source: Any, options: dict[str, Any], *, in_pieces: bool, seed: int
     return read_log(source, seed=seed, **options)
 
 
+def on_settled_rows(source: "Log | LogScan", targets: Sequence[TargetPolicy]) -> list[TargetPolicy]:
+    """The policies for `source.settled()`. One that is given row by row loses the same rows as the log."""
+    if not isinstance(source, Log) or (rows := source.settled_rows) is None:
+        return list(targets)
+    return [replace(each, policy=each.choices(source).take(rows)) if each.is_row_by_row else each for each in targets]
+
+
 def _pieces(scan: "LogScan", targets: Sequence[TargetPolicy]) -> Iterator[Log]:
     """Read only the columns that the policies look at."""
     columns, context = [], False
@@ -77,7 +88,7 @@ def _pieces(scan: "LogScan", targets: Sequence[TargetPolicy]) -> Iterator[Log]:
         named = [feature.name for feature in target.policy.features] if isinstance(target.policy, Policy) else None
         if target.column is not None:
             columns.append(target.column)
-        elif not target.is_rule and not target.is_logged:
+        elif target.is_row_by_row:
             raise InputError(
                 "A log this large is read in pieces, so the policy cannot come row by row. Give column:COL or an "
                 "object with .predict, or load the log with read_log first."
@@ -105,6 +116,7 @@ def scan_weights(
     if first is None:
         raise InputError("The log has no rows with a reward.")
     example, failed, check = first.take([0]), failed_checks(first), DesignCheck(first.actions, adaptive=first.adaptive)
+    example.backlog = scan.backlog
     del first
     all_sums, stabiliser, apart = [WeightSums() for _ in targets], Stabiliser(), np.zeros(len(targets))
     own, ours, theirs, common = ([Spool(1 / len(targets) / (1 + 3 * paired)) for _ in targets] for _ in range(4))
@@ -185,9 +197,13 @@ def outcome_log(log: Log, name: str) -> Log:
     return other
 
 
-def log_notes(log: Log, pending: int) -> Iterator[str]:
+def log_notes(log: Log) -> Iterator[str]:
     yield from log.notes
     if log.adaptive:
         yield "The log is adaptive, so rows count less where the earlier rows' weights were heavy."
-    if pending:
-        yield f"{pending:,} decisions await a reward and are left out, so quick outcomes are over-represented."
+    if log.backlog is not None and not log.backlog.is_most:
+        yield str(log.backlog)
+
+
+def log_cautions(log: Log) -> list[str]:
+    return [f"Most rewards are left out. {log.backlog}"] if log.backlog is not None and log.backlog.is_most else []

@@ -153,6 +153,10 @@ class TargetPolicy:
             and (isinstance(self.policy, str | Real | Mapping) or predicts(self.policy))
         )
 
+    @property
+    def is_row_by_row(self) -> bool:
+        return self.column is None and not self.is_logged and not self.is_rule
+
     def choices(self, log: Log) -> Choices:
         if isinstance(self.policy, Choices):
             return self.policy

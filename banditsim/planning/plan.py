@@ -140,7 +140,7 @@ def _worlds(
     """The world without its context, the one with it, and the fit if there is a log."""
     if isinstance(source, World) and reading:
         raise InputError(f"{', '.join(reading)}: these options are for reading a log, and there is none.")
-    log = None if isinstance(source, World) else open_log(source, reading, in_pieces=False, seed=seed)
+    log = None if isinstance(source, World) else open_log(source, reading, in_pieces=False, seed=seed).settled()
     count = len((source if log is None else log).actions)
     limits.check_limit("Actions in a plan", count, limits.COMPARED_ACTIONS, "Plan for the likeliest of them.")
     if count < 2:

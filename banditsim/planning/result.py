@@ -120,7 +120,10 @@ class Plan(Result):
 
     @property
     def warnings(self) -> list[str]:
-        return [] if self.fitted is None else self.fitted.warnings
+        if self.fitted is None:
+            return []
+        backlog = self.fitted.source.backlog
+        return [*([] if backlog is None else [str(backlog)]), *self.fitted.warnings]
 
     def _designs_section(self) -> Section:
         columns = "design", "power", "false winner", "days to a verdict", "regret", "shipped"

@@ -59,6 +59,18 @@ class LogColumns:
         units = "" if self.unit_index is None else f" of {np.count_nonzero(np.bincount(self.unit_index)):,} units"
         return f"Log({len(self):,} rows{units}{pending}; actions: {listing(self.actions)}; context: {context})"
 
+    def _followed_by(self, other: Self) -> Self:
+        """These rows and then the other's, which were taken from the same log."""
+        log = copy.copy(self)
+        for name in _BY_ROW:
+            if (values := getattr(self, name)) is not None:
+                setattr(log, name, np.concatenate([values, getattr(other, name)]))
+        log.metrics = {name: np.concatenate([values, other.metrics[name]]) for name, values in self.metrics.items()}
+        if self.context is not None and other.context is not None:
+            log.context = Context(self.context.features, np.concatenate([self.context.values, other.context.values]))
+        log.pending_rows = None
+        return log
+
     def take(self, rows: Any) -> Self:
         """These rows (positions, a mask or a slice), with the same actions and without the pending ones."""
         log = copy.copy(self)

@@ -16,7 +16,14 @@ from banditsim.offline.learning.objectives import ESTIMATORS
 from banditsim.offline.learning.procedure import LearnerConfig, TreeLearner
 from banditsim.offline.learning.result import Learned
 from banditsim.offline.radii import default_radius
-from banditsim.offline.sources import check_reading, net_of_costs, open_log, outcome_log, refuse_training_log
+from banditsim.offline.sources import (
+    check_reading,
+    net_of_costs,
+    on_settled_rows,
+    open_log,
+    outcome_log,
+    refuse_training_log,
+)
 from banditsim.offline.target_policy import as_target
 from banditsim.policies.base import stored_label
 from banditsim.policies.search.budget import Progress, SearchBudget
@@ -96,11 +103,10 @@ def learn_tree(
     if guardrails and not isinstance(log, Log):
         reading.setdefault("metrics", guardrails)
 
-    source = _checked(open_log(log, reading, in_pieces=False, seed=seed), estimator, shift)
-    context, target = (
-        source.require_context("learning a tree"),
-        as_target("logged" if baseline is None else baseline, unnamed="the baseline"),
-    )
+    whole = open_log(log, reading, in_pieces=False, seed=seed)
+    source = _checked(whole.settled(), estimator, shift)
+    context = source.require_context("learning a tree")
+    (target,) = on_settled_rows(whole, [as_target("logged" if baseline is None else baseline, unnamed="the baseline")])
     costs = _by_action("action_costs", "cost", action_costs, source)
     shares = _by_action("budget", "share", budget, source, at_least=0, at_most=1)
     if len(shares) == len(source.actions) and sum(shares.values()) < 1:

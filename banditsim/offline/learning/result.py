@@ -16,7 +16,7 @@ from banditsim.offline.radii import radius_in_words
 from banditsim.offline.results.diagnostics import cautions, percent
 from banditsim.offline.results.findings import Breakdown, EvaluationConfig, Findings
 from banditsim.offline.results.wording import SHIFT_WORDS, in_words
-from banditsim.offline.sources import log_notes
+from banditsim.offline.sources import log_cautions, log_notes
 from banditsim.offline.target_policy import Choices, Logged
 from banditsim.policies import rules
 from banditsim.policies.nodes import leaves
@@ -221,7 +221,7 @@ class Learned(Result):
 
     @cached_property
     def warnings(self) -> list[str]:
-        said = [check.message for check in self.failed_checks]
+        said = [*(check.message for check in self.failed_checks), *log_cautions(self._log)]
         if self._own is not None:
             asked = {name: self.settings[name] for name in ("level", "shift", "estimator", "seed", "context")}
             (ours,) = self._figures.estimators(self._own, delta=self.delta)
@@ -338,7 +338,7 @@ class Learned(Result):
         basis = f"Learned from {self.rows:,} rows{units}. Context: {self.settings['context']}."
         notes = [
             f"Of the rows, {shares}. {basis}" if self.tree.depth or budget else basis,
-            *log_notes(log, log.pending),
+            *log_notes(log),
         ]
         if not self.tree.optimal or self.settings["search"] == "screened":
             notes += [_SEARCHES[self.settings["search"]]] if self.settings["search"] in _SEARCHES else []

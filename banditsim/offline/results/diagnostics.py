@@ -100,7 +100,7 @@ def _population(found: Findings) -> Iterator[str]:
 def cautions(found: Findings) -> list[str]:
     estimators = [found.estimator] if found.config.estimator != "full" else []
     estimators += [found.config.baseline] if estimators and found.config.baseline is not None else []
-    said = [check.message for check in found.failed_checks]
+    said = [*(check.message for check in found.failed_checks), *found.config.cautions]
     said += [text for estimator in estimators for text in (*_support(estimator), *_weights(estimator))]
     if not estimators or found.overlap.gives_value:
         said += _radii(found)

@@ -82,6 +82,7 @@ class EvaluationConfig:
     baseline: RobustEstimator | None = None
     population: Population | None = None
     notes: tuple[str, ...] = ()
+    cautions: tuple[str, ...] = ()
     outcome_name: str | None = None
     action_costs: Mapping[Any, float] = field(default_factory=dict)
     by: str | None = None
