@@ -1,7 +1,8 @@
 """The default model of rewards, propensities and density ratios: a blend of a constant, a line and boosted trees.
 
-The line and the trees also get the products of columns that the target clearly follows, since greedy trees cannot
-start on an interaction whose columns say nothing alone. Rows that were set aside stop the boosting and set the blend.
+The line and the trees also get the products of columns, and of steps in them, that the target clearly follows, since
+greedy trees cannot start on an interaction whose columns say nothing alone. Rows that were set aside stop the boosting
+and set the blend.
 """
 
 import math
@@ -14,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from banditsim import tuning
+from banditsim.stats.interactions import Interaction, parities, sharp_interactions
 from banditsim.stats.moments import Floats
 
 # Rows of a design to their means, or to rows x classes of probabilities. Models are partial applications of this
@@ -23,6 +25,7 @@ Mask = NDArray[np.bool_]
 
 _PENALTIES = np.logspace(-1, 4, 6)
 _PAIRED_COLUMNS, _BOOSTED_COLUMNS, _MOST_PRODUCTS, _SCREENED_CLASSES = 200, 64, 8, 8  # these bound the time
+_STEPPED_COLUMNS = 16  # and so does this
 _BLENDS = np.array([(10 - line - trees, line, trees) for line in range(11) for trees in range(11 - line)]) / 10
 
 
@@ -49,9 +52,12 @@ def _trees(booster: Any, rounds: int, columns: Any, design: Floats) -> Floats:
     return np.column_stack([1 - found, found]) if booster.params["objective"] == "binary" else np.asarray(found)
 
 
-def _expanded(centre: Floats, spread: Floats, pairs: Any, design: Floats) -> Floats:
+def _expanded(centre: Floats, spread: Floats, pairs: Any, sharp: list[Interaction], design: Floats) -> Floats:
     scaled = (design - centre) / spread
-    return np.column_stack([scaled, _clipped(scaled[:, pairs[0]]) * _clipped(scaled[:, pairs[1]])])
+    products = _clipped(scaled[:, pairs[0]]) * _clipped(scaled[:, pairs[1]])
+    # The screen for steps also finds triples that are smooth.
+    smooth = [_clipped(scaled[:, list(each)] - list(each.values())).prod(axis=1) for each in sharp if len(each) == 3]
+    return np.column_stack([scaled, products, *smooth, *parities(sharp, scaled)])
 
 
 def _blend(expand: Model, parts: list[tuple[float, Model]], design: Floats) -> Floats:
@@ -149,7 +155,10 @@ def _fit_blend(design: Floats, target: Any, weights: Floats, aside: Mask, classe
     commonest = np.argsort(-mean, kind="stable")[: 1 if classes <= 2 else _SCREENED_CLASSES]
     centred = (outcomes - mean)[:, commonest]
     residuals = np.column_stack([y - ridge(scaled, y, weights[seen])(scaled) for y in centred.T])
-    expand = partial(_expanded, centre, spread, _telling_pairs(scaled, residuals * weights[seen, None]))
+    residuals *= weights[seen, None]
+    pairs = _telling_pairs(scaled, residuals)
+    likeliest = np.union1d(pairs, _following(scaled, centred, _STEPPED_COLUMNS))
+    expand = partial(_expanded, centre, spread, pairs, sharp_interactions(scaled, residuals, likeliest))
     wide = expand(design)
     flat = constant(mean if classes else mean[0])
     line = (_logistic if classes else ridge)(wide[seen], target[seen], weights[seen])

@@ -47,3 +47,12 @@ def test_a_unit_stays_in_one_fold(forward):
     folds = Folds.split(1000, forward=forward, units=units)
     assert len({*zip(units, folds.of_row, folds.aside, strict=True)}) == len({*units})
     assert len({*folds.of_row}) >= 5
+
+
+@pytest.mark.parametrize("cuts", [(0.3, -0.3), (0.9, 0.5), (0.0, 0.0, 0.0), (0.5, -0.4, 0.2)])
+def test_the_thresholds_of_a_sharp_interaction_are_found_wherever_they_lie(cuts):
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(8_000, 10))
+    chance = 0.2 + 0.6 * ((x[:, 3 : 3 + len(cuts)] > cuts).sum(axis=1) % 2)
+    model = fit_in_folds(x[:4_000], (rng.random(4_000) < chance[:4_000]) * 1, Folds.split(4_000), classes=2)[0]
+    assert np.mean(np.square(model(x[4_000:])[:, 1] - chance[4_000:])) < 0.05 * chance.var()
