@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from banditsim.data.design import failed_checks
+from banditsim.data.design import failed_checks, failed_group_check
 from banditsim.data.log import Log
 from banditsim.errors import InputError, check_choice, check_count, check_number, listing
 from banditsim.offline import sources
@@ -97,6 +97,7 @@ def evaluate(
         check = partial(list, failed)
 
     estimators = [kind(weighting, level) for weighting in weightings]
+    groups = [] if by is None else rows_by(source, by)
     config = EvaluationConfig(
         radii=radii or _default_radii(estimators, elsewhere),
         level=level,
@@ -112,7 +113,8 @@ def evaluate(
         outcome_name=source.outcome_name,
         action_costs=dict(costs),
         by=by,
-        groups=() if by is None else rows_by(source, by),
+        groups=groups,
+        group_check=None if by is None else failed_group_check(source, by, (rows for _, rows in groups)),
         guardrails=[sources.outcome_log(source, name) for name in guardrails],
         check=check,
     )

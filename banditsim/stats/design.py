@@ -28,7 +28,7 @@ _CONSTANT_FROM = 100  # rows that must agree before an action's propensity is ta
 
 @dataclass(frozen=True)
 class FailedCheck:
-    """`name` is "counts", "context" or "independence". The message gives the cause and the way out."""
+    """`name` is "counts", "context", "independence" or "groups". The message gives the cause and the way out."""
 
     name: str
     message: str
@@ -192,12 +192,7 @@ class DesignCheck:
         """`context` has the named `columns`, categories as codes. Only the first piece that has one is searched."""
         if not len(action) or len(self.actions) < 2:
             return
-        table = probabilities
-        if table is None and not self._estimated:
-            table = _implied_table(action, propensity, len(self.actions))
-        plays, rows = _Plays(len(self.actions), action, propensity, table, available, weights), None
-        if units is not None and (rows := self._independent_rows(plays, units)) is not None:
-            plays = plays.take(rows)
+        plays, rows = self._plays(action, propensity, probabilities, available, weights, units)
         if not len(plays.action):
             return
         if not self._estimated:
@@ -206,6 +201,53 @@ class DesignCheck:
             sample = self._sample(len(plays.action), min(_SAMPLED_ROWS, max(_SAMPLED_CELLS // len(columns), 2_000)))
             values = context.take(sample if rows is None else rows[sample], axis=0)
             self._found = list(self._search(plays.take(sample), values, columns, categorical))
+
+    def _plays(
+        self,
+        action: Codes,
+        propensity: Floats,
+        table: Floats | None,
+        available: NDArray[np.bool_] | None,
+        weights: Floats | None,
+        units: Codes | None,
+    ) -> tuple[_Plays, NDArray[np.intp] | None]:
+        """The plays that were drawn independently, and their rows if that is not all of them."""
+        if table is None and not self._estimated:
+            table = _implied_table(action, propensity, len(self.actions))
+        plays = _Plays(len(self.actions), action, propensity, table, available, weights)
+        rows = None if units is None else self._independent_rows(plays, units)
+        return plays if rows is None else plays.take(rows), rows
+
+    def group_failure(
+        self,
+        column: str,
+        groups: Codes,
+        action: Codes,
+        propensity: Floats,
+        *,
+        probabilities: Floats | None = None,
+        available: NDArray[np.bool_] | None = None,
+        weights: Floats | None = None,
+        units: Codes | None = None,
+    ) -> FailedCheck | None:
+        """The test of a context column, on all rows, for the groups that a log is to be compared within."""
+        plays, rows = self._plays(action, propensity, probabilities, available, weights, units)
+        sums = plays.sums(groups if rows is None else groups[rows], int(groups.max()) + 1)
+        if plays.table is not None:  # rows that leave one group enter another, so each is set against the rest
+            observed, expected, variance = sums
+            share = expected / np.maximum(expected.sum(axis=0), 1e-300)
+            noise = (1 - share) ** 2 * variance + share**2 * (variance.sum(axis=0) - variance)
+            sums = np.array([observed, share * observed.sum(axis=0), noise])
+        p_value = _p_value(*_largest_excess(plays, sums, tuning.ESTIMATED_PROPENSITY_SLACK * self._estimated))
+        if p_value >= FALSE_ALARM_RATE / 3:
+            return None
+        message = (
+            f"No verdict for the groups: {column} predicts the action better than the propensities do "
+            f"({_p_text(p_value)}). If it was measured after the action, each action has other people in a group, and "
+            "their difference is no effect: group by a column that was known before, or report this one with "
+            "--guardrail. If it was known before, the propensities are wrong within its groups."
+        )
+        return FailedCheck("groups", message, (column,), p_value)
 
     def _sample(self, rows: int, most: int) -> NDArray[np.intp]:
         """In random order, since a sound file may be sorted by action; on an adaptive log, in the order of decision."""
@@ -281,15 +323,22 @@ class DesignCheck:
         return [max(failed, key=lambda pair: pair[0] + (pair[1].name == "counts"))[1]] if failed else []
 
 
+def _largest_excess(plays: _Plays, sums: Floats, slack: float = 0.0) -> tuple[float, int]:
+    """The largest z score of any action in any group, and the number of tests that it is the largest of."""
+    observed, expected, variance = sums
+    two_sided = plays.table is not None and plays.actions > 2
+    excess = np.abs(observed - expected) if two_sided else observed - expected
+    z = _z_scores(excess - slack * expected, variance, plays.largest_step).max()
+    return float(z), int(np.count_nonzero(expected)) * (1 + two_sided)
+
+
 def _context_failure(
     plays: _Plays, by_column: Floats, ordered: Floats, columns: Sequence[str], categorical: Sequence[bool]
 ) -> tuple[float, FailedCheck]:
-    z, tests, two_sided = np.zeros(len(columns)), 0, plays.table is not None and plays.actions > 2
+    z, tests = np.zeros(len(columns)), 0
     for at, column in enumerate(by_column):
-        observed, expected, variance = _column_sums(plays, column, ordered[at], categorical[at])
-        excess = np.abs(observed - expected) if two_sided else observed - expected
-        z[at] = _z_scores(excess, variance, plays.largest_step).max()
-        tests += int(np.count_nonzero(expected)) * (1 + two_sided)
+        z[at], tried = _largest_excess(plays, _column_sums(plays, column, ordered[at], categorical[at]))
+        tests += tried
     named = tuple(columns[at] for at in np.argsort(-z) if _p_value(z[at], tests) < FALSE_ALARM_RATE / 3)
     p_value = _p_value(z.max(), tests)
     message = (

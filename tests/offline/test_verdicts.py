@@ -251,3 +251,23 @@ def test_rare_extremes_of_other_actions_widen_a_small_sample():
             bs.evaluate(bs.Log(action=rng.integers(5, size=700), cost=cost, propensity=0.2), 0, delta=0)[0].covers(0.2)
         )
     assert np.mean(covered) > 0.92
+
+
+@pytest.mark.parametrize("propensity", [0.5, "estimate"])
+def test_groups_that_were_formed_after_the_action_get_no_verdict(propensity):
+    rng = np.random.default_rng(0)
+    keen, mailed = rng.random(8_000), rng.random(8_000) < 0.5
+    table = {
+        "action": mailed * 1,
+        "reward": 10 * keen + mailed,
+        "keen": keen > 0.5,
+        "visited": keen > 0.7 - 0.3 * mailed,
+    }
+    log = bs.read_log(table, propensity=propensity, context="none")
+    before, after = (bs.evaluate(log, 1, baseline=0, delta=0, by=by) for by in ("keen", "visited"))
+    assert (before.failed_group_check, [each.better for each in before.groups]) == (None, [True, True])
+    assert (after.better, [each.better for each in after.groups]) == (True, [None, None])
+    assert after.to_dict()["failed_group_check"]["columns"] == ["visited"]
+    assert "visited predicts the action" in after.warnings[0]
+    assert "withheld" in str(after)
+    assert "A figure is n/a where" in str(after)

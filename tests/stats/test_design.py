@@ -110,3 +110,14 @@ def test_rough_estimates_do_not_make_repeated_contexts_look_dependent(monkeypatc
     assert names(log) == []
     monkeypatch.setattr("banditsim.tuning.ESTIMATED_PROPENSITY_SLACK", 0.0)
     assert names(log) == ["independence"]
+
+
+def test_a_group_is_set_against_the_rest_and_sound_groups_pass():
+    def failure(groups, action):
+        return DesignCheck("ab").group_failure("visited", groups, action, np.full(len(action), 0.5))
+
+    counts = [4_870, 5_130, 5_130, 4_870]  # neither group is far enough from a half on its own
+    assert failure(np.repeat([0, 0, 1, 1], counts), np.repeat([0, 1, 0, 1], counts)).columns == ("visited",)
+    rng = np.random.default_rng(0)
+    sound = [failure(rng.geometric(0.3, 1_000), rng.integers(2, size=1_000)) for _ in range(1_000)]
+    assert sum(each is not None for each in sound) <= 6

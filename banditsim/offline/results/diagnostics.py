@@ -101,6 +101,7 @@ def cautions(found: Findings) -> list[str]:
     estimators = [found.estimator] if found.config.estimator != "full" else []
     estimators += [found.config.baseline] if estimators and found.config.baseline is not None else []
     said = [*(check.message for check in found.failed_checks), *found.config.cautions]
+    said += [] if found.failed_group_check is None else [found.failed_group_check.message]
     said += [text for estimator in estimators for text in (*_support(estimator), *_weights(estimator))]
     if not estimators or found.overlap.gives_value:
         said += _radii(found)

@@ -50,6 +50,7 @@ class Evaluation(Findings, Result):
             "better": self.better,
             "failed_checks": [check.to_dict() for check in self.failed_checks],
             "groups": None if self.groups is None else [each.to_dict() for each in self.groups],
+            "failed_group_check": self.failed_group_check and self.failed_group_check.to_dict(),
             "guardrails": [each.to_dict() for each in self.guardrails],
             "where_available": self.where_available and self.where_available.to_dict(),
             "break_even": {kind: asdict(radii) for kind, radii in self.break_even.items()},

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -87,6 +87,7 @@ class EvaluationConfig:
     action_costs: Mapping[Any, float] = field(default_factory=dict)
     by: str | None = None
     groups: Sequence[tuple[Any, Rows]] = ()
+    group_check: FailedCheck | None = None
     guardrails: Sequence[Log] = ()  # each with its outcome as the reward
     check: Callable[[], list[FailedCheck]] = list
 
@@ -154,7 +155,13 @@ class Findings:
         """One for each group of the column `by`."""
         if self.config.by is None:
             return None
-        return [self._breakdown(name, self._on(rows, self.estimator.rows.models)) for name, rows in self.config.groups]
+        found = [self._breakdown(name, self._on(rows, self.estimator.rows.models)) for name, rows in self.config.groups]
+        return found if self.failed_group_check is None else [replace(each, better=None) for each in found]
+
+    @property
+    def failed_group_check(self) -> FailedCheck | None:
+        """Why the groups of an otherwise sound log get no verdict."""
+        return None if self.config.group_check is None or self.failed_checks else self.config.group_check
 
     @cached_property
     def guardrails(self) -> list[Breakdown]:

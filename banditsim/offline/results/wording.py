@@ -133,11 +133,26 @@ def _breakdown_grid(found: Findings, title: str, parts: Sequence[Breakdown], *, 
     rows: list[list[object]] = [[_label(each), each.rows, _shown(each)] for each in parts]
     if found.lead is not None:
         columns += ["Minus baseline", "Verdict"][: 1 + judged]
+        withheld = bool(found.failed_checks or found.failed_group_check)
         rows = [
-            [*row, each.difference, _VERDICTS[each.better]][: len(columns)]
+            [*row, each.difference, "withheld" if withheld else _VERDICTS[each.better]][: len(columns)]
             for row, each in zip(rows, parts, strict=True)
         ]
     return Grid(columns, rows)
+
+
+def _group_notes(found: Findings, groups: Sequence[Breakdown]) -> list[str]:
+    notes = []
+    if found.failed_group_check is not None:
+        notes.append(f"These figures cannot be trusted, because {found.config.by} predicts the action.")
+    elif found.lead is not None:
+        notes.append(f"A difference within a group is an effect only if {found.config.by} was known before the action.")
+    if any((each.difference or each).value is None for each in groups):
+        notes.append(
+            "A figure is n/a where the group has far fewer rows of a policy's actions than the propensities imply, or "
+            "none. Its bounds allow the missing rows any logged outcome."
+        )
+    return notes
 
 
 def _breakdowns(found: Findings) -> Iterator[Section]:
@@ -147,9 +162,10 @@ def _breakdowns(found: Findings) -> Iterator[Section]:
         return
     by, level = str(found.config.by), found.config.level
     notes = [f"Each interval stands alone, so about 1 group in {1 / (1 - level):.0f} will miss by chance."]
+    notes += _group_notes(found, groups)
     if len(groups) > _GROUPS_ON_SCREEN:
         largest = sorted(groups, key=lambda each: -each.rows)[:_GROUPS_ON_SCREEN]
-        more = [f"{notes[0]} The report and --json have all {len(groups)} groups."]
+        more = [f"{notes[0]} The report and --json have all {len(groups)} groups.", *notes[1:]]
         yield Section(f"The largest groups by {by}", _breakdown_grid(found, by, largest, judged=True), notes=more)
     grid = _breakdown_grid(found, by, groups, judged=True)
     yield Section(f"By {by}, with no shift", grid, notes=notes, detail=len(groups) > _GROUPS_ON_SCREEN)
@@ -289,7 +305,8 @@ def side_by_side(policies: Sequence[Findings]) -> list[Section]:
         what = f"Mean {first.outcome}" + ("" if first.lead is None else " minus the baseline's")
         grid = Grid([str(first.config.by), *(each.name for each in policies)], cells)
         more = [f"These are the largest. The report and --json have all {len(groups)} groups."]
-        found.append(Section(f"{what}, by {first.config.by}", grid, notes=more if len(shown) < len(groups) else []))
+        notes = more * (len(shown) < len(groups)) + _group_notes(first, [part for row in parts for part in row])
+        found.append(Section(f"{what}, by {first.config.by}", grid, notes=notes))
     for each in policies:
         found += [replace(part, heading=f"{each.name}: {part.heading}", detail=True) for part in _own_sections(each)]
     return [*found, *_notes(first)]
