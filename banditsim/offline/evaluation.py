@@ -79,7 +79,7 @@ def evaluate(
     rivals = [] if baseline is None else [as_target(baseline, unnamed="the baseline")]
     targets, elsewhere = [*(several or [as_target(policy)]), *rivals], None
     targets, source = sources.on_settled_rows(source, targets), source.settled()
-    sources.refuse_training_log(source, targets)
+    doubts = sources.check_training(source, targets)
     costs = sources.carried_costs(targets, source.actions) if action_costs is None else action_costs
 
     if isinstance(source, Log):
@@ -109,7 +109,7 @@ def evaluate(
         baseline=estimators.pop() if rivals else None,
         population=elsewhere,
         notes=tuple(sources.log_notes(source)),
-        cautions=tuple(sources.log_cautions(source)),
+        cautions=(*sources.log_cautions(source), *doubts),
         outcome_name=source.outcome_name,
         action_costs=dict(costs),
         by=by,

@@ -146,8 +146,9 @@ def scan_weights(
     return found, example, [each for each in failed if each.name != "counts"] or check.failures()
 
 
-def refuse_training_log(source: "Log | LogScan", targets: Iterable[TargetPolicy]) -> None:
-    """A policy looks better than it is on the rows that it was learnt from."""
+def check_training(source: "Log | LogScan", targets: Iterable[TargetPolicy]) -> list[str]:
+    """Refuse the rows that a policy was learnt from, on which it looks better than it is. Gives any doubts left."""
+    doubts = []
     for target in targets:
         if isinstance(target.policy, Policy) and (training := target.policy.training) is not None:
             pieces = [source] if isinstance(source, Log) else _pieces(source, [target])
@@ -157,6 +158,13 @@ def refuse_training_log(source: "Log | LogScan", targets: Iterable[TargetPolicy]
                     f"{target.name} was learnt from {rows}, which would flatter it. {training.summary} Use that "
                     "held-out figure, or evaluate it on rows that it has not seen."
                 )
+            if training.fingerprint.could_miss(len(source) if isinstance(source, Log) else source.rows):
+                doubts.append(
+                    f"Overlap with the log that {target.name} was learnt from could not be checked: too few of that "
+                    "log's contexts are unique, or this one is too small. If they share rows, the figures flatter it. "
+                    f"{training.summary}"
+                )
+    return doubts
 
 
 def carried_costs(targets: Iterable[TargetPolicy], actions: Sequence[Any]) -> dict[Any, float]:

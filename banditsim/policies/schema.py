@@ -5,6 +5,8 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Discriminator, Field, Tag, field_validator
 
+from banditsim.policies.training import SAMPLE_ROWS
+
 Label = str | bool | int | float
 
 
@@ -40,7 +42,7 @@ class StoredInterval(_Strict):
 class StoredTraining(_Strict):
     rows: int = Field(ge=1)
     digest: str = Field(pattern="^[0-9a-f]{16}$")
-    sample: str = Field(pattern="^([0-9a-f]{32})*$")
+    sample: str = Field(pattern="^([0-9a-f]{32})*$", max_length=32 * SAMPLE_ROWS)
     chance: float = Field(ge=0, le=1)
     delta: float
     shift: str

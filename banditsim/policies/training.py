@@ -1,6 +1,7 @@
 """What a policy remembers of the log that it was learnt from: enough to recognise it, and its held-out figures."""
 
 import hashlib
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, Self
@@ -16,10 +17,11 @@ from banditsim.interval import Interval
 
 Hashes = NDArray[np.uint64]
 
-_SAMPLE_ROWS = 256
+SAMPLE_ROWS = 256
 _BLOCK_ROWS = 1 << 15
 _LEAST_AGREEMENT = 0.9  # of the sampled contexts that turn up; a few outcomes may have been corrected since
 _COINCIDENCE = 1e-3
+_OVERSIGHT = 0.05
 
 
 def _mixed(hashes: Hashes, more: NDArray[Any]) -> Hashes:
@@ -69,13 +71,22 @@ class Fingerprint:
     def of(cls, log: Log) -> Self:
         contexts, outcomes = _row_hashes(log, log.require_context("a policy"))
         distinct, counts = np.unique(contexts, return_counts=True)
-        single = distinct[counts == 1][:_SAMPLE_ROWS]
+        single = distinct[counts == 1][:SAMPLE_ROWS]
         rows = np.flatnonzero(contexts <= single.max(initial=0))
         rows = rows[np.isin(contexts[rows], single)]
         rows = rows[contexts[rows].argsort()]
         chance = np.square(np.unique(outcomes, return_counts=True)[1] / len(log)).sum()
         sample = np.concatenate([contexts[rows], outcomes[rows]]).astype(">u8").tobytes().hex()
         return cls(len(log), f"{_total(contexts, outcomes):016x}", sample, float(chance))
+
+    def could_miss(self, rows: int) -> bool:
+        """Whether a log of this size could be made of training rows, and yet hold too few of the sample to be known."""
+        sampled, share = len(self.sample) // 32, min(rows, self.rows - 1) / self.rows
+        too_few = (hits for hits in range(sampled + 1) if self.chance**hits > _COINCIDENCE)
+        return (
+            sum(math.comb(sampled, hits) * share**hits * (1 - share) ** (sampled - hits) for hits in too_few)
+            > _OVERSIGHT
+        )
 
     def shared_rows(self, logs: Iterable[Log], features: Sequence[Feature]) -> int:
         """About how many training rows are among these pieces of a log."""

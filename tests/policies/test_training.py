@@ -37,3 +37,14 @@ def test_a_part_and_a_longer_log_are_known():
 def test_a_fresh_trial_is_not_mistaken_for_it_even_on_the_same_people(discrete, people):
     log = trial(0, discrete=discrete)
     assert [shared(log, trial(seed, people=people, discrete=discrete)) for seed in range(1, 6)] == [0] * 5
+
+
+def test_where_a_part_of_the_training_log_cannot_be_known_the_result_says_so():
+    rng = np.random.default_rng(0)
+    coarse = {"shop": rng.choice(list("abc"), 600)}
+    log = bs.Log(context=coarse, action=rng.choice(["x", "y"], 600), reward=rng.normal(size=600), propensity=0.5)
+    tree = bs.learn_tree(log, depth=0, delta=0).tree
+    assert "could not be checked" in bs.evaluate(log.take(slice(1, None)), tree, delta=0).warnings[0]
+    assert "could not be checked" in bs.learn_tree(log.take(slice(300)), baseline=tree, depth=0, delta=0).warnings[0]
+    fine = Fingerprint.of(trial(0))
+    assert [fine.could_miss(rows) for rows in (40, 1000, 10**6)] == [True, False, False]

@@ -18,11 +18,11 @@ from banditsim.offline.learning.result import Learned
 from banditsim.offline.radii import default_radius
 from banditsim.offline.sources import (
     check_reading,
+    check_training,
     net_of_costs,
     on_settled_rows,
     open_log,
     outcome_log,
-    refuse_training_log,
 )
 from banditsim.offline.target_policy import as_target
 from banditsim.policies.base import stored_label
@@ -112,7 +112,7 @@ def learn_tree(
     if len(shares) == len(source.actions) and sum(shares.values()) < 1:
         raise InputError(f"The budget covers every action, and its shares add up to {sum(shares.values()):g}, not 1.")
     costs_by_label = {source.actions[action]: cost for action, cost in costs.items()}
-    refuse_training_log(source, [target])
+    doubts = check_training(source, [target])
     net, rival = net_of_costs(source, costs_by_label), target.choices(source)
     outcomes = {name: outcome_log(source, name).reward for name in guardrails}
     new = None if population is None else _covered(read_population(population, context, decimal=reading.get("decimal")))
@@ -139,7 +139,13 @@ def learn_tree(
     settings |= {"baseline": target.name} | ({"action_costs": costs_by_label} if costs else {})
     settings |= {"budget": {source.actions[action]: share for action, share in shares.items()}} if shares else {}
     result = Learned(
-        learner, settings, baseline=rival, outcomes=outcomes, failed_checks=failed, out_of_time=search_budget.spent
+        learner,
+        settings,
+        baseline=rival,
+        outcomes=outcomes,
+        failed_checks=failed,
+        doubts=doubts,
+        out_of_time=search_budget.spent,
     )
     figures = {
         name: getattr(result, name) for name in ("held_out_mean", "held_out", "gain_mean") if result.held_out_rows

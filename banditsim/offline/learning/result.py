@@ -76,12 +76,13 @@ class Learned(Result):
         baseline: Choices,
         outcomes: Mapping[str, Floats],
         failed_checks: Sequence[FailedCheck],
+        doubts: Sequence[str],
         out_of_time: bool,
     ) -> None:
         self.tree, self.settings, self.delta, self.level = learner.tree, settings, settings["delta"], settings["level"]
         self.failed_checks, log = list(failed_checks), learner.log
         self._learner, self._log, self._outcomes, self._out_of_time = learner, log, outcomes, out_of_time
-        self.rows, self.is_cost = len(log), log.is_cost
+        self.rows, self.is_cost, self._doubts = len(log), log.is_cost, doubts
         self.best_action = None if learner.single is None else log.actions[learner.single]
         held, self._rule = {} if failed_checks else learner.held, learner.rule
         self._own, alone = held.get(self._rule), held.get(self._rule._replace(depth=0))
@@ -221,7 +222,7 @@ class Learned(Result):
 
     @cached_property
     def warnings(self) -> list[str]:
-        said = [*(check.message for check in self.failed_checks), *log_cautions(self._log)]
+        said = [*(check.message for check in self.failed_checks), *log_cautions(self._log), *self._doubts]
         if self._own is not None:
             asked = {name: self.settings[name] for name in ("level", "shift", "estimator", "seed", "context")}
             (ours,) = self._figures.estimators(self._own, delta=self.delta)
