@@ -152,17 +152,14 @@ def check_training(source: "Log | LogScan", targets: Iterable[TargetPolicy]) -> 
     for target in targets:
         if isinstance(target.policy, Policy) and (training := target.policy.training) is not None:
             pieces = [source] if isinstance(source, Log) else _pieces(source, [target])
+            advice = training.advice(has_splits=bool(getattr(target.policy, "depth", 0)))
             if shared := training.shared_rows(pieces, target.policy.features):
                 rows = "this very log" if shared == training.rows else f"about {shared:,} of this log's rows"
-                raise InputError(
-                    f"{target.name} was learnt from {rows}, which would flatter it. {training.summary} Use that "
-                    "held-out figure, or evaluate it on rows that it has not seen."
-                )
+                raise InputError(f"{target.name} was learnt from {rows}, which would flatter it. {advice}")
             if training.fingerprint.could_miss(len(source) if isinstance(source, Log) else source.rows):
                 doubts.append(
                     f"Overlap with the log that {target.name} was learnt from could not be checked: too few of that "
-                    "log's contexts are unique, or this one is too small. If they share rows, the figures flatter it. "
-                    f"{training.summary}"
+                    "log's contexts are unique, or this one is too small. If they share rows, the figures flatter it."
                 )
     return doubts
 

@@ -141,14 +141,15 @@ class Training:
         """0 for a fresh log, `rows` for the training log in any order, and otherwise about how many rows they share."""
         return self.fingerprint.shared_rows(logs, features)
 
-    @property
-    def summary(self) -> str:
-        """The held-out figures in a sentence."""
+    def advice(self, *, has_splits: bool) -> str:
+        """What to quote in place of a figure on the training rows. `gain_mean` is a tree's even if that was not kept."""
         mean, gain = (self.figures.get(name, Interval()) for name in ("held_out_mean", "gain_mean"))
         if mean.value is None:
-            return "It was learnt with no held-out figures."
-        lead = "" if gain.value is None else f", and its gain over always choosing {self.best_action} was {gain}"
-        return f"On held-out rows its mean was {mean}{lead}."
+            return "It has no held-out figures, so evaluate it on rows that it has not seen."
+        lead = f", and its gain over always choosing {self.best_action} was {gain}" * (
+            has_splits and gain.value is not None
+        )
+        return f"On held-out rows its mean was {mean}{lead}. Quote that, or evaluate it on rows that it has not seen."
 
     def to_dict(self) -> dict[str, Any]:
         figures = {name: figure.to_dict() for name, figure in self.figures.items()}

@@ -48,3 +48,14 @@ def test_where_a_part_of_the_training_log_cannot_be_known_the_result_says_so():
     assert "could not be checked" in bs.learn_tree(log.take(slice(300)), baseline=tree, depth=0, delta=0).warnings[0]
     fine = Fingerprint.of(trial(0))
     assert [fine.could_miss(rows) for rows in (40, 1000, 10**6)] == [True, False, False]
+
+
+def test_a_refusal_quotes_only_figures_of_the_rule_that_was_saved():
+    log = trial(0, rows=600)
+    learned = bs.learn_tree(log, depth=1, delta=0)
+    assert learned.fell_back
+    with pytest.raises(bs.InputError, match="On held-out rows its mean was") as refusal:
+        bs.evaluate(log, learned.tree)
+    assert "gain" not in str(refusal.value)
+    with pytest.raises(bs.InputError, match="It has no held-out figures, so evaluate it on rows"):
+        bs.evaluate(log, bs.learn_tree(log, depth=1, delta=0, validate=False).tree)
