@@ -271,3 +271,20 @@ def test_groups_that_were_formed_after_the_action_get_no_verdict(propensity):
     assert "visited predicts the action" in after.warnings[0]
     assert "withheld" in str(after)
     assert "A figure is n/a where" in str(after)
+
+
+@pytest.mark.parametrize("outcome", ["reward", "cost"])
+def test_the_headline_gives_the_new_population_its_own_verdict(outcome):
+    rng = np.random.default_rng(0)
+    x, action = rng.random((3_000, 1)), rng.integers(2, size=3_000)
+    reward = action * np.where(x[:, 0] < 0.75, 1, -1) + rng.normal(0, 0.5, 3_000)
+    log = bs.Log(context=x, action=action, propensity=0.5, **{outcome: reward if outcome == "reward" else -reward})
+    asked = {"baseline": 0, "delta": 0, "population": rng.uniform(0.75, 1, (500, 1))}
+    found = bs.evaluate(log, 1, **asked)
+    assert (found.better, found.population.better) == (True, False)
+    here, there, mean = found.document().verdict[:3]
+    assert "in the logged population, it is better" in here
+    assert there.startswith("In the new population, it is worse")
+    assert f"the mean {outcome} of always:1 there is" in mean
+    several = bs.evaluate(log, ["always:1", "uniform"], **asked)
+    assert several.document().verdict[-1].startswith("Surely worse than always:0 in the new population")

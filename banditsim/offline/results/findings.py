@@ -51,6 +51,7 @@ class PopulationValue(Interval):
     effective_rows: float = 0.0
     uncovered: float = 0.0
     difference: Interval | None = None
+    better: bool | None = None
 
 
 @dataclass(frozen=True)
@@ -278,7 +279,7 @@ class Findings:
         fit, lead, density = population_fit(self.estimator.weighting, population, level), None, population.density
         if baseline is not None:
             other = population_fit(baseline.weighting, population, level)
-            lead = self.in_units(difference(fit.interval, other.interval, float(fit.influence @ other.influence)))
+            lead = difference(fit.interval, other.interval, float(fit.influence @ other.influence))
         found = self.in_units(fit.interval)
         return PopulationValue(
             *(found.value, found.se, found.lower, found.upper),
@@ -286,7 +287,8 @@ class Findings:
             distance=density.distance,
             effective_rows=fit.effective_rows,
             uncovered=density.uncovered,
-            difference=lead,
+            difference=lead and self.in_units(lead),
+            better=self._verdict(lead),
         )
 
     @cached_property

@@ -64,6 +64,11 @@ def _break_even(found: Findings) -> Iterator[str]:
             yield f"{claim} {_radius_text(radii.delta)} by the estimate, {sure}."
 
 
+def _lead_in_words(found: Findings, lead: Interval, better: bool | None) -> str:
+    words = "not clearly better or worse" if better is None else _VERDICTS[better]
+    return f"it is {words}: the difference in mean {found.outcome} is {in_words(lead, found.config.level)}"
+
+
 def verdict(found: Findings) -> Iterator[str]:
     config, featured, level = found.config, found.featured, found.config.level
     if found.failed_checks:
@@ -73,24 +78,26 @@ def verdict(found: Findings) -> Iterator[str]:
     if offered is not None:
         scope = f" on the {percent(offered.rows / found.rows)} of rows where the actions were available"
     if found.lead is not None:
-        lead, words = found.in_units(found.lead.unshifted), _VERDICTS[found.better]
-        words = words.replace("unclear", "not clearly better or worse")
-        gap = f"the difference in mean {found.outcome} is {in_words(lead, level)}"
-        yield f"Beside {_baseline_name(found)}{scope}, it is {words}: {gap}."
+        where = "" if found.population is None else " in the logged population"
+        lead = _lead_in_words(found, found.in_units(found.lead.unshifted), found.better)
+        yield f"Beside {_baseline_name(found)}{where}{scope}, {lead}."
+    if (there := found.population) is not None:
+        if there.difference is not None:
+            yield f"In the new population, {_lead_in_words(found, there.difference, there.better)}."
+        yield (
+            f"Allowing only for the new population's mix of contexts, the mean {found.outcome} of {found.name} there is "
+            f"{in_words(there, level)}. If people with the same context respond differently, the log cannot show it."
+        )
     if offered is not None:
         yield f"The mean {found.outcome} of {found.name}{scope} is {in_words(offered, level)}."
     elif config.estimator != "plain" or not featured.delta:
         plain = found.in_units(found.estimator.interval(0.0))
-        yield f"With no shift, the mean {found.outcome} of {found.name} is {in_words(plain, level)}."
+        where = "With no shift" if found.population is None else "In the logged population"
+        yield f"{where}, the mean {found.outcome} of {found.name} is {in_words(plain, level)}."
     if featured.delta and featured.value is not None:
         worst = in_words(featured, level)
         yield f"If {SHIFT_WORDS[config.shift]} by up to radius {featured.delta:g}, that mean is at worst {worst}."
     yield from _break_even(found)
-    if (there := found.population) is not None:
-        yield (
-            f"Allowing only for the new population's mix of contexts, it is {in_words(there, level)}. If people with "
-            "the same context respond differently there, the log cannot show it."
-        )
 
 
 def _shown(interval: Interval | None) -> Interval | None:
@@ -269,11 +276,16 @@ def ranking(policies: Sequence[Findings]) -> Iterator[str]:
     if first.lead is None:
         yield "To see whether one policy's lead over another is more than chance, give the other as the baseline."
         return
-    sure = {
-        words: [each.name for each in policies if each.better is is_so] for is_so, words in list(_VERDICTS.items())[:2]
-    }
-    said = [f"Surely {words} than {_baseline_name(first)}: {listing(names)}." for words, names in sure.items() if names]
-    yield " ".join(said) or f"None is clearly better or worse than {_baseline_name(first)}."
+    yield _sure([(each.name, each.better) for each in policies], _baseline_name(first))
+    if first.population is not None:
+        verdicts = [(each.name, each.population.better) for each in policies if each.population is not None]
+        yield _sure(verdicts, f"{_baseline_name(first)} in the new population's mix of contexts")
+
+
+def _sure(verdicts: Sequence[tuple[str, bool | None]], baseline: str) -> str:
+    sure = {_VERDICTS[is_so]: [name for name, better in verdicts if better is is_so] for is_so in (True, False)}
+    said = [f"Surely {words} than {baseline}: {listing(names)}." for words, names in sure.items() if names]
+    return " ".join(said) or f"None is clearly better or worse than {baseline}."
 
 
 def _summary(found: Findings, delta: float) -> dict[str, object]:
@@ -288,6 +300,8 @@ def _summary(found: Findings, delta: float) -> dict[str, object]:
         cells["Verdict"] = _VERDICTS[found.better]
     if found.population is not None:
         cells["New mix of contexts"] = _shown(found.population)
+        if found.population.difference is not None:
+            cells["Minus baseline there"] = found.population.difference
     for each in found.guardrails:
         cells[f"{each.name}{'' if found.lead is None else ' minus baseline'}"] = each.difference or _shown(each)
     return cells
