@@ -142,7 +142,7 @@ class Training:
         return self.fingerprint.shared_rows(logs, features)
 
     def advice(self, *, has_splits: bool) -> str:
-        """What to quote in place of a figure on the training rows. `gain_mean` is a tree's even if that was not kept."""
+        """What to quote instead of an in-sample figure. `gain_mean` is the best tree's, even if that was not kept."""
         mean, gain = (self.figures.get(name, Interval()) for name in ("held_out_mean", "gain_mean"))
         if mean.value is None:
             return "It has no held-out figures, so evaluate it on rows that it has not seen."

@@ -288,3 +288,15 @@ def test_the_headline_gives_the_new_population_its_own_verdict(outcome):
     assert f"the mean {outcome} of always:1 there is" in mean
     several = bs.evaluate(log, ["always:1", "uniform"], **asked)
     assert several.document().verdict[-1].startswith("Surely worse than always:0 in the new population")
+
+
+def test_a_bound_that_is_given_at_one_radius_is_given_at_every_smaller_one():
+    for seed in range(12):
+        rng = np.random.default_rng(seed)
+        action = rng.integers(2, size=400)
+        log = bs.Log(action=action, reward=action + rng.standard_t(5, 400), propensity=0.5)
+        found = bs.evaluate(log, 1, baseline=0, delta=[0, 1e-8, 1e-6, 1e-4, 1e-3, 0.01, 0.1])
+        for figures in (found.values, found.differences):
+            given = [each.lower is not None for each in figures]
+            assert given == sorted(given, reverse=True)
+            assert not given[1] or figures[1].lower == pytest.approx(figures[0].lower, abs=0.005)

@@ -4,6 +4,7 @@ import pytest
 
 import banditsim as bs
 from banditsim.data.design import failed_checks
+from banditsim.stats.design import DesignCheck
 
 
 def trial(rng, rows, *, actions=2, varied=False, visits=1, per_unit=True, whole=False, discrete=False):

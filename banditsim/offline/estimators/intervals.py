@@ -133,7 +133,9 @@ def hangs_on_the_tail(sample: Sample, dual: WorstCase, log: RewardRange | None =
     if log is not None:
         unseen += [(reward, log.rows) for reward in log.missed_below(dual.lowest, count)[:1]]
     error = math.sqrt(max(dual.moments.variance, dual.moments.pooled_variance))
-    return any(dual.tilt * (dual.lowest - reward) > math.log(error * rarity + 1e-300) for reward, rarity in unseen)
+    # A row moves the mean by its own distance from it, over the number of rows.
+    mean = dual.moments.mean
+    return any(dual.tilt * (dual.lowest - reward) > math.log(mean + error * rarity) for reward, rarity in unseen)
 
 
 def _many_valued(
@@ -161,14 +163,14 @@ def _many_valued(
     return min(lower, dual.value), max(upper, dual.value)
 
 
-def _allowing_for_missed(sample: Sample, bounds: Extremes, level: float, log: RewardRange) -> Extremes:
+def _allowing_for_missed(sample: Sample, value: float, bounds: Extremes, level: float, log: RewardRange) -> Extremes:
     """A mean that missed the log's rare extremes by chance looks too steady, so each side gets their variance."""
     totals = sample.totals
 
     def widened(bound: float, side: RewardRange, sign: int, edge: float) -> float:
         gaps = side.missed_below(sign * edge, totals.count) - sign * totals.mean
         reach = z_score(level) * math.sqrt(gaps @ gaps / (log.rows * totals.effective_rows))
-        return totals.mean - sign * math.hypot(bound - totals.mean, reach) if len(gaps) else bound
+        return value - sign * math.hypot(bound - value, reach) if len(gaps) else bound
 
     return widened(bounds[0], log, 1, totals.lowest), widened(bounds[1], -log, -1, totals.highest)
 
@@ -199,8 +201,9 @@ def sample_interval(
         lower, upper = _two_valued(sample, dual, delta, level, ends, unsupported)
     else:
         lower, upper = _many_valued(sample, dual, delta, level, ends, unsupported)
-        if log is not None and not dual.tilt:
-            lower, upper = _allowing_for_missed(sample, (lower, upper), level, log)
+        if log is not None:
+            lower, widened = _allowing_for_missed(sample, dual.value, (lower, upper), level, log)
+            upper = upper if dual.tilt else widened  # a worst case gives the best outcomes little weight
         lower = math.nan if hangs_on_the_tail(sample, dual, log) else lower
     return Interval(dual.value, dual.se if draws > 1 else None, lower, upper)
 

@@ -85,8 +85,8 @@ def verdict(found: Findings) -> Iterator[str]:
         if there.difference is not None:
             yield f"In the new population, {_lead_in_words(found, there.difference, there.better)}."
         yield (
-            f"Allowing only for the new population's mix of contexts, the mean {found.outcome} of {found.name} there is "
-            f"{in_words(there, level)}. If people with the same context respond differently, the log cannot show it."
+            f"Allowing only for the new population's mix of contexts, the mean {found.outcome} of {found.name} there "
+            f"is {in_words(there, level)}. If people with the same context respond differently, the log cannot show it."
         )
     if offered is not None:
         yield f"The mean {found.outcome} of {found.name}{scope} is {in_words(offered, level)}."
