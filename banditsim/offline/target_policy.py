@@ -266,6 +266,14 @@ def _offered_to(policy: Policy, actions: Sequence[Any], available: NDArray[np.bo
     return np.asarray(offered | ~offered.any(axis=1, keepdims=True))
 
 
+def rows_on_offer(policies: Sequence[Choices], available: NDArray[np.bool_] | None) -> NDArray[np.intp] | None:
+    """The rows on which all the policies' actions were on offer. None if that is all of them, or none."""
+    if available is None:
+        return None
+    barred = np.sum([each.average(1.0 - available) for each in policies], axis=0)
+    return np.flatnonzero(barred == 0) if 0 < np.count_nonzero(barred) < len(available) else None
+
+
 def disagreement(first: Choices, second: Choices, log: Log) -> Floats:
     """Each row's probability that two policies act differently, if they agree as often as they can."""
     if isinstance(first, Logged) or isinstance(second, Logged):  # in expectation, as the other actions' are unknown

@@ -300,3 +300,27 @@ def test_a_bound_that_is_given_at_one_radius_is_given_at_every_smaller_one():
             given = [each.lower is not None for each in figures]
             assert given == sorted(given, reverse=True)
             assert not given[1] or figures[1].lower == pytest.approx(figures[0].lower, abs=0.005)
+
+
+def test_learn_and_evaluate_both_judge_a_baseline_where_it_was_on_offer():
+    rng = np.random.default_rng(0)
+    x, offered = rng.normal(size=3_000), rng.random(3_000) < 0.7
+    called = offered & (rng.random(3_000) < 0.5)
+    log = bs.Log(
+        context={"x": x},
+        action=np.where(called, "call", "none"),
+        reward=called * (x - 0.5) + rng.normal(size=3_000),
+        propensity=np.where(offered, 0.5, 1),
+        available=np.column_stack([offered, np.ones(3_000, bool)]),
+        metrics={"complained": called * 1.0},
+    )
+    learned = bs.learn_tree(log, baseline="always:call", depth=0, delta=0, guardrail="complained")
+    several = bs.evaluate(log, ["always:none", "uniform"], baseline="always:call", delta=0)
+    assert learned.better is several[0].better is True
+    assert learned.difference.covers(several[0].difference.value)
+    assert learned.where_available.rows == learned.guardrails[0].rows == offered.sum()
+    assert learned.guardrails[0].difference.value == pytest.approx(-1)
+    scope = f"on the {offered.mean():.0%} of rows where the actions were available"
+    assert scope in " ".join(learned.document().verdict)
+    assert scope in several.document().verdict[-1]
+    assert scope in several.document().sections[0].notes[0]

@@ -21,9 +21,10 @@ from banditsim.offline.estimators.robust import (
 from banditsim.offline.learning.procedure import TreeLearner
 from banditsim.offline.learning.validation import HeldOut
 from banditsim.offline.reward_models import RewardModels
-from banditsim.offline.target_policy import Choices, Deterministic, Logged, TargetPolicy
+from banditsim.offline.target_policy import Choices, Deterministic, Logged, TargetPolicy, rows_on_offer
 from banditsim.offline.weights import PolicyWeights
 from banditsim.policies.nodes import Indices
+from banditsim.stats.crossfit import Rows
 from banditsim.stats.divergences import KL
 from banditsim.stats.moments import Floats
 
@@ -75,8 +76,15 @@ class Figures:
             return DoublyRobust
         return FullInformation if self.config.estimator == "full" else SelfNormalised
 
-    def estimators(self, *actors: Actor, delta: float = 0.0, name: str = "the rule") -> list[RobustEstimator]:
-        weights = PolicyWeights.together([TargetPolicy(name, _choices(actor)) for actor in actors], self.models)
+    def offered(self, *actors: Actor) -> Rows | None:
+        """The rows on which these can all act, if that is only some."""
+        return rows_on_offer([_choices(actor) for actor in actors], self.models.log.available)
+
+    def estimators(
+        self, *actors: Actor, delta: float = 0.0, name: str = "the rule", rows: Rows | None = None
+    ) -> list[RobustEstimator]:
+        targets = [TargetPolicy(name, each if rows is None else each.take(rows)) for each in map(_choices, actors)]
+        weights = PolicyWeights.together(targets, self.models if rows is None else self.models.take(rows))
         return [self._kind(actor, delta)(each, self.config.level) for actor, each in zip(actors, weights, strict=True)]
 
     def in_sample(self) -> float:
@@ -134,9 +142,20 @@ class Figures:
         se = math.nan if math.isnan(ends[0]) else (worst(ends[0]) - worst(ends[1])) / 2
         return Interval(worst(mean.value), se, worst(mean.lower), worst(mean.upper))
 
-    def lead(self, actor: Actor, other: Actor) -> Interval:
-        """The difference of the plain means."""
-        ours, theirs = self.estimators(actor, other)
+    def _allowances_on(self, actor: Actor, rows: Rows | None) -> tuple[float, float]:
+        """For the mean of some rows, which may hold all of the folds' instability."""
+        variance, luck = self._allowances(actor, 0.0)
+        return variance * (1 if rows is None else (len(self.models.log) / len(rows)) ** 2), luck
+
+    def means_on(self, rows: Rows, *actors: Actor) -> list[Interval]:
+        return [
+            stretched(found.interval(0.0), *self._allowances_on(actor, rows), found.weighting.limits)
+            for actor, found in zip(actors, self.estimators(*actors, rows=rows), strict=True)
+        ]
+
+    def lead(self, actor: Actor, other: Actor, rows: Rows | None = None) -> Interval:
+        """The difference of the plain means, on these rows or on all."""
+        ours, theirs = self.estimators(actor, other, rows=rows)
         if type(ours) is type(theirs):
             found = Difference(ours, theirs).interval(0.0)
         else:
@@ -144,7 +163,7 @@ class Figures:
         if isinstance(actor, HeldOut) and isinstance(other, HeldOut) and other.folds is not other.final:
             estimate = self.learner.selector.estimate
             return stretched(found, (estimate(actor, False) - estimate(other, False)).extra_variance)
-        return stretched(found, *self._allowances(actor, 0.0))
+        return stretched(found, *self._allowances_on(actor, rows))
 
     def robust_lead(self, actor: HeldOut, other: HeldOut) -> Interval:
         """One worst case minus another. Each has its own population, so this says which rule is the more robust one,
@@ -164,10 +183,10 @@ class Figures:
         lead = selector.estimate(actor, True) - selector.estimate(other, True)
         return Interval.wald(lead.value, lead.se, self.config.level)
 
-    def side_outcome(self, values: Floats, actor: HeldOut, other: Choices) -> tuple[Interval, Interval, Interval]:
-        """Another outcome's mean under a rule and under a baseline, and their difference, where it was recorded."""
-        values = values if self._rows is None else values[self._rows]
-        known = np.flatnonzero(~np.isnan(values))
+    def side_outcome(
+        self, values: Floats, known: Rows, actor: HeldOut, other: Choices
+    ) -> tuple[Interval, Interval, Interval]:
+        """Another outcome's mean under a rule and under a baseline, and their difference, on the `known` rows."""
         if not len(known):
             return Interval(), Interval(), Interval()
         log: Log = copy.copy(self.models.log)

@@ -15,7 +15,7 @@ from banditsim.offline.learning.validation import Rule
 from banditsim.offline.radii import radius_in_words
 from banditsim.offline.results.diagnostics import cautions, percent
 from banditsim.offline.results.findings import Breakdown, EvaluationConfig, Findings
-from banditsim.offline.results.wording import SHIFT_WORDS, in_words
+from banditsim.offline.results.wording import SHIFT_WORDS, availability_scope, in_words
 from banditsim.offline.sources import log_cautions, log_notes
 from banditsim.offline.target_policy import Choices, Logged
 from banditsim.policies import rules
@@ -23,6 +23,7 @@ from banditsim.policies.nodes import leaves
 from banditsim.policies.search.histogram import KEPT_FEATURES
 from banditsim.report.document import BarChart, Chart, Document, Grid, Line, LineChart, Section
 from banditsim.report.result import Result
+from banditsim.stats.crossfit import Rows
 from banditsim.stats.design import FailedCheck
 from banditsim.stats.moments import Floats
 from banditsim.stats.sample import Sample
@@ -151,8 +152,24 @@ class Learned(Result):
 
     @cached_property
     def difference(self) -> Interval:
-        """The held-out mean minus the baseline's."""
-        return Interval() if self._own is None else self._in_units(self._figures.lead(self._own, self._baseline))
+        """The held-out mean minus the baseline's, wherever both could act."""
+        if self._own is None:
+            return Interval()
+        return self._in_units(self._figures.lead(self._own, self._baseline, self._offered))
+
+    @cached_property
+    def _offered(self) -> Rows | None:
+        return None if self._own is None else self._figures.offered(self._own, self._baseline)
+
+    @cached_property
+    def where_available(self) -> Breakdown | None:
+        """The held-out figures on the rows where the baseline's actions were on offer, if that is not all of them."""
+        if self._own is None or (rows := self._offered) is None:
+            return None
+        own, theirs = map(self._in_units, self._figures.means_on(rows, self._own, self._baseline))
+        return Breakdown(
+            own.value, own.se, own.lower, own.upper, "available", len(rows), theirs, self.difference, self.better
+        )
 
     @property
     def better(self) -> bool | None:
@@ -167,9 +184,12 @@ class Learned(Result):
         """Each other outcome's held-out mean, beside the baseline's."""
         found = []
         for name, values in self._outcomes.items() if self._own is not None else ():
-            own, theirs, lead = self._figures.side_outcome(values, self._held[self._rule], self._baseline)
-            rows = np.count_nonzero(~np.isnan(values[self._judged]))
-            found.append(Breakdown(own.value, own.se, own.lower, own.upper, name, int(rows), theirs, lead))
+            rows = np.flatnonzero(~np.isnan(values[self._judged]))
+            rows = rows if self._offered is None else np.intersect1d(rows, self._offered, assume_unique=True)
+            own, theirs, lead = self._figures.side_outcome(
+                values[self._judged], rows, self._held[self._rule], self._baseline
+            )
+            found.append(Breakdown(own.value, own.se, own.lower, own.upper, name, len(rows), theirs, lead))
         return found
 
     def _shares(self, chosen: Any, rows: Any) -> Floats:
@@ -250,6 +270,7 @@ class Learned(Result):
             "in_sample": self.in_sample,
             **{name: getattr(self, name).to_dict() for name in intervals.split()},
             "better": self.better,
+            "where_available": self.where_available and self.where_available.to_dict(),
             "best_action": self.best_action,
             "fell_back": self.fell_back,
             "shares": {str(action): share for action, share in self.shares.items()},
@@ -320,7 +341,8 @@ class Learned(Result):
                 yield "With only two outcomes the joint ball cannot change the tree; --shift covariate can."
         words = {True: "better", False: "worse", None: "not clearly better or worse"}[self.better]
         gap = f"the difference is {in_words(self.difference, level)}"
-        yield f"Beside {self._baseline_name}, with no shift, it is {words}: {gap}."
+        scope = availability_scope(self.where_available, self.held_out_rows)
+        yield f"Beside {self._baseline_name}{scope}, with no shift, it is {words}: {gap}."
         if self.fell_back:
             yield f"No tree does clearly better than a single action, so the rule is: always choose {self.best_action}."
         elif gain.value is not None:

@@ -18,7 +18,7 @@ from banditsim.offline.estimators.robust import DoublyRobust, RobustEstimator, S
 from banditsim.offline.radii import break_even, radius_for
 from banditsim.offline.reward_models import RewardModels
 from banditsim.offline.subgroups import Group
-from banditsim.offline.target_policy import TargetPolicy
+from banditsim.offline.target_policy import TargetPolicy, rows_on_offer
 from banditsim.offline.weights import PolicyWeights
 from banditsim.stats.crossfit import Rows
 from banditsim.stats.design import FailedCheck
@@ -115,10 +115,9 @@ class Findings:
     def _offered(self) -> Rows | None:
         """The rows on which both policies' actions were on offer; None for all, or where the rows are not at hand."""
         rows = self.estimator.weighting.rows
-        if rows is None or rows.log.available is None:
-            return None
-        barred = np.sum([each.rows.choices.average(1.0 - rows.log.available) for each in self.compared], axis=0)
-        return np.flatnonzero(barred == 0) if 0 < np.count_nonzero(barred) < len(rows.log) else None
+        return (
+            None if rows is None else rows_on_offer([each.rows.choices for each in self.compared], rows.log.available)
+        )
 
     def _on(self, rows: Rows, models: RewardModels) -> list[RobustEstimator]:
         """The compared policies on some of the rows, of those where they can act."""

@@ -64,6 +64,10 @@ def _break_even(found: Findings) -> Iterator[str]:
             yield f"{claim} {_radius_text(radii.delta)} by the estimate, {sure}."
 
 
+def availability_scope(offered: Breakdown | None, rows: int) -> str:
+    return "" if offered is None else f" on the {percent(offered.rows / rows)} of rows where the actions were available"
+
+
 def _lead_in_words(found: Findings, lead: Interval, better: bool | None) -> str:
     words = "not clearly better or worse" if better is None else _VERDICTS[better]
     return f"it is {words}: the difference in mean {found.outcome} is {in_words(lead, found.config.level)}"
@@ -74,9 +78,7 @@ def verdict(found: Findings) -> Iterator[str]:
     if found.failed_checks:
         yield from _no_verdict(found)
         return
-    offered, scope = found.where_available, ""
-    if offered is not None:
-        scope = f" on the {percent(offered.rows / found.rows)} of rows where the actions were available"
+    offered, scope = found.where_available, availability_scope(found.where_available, found.rows)
     if found.lead is not None:
         where = "" if found.population is None else " in the logged population"
         lead = _lead_in_words(found, found.in_units(found.lead.unshifted), found.better)
@@ -276,7 +278,8 @@ def ranking(policies: Sequence[Findings]) -> Iterator[str]:
     if first.lead is None:
         yield "To see whether one policy's lead over another is more than chance, give the other as the baseline."
         return
-    yield _sure([(each.name, each.better) for each in policies], _baseline_name(first))
+    verdicts = [(each.name + availability_scope(each.where_available, each.rows), each.better) for each in policies]
+    yield _sure(verdicts, _baseline_name(first))
     if first.population is not None:
         verdicts = [(each.name, each.population.better) for each in policies if each.population is not None]
         yield _sure(verdicts, f"{_baseline_name(first)} in the new population's mix of contexts")
@@ -311,7 +314,15 @@ def side_by_side(policies: Sequence[Findings]) -> list[Section]:
     """One table of all policies, and one of their groups; then each policy's own sections, for the report."""
     first = policies[0]
     rows = [_summary(each, _common_radius(policies)) for each in policies]
-    found = [Section("Policies", Grid(list(rows[0]), [list(row.values()) for row in rows]), notes=[_basis(first)])]
+    notes = [
+        f"{each.name} is {'judged' if each.lead is None else 'set against the baseline'}"
+        f"{availability_scope(offered, each.rows)}. Its mean {each.outcome} there is {_shown(offered)}."
+        for each in policies
+        if (offered := each.where_available) is not None
+    ]
+    found = [
+        Section("Policies", Grid(list(rows[0]), [list(row.values()) for row in rows]), notes=[*notes, _basis(first)])
+    ]
     if (groups := first.groups) is not None:
         shown = sorted(sorted(range(len(groups)), key=lambda at: -groups[at].rows)[:_GROUPS_ON_SCREEN])
         parts = [[(each.groups or [])[at] for each in policies] for at in shown]
