@@ -153,9 +153,11 @@ def check_training(source: "Log | LogScan", targets: Iterable[TargetPolicy]) -> 
         if isinstance(target.policy, Policy) and (training := target.policy.training) is not None:
             pieces = [source] if isinstance(source, Log) else _pieces(source, [target])
             advice = training.advice(has_splits=bool(getattr(target.policy, "depth", 0)))
+            advice = " ".join(training.warnings("It")) or advice
             if shared := training.shared_rows(pieces, target.policy.features):
                 rows = "this very log" if shared == training.rows else f"about {shared:,} of this log's rows"
                 raise InputError(f"{target.name} was learnt from {rows}, which would flatter it. {advice}")
+            doubts += training.warnings(target.name)
             if training.fingerprint.could_miss(len(source) if isinstance(source, Log) else source.rows):
                 doubts.append(
                     f"Overlap with the log that {target.name} was learnt from could not be checked: too few of that "

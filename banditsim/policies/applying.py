@@ -22,7 +22,7 @@ def with_actions(policy: Policy, table: Table) -> tuple[pa.Table, list[str]]:
     columns = {str(action): name for action in policy.actions if (name := f"{AVAILABLE}{action}") in table.names}
     offers = (offered(table, policy.actions, columns, default=True),) if columns else ()
     actions = from_values(policy.actions).take(from_numpy(np.asarray(policy.action_index(context, *offers), np.int64)))
-    warnings = unseen_categories(context)
+    warnings = [*policy.warnings, *unseen_categories(context)]
     if context.features and (blank := np.flatnonzero(np.isnan(context.values).all(axis=1))).size:
         warnings.append(
             f"Every column that the policy uses is missing in {Location(table.name).rows(blank)} of {table.name}."

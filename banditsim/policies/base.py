@@ -1,6 +1,7 @@
 """What every policy that can be saved has in common."""
 
 import json
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -91,6 +92,11 @@ class Policy(ABC):
     def from_body(cls, body: dict[str, Any], *, actions: Sequence[Any], features: Sequence[Feature]) -> Self:
         """Rebuild a policy from a file's contents, or raise ValueError saying what is wrong with them."""
 
+    @property
+    def warnings(self) -> list[str]:
+        """The reasons not to use it."""
+        return [] if self.training is None else self.training.warnings("This policy")
+
     def action_index(self, context: Context, available: Any = None) -> NDArray[np.integer]:
         """Each row's position in `actions`. The context has exactly this policy's features."""
         if available is None and not self.retired:
@@ -104,6 +110,8 @@ class Policy(ABC):
 
         `available` lists the actions on offer, or is a rows x actions table of booleans.
         """
+        for warning in self.warnings:
+            warnings.warn(warning, stacklevel=2)
         policy: Policy = self
         if isinstance(context, Mapping) or hasattr(context, "columns"):
             from banditsim.data.tables.table import as_table

@@ -73,7 +73,7 @@ def _rebuild(stored: dict[str, Any]) -> Policy:
         fingerprint = Fingerprint(training.rows, training.digest, training.sample, training.chance)
         figures = {name: Interval(**dict(figure)) for name, figure in training.figures.items()}
         settings = training.delta, training.shift, training.level
-        policy.training = Training(fingerprint, *settings, training.best_action, figures)
+        policy.training = Training(fingerprint, *settings, training.best_action, figures, training.failed_checks)
     return policy
 
 

@@ -49,6 +49,7 @@ class StoredTraining(_Strict):
     level: float
     best_action: Label | None
     figures: dict[str, StoredInterval]
+    failed_checks: dict[str, list[str]] = {}
 
 
 class PolicyFile(_Strict):

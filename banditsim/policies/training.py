@@ -3,7 +3,7 @@
 import hashlib
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any, Self
 
 import numpy as np
@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from banditsim.data.context import as_context
 from banditsim.data.features import Context, Feature
 from banditsim.data.log import Log
-from banditsim.errors import InputError
+from banditsim.errors import InputError, listing
 from banditsim.interval import Interval
 
 Hashes = NDArray[np.uint64]
@@ -124,7 +124,10 @@ def _context(log: Log, features: Sequence[Feature]) -> Context | None:
 
 @dataclass(frozen=True)
 class Training:
-    """`figures` are the held-out ones of `learn_tree`, in the log's units and net of action costs."""
+    """`figures` are the held-out ones of `learn_tree`, in the log's units and net of action costs.
+
+    `failed_checks` has the name of each check of the design that the log failed, with the columns at fault.
+    """
 
     fingerprint: Fingerprint
     delta: float
@@ -132,6 +135,7 @@ class Training:
     level: float
     best_action: Any
     figures: Mapping[str, Interval]
+    failed_checks: Mapping[str, Sequence[str]] = field(default_factory=dict)
 
     @property
     def rows(self) -> int:
@@ -140,6 +144,14 @@ class Training:
     def shared_rows(self, logs: Iterable[Log], features: Sequence[Feature]) -> int:
         """0 for a fresh log, `rows` for the training log in any order, and otherwise about how many rows they share."""
         return self.fingerprint.shared_rows(logs, features)
+
+    def warnings(self, name: str) -> list[str]:
+        """What whoever uses the policy of this name must be told."""
+        return [
+            f"{name} was learnt from a log that failed the check of its design ({check}"
+            f"{f': {listing(columns)}' if columns else ''}). Do not use it: mend the log and learn again."
+            for check, columns in self.failed_checks.items()
+        ]
 
     def advice(self, *, has_splits: bool) -> str:
         """What to quote instead of an in-sample figure. `gain_mean` is the best tree's, even if that was not kept."""
@@ -154,4 +166,5 @@ class Training:
     def to_dict(self) -> dict[str, Any]:
         figures = {name: figure.to_dict() for name, figure in self.figures.items()}
         settings = {"delta": self.delta, "shift": self.shift, "level": self.level, "best_action": self.best_action}
-        return {**settings, "figures": figures, **asdict(self.fingerprint)}
+        failed = {"failed_checks": {name: list(columns) for name, columns in self.failed_checks.items()}}
+        return {**settings, "figures": figures, **(failed if self.failed_checks else {}), **asdict(self.fingerprint)}

@@ -89,7 +89,8 @@ class Tree(Policy):
 
     def to_sql(self) -> str:
         """A CASE expression in standard SQL that gives each row's action, with every action on offer."""
-        return sql.case_expression(self.root, self.features, self._leaf_labels)
+        failed = "/* Do not use: learnt from a log that failed the check of its design. */\n" if self.warnings else ""
+        return failed + sql.case_expression(self.root, self.features, self._leaf_labels)
 
     def chart(self, captions: Sequence[str] = ()) -> TreeChart:
         """The tree as a diagram, with an optional caption for each leaf in printed order."""

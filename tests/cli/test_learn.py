@@ -5,6 +5,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
+import banditsim as bs
+
 HILLSTROM = ["--action", "segment", "--reward", "visit", "--propensity", "uniform"]
 
 
@@ -125,3 +127,22 @@ def test_sparse_clicks_give_no_wild_claim(cli, public_data, name):
     found = cli("learn", public_data / "logs" / name, *columns, "--context", context, "--json").json
     assert found["fell_back"]
     assert found["held_out"]["lower"] < 0.01
+
+
+def test_a_tree_from_a_log_that_fails_its_check_says_so_wherever_it_goes(cli, customers, tmp_path):
+    frame, _ = customers
+    log, fresh, tree, sql = (tmp_path / name for name in ("leak.csv", "fresh.csv", "tree.json", "tree.sql"))
+    frame["answered"] = frame.action == "=call"
+    frame.to_csv(log, index=False)
+    frame.assign(reward=frame.reward + 1).to_csv(fresh, index=False)
+    assert cli("learn", log, "--context", "age,answered", "--out", tree, "--sql", sql).code == 0
+    said = "failed the check of its design (context: answered)"
+    assert said in cli("predict", tree, fresh).err
+    assert said in cli("evaluate", fresh, "--policy", tree, "--json").json["warnings"][0]
+    assert said in cli("evaluate", log, "--policy", tree).err
+    with pytest.warns(UserWarning, match="Do not use it"):
+        wanted = bs.load_policy(tree).predict(frame)[0]
+    assert sql.read_text().startswith("/* Do not use")
+    database = sqlite3.connect(":memory:")
+    assert database.execute(f"SELECT {sql.read_text()} AS action").fetchone() == (wanted,)
+    database.close()

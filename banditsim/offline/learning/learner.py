@@ -152,7 +152,8 @@ def learn_tree(
     }
     best = None if result.best_action is None else stored_label(result.best_action)
     result.tree.action_costs = costs_by_label
-    result.tree.training = Training(Fingerprint.of(source), delta, shift, level, best, figures)
+    faults = {check.name: check.columns for check in failed}
+    result.tree.training = Training(Fingerprint.of(source), delta, shift, level, best, figures, faults)
     return result
 
 
