@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from banditsim.cli import options
-from banditsim.cli.options import amounts_by_action
+from banditsim.cli.options import amounts_by_action, shares_by_action
 from banditsim.cli.terminal import progress_bar, show
 from banditsim.outputs import check_outputs, write_text
 
@@ -75,7 +75,7 @@ def learn(
             shift=shift,
             population=population,
             action_costs=amounts_by_action("--action-cost", action_cost or []),
-            budget=amounts_by_action("--budget", budget or []),
+            budget=shares_by_action("--budget", budget or []),
             baseline=baseline,
             guardrail=guardrail or (),
             min_leaf=min_leaf,

@@ -5,6 +5,7 @@ from typing import Annotated
 
 from typer import Option
 
+from banditsim.data.shares import parse_share
 from banditsim.errors import InputError
 
 Json = Annotated[bool, Option("--json", help="Print one JSON object instead of text.")]
@@ -51,3 +52,13 @@ def amounts_by_action(option: str, texts: list[str]) -> dict[str, float]:
         except ValueError as error:
             raise InputError(f"{option} takes ACTION=AMOUNT, such as email=0.05, not {text!r}.") from error
     return amounts
+
+
+def shares_by_action(option: str, texts: list[str]) -> dict[str, float]:
+    shares = {}
+    for text in texts:
+        label, _, given = text.rpartition("=")
+        if not label or (share := parse_share(given)) is None:
+            raise InputError(f"{option} takes ACTION=SHARE, such as call=0.2, call=20% or call=1/5, not {text!r}.")
+        shares[label] = share
+    return shares

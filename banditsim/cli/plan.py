@@ -7,16 +7,18 @@ from typer import Argument, Option
 
 from banditsim.cli import options
 from banditsim.cli.terminal import progress_bar, show
+from banditsim.data.shares import parse_share
 from banditsim.errors import InputError
 from banditsim.outputs import check_outputs
 
 
 def _rates(text: str) -> dict[Any, float]:
     parts = [part.rpartition("=") for part in text.split(",")]
-    try:
-        rates = {name.strip() or at: float(rate) for at, (name, _, rate) in enumerate(parts)}
-    except ValueError as error:
-        raise InputError(f"--rates takes numbers such as 0.10,0.12 or old=0.10,new=0.12, not {text!r}.") from error
+    rates = {}
+    for at, (name, _, given) in enumerate(parts):
+        if (rate := parse_share(given)) is None:
+            raise InputError(f"--rates takes numbers such as 0.10,0.12 or old=10%,new=12%, not {text!r}.")
+        rates[name.strip() or at] = rate
     if len(rates) < len(parts):
         raise InputError(f"--rates names an action twice: {text!r}.")
     return rates

@@ -196,6 +196,11 @@ def _is_named_form(text: str) -> bool:
     return text in ("uniform", "logged") or text.startswith(("always:", "column:"))
 
 
+def _unwrapped(policy: Any) -> Any:
+    """The result of `learn_tree` stands for its tree."""
+    return tree if isinstance(tree := getattr(policy, "tree", None), Policy) else policy
+
+
 def as_target(policy: Any, name: str | None = None, *, unnamed: str = "the policy") -> TargetPolicy:
     if policy is None:
         raise InputError(f"No policy was given. Give {_FORMS}, an object with .predict, or one action for each row.")
@@ -208,7 +213,7 @@ def as_target(policy: Any, name: str | None = None, *, unnamed: str = "the polic
 
             return TargetPolicy(name or text, load_policy(text))
         return TargetPolicy(name or f"always:{text}", text)
-    return TargetPolicy(name or (f"always:{policy}" if isinstance(policy, Real) else unnamed), policy)
+    return TargetPolicy(name or (f"always:{policy}" if isinstance(policy, Real) else unnamed), _unwrapped(policy))
 
 
 def as_targets(policy: Any, rows: int) -> list[TargetPolicy] | None:
@@ -224,7 +229,9 @@ def as_targets(policy: Any, rows: int) -> list[TargetPolicy] | None:
 
 
 def _is_whole_policy(item: Any) -> bool:
-    return _is_named_form(item) if isinstance(item, str) else isinstance(item, os.PathLike) or predicts(item)
+    return (
+        _is_named_form(item) if isinstance(item, str) else isinstance(item, os.PathLike) or predicts(_unwrapped(item))
+    )
 
 
 def _could_be_policy(item: Any, rows: int) -> bool:

@@ -132,7 +132,7 @@ def test_sparse_clicks_give_no_wild_claim(cli, public_data, name):
 def test_a_tree_from_a_log_that_fails_its_check_says_so_wherever_it_goes(cli, customers, tmp_path):
     frame, _ = customers
     log, fresh, tree, sql = (tmp_path / name for name in ("leak.csv", "fresh.csv", "tree.json", "tree.sql"))
-    frame["answered"] = frame.action == "=call"
+    frame["answered"] = (frame.action == "=call") & (frame.index % 2 == 0)
     frame.to_csv(log, index=False)
     frame.assign(reward=frame.reward + 1).to_csv(fresh, index=False)
     assert cli("learn", log, "--context", "age,answered", "--out", tree, "--sql", sql).code == 0
@@ -146,3 +146,13 @@ def test_a_tree_from_a_log_that_fails_its_check_says_so_wherever_it_goes(cli, cu
     database = sqlite3.connect(":memory:")
     assert database.execute(f"SELECT {sql.read_text()} AS action").fetchone() == (wanted,)
     database.close()
+
+
+def test_shares_are_typed_as_propensities_are(cli, customers):
+    asked = "learn", customers[1], "--context", "age", "--depth", 0, "--budget"
+    assert cli(*asked, "[red]=20%", "--json").json["settings"]["budget"] == {"[red]": 0.2}
+    assert "ACTION=SHARE" in cli(*asked, "[red]=few").err
+    plans = [
+        cli("plan", "--rates", rates, "--designs", "ab_fixed", "--json").json for rates in ("10%,1/8", "0.1,0.125")
+    ]
+    assert plans[0] == plans[1]

@@ -59,3 +59,11 @@ def test_a_refusal_quotes_only_figures_of_the_rule_that_was_saved():
     assert "gain" not in str(refusal.value)
     with pytest.raises(bs.InputError, match="It has no held-out figures, so evaluate it on rows"):
         bs.evaluate(log, bs.learn_tree(log, depth=1, delta=0, validate=False).tree)
+
+
+def test_the_result_of_learning_stands_for_its_tree():
+    learned, fresh = bs.learn_tree(trial(0, rows=600), depth=0, delta=0), trial(1, rows=600)
+    assert bs.evaluate(fresh, learned).value == bs.evaluate(fresh, learned.tree).value
+    assert bs.evaluate(fresh, [learned, "uniform"], baseline=learned)[0].difference.value == 0
+    with pytest.raises(bs.InputError, match="this very log"):
+        bs.evaluate(trial(0, rows=600), learned)

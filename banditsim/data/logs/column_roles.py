@@ -11,6 +11,7 @@ from banditsim.data.labels import match_labels
 from banditsim.data.log import telling_name
 from banditsim.data.logs import log_format
 from banditsim.data.logs.log_format import AVAILABLE, CONTEXT, FULL_REWARD, METRIC, PREDICTION, PROBABILITY, LogMetadata
+from banditsim.data.shares import parse_share
 from banditsim.data.tables.table import Table
 from banditsim.errors import InputError, check_choice, check_number, listing
 
@@ -134,21 +135,12 @@ def _propensity(table: Table, options: ReadOptions) -> tuple[str | None, str | f
         return None, check_number("--propensity", given, above=0, at_most=1)
     if given.strip().lower() in ("uniform", "estimate"):
         return None, given.strip().lower()
-    if not table.has(given) and (number := _fraction(given)) is not None:
+    if not table.has(given) and (number := parse_share(given)) is not None:
         return None, check_number("--propensity", number, above=0, at_most=1)
     try:
         return table.find(given), None
     except InputError as error:
         raise InputError(f"{error} --propensity also takes {checks.PROPENSITY_CHOICES}.") from None
-
-
-def _fraction(text: str) -> float | None:
-    """0.25, 0,25, 25% or 1/4."""
-    above, _, below = text.replace(",", ".").replace("%", "/100").partition("/")
-    try:
-        return float(above) / float(below or 1)
-    except (ValueError, ZeroDivisionError):
-        return None
 
 
 def _own_metadata(table: Table) -> LogMetadata | None:
