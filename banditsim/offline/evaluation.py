@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from banditsim.data.design import failed_checks
+from banditsim.data.design import failed_checks, failed_group_check
 from banditsim.data.log import Log
 from banditsim.errors import InputError, check_choice, check_count, check_number, listing
 from banditsim.offline import sources
@@ -78,11 +78,12 @@ def evaluate(
     several = as_targets(policy, rows)
     rivals = [] if baseline is None else [as_target(baseline, unnamed="the baseline")]
     targets, elsewhere = [*(several or [as_target(policy)]), *rivals], None
-    sources.refuse_training_log(source, targets)
+    targets, source = sources.on_settled_rows(source, targets), source.settled()
+    doubts = sources.check_training(source, targets)
     costs = sources.carried_costs(targets, source.actions) if action_costs is None else action_costs
 
     if isinstance(source, Log):
-        models, pending = _models(sources.net_of_costs(source, costs), shift, regressor, seed), source.pending
+        models = _models(sources.net_of_costs(source, costs), shift, regressor, seed)
         if population is not None:
             logged = source.require_context("the value in a new population")
             context = read_population(population, logged, decimal=reading.get("decimal"))
@@ -93,9 +94,10 @@ def evaluate(
         weightings, source, failed = sources.scan_weights(
             source, targets, costs, paired=bool(rivals), progress=progress
         )
-        pending, check = rows - weightings[0].overlap.sums.rows, partial(list, failed)
+        check = partial(list, failed)
 
     estimators = [kind(weighting, level) for weighting in weightings]
+    groups = [] if by is None else rows_by(source, by)
     config = EvaluationConfig(
         radii=radii or _default_radii(estimators, elsewhere),
         level=level,
@@ -106,11 +108,13 @@ def evaluate(
         threshold=threshold,
         baseline=estimators.pop() if rivals else None,
         population=elsewhere,
-        notes=tuple(sources.log_notes(source, pending)),
+        notes=tuple(sources.log_notes(source)),
+        cautions=(*sources.log_cautions(source), *doubts),
         outcome_name=source.outcome_name,
         action_costs=dict(costs),
         by=by,
-        groups=() if by is None else rows_by(source, by),
+        groups=groups,
+        group_check=None if by is None else failed_group_check(source, by, (rows for _, rows in groups)),
         guardrails=[sources.outcome_log(source, name) for name in guardrails],
         check=check,
     )

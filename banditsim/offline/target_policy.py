@@ -153,6 +153,10 @@ class TargetPolicy:
             and (isinstance(self.policy, str | Real | Mapping) or predicts(self.policy))
         )
 
+    @property
+    def is_row_by_row(self) -> bool:
+        return self.column is None and not self.is_logged and not self.is_rule
+
     def choices(self, log: Log) -> Choices:
         if isinstance(self.policy, Choices):
             return self.policy
@@ -192,6 +196,11 @@ def _is_named_form(text: str) -> bool:
     return text in ("uniform", "logged") or text.startswith(("always:", "column:"))
 
 
+def _unwrapped(policy: Any) -> Any:
+    """The result of `learn_tree` stands for its tree."""
+    return tree if isinstance(tree := getattr(policy, "tree", None), Policy) else policy
+
+
 def as_target(policy: Any, name: str | None = None, *, unnamed: str = "the policy") -> TargetPolicy:
     if policy is None:
         raise InputError(f"No policy was given. Give {_FORMS}, an object with .predict, or one action for each row.")
@@ -204,7 +213,7 @@ def as_target(policy: Any, name: str | None = None, *, unnamed: str = "the polic
 
             return TargetPolicy(name or text, load_policy(text))
         return TargetPolicy(name or f"always:{text}", text)
-    return TargetPolicy(name or (f"always:{policy}" if isinstance(policy, Real) else unnamed), policy)
+    return TargetPolicy(name or (f"always:{policy}" if isinstance(policy, Real) else unnamed), _unwrapped(policy))
 
 
 def as_targets(policy: Any, rows: int) -> list[TargetPolicy] | None:
@@ -220,7 +229,9 @@ def as_targets(policy: Any, rows: int) -> list[TargetPolicy] | None:
 
 
 def _is_whole_policy(item: Any) -> bool:
-    return _is_named_form(item) if isinstance(item, str) else isinstance(item, os.PathLike) or predicts(item)
+    return (
+        _is_named_form(item) if isinstance(item, str) else isinstance(item, os.PathLike) or predicts(_unwrapped(item))
+    )
 
 
 def _could_be_policy(item: Any, rows: int) -> bool:
@@ -260,6 +271,14 @@ def _offered_to(policy: Policy, actions: Sequence[Any], available: NDArray[np.bo
     places = match_labels(actions, policy.actions)
     offered = available[:, places] & (places >= 0) & [action not in policy.retired for action in policy.actions]
     return np.asarray(offered | ~offered.any(axis=1, keepdims=True))
+
+
+def rows_on_offer(policies: Sequence[Choices], available: NDArray[np.bool_] | None) -> NDArray[np.intp] | None:
+    """The rows on which all the policies' actions were on offer. None if that is all of them, or none."""
+    if available is None:
+        return None
+    barred = np.sum([each.average(1.0 - available) for each in policies], axis=0)
+    return np.flatnonzero(barred == 0) if 0 < np.count_nonzero(barred) < len(available) else None
 
 
 def disagreement(first: Choices, second: Choices, log: Log) -> Floats:

@@ -1,8 +1,9 @@
 """What a policy remembers of the log that it was learnt from: enough to recognise it, and its held-out figures."""
 
 import hashlib
+import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any, Self
 
 import numpy as np
@@ -11,15 +12,16 @@ from numpy.typing import NDArray
 from banditsim.data.context import as_context
 from banditsim.data.features import Context, Feature
 from banditsim.data.log import Log
-from banditsim.errors import InputError
+from banditsim.errors import InputError, listing
 from banditsim.interval import Interval
 
 Hashes = NDArray[np.uint64]
 
-_SAMPLE_ROWS = 256
+SAMPLE_ROWS = 256
 _BLOCK_ROWS = 1 << 15
 _LEAST_AGREEMENT = 0.9  # of the sampled contexts that turn up; a few outcomes may have been corrected since
 _COINCIDENCE = 1e-3
+_OVERSIGHT = 0.05
 
 
 def _mixed(hashes: Hashes, more: NDArray[Any]) -> Hashes:
@@ -69,13 +71,22 @@ class Fingerprint:
     def of(cls, log: Log) -> Self:
         contexts, outcomes = _row_hashes(log, log.require_context("a policy"))
         distinct, counts = np.unique(contexts, return_counts=True)
-        single = distinct[counts == 1][:_SAMPLE_ROWS]
+        single = distinct[counts == 1][:SAMPLE_ROWS]
         rows = np.flatnonzero(contexts <= single.max(initial=0))
         rows = rows[np.isin(contexts[rows], single)]
         rows = rows[contexts[rows].argsort()]
         chance = np.square(np.unique(outcomes, return_counts=True)[1] / len(log)).sum()
         sample = np.concatenate([contexts[rows], outcomes[rows]]).astype(">u8").tobytes().hex()
         return cls(len(log), f"{_total(contexts, outcomes):016x}", sample, float(chance))
+
+    def could_miss(self, rows: int) -> bool:
+        """Whether a log of this size could be made of training rows, and yet hold too few of the sample to be known."""
+        sampled, share = len(self.sample) // 32, min(rows, self.rows - 1) / self.rows
+        too_few = (hits for hits in range(sampled + 1) if self.chance**hits > _COINCIDENCE)
+        return (
+            sum(math.comb(sampled, hits) * share**hits * (1 - share) ** (sampled - hits) for hits in too_few)
+            > _OVERSIGHT
+        )
 
     def shared_rows(self, logs: Iterable[Log], features: Sequence[Feature]) -> int:
         """About how many training rows are among these pieces of a log."""
@@ -113,7 +124,10 @@ def _context(log: Log, features: Sequence[Feature]) -> Context | None:
 
 @dataclass(frozen=True)
 class Training:
-    """`figures` are the held-out ones of `learn_tree`, in the log's units and net of action costs."""
+    """`figures` are the held-out ones of `learn_tree`, in the log's units and net of action costs.
+
+    `failed_checks` has the name of each check of the design that the log failed, with the columns at fault.
+    """
 
     fingerprint: Fingerprint
     delta: float
@@ -121,6 +135,7 @@ class Training:
     level: float
     best_action: Any
     figures: Mapping[str, Interval]
+    failed_checks: Mapping[str, Sequence[str]] = field(default_factory=dict)
 
     @property
     def rows(self) -> int:
@@ -130,16 +145,26 @@ class Training:
         """0 for a fresh log, `rows` for the training log in any order, and otherwise about how many rows they share."""
         return self.fingerprint.shared_rows(logs, features)
 
-    @property
-    def summary(self) -> str:
-        """The held-out figures in a sentence."""
+    def warnings(self, name: str) -> list[str]:
+        """What whoever uses the policy of this name must be told."""
+        return [
+            f"{name} was learnt from a log that failed the check of its design ({check}"
+            f"{f': {listing(columns)}' if columns else ''}). Do not use it: mend the log and learn again."
+            for check, columns in self.failed_checks.items()
+        ]
+
+    def advice(self, *, has_splits: bool) -> str:
+        """What to quote instead of an in-sample figure. `gain_mean` is the best tree's, even if that was not kept."""
         mean, gain = (self.figures.get(name, Interval()) for name in ("held_out_mean", "gain_mean"))
         if mean.value is None:
-            return "It was learnt with no held-out figures."
-        lead = "" if gain.value is None else f", and its gain over always choosing {self.best_action} was {gain}"
-        return f"On held-out rows its mean was {mean}{lead}."
+            return "It has no held-out figures, so evaluate it on rows that it has not seen."
+        lead = f", and its gain over always choosing {self.best_action} was {gain}" * (
+            has_splits and gain.value is not None
+        )
+        return f"On held-out rows its mean was {mean}{lead}. Quote that, or evaluate it on rows that it has not seen."
 
     def to_dict(self) -> dict[str, Any]:
         figures = {name: figure.to_dict() for name, figure in self.figures.items()}
         settings = {"delta": self.delta, "shift": self.shift, "level": self.level, "best_action": self.best_action}
-        return {**settings, "figures": figures, **asdict(self.fingerprint)}
+        failed = {"failed_checks": {name: list(columns) for name, columns in self.failed_checks.items()}}
+        return {**settings, "figures": figures, **(failed if self.failed_checks else {}), **asdict(self.fingerprint)}

@@ -251,3 +251,76 @@ def test_rare_extremes_of_other_actions_widen_a_small_sample():
             bs.evaluate(bs.Log(action=rng.integers(5, size=700), cost=cost, propensity=0.2), 0, delta=0)[0].covers(0.2)
         )
     assert np.mean(covered) > 0.92
+
+
+@pytest.mark.parametrize("propensity", [0.5, "estimate"])
+def test_groups_that_were_formed_after_the_action_get_no_verdict(propensity):
+    rng = np.random.default_rng(0)
+    keen, mailed = rng.random(8_000), rng.random(8_000) < 0.5
+    table = {
+        "action": mailed * 1,
+        "reward": 10 * keen + mailed,
+        "keen": keen > 0.5,
+        "visited": keen > 0.7 - 0.3 * mailed,
+    }
+    log = bs.read_log(table, propensity=propensity, context="none")
+    before, after = (bs.evaluate(log, 1, baseline=0, delta=0, by=by) for by in ("keen", "visited"))
+    assert (before.failed_group_check, [each.better for each in before.groups]) == (None, [True, True])
+    assert (after.better, [each.better for each in after.groups]) == (True, [None, None])
+    assert after.to_dict()["failed_group_check"]["columns"] == ["visited"]
+    assert "visited predicts the action" in after.warnings[0]
+    assert "withheld" in str(after)
+    assert "A figure is n/a where" in str(after)
+
+
+@pytest.mark.parametrize("outcome", ["reward", "cost"])
+def test_the_headline_gives_the_new_population_its_own_verdict(outcome):
+    rng = np.random.default_rng(0)
+    x, action = rng.random((3_000, 1)), rng.integers(2, size=3_000)
+    reward = action * np.where(x[:, 0] < 0.75, 1, -1) + rng.normal(0, 0.5, 3_000)
+    log = bs.Log(context=x, action=action, propensity=0.5, **{outcome: reward if outcome == "reward" else -reward})
+    asked = {"baseline": 0, "delta": 0, "population": rng.uniform(0.75, 1, (500, 1))}
+    found = bs.evaluate(log, 1, **asked)
+    assert (found.better, found.population.better) == (True, False)
+    here, there, mean = found.document().verdict[:3]
+    assert "in the logged population, it is better" in here
+    assert there.startswith("In the new population, it is worse")
+    assert f"the mean {outcome} of always:1 there is" in mean
+    several = bs.evaluate(log, ["always:1", "uniform"], **asked)
+    assert several.document().verdict[-1].startswith("Surely worse than always:0 in the new population")
+
+
+def test_a_bound_that_is_given_at_one_radius_is_given_at_every_smaller_one():
+    for seed in range(12):
+        rng = np.random.default_rng(seed)
+        action = rng.integers(2, size=400)
+        log = bs.Log(action=action, reward=action + rng.standard_t(5, 400), propensity=0.5)
+        found = bs.evaluate(log, 1, baseline=0, delta=[0, 1e-8, 1e-6, 1e-4, 1e-3, 0.01, 0.1])
+        for figures in (found.values, found.differences):
+            given = [each.lower is not None for each in figures]
+            assert given == sorted(given, reverse=True)
+            assert not given[1] or figures[1].lower == pytest.approx(figures[0].lower, abs=0.005)
+
+
+def test_learn_and_evaluate_both_judge_a_baseline_where_it_was_on_offer():
+    rng = np.random.default_rng(0)
+    x, offered = rng.normal(size=3_000), rng.random(3_000) < 0.7
+    called = offered & (rng.random(3_000) < 0.5)
+    log = bs.Log(
+        context={"x": x},
+        action=np.where(called, "call", "none"),
+        reward=called * (x - 0.5) + rng.normal(size=3_000),
+        propensity=np.where(offered, 0.5, 1),
+        available=np.column_stack([offered, np.ones(3_000, bool)]),
+        metrics={"complained": called * 1.0},
+    )
+    learned = bs.learn_tree(log, baseline="always:call", depth=0, delta=0, guardrail="complained")
+    several = bs.evaluate(log, ["always:none", "uniform"], baseline="always:call", delta=0)
+    assert learned.better is several[0].better is True
+    assert learned.difference.covers(several[0].difference.value)
+    assert learned.where_available.rows == learned.guardrails[0].rows == offered.sum()
+    assert learned.guardrails[0].difference.value == pytest.approx(-1)
+    scope = f"on the {offered.mean():.0%} of rows where the actions were available"
+    assert scope in " ".join(learned.document().verdict)
+    assert scope in several.document().verdict[-1]
+    assert scope in several.document().sections[0].notes[0]

@@ -16,7 +16,14 @@ from banditsim.offline.learning.objectives import ESTIMATORS
 from banditsim.offline.learning.procedure import LearnerConfig, TreeLearner
 from banditsim.offline.learning.result import Learned
 from banditsim.offline.radii import default_radius
-from banditsim.offline.sources import check_reading, net_of_costs, open_log, outcome_log, refuse_training_log
+from banditsim.offline.sources import (
+    check_reading,
+    check_training,
+    net_of_costs,
+    on_settled_rows,
+    open_log,
+    outcome_log,
+)
 from banditsim.offline.target_policy import as_target
 from banditsim.policies.base import stored_label
 from banditsim.policies.search.budget import Progress, SearchBudget
@@ -96,17 +103,16 @@ def learn_tree(
     if guardrails and not isinstance(log, Log):
         reading.setdefault("metrics", guardrails)
 
-    source = _checked(open_log(log, reading, in_pieces=False, seed=seed), estimator, shift)
-    context, target = (
-        source.require_context("learning a tree"),
-        as_target("logged" if baseline is None else baseline, unnamed="the baseline"),
-    )
+    whole = open_log(log, reading, in_pieces=False, seed=seed)
+    source = _checked(whole.settled(), estimator, shift)
+    context = source.require_context("learning a tree")
+    (target,) = on_settled_rows(whole, [as_target("logged" if baseline is None else baseline, unnamed="the baseline")])
     costs = _by_action("action_costs", "cost", action_costs, source)
     shares = _by_action("budget", "share", budget, source, at_least=0, at_most=1)
     if len(shares) == len(source.actions) and sum(shares.values()) < 1:
         raise InputError(f"The budget covers every action, and its shares add up to {sum(shares.values()):g}, not 1.")
     costs_by_label = {source.actions[action]: cost for action, cost in costs.items()}
-    refuse_training_log(source, [target])
+    doubts = check_training(source, [target])
     net, rival = net_of_costs(source, costs_by_label), target.choices(source)
     outcomes = {name: outcome_log(source, name).reward for name in guardrails}
     new = None if population is None else _covered(read_population(population, context, decimal=reading.get("decimal")))
@@ -133,14 +139,21 @@ def learn_tree(
     settings |= {"baseline": target.name} | ({"action_costs": costs_by_label} if costs else {})
     settings |= {"budget": {source.actions[action]: share for action, share in shares.items()}} if shares else {}
     result = Learned(
-        learner, settings, baseline=rival, outcomes=outcomes, failed_checks=failed, out_of_time=search_budget.spent
+        learner,
+        settings,
+        baseline=rival,
+        outcomes=outcomes,
+        failed_checks=failed,
+        doubts=doubts,
+        out_of_time=search_budget.spent,
     )
     figures = {
         name: getattr(result, name) for name in ("held_out_mean", "held_out", "gain_mean") if result.held_out_rows
     }
     best = None if result.best_action is None else stored_label(result.best_action)
     result.tree.action_costs = costs_by_label
-    result.tree.training = Training(Fingerprint.of(source), delta, shift, level, best, figures)
+    faults = {check.name: check.columns for check in failed}
+    result.tree.training = Training(Fingerprint.of(source), delta, shift, level, best, figures, faults)
     return result
 
 

@@ -15,14 +15,15 @@ from banditsim.offline.learning.validation import Rule
 from banditsim.offline.radii import radius_in_words
 from banditsim.offline.results.diagnostics import cautions, percent
 from banditsim.offline.results.findings import Breakdown, EvaluationConfig, Findings
-from banditsim.offline.results.wording import SHIFT_WORDS, in_words
-from banditsim.offline.sources import log_notes
+from banditsim.offline.results.wording import SHIFT_WORDS, availability_scope, in_words
+from banditsim.offline.sources import log_cautions, log_notes
 from banditsim.offline.target_policy import Choices, Logged
 from banditsim.policies import rules
 from banditsim.policies.nodes import leaves
 from banditsim.policies.search.histogram import KEPT_FEATURES
 from banditsim.report.document import BarChart, Chart, Document, Grid, Line, LineChart, Section
 from banditsim.report.result import Result
+from banditsim.stats.crossfit import Rows
 from banditsim.stats.design import FailedCheck
 from banditsim.stats.moments import Floats
 from banditsim.stats.sample import Sample
@@ -76,12 +77,13 @@ class Learned(Result):
         baseline: Choices,
         outcomes: Mapping[str, Floats],
         failed_checks: Sequence[FailedCheck],
+        doubts: Sequence[str],
         out_of_time: bool,
     ) -> None:
         self.tree, self.settings, self.delta, self.level = learner.tree, settings, settings["delta"], settings["level"]
         self.failed_checks, log = list(failed_checks), learner.log
         self._learner, self._log, self._outcomes, self._out_of_time = learner, log, outcomes, out_of_time
-        self.rows, self.is_cost = len(log), log.is_cost
+        self.rows, self.is_cost, self._doubts = len(log), log.is_cost, doubts
         self.best_action = None if learner.single is None else log.actions[learner.single]
         held, self._rule = {} if failed_checks else learner.held, learner.rule
         self._own, alone = held.get(self._rule), held.get(self._rule._replace(depth=0))
@@ -150,8 +152,24 @@ class Learned(Result):
 
     @cached_property
     def difference(self) -> Interval:
-        """The held-out mean minus the baseline's."""
-        return Interval() if self._own is None else self._in_units(self._figures.lead(self._own, self._baseline))
+        """The held-out mean minus the baseline's, wherever both could act."""
+        if self._own is None:
+            return Interval()
+        return self._in_units(self._figures.lead(self._own, self._baseline, self._offered))
+
+    @cached_property
+    def _offered(self) -> Rows | None:
+        return None if self._own is None else self._figures.offered(self._own, self._baseline)
+
+    @cached_property
+    def where_available(self) -> Breakdown | None:
+        """The held-out figures on the rows where the baseline's actions were on offer, if that is not all of them."""
+        if self._own is None or (rows := self._offered) is None:
+            return None
+        own, theirs = map(self._in_units, self._figures.means_on(rows, self._own, self._baseline))
+        return Breakdown(
+            own.value, own.se, own.lower, own.upper, "available", len(rows), theirs, self.difference, self.better
+        )
 
     @property
     def better(self) -> bool | None:
@@ -166,9 +184,12 @@ class Learned(Result):
         """Each other outcome's held-out mean, beside the baseline's."""
         found = []
         for name, values in self._outcomes.items() if self._own is not None else ():
-            own, theirs, lead = self._figures.side_outcome(values, self._held[self._rule], self._baseline)
-            rows = np.count_nonzero(~np.isnan(values[self._judged]))
-            found.append(Breakdown(own.value, own.se, own.lower, own.upper, name, int(rows), theirs, lead))
+            rows = np.flatnonzero(~np.isnan(values[self._judged]))
+            rows = rows if self._offered is None else np.intersect1d(rows, self._offered, assume_unique=True)
+            own, theirs, lead = self._figures.side_outcome(
+                values[self._judged], rows, self._held[self._rule], self._baseline
+            )
+            found.append(Breakdown(own.value, own.se, own.lower, own.upper, name, len(rows), theirs, lead))
         return found
 
     def _shares(self, chosen: Any, rows: Any) -> Floats:
@@ -221,7 +242,7 @@ class Learned(Result):
 
     @cached_property
     def warnings(self) -> list[str]:
-        said = [check.message for check in self.failed_checks]
+        said = [*(check.message for check in self.failed_checks), *log_cautions(self._log), *self._doubts]
         if self._own is not None:
             asked = {name: self.settings[name] for name in ("level", "shift", "estimator", "seed", "context")}
             (ours,) = self._figures.estimators(self._own, delta=self.delta)
@@ -249,6 +270,7 @@ class Learned(Result):
             "in_sample": self.in_sample,
             **{name: getattr(self, name).to_dict() for name in intervals.split()},
             "better": self.better,
+            "where_available": self.where_available and self.where_available.to_dict(),
             "best_action": self.best_action,
             "fell_back": self.fell_back,
             "shares": {str(action): share for action, share in self.shares.items()},
@@ -319,7 +341,8 @@ class Learned(Result):
                 yield "With only two outcomes the joint ball cannot change the tree; --shift covariate can."
         words = {True: "better", False: "worse", None: "not clearly better or worse"}[self.better]
         gap = f"the difference is {in_words(self.difference, level)}"
-        yield f"Beside {self._baseline_name}, with no shift, it is {words}: {gap}."
+        scope = availability_scope(self.where_available, self.held_out_rows)
+        yield f"Beside {self._baseline_name}{scope}, with no shift, it is {words}: {gap}."
         if self.fell_back:
             yield f"No tree does clearly better than a single action, so the rule is: always choose {self.best_action}."
         elif gain.value is not None:
@@ -338,7 +361,7 @@ class Learned(Result):
         basis = f"Learned from {self.rows:,} rows{units}. Context: {self.settings['context']}."
         notes = [
             f"Of the rows, {shares}. {basis}" if self.tree.depth or budget else basis,
-            *log_notes(log, log.pending),
+            *log_notes(log),
         ]
         if not self.tree.optimal or self.settings["search"] == "screened":
             notes += [_SEARCHES[self.settings["search"]]] if self.settings["search"] in _SEARCHES else []

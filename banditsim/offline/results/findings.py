@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -18,7 +18,7 @@ from banditsim.offline.estimators.robust import DoublyRobust, RobustEstimator, S
 from banditsim.offline.radii import break_even, radius_for
 from banditsim.offline.reward_models import RewardModels
 from banditsim.offline.subgroups import Group
-from banditsim.offline.target_policy import TargetPolicy
+from banditsim.offline.target_policy import TargetPolicy, rows_on_offer
 from banditsim.offline.weights import PolicyWeights
 from banditsim.stats.crossfit import Rows
 from banditsim.stats.design import FailedCheck
@@ -51,6 +51,7 @@ class PopulationValue(Interval):
     effective_rows: float = 0.0
     uncovered: float = 0.0
     difference: Interval | None = None
+    better: bool | None = None
 
 
 @dataclass(frozen=True)
@@ -82,10 +83,12 @@ class EvaluationConfig:
     baseline: RobustEstimator | None = None
     population: Population | None = None
     notes: tuple[str, ...] = ()
+    cautions: tuple[str, ...] = ()
     outcome_name: str | None = None
     action_costs: Mapping[Any, float] = field(default_factory=dict)
     by: str | None = None
     groups: Sequence[tuple[Any, Rows]] = ()
+    group_check: FailedCheck | None = None
     guardrails: Sequence[Log] = ()  # each with its outcome as the reward
     check: Callable[[], list[FailedCheck]] = list
 
@@ -112,10 +115,9 @@ class Findings:
     def _offered(self) -> Rows | None:
         """The rows on which both policies' actions were on offer; None for all, or where the rows are not at hand."""
         rows = self.estimator.weighting.rows
-        if rows is None or rows.log.available is None:
-            return None
-        barred = np.sum([each.rows.choices.average(1.0 - rows.log.available) for each in self.compared], axis=0)
-        return np.flatnonzero(barred == 0) if 0 < np.count_nonzero(barred) < len(rows.log) else None
+        return (
+            None if rows is None else rows_on_offer([each.rows.choices for each in self.compared], rows.log.available)
+        )
 
     def _on(self, rows: Rows, models: RewardModels) -> list[RobustEstimator]:
         """The compared policies on some of the rows, of those where they can act."""
@@ -153,7 +155,13 @@ class Findings:
         """One for each group of the column `by`."""
         if self.config.by is None:
             return None
-        return [self._breakdown(name, self._on(rows, self.estimator.rows.models)) for name, rows in self.config.groups]
+        found = [self._breakdown(name, self._on(rows, self.estimator.rows.models)) for name, rows in self.config.groups]
+        return found if self.failed_group_check is None else [replace(each, better=None) for each in found]
+
+    @property
+    def failed_group_check(self) -> FailedCheck | None:
+        """Why the groups of an otherwise sound log get no verdict."""
+        return None if self.config.group_check is None or self.failed_checks else self.config.group_check
 
     @cached_property
     def guardrails(self) -> list[Breakdown]:
@@ -270,7 +278,7 @@ class Findings:
         fit, lead, density = population_fit(self.estimator.weighting, population, level), None, population.density
         if baseline is not None:
             other = population_fit(baseline.weighting, population, level)
-            lead = self.in_units(difference(fit.interval, other.interval, float(fit.influence @ other.influence)))
+            lead = difference(fit.interval, other.interval, float(fit.influence @ other.influence))
         found = self.in_units(fit.interval)
         return PopulationValue(
             *(found.value, found.se, found.lower, found.upper),
@@ -278,7 +286,8 @@ class Findings:
             distance=density.distance,
             effective_rows=fit.effective_rows,
             uncovered=density.uncovered,
-            difference=lead,
+            difference=lead and self.in_units(lead),
+            better=self._verdict(lead),
         )
 
     @cached_property

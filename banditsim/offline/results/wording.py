@@ -64,33 +64,42 @@ def _break_even(found: Findings) -> Iterator[str]:
             yield f"{claim} {_radius_text(radii.delta)} by the estimate, {sure}."
 
 
+def availability_scope(offered: Breakdown | None, rows: int) -> str:
+    return "" if offered is None else f" on the {percent(offered.rows / rows)} of rows where the actions were available"
+
+
+def _lead_in_words(found: Findings, lead: Interval, better: bool | None) -> str:
+    words = "not clearly better or worse" if better is None else _VERDICTS[better]
+    return f"it is {words}: the difference in mean {found.outcome} is {in_words(lead, found.config.level)}"
+
+
 def verdict(found: Findings) -> Iterator[str]:
     config, featured, level = found.config, found.featured, found.config.level
     if found.failed_checks:
         yield from _no_verdict(found)
         return
-    offered, scope = found.where_available, ""
-    if offered is not None:
-        scope = f" on the {percent(offered.rows / found.rows)} of rows where the actions were available"
+    offered, scope = found.where_available, availability_scope(found.where_available, found.rows)
     if found.lead is not None:
-        lead, words = found.in_units(found.lead.unshifted), _VERDICTS[found.better]
-        words = words.replace("unclear", "not clearly better or worse")
-        gap = f"the difference in mean {found.outcome} is {in_words(lead, level)}"
-        yield f"Beside {_baseline_name(found)}{scope}, it is {words}: {gap}."
+        where = "" if found.population is None else " in the logged population"
+        lead = _lead_in_words(found, found.in_units(found.lead.unshifted), found.better)
+        yield f"Beside {_baseline_name(found)}{where}{scope}, {lead}."
+    if (there := found.population) is not None:
+        if there.difference is not None:
+            yield f"In the new population, {_lead_in_words(found, there.difference, there.better)}."
+        yield (
+            f"Allowing only for the new population's mix of contexts, the mean {found.outcome} of {found.name} there "
+            f"is {in_words(there, level)}. If people with the same context respond differently, the log cannot show it."
+        )
     if offered is not None:
         yield f"The mean {found.outcome} of {found.name}{scope} is {in_words(offered, level)}."
     elif config.estimator != "plain" or not featured.delta:
         plain = found.in_units(found.estimator.interval(0.0))
-        yield f"With no shift, the mean {found.outcome} of {found.name} is {in_words(plain, level)}."
+        where = "With no shift" if found.population is None else "In the logged population"
+        yield f"{where}, the mean {found.outcome} of {found.name} is {in_words(plain, level)}."
     if featured.delta and featured.value is not None:
         worst = in_words(featured, level)
         yield f"If {SHIFT_WORDS[config.shift]} by up to radius {featured.delta:g}, that mean is at worst {worst}."
     yield from _break_even(found)
-    if (there := found.population) is not None:
-        yield (
-            f"Allowing only for the new population's mix of contexts, it is {in_words(there, level)}. If people with "
-            "the same context respond differently there, the log cannot show it."
-        )
 
 
 def _shown(interval: Interval | None) -> Interval | None:
@@ -133,11 +142,26 @@ def _breakdown_grid(found: Findings, title: str, parts: Sequence[Breakdown], *, 
     rows: list[list[object]] = [[_label(each), each.rows, _shown(each)] for each in parts]
     if found.lead is not None:
         columns += ["Minus baseline", "Verdict"][: 1 + judged]
+        withheld = bool(found.failed_checks or found.failed_group_check)
         rows = [
-            [*row, each.difference, _VERDICTS[each.better]][: len(columns)]
+            [*row, each.difference, "withheld" if withheld else _VERDICTS[each.better]][: len(columns)]
             for row, each in zip(rows, parts, strict=True)
         ]
     return Grid(columns, rows)
+
+
+def _group_notes(found: Findings, groups: Sequence[Breakdown]) -> list[str]:
+    notes = []
+    if found.failed_group_check is not None:
+        notes.append(f"These figures cannot be trusted, because {found.config.by} predicts the action.")
+    elif found.lead is not None:
+        notes.append(f"A difference within a group is an effect only if {found.config.by} was known before the action.")
+    if any((each.difference or each).value is None for each in groups):
+        notes.append(
+            "A figure is n/a where the group has far fewer rows of a policy's actions than the propensities imply, or "
+            "none. Its bounds allow the missing rows any logged outcome."
+        )
+    return notes
 
 
 def _breakdowns(found: Findings) -> Iterator[Section]:
@@ -147,9 +171,10 @@ def _breakdowns(found: Findings) -> Iterator[Section]:
         return
     by, level = str(found.config.by), found.config.level
     notes = [f"Each interval stands alone, so about 1 group in {1 / (1 - level):.0f} will miss by chance."]
+    notes += _group_notes(found, groups)
     if len(groups) > _GROUPS_ON_SCREEN:
         largest = sorted(groups, key=lambda each: -each.rows)[:_GROUPS_ON_SCREEN]
-        more = [f"{notes[0]} The report and --json have all {len(groups)} groups."]
+        more = [f"{notes[0]} The report and --json have all {len(groups)} groups.", *notes[1:]]
         yield Section(f"The largest groups by {by}", _breakdown_grid(found, by, largest, judged=True), notes=more)
     grid = _breakdown_grid(found, by, groups, judged=True)
     yield Section(f"By {by}, with no shift", grid, notes=notes, detail=len(groups) > _GROUPS_ON_SCREEN)
@@ -253,11 +278,17 @@ def ranking(policies: Sequence[Findings]) -> Iterator[str]:
     if first.lead is None:
         yield "To see whether one policy's lead over another is more than chance, give the other as the baseline."
         return
-    sure = {
-        words: [each.name for each in policies if each.better is is_so] for is_so, words in list(_VERDICTS.items())[:2]
-    }
-    said = [f"Surely {words} than {_baseline_name(first)}: {listing(names)}." for words, names in sure.items() if names]
-    yield " ".join(said) or f"None is clearly better or worse than {_baseline_name(first)}."
+    verdicts = [(each.name + availability_scope(each.where_available, each.rows), each.better) for each in policies]
+    yield _sure(verdicts, _baseline_name(first))
+    if first.population is not None:
+        verdicts = [(each.name, each.population.better) for each in policies if each.population is not None]
+        yield _sure(verdicts, f"{_baseline_name(first)} in the new population's mix of contexts")
+
+
+def _sure(verdicts: Sequence[tuple[str, bool | None]], baseline: str) -> str:
+    sure = {_VERDICTS[is_so]: [name for name, better in verdicts if better is is_so] for is_so in (True, False)}
+    said = [f"Surely {words} than {baseline}: {listing(names)}." for words, names in sure.items() if names]
+    return " ".join(said) or f"None is clearly better or worse than {baseline}."
 
 
 def _summary(found: Findings, delta: float) -> dict[str, object]:
@@ -272,6 +303,8 @@ def _summary(found: Findings, delta: float) -> dict[str, object]:
         cells["Verdict"] = _VERDICTS[found.better]
     if found.population is not None:
         cells["New mix of contexts"] = _shown(found.population)
+        if found.population.difference is not None:
+            cells["Minus baseline there"] = found.population.difference
     for each in found.guardrails:
         cells[f"{each.name}{'' if found.lead is None else ' minus baseline'}"] = each.difference or _shown(each)
     return cells
@@ -281,7 +314,15 @@ def side_by_side(policies: Sequence[Findings]) -> list[Section]:
     """One table of all policies, and one of their groups; then each policy's own sections, for the report."""
     first = policies[0]
     rows = [_summary(each, _common_radius(policies)) for each in policies]
-    found = [Section("Policies", Grid(list(rows[0]), [list(row.values()) for row in rows]), notes=[_basis(first)])]
+    notes = [
+        f"{each.name} is {'judged' if each.lead is None else 'set against the baseline'}"
+        f"{availability_scope(offered, each.rows)}. Its mean {each.outcome} there is {_shown(offered)}."
+        for each in policies
+        if (offered := each.where_available) is not None
+    ]
+    found = [
+        Section("Policies", Grid(list(rows[0]), [list(row.values()) for row in rows]), notes=[*notes, _basis(first)])
+    ]
     if (groups := first.groups) is not None:
         shown = sorted(sorted(range(len(groups)), key=lambda at: -groups[at].rows)[:_GROUPS_ON_SCREEN])
         parts = [[(each.groups or [])[at] for each in policies] for at in shown]
@@ -289,7 +330,8 @@ def side_by_side(policies: Sequence[Findings]) -> list[Section]:
         what = f"Mean {first.outcome}" + ("" if first.lead is None else " minus the baseline's")
         grid = Grid([str(first.config.by), *(each.name for each in policies)], cells)
         more = [f"These are the largest. The report and --json have all {len(groups)} groups."]
-        found.append(Section(f"{what}, by {first.config.by}", grid, notes=more if len(shown) < len(groups) else []))
+        notes = more * (len(shown) < len(groups)) + _group_notes(first, [part for row in parts for part in row])
+        found.append(Section(f"{what}, by {first.config.by}", grid, notes=notes))
     for each in policies:
         found += [replace(part, heading=f"{each.name}: {part.heading}", detail=True) for part in _own_sections(each)]
     return [*found, *_notes(first)]
