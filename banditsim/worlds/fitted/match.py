@@ -50,7 +50,9 @@ class Match(Result):
     def section(self, most: int | None = None) -> Section:
         log = self._logs["log"]
         notes = ["The world's means are shrunk towards each other, and scaled by the effect.", *log.notes]
-        if log.pending:
+        if log.backlog is not None:
+            notes.append(str(log.backlog))
+        elif log.pending:
             notes.append(f"{log.pending:,} decisions await a reward and are left out.")
         return Section("The fitted world beside the log", Grid(_COLUMNS, self.figures[:most]), notes=notes)
 

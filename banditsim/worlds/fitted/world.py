@@ -51,7 +51,7 @@ class FromLog(World):
         level: float = 0.95,
         seed: int = 0,
     ) -> None:
-        self.source = log = _usable(read_log(log))
+        self.source = log = _usable(read_log(log).settled())
         self.actions, self.action_features = log.actions, log.action_features
         self.effect, self._seed = check_number("effect", effect, at_least=0), check_count("seed", seed, at_least=0)
         self.effects = estimate_effects(log, None if control is None else find_label(log.actions, control), level)
