@@ -60,7 +60,9 @@ def test_dream_equals_a_literal_transcription(agent, exploration):
     first, last = run.stretches["current"]
     latest = scores[first - WARMUP - 1 :]
     assert (last, len(latest) / count) == (200, pytest.approx(0.25, abs=0.05))
-    assert (run.current.value, run.current.se) == pytest.approx((latest.mean(), stats.sem(latest)))
+    assert run.current.value == pytest.approx(latest.mean())
+    for_a_wrong_model = 2.5 * 0.5 * 6 / count  # with the world's own noise, which the run can only estimate
+    assert math.sqrt(run.current.se**2 - stats.sem(latest) ** 2) == pytest.approx(for_a_wrong_model, rel=0.25)
 
     mixture = (-2 * math.log(0.05) + math.log(1 - 2 * math.log(0.05))) / 300 * count
     z = math.sqrt(2 * (mixture + 1) / mixture * math.log(math.sqrt(mixture + 1) / 0.05))

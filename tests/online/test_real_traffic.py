@@ -156,6 +156,11 @@ def test_a_small_pool_of_users_does_not_overrate_the_policy():
     assert coverage(runs(world, "ts", 60, steps=1500, batch=200), "dream") >= 0.9
 
 
+def test_current_allows_for_the_chance_changes_of_a_wrong_model():
+    world = worlds.Classification.read("river:Bananas")
+    assert coverage(runs(world, count=300, steps=2700, delay=bs.Delay(620, "fixed")), "current") >= 0.82
+
+
 def test_current_allows_for_neglected_actions_that_a_falling_trend_overrates():
     world = worlds.Trend(worlds.Rates([1.25, 1.0, 1.0, 0.95], noise=0.5, features=1), 0.45, over=30_000)
     assert coverage(runs(world, "ts", 60, steps=30_000, delay=bs.Delay(3300, "fixed"), batch=330), "current") >= 0.8
