@@ -1,12 +1,13 @@
 """`banditsim evaluate`."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Argument, Option
 
 from banditsim.cli import options
 from banditsim.cli.options import amounts_by_action
+from banditsim.cli.simulating import given
 from banditsim.cli.terminal import progress_bar, show
 from banditsim.errors import InputError
 from banditsim.outputs import check_outputs
@@ -68,9 +69,9 @@ def evaluate(
     from banditsim.offline import evaluation
 
     check_outputs([report], overwrite=overwrite, inputs=[log, population, baseline, *policy])
-    columns = {"action": action, "reward": reward, "cost": cost, "propensity": propensity, "context": context}
-    reading: dict[str, Any] = {**columns, "time": time, "adaptive": adaptive, "decimal": decimal}
-    reading |= {"exclude": exclude, "unit": unit, "weight": weight, "missing_outcome": missing_outcome}
+    reading = given(action=action, reward=reward, cost=cost, propensity=propensity, context=context, exclude=exclude)
+    reading |= given(unit=unit, weight=weight, missing_outcome=missing_outcome, decimal=decimal)
+    reading |= given(time=time, adaptive=adaptive)
     with progress_bar("Reading the log") as progress:
         result = evaluation.evaluate(
             log,
@@ -87,6 +88,6 @@ def evaluate(
             level=level,
             seed=seed,
             progress=progress,
-            **{name: given for name, given in reading.items() if given is not None},
+            **reading,
         )
     show(result, as_json=as_json, report=report)

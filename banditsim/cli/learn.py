@@ -1,12 +1,13 @@
 """`banditsim learn`."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Argument, Option
 
 from banditsim.cli import options
 from banditsim.cli.options import amounts_by_action, shares_by_action
+from banditsim.cli.simulating import given
 from banditsim.cli.terminal import progress_bar, show
 from banditsim.outputs import check_outputs, write_text
 
@@ -64,9 +65,9 @@ def learn(
     from banditsim.offline.learning import learn_tree
 
     check_outputs([out, sql, report], overwrite=overwrite, inputs=[log, population, baseline])
-    columns = {"action": action, "reward": reward, "cost": cost, "propensity": propensity, "context": context}
-    reading: dict[str, Any] = {**columns, "time": time, "adaptive": adaptive, "decimal": decimal}
-    reading |= {"exclude": exclude, "unit": unit, "weight": weight, "missing_outcome": missing_outcome}
+    reading = given(action=action, reward=reward, cost=cost, propensity=propensity, context=context, exclude=exclude)
+    reading |= given(unit=unit, weight=weight, missing_outcome=missing_outcome, decimal=decimal)
+    reading |= given(time=time, adaptive=adaptive)
     with progress_bar("Learning") as progress:
         result = learn_tree(
             log,
@@ -86,7 +87,7 @@ def learn(
             level=level,
             seed=seed,
             progress=progress,
-            **{name: given for name, given in reading.items() if given is not None},
+            **reading,
         )
     if out is not None:
         result.tree.save(out, overwrite=overwrite)

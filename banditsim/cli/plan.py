@@ -6,6 +6,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from banditsim.cli import options
+from banditsim.cli.simulating import given
 from banditsim.cli.terminal import progress_bar, show
 from banditsim.data.shares import parse_share
 from banditsim.errors import InputError
@@ -15,8 +16,8 @@ from banditsim.outputs import check_outputs
 def _rates(text: str) -> dict[Any, float]:
     parts = [part.rpartition("=") for part in text.split(",")]
     rates = {}
-    for at, (name, _, given) in enumerate(parts):
-        if (rate := parse_share(given)) is None:
+    for at, (name, _, typed) in enumerate(parts):
+        if (rate := parse_share(typed)) is None:
             raise InputError(f"--rates takes numbers such as 0.10,0.12 or old=10%,new=12%, not {text!r}.")
         rates[name.strip() or at] = rate
     if len(rates) < len(parts):
@@ -61,8 +62,8 @@ def plan(
     from banditsim.planning import plan as planning
 
     check_outputs([report], overwrite=overwrite, inputs=[log])
-    reading = {"action": action, "reward": reward, "cost": cost, "propensity": propensity, "context": context}
-    reading |= {"exclude": exclude, "unit": unit, "weight": weight, "missing_outcome": missing_outcome}
+    reading = given(action=action, reward=reward, cost=cost, propensity=propensity, context=context, exclude=exclude)
+    reading |= given(unit=unit, weight=weight, missing_outcome=missing_outcome, decimal=decimal)
     with progress_bar("Simulating the designs") as progress:
         result = planning.plan(
             log,
@@ -80,6 +81,6 @@ def plan(
             level=level,
             seed=seed,
             progress=progress,
-            **{name: given for name, given in (reading | {"decimal": decimal}).items() if given is not None},
+            **reading,
         )
     show(result, as_json=as_json, report=report)

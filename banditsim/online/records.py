@@ -16,7 +16,7 @@ DECISION = np.dtype(
         ("greedy_propensity", "f8"),  # where a log does not say, a guess that only variances use
         ("ordered_mean", "f8"),  # these four are of the model that has learnt all earlier decisions
         ("headroom", "f4"),  # how much better another action could plausibly be
-        ("staleness", "f4"),  # how much better than `ordered_greedy` it finds an action that could hardly be played
+        ("staleness", "f4"),  # the lead over `ordered_greedy` of an action that could hardly, or not, be played
         ("noise", "f4"),  # the standard deviation of rewards about the model
         ("variance", "f4"),  # the greedy action's own, for the published variance
         ("unit", "i4"),
