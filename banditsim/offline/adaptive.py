@@ -11,7 +11,7 @@ import numpy as np
 
 from banditsim.data.log import Log
 from banditsim.offline.target_policy import Choices, Logged, importance_weights, uniform
-from banditsim.stats.moments import Floats
+from banditsim.stats.sums import Floats
 
 # The weights are refreshed after 20 rows, and then whenever the log has grown by a fifth.
 _FIRST_PERIOD, _GROWTH = 20, 1.2

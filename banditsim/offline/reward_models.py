@@ -20,8 +20,8 @@ from banditsim.stats.crossfit import (
     fit_in_folds,
     predict_rows,
 )
-from banditsim.stats.moments import Floats
 from banditsim.stats.predictors import Mask, Model
+from banditsim.stats.sums import Floats
 
 
 @dataclass(frozen=True)

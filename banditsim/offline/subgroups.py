@@ -13,7 +13,7 @@ from banditsim.data.log import Log
 from banditsim.errors import InputError
 from banditsim.limits import check_limit
 from banditsim.stats.crossfit import Rows
-from banditsim.stats.moments import Floats
+from banditsim.stats.sums import Floats
 
 MOST_GROUPS = 200
 _MOST_NUMBERS = 31  # a column with more is cut at its quartiles

@@ -16,8 +16,8 @@ from banditsim.data.labels import find_label, label_indices, match_labels
 from banditsim.data.log import Log
 from banditsim.errors import InputError, listing
 from banditsim.policies.base import Policy, unseen_categories
-from banditsim.stats.moments import Floats
 from banditsim.stats.sample import spans
+from banditsim.stats.sums import Floats
 
 _BLOCK_CELLS = 50_000
 _ROUNDING = 0.005  # lets through probabilities that were printed with three decimals

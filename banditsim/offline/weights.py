@@ -14,9 +14,9 @@ from banditsim.offline.adaptive import Stabiliser, row_weights
 from banditsim.offline.estimators.intervals import Extremes, RewardRange
 from banditsim.offline.reward_models import Predictions, RewardModels, has_estimates_from_context
 from banditsim.offline.target_policy import Choices, Logged, TargetPolicy, importance_weights
-from banditsim.stats.moments import Floats, Moments
 from banditsim.stats.overlap import weights_stray
 from banditsim.stats.sample import Block, Sample, padded, smallest, weighted_rows
+from banditsim.stats.sums import Floats, Sums
 
 _PROBED_ROWS = 10_000
 _MOST_STRATA = 100
@@ -101,14 +101,12 @@ class Overlap:
         """1, give or take chance, if the propensities are right and the log tried all that the policy does."""
         return self.sample.totals.weight / self.sums.mass
 
-    def unnormalised_mean(self, *, of_rewards: bool) -> Moments:
+    def unnormalised_mean(self, *, of_rewards: bool) -> Sums:
         """The sum of the weights, or of weights times rewards, over the mass of all rows."""
         sums, sample, scores = self.sums, self.sample, np.asarray if of_rewards else np.ones_like
         if sums.unit_mass is not None:
             totals = padded(sample.unit_totals(scores), len(sums.unit_mass)) / sums.mass
-            return Moments.from_influence(
-                totals.sum(), totals - totals.sum() * sums.unit_mass / sums.mass, sums.unit_mass
-            )
+            return Sums.of_influence(totals.sum(), totals - totals.sum() * sums.unit_mass / sums.mass, sums.unit_mass)
         powers = np.zeros(3)
         for rewards, weights in sample:
             terms = scores(rewards) * weights / sums.mass
@@ -117,7 +115,9 @@ class Overlap:
         cross = mean / sums.mass if sums.cross is None else sums.cross[int(of_rewards)] / sums.mass**2
         share = sums.squared_mass / sums.mass**2
         # The third powers of the row weights are not kept, so they are taken to be even.
-        return Moments.from_sums([1.0, share, share**2, mean, cross, square, cross * share, square * share, cube])
+        return Sums(
+            np.array([1 / share, 1.0, share, share**2, mean, cross, cross * share, square, square * share, cube])
+        )
 
     @cached_property
     def weight_gap(self) -> float:

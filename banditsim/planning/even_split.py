@@ -6,7 +6,7 @@ import numpy as np
 
 from banditsim.interval import z_score
 from banditsim.planning.designs import NO_VERDICT, Question, Runs, Schedule, action_values
-from banditsim.stats.moments import Codes, Moments
+from banditsim.stats.sums import Codes, Sums
 from banditsim.worlds.base import World
 from banditsim.worlds.noise import Array
 
@@ -49,9 +49,7 @@ class EvenSplit:
         if log.unit_index is not None:
             signs = np.where(log.action_index % 2, 1 / (count // 2), -1 / (count - count // 2))
             influence, ones = signs * (log.reward - self.means[log.action_index]), np.ones(len(log))
-            clustered, plain = (
-                Moments.from_influence(0, influence, ones, by).variance for by in (log.unit_index, None)
-            )
+            clustered, plain = (Sums.of_influence(0, influence, ones, by).variance for by in (log.unit_index, None))
             self.design_effect = float(np.nan_to_num(clustered / plain, nan=1.0))
 
     def _critical(self, question: Question) -> float:

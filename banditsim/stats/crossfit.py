@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 
 from banditsim import tuning
 from banditsim.errors import InputError
-from banditsim.stats.moments import Codes, Floats
 from banditsim.stats.predictors import Mask, Model, constant, fit_predictor
 from banditsim.stats.sample import spans
+from banditsim.stats.sums import Codes, Floats
 
 Rows = NDArray[np.intp]
 

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from banditsim import tuning
 from banditsim.errors import listing
-from banditsim.stats.moments import Codes, Floats
+from banditsim.stats.sums import Codes, Floats
 
 FALSE_ALARM_RATE = 0.006  # of sound logs, shared evenly among the three checks
 

@@ -12,8 +12,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import ArrayLike
 
-from banditsim.stats.moments import Floats, satterthwaite
 from banditsim.stats.sample import BLOCK_ROWS, Sample
+from banditsim.stats.sums import Floats, satterthwaite
 
 _LAST_STEP = 0.03  # Halley's method cubes the error of the tilt, and the value is flat at the optimum
 _NEGLIGIBLE_RADIUS = 1e-20  # moves the value by 1e-10 standard deviations, less than rounding would

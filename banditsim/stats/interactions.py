@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from banditsim.stats.moments import Floats
+from banditsim.stats.sums import Floats
 
 Interaction = dict[int, float]  # the threshold of each of its columns
 

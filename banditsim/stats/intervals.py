@@ -1,15 +1,37 @@
 """The one interval builder: Student's interval, with a correction for skew and one near known bounds."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from banditsim.interval import Interval, z_score
-from banditsim.stats.moments import Floats, Moments
+from banditsim.stats.sums import Floats
 
 UNBOUNDED = (-math.inf, math.inf)
+
+
+class Mean(Protocol):
+    """What an interval needs to know of a mean. `Sums` gives it, and so does an `Estimate`."""
+
+    @property
+    def mean(self) -> Any: ...
+    @property
+    def variance(self) -> Any: ...
+    @property
+    def skewness(self) -> Any: ...
+    @property
+    def df(self) -> Any: ...
+
+
+class Estimate(NamedTuple):
+    """A mean whose variance or skewness was adjusted after it was read from its `Sums`."""
+
+    mean: Any
+    variance: Any
+    skewness: Any
+    df: Any
 
 
 def student_quantile(level: float, df: ArrayLike) -> Floats:
@@ -36,13 +58,13 @@ def skew_corrected(critical: Any, skewness: Any) -> Any:
     return pull + np.sqrt(square + pull * pull)
 
 
-def with_pseudo_rows(moments: Moments, low: Any, high: Any) -> Moments:
+def with_pseudo_rows(moments: Mean, low: Any, high: Any) -> Estimate:
     """Add a row at each bound, wherever both are finite: near a bound, rows hardly vary (Agresti and Caffo, 2000)."""
     rows, bounded = moments.df + 1, np.isfinite(low) & np.isfinite(high)
     with np.errstate(invalid="ignore"):
         centre = (rows * np.clip(moments.mean, low, high) + low + high) / (rows + 2)
         variance = (rows * rows * moments.variance + (centre - low) ** 2 + (high - centre) ** 2) / (rows + 2) ** 2
-    return Moments(
+    return Estimate(
         np.where(bounded, centre, moments.mean),
         np.where(bounded, variance, moments.variance),
         np.where(bounded, 0.0, moments.skewness),  # the added rows already lean away from the near bound
@@ -51,7 +73,7 @@ def with_pseudo_rows(moments: Moments, low: Any, high: Any) -> Moments:
 
 
 def confidence_bounds(
-    moments: Moments,
+    moments: Mean,
     level: float = 0.95,
     *,
     critical: ArrayLike | None = None,
@@ -68,19 +90,49 @@ def confidence_bounds(
     value = np.clip(moments.mean, low, high)
     critical = student_quantile(level, moments.df) if critical is None else critical
     moments = with_pseudo_rows(moments, low, high) if pseudo_rows else moments
-    se, skewness = np.where(moments.variance > 0, moments.se, np.nan), moments.skewness * skew
+    se = np.sqrt(np.where(moments.variance > 0, moments.variance, np.nan))
+    skewness = moments.skewness * skew
     lower = moments.mean - skew_corrected(critical, -skewness) * se
     upper = moments.mean + skew_corrected(critical, skewness) * se
     return np.clip(lower, low, value), np.clip(upper, value, high)
 
 
 def mean_interval(
-    moments: Moments, level: float = 0.95, *, bounds: tuple[float, float] = UNBOUNDED, pseudo_rows: bool = True
+    moments: Mean, level: float = 0.95, *, bounds: tuple[float, float] = UNBOUNDED, pseudo_rows: bool = True
 ) -> Interval:
     """One mean's `confidence_bounds` as an `Interval`.
 
-    >>> print(mean_interval(Moments.from_rows([1.0, 2.0, 3.0])))
+    >>> from banditsim.stats.sums import Sums
+    >>> print(mean_interval(Sums.of([1.0, 2.0, 3.0])))
     2 (-0.4841 to 4.484)
     """
     lower, upper = confidence_bounds(moments, level, bounds=bounds, pseudo_rows=pseudo_rows)
-    return Interval(float(np.clip(moments.mean, *bounds)), float(moments.se), float(lower), float(upper))
+    return Interval(float(np.clip(moments.mean, *bounds)), float(np.sqrt(moments.variance)), float(lower), float(upper))
+
+
+def relative_difference(difference: Interval, control: float, control_variance: float, covariance: float) -> Interval:
+    """The lift d / c of a difference d over the control's mean c, by Fieller's method.
+
+    The bounds are the lifts L at which (d - L c)^2 = z^2 (var d - 2 L cov + L^2 var c). Each side takes its z from
+    that side of `difference`, so the two intervals always agree on whether 0 is excluded. There are no bounds while
+    the control's mean could be 0, and the lift is measured against the size of that mean, so it has the sign of d.
+
+    >>> print(relative_difference(Interval(0.02, 0.005, 0.01, 0.03), 0.1, 0.0000125, -0.0000125))
+    0.2 (0.09514 to 0.3169)
+    """
+    if difference.value is None or not difference.se or not abs(control) > 0 or not control_variance >= 0:
+        return Interval()
+    covariance *= math.copysign(1.0, control)
+    size, lift = abs(control), difference.value / abs(control)
+    bounds: list[float | None] = []
+    for sign, bound in ((-1, difference.lower), (1, difference.upper)):
+        square = math.inf if bound is None else ((bound - difference.value) / difference.se) ** 2
+        leading = size**2 - square * control_variance
+        if not leading > 0:
+            bounds.append(None)
+            continue
+        middle = difference.value * size - square * covariance
+        constant = difference.value**2 - square * difference.se**2
+        bounds.append((middle + sign * math.sqrt(max(middle**2 - leading * constant, 0.0))) / leading)
+    variance = difference.se**2 - 2 * lift * covariance + lift**2 * control_variance
+    return Interval(lift, math.sqrt(max(variance, 0.0)) / size, *bounds)

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from banditsim import tuning
 from banditsim.stats.interactions import Interaction, parities, sharp_interactions
-from banditsim.stats.moments import Floats
+from banditsim.stats.sums import Floats
 
 # Rows of a design to their means, or to rows x classes of probabilities. Models are partial applications of this
 # module's functions, because results that held lambdas could not be pickled.

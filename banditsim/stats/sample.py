@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from banditsim import tuning
 from banditsim.errors import InputError
-from banditsim.stats.moments import Codes, Floats
+from banditsim.stats.sums import Codes, Floats
 
 Block = tuple[NDArray[Any], ...]  # rewards, their positive weights, and where rows are grouped, their units
 

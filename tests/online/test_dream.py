@@ -130,7 +130,7 @@ def test_intervals_cover_their_own_targets_under_a_wrong_model(level):
 @pytest.mark.parametrize("model", ["logistic", linear_model.LogisticRegression()])
 def test_a_context_model_finds_where_an_agent_explores(model):
     experiment, rng = (
-        bs.Experiment(bs.EpsilonGreedy(epsilon=1, clipping="none"), 2, exploration=model),
+        bs.Experiment(bs.EpsilonGreedy(epsilon=1, clipping="none"), 2, exploration=model, seed=0),
         np.random.default_rng(0),
     )
     for _ in range(3000):

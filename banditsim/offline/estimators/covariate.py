@@ -10,8 +10,8 @@ from banditsim.interval import Interval
 from banditsim.offline.estimators.intervals import augmented_interval
 from banditsim.offline.weights import WeightedRows
 from banditsim.stats.divergences import KL
-from banditsim.stats.moments import Floats
 from banditsim.stats.sample import Sample
+from banditsim.stats.sums import Floats
 
 
 @dataclass(frozen=True)

@@ -12,9 +12,9 @@ import numpy as np
 from banditsim import tuning
 from banditsim.interval import Interval, z_score
 from banditsim.stats.divergences import KL, TiltMoments, WorstCase, normal_tilt, tilt_moments, transform
-from banditsim.stats.intervals import confidence_bounds, mean_interval, student_quantile
-from banditsim.stats.moments import Codes, Floats, Moments, satterthwaite, unit_totals
+from banditsim.stats.intervals import Estimate, confidence_bounds, mean_interval, student_quantile
 from banditsim.stats.sample import BLOCK_ROWS, Sample, smallest
+from banditsim.stats.sums import Codes, Floats, Sums, satterthwaite, unit_totals
 
 Extremes = tuple[float, float]
 
@@ -94,7 +94,7 @@ def _bounds_at(
     """Bounds on the dual objective at one tilt. The unsupported share gets the log's worst, then its best, reward."""
     variance = max(found.variance, found.pooled_variance)
     skewness = found.third_cumulant / variance**1.5 if variance**1.5 > 0 else 0.0
-    band = np.array(confidence_bounds(Moments(*np.array([found.mean, variance, skewness, found.df])), level))
+    band = np.array(confidence_bounds(Estimate(*np.array([found.mean, variance, skewness, found.df])), level))
     band = band[::-1] if tilt else band
     with np.errstate(over="ignore", divide="ignore"):
         if unsupported:
@@ -222,11 +222,11 @@ def augmented_interval(
     sample = Sample.of(residuals, weights, units)
     if not sample.totals.count:
         return Interval(value)
-    found, noise = Moments.from_influence(value, influence, np.ones(len(influence)), units), tilt_moments(sample, 0.0)
+    found, noise = Sums.of_influence(value, influence, np.ones(len(influence)), units), tilt_moments(sample, 0.0)
     # A few heavy rows cannot show their own noise, so they are taken to be at least as noisy as the others.
     hidden = max(noise.pooled_variance - noise.variance, 0.0) * sample.totals.weight**2
     df = min(satterthwaite(np.square(unit_totals(influence, units))), sample.effective_units - 1)
-    interval = mean_interval(replace(found, variance=found.variance + more + hidden, df=np.asarray(df)), level)
+    interval = mean_interval(Estimate(found.mean, found.variance + more + hidden, found.skewness, df), level)
     se = math.sqrt(found.variance + more)
     return replace(interval, se=se) if sample.effective_units > 1 + 1e-9 else Interval(value)
 

@@ -19,9 +19,9 @@ from banditsim.offline.estimators.intervals import augmented_interval, within
 from banditsim.offline.reward_models import RewardModels
 from banditsim.offline.weights import PolicyWeights, WeightedRows
 from banditsim.stats.crossfit import Folds, Rows, fit_in_folds, predict_rows
-from banditsim.stats.moments import Codes, Floats, Moments, unit_totals
 from banditsim.stats.predictors import Model
 from banditsim.stats.sample import Sample
+from banditsim.stats.sums import Codes, Floats, Sums, unit_totals
 
 _FEWEST_ROWS = 20
 _SMALLEST_PROBABILITY = 1e-6  # keeps the odds finite
@@ -100,7 +100,7 @@ def density_ratios(
     folds = Folds(np.concatenate([side.of_row for side in sides]), np.concatenate([side.aside for side in sides]))
     logs = _log_ratios(joint_design(logged, new), is_new, folds, np.concatenate([weights, np.ones(len(new))]))
     ratios, at_new = np.exp(logs[: len(logged)]), logs[len(logged) :]
-    mean = Moments.from_rows(ratios, weights, units)
+    mean = Sums.of(ratios, weights, units)
     value = float(at_new.mean() - np.log(mean.mean))  # Donsker and Varadhan's form, which errs only to second order
     found = Interval.wald(max(value, 0.0), math.sqrt(at_new.var() / len(new) + mean.variance / mean.mean**2), level)
     distance = Interval(found.value, found.se, max(found.lower or 0.0, 0.0), found.upper)

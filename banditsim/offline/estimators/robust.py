@@ -14,8 +14,8 @@ from banditsim.offline.estimators.intervals import sample_interval, spanning, wi
 from banditsim.offline.subgroups import Group, favoured_groups
 from banditsim.offline.weights import PolicyWeights, WeightedRows
 from banditsim.stats.divergences import KL, WorstCase, unit_errors
-from banditsim.stats.moments import Floats, unit_totals
 from banditsim.stats.sample import Sample
+from banditsim.stats.sums import Floats, unit_totals
 
 _ROUNDING = 1e-15
 

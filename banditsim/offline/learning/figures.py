@@ -26,7 +26,7 @@ from banditsim.offline.weights import PolicyWeights
 from banditsim.policies.nodes import Indices
 from banditsim.stats.crossfit import Rows
 from banditsim.stats.divergences import KL
-from banditsim.stats.moments import Floats
+from banditsim.stats.sums import Floats
 
 Actor = HeldOut | Choices  # a rule that was learnt here, or a policy that was given; both on the judged rows
 

@@ -21,7 +21,7 @@ from banditsim.policies.search.histogram import BINS, Histograms
 from banditsim.policies.search.local import ShareLimits, refine, within_limits
 from banditsim.policies.search.methods import best_tree, fallback_order
 from banditsim.policies.search.prune import prune
-from banditsim.stats.moments import Floats
+from banditsim.stats.sums import Floats
 
 _MOST_STEPS = 12
 _SAME = 1.15  # the value is flat in alpha and in the variance, so a change this small hardly moves the tree

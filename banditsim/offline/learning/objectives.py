@@ -16,8 +16,8 @@ from numpy.typing import NDArray
 from banditsim import tuning
 from banditsim.policies.nodes import Indices
 from banditsim.stats.divergences import KL
-from banditsim.stats.moments import Floats
 from banditsim.stats.sample import Sample, spans
+from banditsim.stats.sums import Floats
 
 _SMALLEST_ALPHA = 1 / 50  # in standard deviations: at 0 the scores would say nothing but "lowest or not"
 

@@ -35,8 +35,8 @@ from banditsim.policies.search.budget import SearchBudget
 from banditsim.policies.search.histogram import Histograms
 from banditsim.policies.tree import Tree
 from banditsim.stats.crossfit import Folds
-from banditsim.stats.moments import unit_totals
 from banditsim.stats.sample import Sample
+from banditsim.stats.sums import unit_totals
 
 # A reward model that only takes noise out of the scores need not be the best, so from this size on it gets two folds.
 _LARGE_ROWS = 10_000

@@ -6,7 +6,7 @@ from banditsim import tuning
 from banditsim.data.log import Log
 from banditsim.offline.learning.objectives import pick
 from banditsim.offline.reward_models import RewardModels
-from banditsim.stats.moments import Floats
+from banditsim.stats.sums import Floats
 
 
 def implied_probabilities(log: Log) -> Floats:

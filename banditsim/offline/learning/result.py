@@ -25,8 +25,8 @@ from banditsim.report.document import BarChart, Chart, Document, Grid, Line, Lin
 from banditsim.report.result import Result
 from banditsim.stats.crossfit import Rows
 from banditsim.stats.design import FailedCheck
-from banditsim.stats.moments import Floats
 from banditsim.stats.sample import Sample
+from banditsim.stats.sums import Floats
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -12,8 +12,8 @@ from banditsim.offline.learning.objectives import Objective, pick
 from banditsim.policies.nodes import Indices
 from banditsim.policies.search.budget import SearchBudget
 from banditsim.stats.crossfit import Folds
-from banditsim.stats.moments import Floats, unit_totals
 from banditsim.stats.sample import Sample
+from banditsim.stats.sums import Floats, unit_totals
 
 Actions = Indices  # held in 16 bits
 

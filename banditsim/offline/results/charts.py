@@ -11,7 +11,7 @@ from banditsim.offline.radii import radius_for
 from banditsim.offline.results.findings import Findings
 from banditsim.offline.results.wording import ESTIMATOR_NAMES
 from banditsim.report.document import BarChart, Chart, Line, LineChart
-from banditsim.stats.moments import Floats
+from banditsim.stats.sums import Floats
 
 _CURVE_POINTS = 16
 

@@ -21,8 +21,7 @@ from banditsim.online.estimators.series import (
     mean_of,
     value_moments,
 )
-from banditsim.stats.intervals import confidence_bounds, student_quantile
-from banditsim.stats.moments import Moments
+from banditsim.stats.intervals import Estimate, confidence_bounds, student_quantile
 
 _WITHHELD, _ONE_LOOK, _ANY_LOOK = range(3)
 
@@ -61,7 +60,7 @@ class Reading(NamedTuple):
             critical = anytime_critical(self.count if scores is None else scores, df, error, error)
             if not np.all(any_look):
                 critical = np.where(any_look, critical, one_look_critical(level, df))
-            moments = Moments(self.mean, self.variance, self.skewness, np.clip(self.rows - 1, 0, df))
+            moments = Estimate(self.mean, self.variance, self.skewness, np.clip(self.rows - 1, 0, df))
             lower, upper = confidence_bounds(moments, critical=critical, bounds=(self.low, self.high))
             lower = np.maximum(lower - self.optimism, self.low)
             needed = np.where(any_look, _ANY_LOOK, _ONE_LOOK)
@@ -69,7 +68,7 @@ class Reading(NamedTuple):
                 np.where(self.lower_holds >= needed, lower, np.nan),
                 np.where(self.upper_holds >= needed, upper, np.nan),
             )
-            return np.clip(self.mean, self.low, self.high), moments.se, lower, upper
+            return np.clip(self.mean, self.low, self.high), np.sqrt(self.variance), lower, upper
 
 
 SIZE, VARIANCE, OPTIMISM = len(Reading._fields), *map(Reading._fields.index, ("variance", "optimism"))

@@ -12,8 +12,8 @@ from banditsim.data.log import Log
 from banditsim.errors import InputError
 from banditsim.interval import Interval
 from banditsim.stats.crossfit import Folds, fit_in_folds, predict_rows
-from banditsim.stats.intervals import mean_interval
-from banditsim.stats.moments import Moments, unit_totals
+from banditsim.stats.intervals import Estimate, mean_interval
+from banditsim.stats.sums import Sums, unit_totals
 from banditsim.worlds.noise import Array
 
 _FOLDS = 3
@@ -69,13 +69,13 @@ def estimate_effects(log: Log, control: int | None, level: float) -> Effects:
             theirs = _mean(log, reference, both)
         ours = _mean(log, action, both)
         influence, shares = ours.influence - theirs.influence, ours.shares + theirs.shares
-        gap = Moments.from_influence(ours.value - theirs.value, influence, shares, log.unit_index)
+        gap = Sums.of_influence(ours.value - theirs.value, influence, shares, log.unit_index)
         seen = np.array([side.influence @ side.influence for side in (ours, theirs)])
         believed = np.maximum(seen, [ours.least_variance, theirs.least_variance])
         clustering = np.nan_to_num(gap.variance / seen.sum(), nan=np.inf) if seen.any() else 1.0
         own[:, action] = believed * clustering
         variance = np.where(seen.all(), gap.variance, own[:, action].sum())
-        differences[action] = mean_interval(Moments(gap.mean, variance, gap.skewness, gap.df), level)
+        differences[action] = mean_interval(Estimate(gap.mean, variance, gap.skewness, gap.df), level)
         logged[action] += gap.mean
     own[0, reference] = own[1].sum() / (count - 1)
     return Effects(reference, tuple(differences), logged, _shrink(logged, own[0]))
