@@ -100,6 +100,16 @@ MODEL_RATIO_CAP = 4.0
 # `regions-adaptive`; more leaves the rows that explored unjudged, and loses splits.
 FORWARD_SHARE = 0.2
 
+# --- Reward models (streams of tools/benchmarks/learning.py).
+
+# A value is not believed if it lies this many times the range beyond it. At 20, an age of 999 flattens the slope of age
+# for thousands of rows. At 1, log-normal features lose their largest values.
+FAR_RANGES = 5.0
+# The first guess of the penalty on an item's own effect, in units of `ridge`, before it is estimated.
+ITEM_PENALTY = 4.0
+# That of an effect between two features, or of an item's own slope, is so many times larger: a row has many of them.
+INTERACTION_PENALTY = 8.0
+
 # --- A world fitted to a log.
 
 # The share of logs without any effect in which one is fitted. At the usual shrinkage, a third of them get one:

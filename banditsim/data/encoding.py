@@ -1,6 +1,7 @@
 """Context as the columns of a linear model: an intercept, the numbers, and one indicator for each category."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -30,11 +31,17 @@ class Encoder(Struct):
     values: Floats
 
 
-def new_encoder(features: Sequence[Feature], has_missing: Sequence[bool]) -> Encoder:
-    """Lay out columns. A number has a spare column only if it is `has_missing`: known to have missing cells."""
-    start, levels, spare, width = [], [], [], 1
-    for feature, gaps in zip(features, has_missing, strict=True):
-        count = -1 if feature.categories is None else len(feature.categories)
+def new_encoder(
+    features: Sequence[Feature], has_missing: Sequence[bool], most_categories: Any = limits.ENCODED_FEATURES
+) -> Encoder:
+    """Lay out columns. A number has a spare column only if it is `has_missing`: known to have missing cells.
+
+    Only the first `most_categories` of a feature get a column. That is one number, or one for each feature.
+    """
+    start, levels, spare = [], [], []
+    width = 1
+    for feature, gaps, most in zip(features, has_missing, np.broadcast_to(most_categories, len(features)), strict=True):
+        count = -1 if feature.categories is None else min(len(feature.categories), int(most))
         start.append(width)
         levels.append(count)
         width += abs(count)

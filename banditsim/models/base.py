@@ -1,9 +1,9 @@
 """What the step asks of a reward model, and the class that every model extends."""
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -13,17 +13,23 @@ from banditsim.errors import InputError
 from banditsim.jit.calls import Fault, Hook, call, python_hook
 from banditsim.jit.compile import kernel
 from banditsim.jit.structs import Floats, Integers, Matrix, Struct, struct
+from banditsim.policies.base import Labels
 from banditsim.policies.linear import GreedyPolicy
 from banditsim.storage import Arrays
 
 
 @dataclass(frozen=True)
 class ModelSpec:
-    """All that a model is built from. `features` list only the categories that get a column of their own."""
+    """All that a model is built from. Its lists only ever grow, at their ends, through `RewardModel.extend`.
 
-    actions: tuple[Any, ...]
+    Features may list only their first categories. Later codes are never announced, and a model makes room by itself.
+    """
+
+    actions: tuple[Any, ...]  # with candidates, the items of a catalogue, or else empty
     features: tuple[Feature, ...]
     has_missing: tuple[bool, ...]
+    candidate_features: tuple[Feature, ...] | None = None  # None for fixed actions, each with its own coefficients
+    candidate_has_missing: tuple[bool, ...] = ()
     action_features: Context | None = None  # a row for each action
     ridge: float = 1.0
     rescale: bool = True
@@ -33,17 +39,29 @@ class ModelSpec:
     keeps_log: bool = True  # memory may grow with the rows
     fault: Fault = field(default_factory=Fault)  # for `python_hook`
 
+    @property
+    def labels(self) -> Labels:
+        return Labels(self.actions, self.features, self.candidate_features)
+
+    @property
+    def columns(self) -> tuple[Any, ...]:
+        """All that describes a row, which is everything that can grow but the actions."""
+        return self.features, self.has_missing, self.candidate_features, self.candidate_has_missing
+
 
 @struct
 class ModelPort(Struct):
     """All that the step and a model share. The step fills in a request, calls a hook, and reads the answer.
 
-    `predict` must change nothing that a later call depends on: previews call it too.
+    A slot holds one of the fixed actions, or one of a request's candidates. `predict` must change nothing that a later
+    call depends on: previews call it too. `update` reads only the context and the slot `action`.
     """
 
-    predict: Hook  # from `context` and `allowed`, set `means` and `leverages`; those of other actions are not read
-    update: Hook  # learn that `action` gave `reward` at `context`, and set `noise`
+    predict: Hook  # set `means` and `leverages` of the allowed slots; those of the others are not read
+    update: Hook  # learn that slot `action` gave `reward` at `context`, and set `noise`
     context: Matrix  # one row, with categories as codes and NaN for a missing cell
+    items: Integers  # each slot's action or item. Codes count from 0 in order of first appearance, without limit
+    candidates: Matrix  # each slot's features, coded like the context
     allowed: Integers
     means: Floats
     leverages: Floats  # the variance of each mean, in units of `noise`
@@ -52,7 +70,10 @@ class ModelPort(Struct):
     highest: float
     action: int
     reward: float
-    predicted: int  # 1 if `predict` was last called for this very row, with no update since
+    predicted: int  # 1 if `predict` was last called for this very request, with no update since
+    step: int  # the number of the decision that `reward` answers, so that late rewards are not taken for a change
+    changes: int  # how many changes in the world the model has detected
+    since_change: int  # the rows that it has learnt since the latest one, if there was one
 
     # Optional, for eigenvalue clipping. It is asked only while `least_coverage` < `rate` * `total_coverage`.
     underexplored: Hook  # set `action` to one with a mean below the highest that is covered less than `rate`, or to -1
@@ -62,6 +83,9 @@ class ModelPort(Struct):
 
     residual_variance: Hook  # optional: set `variance` to that of `action`'s rewards about the fit
     variance: float
+
+
+_KEPT = ("noise", "lowest", "highest", "changes", "since_change")  # the fields of the port that are state
 
 
 class RewardModel:
@@ -82,20 +106,35 @@ class RewardModel:
     ...         self.sums[action] += reward
     """
 
+    takes_free_candidates: ClassVar[bool] = False  # otherwise it predicts for `spec.actions`, and needs that list
+
     def __init__(self, spec: ModelSpec) -> None:
-        self.spec, self.port = (
-            spec,
-            ModelPort(underexplored=Hook(), residual_variance=Hook(), lowest=np.inf, highest=-np.inf),
-        )
-        self._updates = 0.0
-        self._size_port()
+        if spec.candidate_features is not None and not spec.actions and not self.takes_free_candidates:
+            raise InputError(
+                "A river model, or a RewardModel of your own, predicts for a list of actions, so it cannot take "
+                "candidates. Use model='ridge' or model='flexible', or list the items in actions=."
+            )
+        self.spec = spec
+        self.port = ModelPort(underexplored=Hook(), residual_variance=Hook(), lowest=np.inf, highest=-np.inf)
+        self._updates = 0
+        self._size_port(len(spec.actions))
         self.build()
         self.connect()
 
-    def _size_port(self) -> None:
-        port, count = self.port, len(self.spec.actions)
-        port.context, port.allowed = np.zeros((1, len(self.spec.features))), np.ones(count, dtype=np.int64)
-        port.means, port.leverages, port.predicted = np.zeros(count), np.zeros(count), 0
+    def _size_port(self, slots: int) -> None:
+        self.port.context = np.zeros((1, len(self.spec.features)))
+        self.use_slots(slots)
+        self.port.items[:] = np.arange(slots)
+
+    def use_slots(self, count: int) -> None:
+        """Give the port new arrays for this many candidates, all of them allowed."""
+        port = self.port
+        port.items = np.zeros(count, dtype=np.int64)
+        port.candidates = np.zeros((count, len(self.spec.candidate_features or ())))
+        port.allowed = port.items + 1
+        port.means = np.zeros(count)
+        port.leverages = np.zeros(count)
+        port.predicted = 0
 
     def build(self) -> None:
         """Set up a model of `self.spec` that has learnt nothing."""
@@ -111,19 +150,31 @@ class RewardModel:
         """Put this model's hooks on the port."""
         port = self.port
 
+        def answer() -> Matrix:
+            return self._checked(self.predict(port.context[0].copy()))
+
         def predict() -> None:
-            port.means[:], port.leverages[:] = self._checked(self.predict(port.context[0].copy()))
+            port.means[:], port.leverages[:] = answer().take(port.items, axis=1, mode="clip")
 
         def update() -> None:
-            context = port.context[0].copy()
-            if not port.predicted:
-                predict()
-            self.update(context, port.action, port.reward)
-            error = (port.reward - port.means[port.action]) ** 2 / (1 + port.leverages[port.action])
+            slot = port.action
+            action = int(port.items[slot])
+            mean, leverage = (port.means[slot], port.leverages[slot]) if port.predicted else answer()[:, action]
+            self.update(port.context[0].copy(), action, port.reward)
+            error = (port.reward - mean) ** 2 / (1 + leverage)
             port.noise += (error - port.noise) / (self._updates / 2 + 1)
             self._updates += 1
 
-        port.predict, port.update = python_hook(predict, self.spec.fault), python_hook(update, self.spec.fault)
+        port.predict = python_hook(predict, self.spec.fault)
+        port.update = python_hook(update, self.spec.fault)
+
+    @property
+    def rewinds(self) -> bool:
+        """Whether all its state lies in structs that the port reaches, in arrays that it never replaces.
+
+        It speaks of rows that hold only the categories which the spec lists.
+        """
+        return False
 
     def cached(self) -> list[NDArray[Any]]:
         """Arrays that the `underexplored` hook updates. A preview puts them back."""
@@ -157,34 +208,44 @@ class RewardModel:
         return self.state() | {"port": self._kept()}
 
     def _kept(self) -> Floats:
-        return np.array([self.port.noise, self.port.lowest, self.port.highest, self._updates])
+        return np.array([self._updates, *(getattr(self.port, name) for name in _KEPT)], dtype=np.float64)
 
     def _keep(self, kept: Floats) -> None:
-        self.port.noise, self.port.lowest, self.port.highest, self._updates = kept.tolist()
+        self._updates = int(kept[0])
+        for name, value in zip(_KEPT, kept[1:].tolist(), strict=True):
+            setattr(self.port, name, type(getattr(self.port, name))(value))
 
     def restore(self, arrays: Mapping[str, NDArray[Any]]) -> None:
         self.load_state({name: array for name, array in arrays.items() if name != "port"})
         self._keep(arrays["port"])
 
     def copy(self) -> Self:
-        """A model that has learnt the same, and goes on alone."""
+        """A model that has learnt the same, and goes on alone. Its port has as many slots."""
         twin = type(self)(self.spec)
-        if type(self).state is RewardModel.state:
-            vars(twin).update(copy.deepcopy({k: v for k, v in vars(self).items() if k not in ("spec", "port")}))
-            twin._keep(self._kept())
-        else:
-            twin.restore({name: np.array(array) for name, array in self.stored().items()})
+        if self.spec.candidate_features is not None:
+            twin.use_slots(len(self.port.items))
+        twin.learn_from(self)
+        twin._keep(self._kept())
         return twin
 
+    def learn_from(self, other: Self) -> None:
+        """Take over what a model of the same spec has learnt, sharing nothing that either will change."""
+        if type(self).state is RewardModel.state:
+            own = {name: value for name, value in vars(other).items() if name not in ("spec", "port")}
+            vars(self).update(copy.deepcopy(own))
+        else:
+            self.load_state({name: np.array(array) for name, array in other.state().items()})
+
     def extend(self, **changes: Any) -> None:
-        """Take on actions, features, categories or missing cells. Each list of the spec only ever grows at its end."""
-        before, self.spec = self.spec, replace(self.spec, **changes)
+        """Take on actions, features, categories or missing cells. The port may get new arrays and hooks."""
+        before = self.spec
+        self.spec = replace(before, **changes)
         try:
             self.grow(before)
         except BaseException:
             self.spec = before
             raise
-        self._size_port()
+        self._size_port(len(self.spec.actions if self.spec.candidate_features is None else self.port.items))
         self.connect()
 
     def grow(self, before: ModelSpec) -> None:
@@ -198,13 +259,16 @@ class RewardModel:
         free = sum(1 if f.categories is None else max(len(f.categories) - 1, 0) for f in self.spec.features)
         return len(self.spec.actions) * (1 + free)
 
-    def policy(self) -> GreedyPolicy:
-        """The greedy policy as the model stands now."""
-        return ModelPolicy(self.copy())
+    def policy(self, labels: Labels | None = None) -> GreedyPolicy:
+        """The greedy policy as the model stands now. `labels` name all items and categories; by default the spec's."""
+        return ModelPolicy(self.copy(), labels or self.spec.labels)
 
-    def history(self, length: int) -> "PolicyHistory":
-        """Where a simulation notes up to `length` greedy policies, to measure their true values afterwards."""
-        return PolicyHistory(self)
+    def history(self, length: int, policy: Callable[[], GreedyPolicy] | None = None) -> "PolicyHistory":
+        """Where a simulation notes up to `length` greedy policies, to measure their true values afterwards.
+
+        `policy` gives the policy of the moment, where that needs labels or a catalogue.
+        """
+        return PolicyHistory(policy or self.policy, self.spec.fault)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}(actions={len(self.spec.actions)}, features={len(self.spec.features)})"
@@ -225,8 +289,12 @@ def _predict_rows(port: ModelPort, fault: Fault, rows: Matrix, means: Matrix) ->
 class ModelPolicy(GreedyPolicy):
     """The greedy policy of a model that is code, and so cannot be saved."""
 
-    def __init__(self, model: RewardModel) -> None:
-        self._model, self.actions, self.features = model, model.spec.actions, model.spec.features
+    def __init__(self, model: RewardModel, labels: Labels) -> None:
+        self.actions = model.spec.actions
+        self.features = labels.features
+        self._model = model
+        model.use_slots(len(self.actions))
+        model.port.items[:] = np.arange(len(self.actions))
 
     def means(self, context: Context) -> NDArray[np.float64]:
         means = np.empty((len(context), len(self.actions)))
@@ -247,9 +315,9 @@ class PolicyHistory:
 
     probes_per_step = 8  # at most; the world may ask for fewer
 
-    def __init__(self, model: RewardModel) -> None:
+    def __init__(self, policy: Callable[[], GreedyPolicy], fault: Fault) -> None:
         self.policies: list[Any] = []
-        self.note = python_hook(lambda: self.policies.append(model.policy()), model.spec.fault)
+        self.note = python_hook(lambda: self.policies.append(policy()), fault)
 
     def shortfalls(self, first: int, probes: Integers, starts: Integers, contexts: Matrix, table: Matrix) -> Floats:
         """For each policy from number `first` on, the mean of `table` at its choices on some of the contexts.
@@ -264,10 +332,6 @@ class PolicyHistory:
             tied = means == means.max(axis=1, keepdims=True)
             out[index] = (np.where(tied, table[rows], 0.0).sum(axis=1) / tied.sum(axis=1)).mean()
         return out
-
-    def load_coefficients(self, snapshots: Any) -> None:
-        """Go on after linear policies, as version 1 of the checkpoint kept them."""
-        raise InputError("It was run with another reward model.")
 
     def forget_last(self) -> None:
         self.policies.pop()

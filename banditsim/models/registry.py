@@ -12,6 +12,7 @@ MODELS = {
 }
 _RIVER = "banditsim.models.river:RiverModel"
 _WITH_ACTION_FEATURES = {"ridge": "banditsim.models.shared:SharedModel"}  # what a name then means
+_WITH_CANDIDATES = dict.fromkeys(MODELS, "banditsim.models.candidates:CandidateModel")
 
 
 def check_model(choice: Any) -> Any:
@@ -35,6 +36,8 @@ def new_model(choice: Any, **spec: Any) -> RewardModel:
         return choice(ModelSpec(**spec))
     if not isinstance(choice, str):
         path, spec["given"] = _RIVER, choice
+    elif spec.get("candidate_features") is not None:
+        path = _WITH_CANDIDATES[choice]
     else:
         path = (MODELS if spec.get("action_features") is None else MODELS | _WITH_ACTION_FEATURES)[choice]
     module, _, name = path.partition(":")

@@ -1,7 +1,7 @@
 """The default reward model: one ridge regression for each action."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from banditsim.models import regression
 from banditsim.models.base import ModelPort, ModelSpec, PolicyHistory, RewardModel
 from banditsim.models.coverage import Coverage, least_coverage, least_covered, new_coverage, note_context
 from banditsim.models.regression import Ridge
+from banditsim.policies.base import Labels
 from banditsim.policies.linear import GreedyPolicy, LinearPolicy, linear_mean
 from banditsim.storage import Arrays
 
@@ -92,6 +93,10 @@ class RidgeModel(RewardModel):
         port.predict, port.update = compiled_hook(_predict, state), compiled_hook(_update, state)
         port.underexplored, port.least_coverage = compiled_hook(_underexplored, state), -math.inf
 
+    @property
+    def rewinds(self) -> bool:
+        return True
+
     def cached(self) -> list[NDArray[Any]]:
         coverage = self.linear.coverage
         return [self.port.raw(), coverage.raw(), coverage.direction, coverage.smallest, coverage.rows_at_solve]
@@ -115,12 +120,12 @@ class RidgeModel(RewardModel):
             state.ridge = regression.extended(state.ridge, encoder, actions)
             state.coverage = new_coverage(actions, encoder.width)
 
-    def policy(self) -> GreedyPolicy:
+    def policy(self, labels: Labels | None = None) -> GreedyPolicy:
         spec, ridge = self.spec, self.linear.ridge
         fit = {"anchor": ridge.encoder.anchor, "coefficients": ridge.root[:, :, 0]}
         return LinearPolicy(spec.actions, spec.features, has_missing=spec.has_missing, **fit)
 
-    def history(self, length: int) -> PolicyHistory:
+    def history(self, length: int, policy: Callable[[], GreedyPolicy] | None = None) -> PolicyHistory:
         return CoefficientHistory(self.linear.ridge, length)
 
 
@@ -174,9 +179,6 @@ class CoefficientHistory(PolicyHistory):
 
     def skip(self, count: int) -> None:
         self.notes.taken += count
-
-    def load_coefficients(self, snapshots: Any) -> None:
-        self.notes.snapshots[: len(snapshots)], self.notes.taken = snapshots, len(snapshots)
 
     def forget_last(self) -> None:
         self.notes.taken -= 1

@@ -3,6 +3,7 @@
 import copy
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from numbers import Real
 from typing import Any, Self
 
@@ -12,8 +13,9 @@ from numpy.typing import NDArray
 from banditsim.data.features import Feature
 from banditsim.errors import InputError
 from banditsim.jit.calls import python_hook, run_hook
-from banditsim.models.base import ModelPolicy, ModelSpec, PolicyHistory
+from banditsim.models.base import ModelPolicy, ModelSpec, RewardModel
 from banditsim.models.ridge import RidgeModel
+from banditsim.policies.base import Labels
 from banditsim.storage import Arrays
 
 
@@ -33,13 +35,14 @@ def _is_classifier(model: Any) -> bool:
     return hasattr(last, "predict_proba_one")
 
 
-class RiverModel(RidgeModel):
+class RiverModel(RewardModel):
     """One copy of the river model for each action. A classifier's mean is its probability of a reward of 1."""
 
     def build(self) -> None:
-        super().build()
-        self.models = [copy.deepcopy(self.spec.given) for _ in self.spec.actions]
-        self._classifies = _is_classifier(self.spec.given)
+        spec = self.spec
+        self.linear = RidgeModel(replace(spec, candidate_features=None, candidate_has_missing=()))
+        self.models = [copy.deepcopy(spec.given) for _ in spec.actions]
+        self._classifies = _is_classifier(spec.given)
         self._learnt: list[NDArray[np.float64]] = []  # action, reward and context, from which a checkpoint rebuilds it
 
     def _mean(self, model: Any, row: dict[str, float]) -> float:
@@ -48,30 +51,65 @@ class RiverModel(RidgeModel):
             raise InputError(f"The reward model predicted {mean!r}. Put river's StandardScaler in front of it.")
         return float(mean or 0.0)
 
-    def learn(self, context: NDArray[np.float64], action: int, reward: float) -> None:
+    def update(self, context: NDArray[np.float64], action: int, reward: float) -> None:
         if self._classifies and reward not in (0, 1):
             raise InputError(f"The reward model is a classifier, so rewards must be 0 or 1, not {reward:g}.")
-        self.models[action].learn_one(
-            river_row(self.spec.features, context), reward == 1 if self._classifies else reward
-        )
+        target = reward == 1 if self._classifies else reward
+        self.models[action].learn_one(river_row(self.spec.features, context), target)
         if self.spec.keeps_log:
             self._learnt.append(np.concatenate([(action, reward), context]))
 
+    def _predict_slots(self) -> None:
+        port, linear = self.port, self.linear.port
+        run_hook(linear.predict)
+        row = river_row(self.spec.features, port.context[0])
+        for slot in np.flatnonzero(port.allowed).tolist():
+            action = port.items[slot]
+            port.means[slot] = self._mean(self.models[action], row)
+            port.leverages[slot] = linear.leverages[action]
+
+    def _update_slot(self) -> None:
+        port, linear = self.port, self.linear.port
+        action = int(port.items[port.action])
+        self.update(port.context[0], action, port.reward)
+        linear.action = action
+        linear.reward = port.reward
+        linear.predicted = port.predicted
+        linear.step = port.step
+        run_hook(linear.update)
+        self._copy_from_linear("noise", "least_coverage", "total_coverage")
+
+    def _find_underexplored(self) -> None:
+        linear = self.linear.port
+        linear.means[:] = self.port.means
+        linear.rate = self.port.rate
+        run_hook(linear.underexplored)
+        self._copy_from_linear("action", "least_coverage", "total_coverage")
+
+    def _find_residual_variance(self) -> None:
+        self.linear.port.action = self.port.items[self.port.action]
+        run_hook(self.linear.port.residual_variance)
+        self._copy_from_linear("variance")
+
+    def _copy_from_linear(self, *names: str) -> None:
+        for name in names:
+            setattr(self.port, name, getattr(self.linear.port, name))
+
     def connect(self) -> None:
-        super().connect()
         port, fault = self.port, self.spec.fault
-        predict_linear, update_linear = port.predict, port.update
+        self.linear.port.context = port.context
+        port.predict = python_hook(self._predict_slots, fault)
+        port.update = python_hook(self._update_slot, fault)
+        if self.spec.candidate_features is None:
+            port.underexplored = python_hook(self._find_underexplored, fault)
+            port.least_coverage = -math.inf
 
-        def predict() -> None:
-            run_hook(predict_linear)
-            row = river_row(self.spec.features, port.context[0])
-            port.means[:] = [self._mean(model, row) for model in self.models]
+    def cached(self) -> list[NDArray[Any]]:
+        return [self.port.raw(), *self.linear.cached()]
 
-        def update() -> None:
-            self.learn(port.context[0], port.action, port.reward)
-            run_hook(update_linear)
-
-        port.predict, port.update = python_hook(predict, fault), python_hook(update, fault)
+    def offer_residual_variance(self) -> None:
+        self.linear.offer_residual_variance()
+        self.port.residual_variance = python_hook(self._find_residual_variance, self.spec.fault)
 
     def state(self) -> Arrays:
         if not self.spec.keeps_log:
@@ -79,38 +117,26 @@ class RiverModel(RidgeModel):
         learnt = np.full((len(self._learnt), 2 + len(self.spec.features)), np.nan)
         for row, cells in zip(learnt, self._learnt, strict=True):
             row[: len(cells)] = cells
-        return super().state() | {"learnt": learnt}
+        return self.linear.state() | {"learnt": learnt}
 
     def load_state(self, arrays: Mapping[str, NDArray[Any]]) -> None:
-        super().load_state(arrays)
+        self.linear.load_state(arrays)
+        self._copy_from_linear("least_coverage", "total_coverage")
         for row in arrays["learnt"]:
-            self.learn(row[2:], int(row[0]), float(row[1]))
+            self.update(row[2:], int(row[0]), float(row[1]))
 
-    def copy(self) -> Self:
-        twin = type(self)(self.spec)
-        RidgeModel.load_state(twin, RidgeModel.state(self))
-        twin._keep(self._kept())
-        twin.models, twin._learnt = copy.deepcopy(self.models), self._learnt.copy()
-        return twin
+    def learn_from(self, other: Self) -> None:
+        self.linear.learn_from(other.linear)
+        self._copy_from_linear("least_coverage", "total_coverage")
+        self.models = copy.deepcopy(other.models)
+        self._learnt = other._learnt.copy()
 
     def grow(self, before: ModelSpec) -> None:
-        super().grow(before)
-        self.models += [copy.deepcopy(self.spec.given) for _ in self.spec.actions[len(self.models) :]]
+        spec = self.spec
+        self.linear.extend(actions=spec.actions, features=spec.features, has_missing=spec.has_missing)
+        self.models += [copy.deepcopy(spec.given) for _ in spec.actions[len(self.models) :]]
 
-    def policy(self) -> ModelPolicy:
+    def policy(self, labels: Labels | None = None) -> ModelPolicy:
         twin = self.copy()
         twin._learnt = []
-        return ModelPolicy(twin)
-
-    def history(self, length: int) -> PolicyHistory:
-        return _RiverHistory(self)
-
-
-class _RiverHistory(PolicyHistory):
-    def __init__(self, model: RiverModel) -> None:
-        super().__init__(model)
-        self._model = model
-
-    def load_coefficients(self, snapshots: Any) -> None:
-        """Version 1 did not keep a river model's earlier policies, and let the loaded one stand for them."""
-        self.policies += [self._model.policy()] * len(snapshots)
+        return ModelPolicy(twin, labels or self.spec.labels)

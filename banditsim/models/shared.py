@@ -21,6 +21,7 @@ from banditsim.jit.lapack import one_thread
 from banditsim.jit.structs import Cube, Floats, Integers, Matrix, Struct, struct
 from banditsim.models.base import ModelPort, ModelSpec, RewardModel
 from banditsim.models.ridge import checked_encoder
+from banditsim.policies.base import Labels
 from banditsim.policies.linear import LinearPolicy
 from banditsim.storage import Arrays
 
@@ -300,7 +301,7 @@ class SharedModel(RewardModel):
         state.anchor[: len(anchored)], state.anchored[: len(anchored)] = encoder.anchor, anchored
         self._solve()
 
-    def policy(self) -> LinearPolicy:
+    def policy(self, labels: Labels | None = None) -> LinearPolicy:
         spec, state = self.spec, self.shared
         coefficients = self._coefficients() * state.inverse_scale
         coefficients[:, 0] += state.level - (coefficients * state.centre).sum(axis=1)

@@ -4,8 +4,9 @@ import json
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,6 +22,22 @@ FORMAT = "banditsim-policy"
 VERSION = 2
 
 Mask = NDArray[np.bool_]
+
+
+@dataclass(frozen=True)
+class Labels:
+    """Every action or item and every category by name, each at the position that is its code."""
+
+    actions: tuple[Any, ...]
+    features: tuple[Feature, ...]
+    candidate_features: tuple[Feature, ...] | None = None
+
+
+class Catalogue(NamedTuple):
+    """The items that a policy for candidates chooses among when it is given none: its `actions`, and their features."""
+
+    labels: tuple[Any, ...]
+    features: Context  # a row for each item, with the policy's `candidate_features`
 
 
 def stored_label(label: Any) -> str | int | float:
@@ -75,6 +92,8 @@ class Policy(ABC):
     kind: ClassVar[str]
     actions: tuple[Any, ...]
     features: tuple[Feature, ...]
+    candidate_features: tuple[Feature, ...] | None = None  # None for fixed actions
+    catalogue: Catalogue | None = None
     retired: tuple[Any, ...] = ()
     action_costs: Mapping[Any, float] = {}
     training: Training | None = None

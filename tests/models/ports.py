@@ -8,8 +8,15 @@ from banditsim.jit.calls import run_hook
 from banditsim.models.registry import new_model
 
 
-def model_for(name, context, actions, **options):
+def model_for(name, context, actions=0, candidates=None, **options):
+    """`context` and `candidates` are example rows, from which the features are taken."""
     context = as_context(context)
+    if candidates is not None:
+        candidates = as_context(candidates)
+        options |= {
+            "candidate_features": candidates.features,
+            "candidate_has_missing": columns_with_missing(candidates),
+        }
     return new_model(
         name,
         actions=tuple(range(actions)),
@@ -19,16 +26,36 @@ def model_for(name, context, actions, **options):
     )
 
 
-def predict(model, row):
+def offer(model, items, candidates):
+    if len(items) != len(model.port.items):
+        model.use_slots(len(items))
+    model.port.items[:] = items
+    model.port.candidates[:] = candidates
+
+
+def predict(model, row, items=None, candidates=()):
+    if items is not None:
+        offer(model, items, candidates)
     model.port.context[0] = row
     run_hook(model.port.predict)
+    model.spec.fault.check()
     return np.array([model.port.means, model.port.leverages])
 
 
-def teach(model, rows, actions, rewards):
-    port = model.port
-    for row, action, reward in zip(rows, actions, rewards, strict=True):
-        port.context[0], port.action, port.reward, port.predicted = row, action, reward, 0
-        run_hook(port.update)
-        model.spec.fault.check()
+def learn(model, slot, reward, predicted=False):
+    """The request that is on the port."""
+    model.port.action = slot
+    model.port.reward = reward
+    model.port.predicted = predicted
+    run_hook(model.port.update)
+    model.spec.fault.check()
+
+
+def teach(model, rows, actions, rewards, candidates=None):
+    """With `candidates`, which has the features of each row's item, `actions` are items."""
+    for place, (row, action, reward) in enumerate(zip(rows, actions, rewards, strict=True)):
+        model.port.context[0] = row
+        if candidates is not None:
+            offer(model, [action], candidates[place])
+        learn(model, action if candidates is None else 0, reward)
     return model

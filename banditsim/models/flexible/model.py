@@ -26,6 +26,7 @@ from banditsim.models.flexible.refit import ACTION, CELLS, ERROR, NUMBER, PRIORI
 from banditsim.models.flexible.trees import update_trees
 from banditsim.models.ridge import RidgeModel
 from banditsim.models.shared import SharedModel
+from banditsim.policies.base import Labels
 from banditsim.policies.boosted import (
     KERNEL,
     LINEAR,
@@ -351,12 +352,9 @@ class FlexibleModel(RewardModel):
         if self._flight:
             self._launch()
 
-    def copy(self) -> Self:
-        twin = type(self)(self.spec)
-        twin._load(self.state())
-        twin._keep(self._kept())
-        twin._refit = self._refit  # both would fit the same rows
-        return twin
+    def learn_from(self, other: Self) -> None:
+        self._load(other.state())
+        self._refit = other._refit  # both would fit the same rows
 
     def _load(self, arrays: Mapping[str, NDArray[Any]]) -> None:
         state, rows, fit = self.flexible, np.asarray(arrays["rows"], dtype=np.float64), within("fit", arrays)
@@ -382,8 +380,8 @@ class FlexibleModel(RewardModel):
         if state.fitted and len(spec.actions) > len(before.actions):
             self._adopt(self._fit())
 
-    def policy(self) -> GreedyPolicy:
-        state, linear = self.flexible, self.linear.policy()
+    def policy(self, labels: Labels | None = None) -> GreedyPolicy:
+        state, linear = self.flexible, self.linear.policy(labels)
         if not state.fitted:
             return linear
         ensemble = state.ensemble

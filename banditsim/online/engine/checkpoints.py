@@ -98,7 +98,10 @@ def _restore(engine: Engine, header: dict[str, Any], arrays: Arrays) -> None:
     engine.agent.load_state(within("agent", arrays))
     for name, model in (("model", engine.model), ("ordered", engine.ordered)):
         if model is not None:
-            model.restore(within(name, arrays))
+            stored = within(name, arrays)
+            for key in [key for key in stored if key.endswith("port") and len(stored[key]) == 4]:
+                stored[key] = np.append(np.roll(stored[key], 1), [0, 0])
+            model.restore(stored)
     tables = ((arrays[f"chunk.{index}.{name}"] for name in _TABLES) for index in range(len(header["chunks"])))
     _adopt_chunks(engine, [LogChunk(first, *parts) for first, parts in zip(header["chunks"], tables, strict=True)])
     state.feed.units_from, estimators.start = header["units_from"], header["estimates_from"]

@@ -109,7 +109,7 @@ def _restore_model(engine: Engine, arrays: Arrays, whole: LogChunk) -> None:
     low, high = (
         (ridge["reward_anchor"] + ridge[side][0] for side in ("low", "high")) if ridge["count"] else (np.inf, -np.inf)
     )
-    engine.model.restore(stored | {"port": np.array([ridge["noise"], low, high, 0.0])})
+    engine.model.restore(stored | {"port": np.array([0, ridge["noise"], low, high, 0, 0])})
 
 
 def _carry_over_sums(engine: Engine, tally: Arrays) -> None:

@@ -405,6 +405,7 @@ def observe(state: EngineState, step: int, reward: float, by_default: bool) -> N
         if state.predicted != step:
             _load_context(state.model, buffer.contexts, row)
         propensity = buffer.probabilities[np.uint64(row), np.uint64(decision.action)]
+        state.model.step = step
         teach(state, decision.action, reward, propensity, state.predicted == step)
         if state.fault.raised:
             return

@@ -94,7 +94,11 @@ def _restore_clock_1(oracle: Oracle, arrays: Arrays) -> Any:
         len(snapshots),
         arrays["totals"],
     )
-    oracle.history.load_coefficients(snapshots)
+    history: Any = oracle.history
+    if hasattr(history, "notes"):
+        history.notes.snapshots[: len(snapshots)], history.notes.taken = snapshots, len(snapshots)
+    else:
+        history.policies += [oracle.engine.model.policy()] * len(snapshots)
     return heap
 
 
