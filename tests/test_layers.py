@@ -20,6 +20,7 @@ LAYERS = [
     {"policies"},
     {"report", "data"},
     {"stats", "jit"},
+    {"migration"},
     {"storage"},
     {"interval", "outputs", "limits", "tuning"},
     {"errors", "version"},

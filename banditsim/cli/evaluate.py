@@ -55,6 +55,8 @@ def evaluate(
     exclude: options.Exclude = None,
     unit: options.UnitColumn = None,
     weight: options.WeightColumn = None,
+    id: options.IdColumn = None,
+    cap: options.Cap = None,
     missing_outcome: options.MissingOutcome = None,
     time: options.TimeColumn = None,
     adaptive: options.Adaptive = None,
@@ -70,7 +72,7 @@ def evaluate(
 
     check_outputs([report], overwrite=overwrite, inputs=[log, population, baseline, *policy])
     reading = given(action=action, reward=reward, cost=cost, propensity=propensity, context=context, exclude=exclude)
-    reading |= given(unit=unit, weight=weight, missing_outcome=missing_outcome, decimal=decimal)
+    reading |= given(unit=unit, weight=weight, id=id, cap=cap, missing_outcome=missing_outcome, decimal=decimal)
     reading |= given(time=time, adaptive=adaptive)
     with progress_bar("Reading the log") as progress:
         result = evaluation.evaluate(

@@ -51,6 +51,8 @@ def learn(
     exclude: options.Exclude = None,
     unit: options.UnitColumn = None,
     weight: options.WeightColumn = None,
+    id: options.IdColumn = None,
+    cap: options.Cap = None,
     missing_outcome: options.MissingOutcome = None,
     time: options.TimeColumn = None,
     adaptive: options.Adaptive = None,
@@ -66,7 +68,7 @@ def learn(
 
     check_outputs([out, sql, report], overwrite=overwrite, inputs=[log, population, baseline])
     reading = given(action=action, reward=reward, cost=cost, propensity=propensity, context=context, exclude=exclude)
-    reading |= given(unit=unit, weight=weight, missing_outcome=missing_outcome, decimal=decimal)
+    reading |= given(unit=unit, weight=weight, id=id, cap=cap, missing_outcome=missing_outcome, decimal=decimal)
     reading |= given(time=time, adaptive=adaptive)
     with progress_bar("Learning") as progress:
         result = learn_tree(

@@ -61,6 +61,8 @@ def monitor(
     exclude: shared.Exclude = None,
     unit: shared.UnitColumn = None,
     weight: shared.WeightColumn = None,
+    id: shared.IdColumn = None,
+    cap: shared.Cap = None,
     missing_outcome: shared.MissingOutcome = None,
     time_column: shared.TimeColumn = None,
     decimal: shared.Decimal = None,
@@ -110,7 +112,7 @@ def monitor(
     check_outputs([report], overwrite=overwrite, inputs=[log])
     reading = given(action=action, reward=reward, cost=cost, propensity=propensity, context=context, time=time_column)
     guardrails = _guardrails(guardrail_above, guardrail_below)
-    reading |= given(exclude=exclude, unit=unit, weight=weight, missing_outcome=missing_outcome)
+    reading |= given(exclude=exclude, unit=unit, weight=weight, id=id, cap=cap, missing_outcome=missing_outcome)
     reading |= given(metrics=list(guardrails) or None)
     reading |= {"decimal": decimal, "need_propensity": exploration == "exact", "allow_pending": True}
     if margin is not None and baseline is None and not stop_winner:

@@ -18,7 +18,11 @@ ActionColumn = Annotated[str | None, Option(metavar="COL", help="Column with the
 RewardColumn = Annotated[str | None, Option(metavar="COL", help="Column with the outcome, higher being better.")]
 CostColumn = Annotated[str | None, Option(metavar="COL", help="Column with the outcome, lower being better.")]
 Propensity = Annotated[
-    str | None, Option(metavar="COL|NUMBER|uniform|estimate", help="Probability of the action that was taken.")
+    str | None,
+    Option(
+        metavar="COL|NUMBER|A=0.9,B=0.1|uniform|estimate",
+        help="Probability of the action that was taken, or each action's share of the decisions.",
+    ),
 ]
 ContextColumns = Annotated[
     str | None, Option(metavar="A,B,C|all|none", help="Columns known before the action. Never guessed.")
@@ -35,6 +39,13 @@ UnitColumn = Annotated[
 ]
 WeightColumn = Annotated[
     str | None, Option("--weight", metavar="COL", help="Column saying how much of the population a row stands for.")
+]
+IdColumn = Annotated[
+    str | None,
+    Option("--id", metavar="COL", help="Column naming each decision. Rows that are exact copies count once."),
+]
+Cap = Annotated[
+    str | None, Option("--cap", metavar="VALUE|99%", help="Lower the outcomes above this value or percentile to it.")
 ]
 Exclude = Annotated[str | None, Option("--exclude", metavar="A,B", help="Columns to leave out of the context.")]
 MissingOutcome = Annotated[

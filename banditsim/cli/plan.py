@@ -50,6 +50,8 @@ def plan(
     exclude: options.Exclude = None,
     unit: options.UnitColumn = None,
     weight: options.WeightColumn = None,
+    id: options.IdColumn = None,
+    cap: options.Cap = None,
     missing_outcome: options.MissingOutcome = None,
     decimal: options.Decimal = None,
     level: options.Level = 0.95,
@@ -63,7 +65,7 @@ def plan(
 
     check_outputs([report], overwrite=overwrite, inputs=[log])
     reading = given(action=action, reward=reward, cost=cost, propensity=propensity, context=context, exclude=exclude)
-    reading |= given(unit=unit, weight=weight, missing_outcome=missing_outcome, decimal=decimal)
+    reading |= given(unit=unit, weight=weight, id=id, cap=cap, missing_outcome=missing_outcome, decimal=decimal)
     with progress_bar("Simulating the designs") as progress:
         result = planning.plan(
             log,

@@ -32,6 +32,8 @@ def replay(
     propensity: shared.Propensity = None,
     unit: shared.UnitColumn = None,
     weight: shared.WeightColumn = None,
+    id: shared.IdColumn = None,
+    cap: shared.Cap = None,
     missing_outcome: shared.MissingOutcome = None,
     decimal: shared.Decimal = None,
     agent: sim.AgentName = None,
@@ -62,7 +64,7 @@ def replay(
     flags = sim.flags_table(agent, model, settings, stop_winner, **options)
     reading = sim.given(context=context, exclude=exclude, decimal=decimal)
     columns = sim.given(action=action, reward=reward, cost=cost, propensity=propensity)
-    columns |= sim.given(unit=unit, weight=weight, missing_outcome=missing_outcome)
+    columns |= sim.given(unit=unit, weight=weight, id=id, cap=cap, missing_outcome=missing_outcome)
     world, study = sim.given(order=order, noise=noise), sim.given(delay=delay, batch=batch, replications=replications)
     with to.locked():
         from banditsim.data.datasets.classification import names_its_target

@@ -1,6 +1,6 @@
 """What the values of a log must satisfy, and where a bad one is. Each check is one quick pass unless it fails."""
 
-from collections.abc import Callable, Mapping, Sequence, Sized
+from collections.abc import Callable, Sequence, Sized
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -16,7 +16,10 @@ _SHOWN = 8
 
 Rows = TypeVar("Rows", bound=Sized)
 
-PROPENSITY_CHOICES = "a number such as 0.25, uniform (all actions equally likely) or estimate (fitted on the context)"
+PROPENSITY_CHOICES = (
+    "a number such as 0.25, each action's share such as mail=0.94,none=0.06, uniform (all actions equally likely) or "
+    "estimate (fitted on the context)"
+)
 _ROUNDING = 1e-6  # single precision can put a certain action just above 1
 
 
@@ -49,19 +52,16 @@ def same_length(name: str, values: Rows, rows: int) -> Rows:
     return values
 
 
-def _declared(given: Sequence[Any]) -> tuple[Any, ...]:
+def declared_labels(given: Sequence[Any]) -> tuple[Any, ...]:
     if isinstance(given, str) or not hasattr(given, "__iter__"):
         raise InputError(f"actions must list the labels of the actions, not {given!r}.")
     declared = tuple(map(labels.plain, given))
     if len(set(map(str, declared))) < len(declared) or any(map(labels.is_missing, declared)):
         raise InputError(f"actions must be different from each other and not empty: {listing(declared)}.")
-    limits.check_limit("Actions", len(declared), limits.ACTIONS, "Group similar actions.")
     return declared
 
 
-def actions(
-    action: Any, given: Sequence[Any] | None, tables: Mapping[str, Any]
-) -> tuple[labels.Codes, tuple[Any, ...]]:
+def actions(action: Any, given: Sequence[Any] | None, tables: Sequence[Any]) -> tuple[labels.Codes, tuple[Any, ...]]:
     """Each row's position among the actions, and the actions. `tables` have a column for each action."""
     codes, found = labels.factorize(action)
     if not len(codes):
@@ -71,13 +71,14 @@ def actions(
         labels.check_variety("action", len(found), len(codes), limits.ACTIONS, hint)
     if empty := [at for at, label in enumerate(found) if labels.is_missing(label)]:
         present(~np.isin(codes, empty), Location("action"))
-    widths = {np.shape(table)[1] for table in tables.values() if getattr(table, "ndim", 0) == 2}
+    widths = {np.shape(table)[1] for table in tables if getattr(table, "ndim", 0) == 2}
     if given is None and len(widths) == 1 and all(type(label) is int for label in found):
         width = widths.pop()  # column numbers, of which some may never have been played
         given = range(width) if len(found) < width and 0 in found and set(found) < set(range(width)) else None
     if given is None:
         return labels.merge_spellings(codes, found)
-    declared = _declared(given)
+    declared = declared_labels(given)
+    limits.check_limit("Actions", len(declared), limits.ACTIONS, "Group similar actions, or give them as candidates.")
     return labels.relabel(declared, codes, found), declared
 
 
@@ -129,9 +130,14 @@ def by_action(name: str, values: Any, rows: int, offered: Sequence[Any]) -> Floa
     return np.ascontiguousarray(table[:, order]) if (order >= 0).all() else table
 
 
+def rounding_slack(terms: int) -> float:
+    """How far from 1 the sum of probabilities may be, if each was rounded to two decimals."""
+    return 0.005 * min(terms, 10) + _ROUNDING
+
+
 def distributions(table: Floats, action_index: labels.Codes, logged: Floats | None, location: Location) -> None:
     """Rows of probabilities, allowing for an export that rounded them."""
-    slack = 0.005 * min(table.shape[1], 10) + _ROUNDING
+    slack = rounding_slack(table.shape[1])
     bad = ~(np.abs(table @ np.ones(table.shape[1]) - 1) <= slack)
     if len(table) and table.min() < 0:
         bad |= (table < 0).any(axis=1)

@@ -1,16 +1,20 @@
-"""Anything that a user calls context, as a `Context`."""
+"""Anything that a user calls context, as a `Context`, and each decision's items as `Candidates`."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from banditsim import limits
+from banditsim.data.candidates import EMPTY, Candidates, check_size
 from banditsim.data.checks import Location
 from banditsim.data.features import UNSEEN, Context, Feature, numbered
-from banditsim.data.labels import as_typed, match_labels
+from banditsim.data.labels import Vocabulary, as_typed, factorize, match_labels
 from banditsim.errors import InputError, listing
+
+_FORM = "candidates must hold one dict for each row, such as {'film 12': {'rating': 4.1}, 'film 977': {'rating': 3.2}}"
 
 
 def as_context(data: Any, features: Sequence[Feature] | None = None) -> Context:
@@ -126,3 +130,55 @@ def _conform_column(own: Feature, column: NDArray[np.float64], wanted: Feature) 
     meanings = _from_named({wanted.name: list(own.categories)}, (wanted,)).values[:, 0]
     unseen = np.nan if wanted.categories is None else UNSEEN
     return np.append(meanings, [np.nan, unseen])[np.nan_to_num(column, nan=-2).astype(np.intp)]
+
+
+def as_candidates(
+    offers: Iterable[Mapping[Any, Mapping[str, Any] | None]],
+    features: Sequence[Feature] | None = None,
+    *,
+    labels: Sequence[Any] = (),
+) -> tuple[Candidates, tuple[Any, ...]]:
+    """Turn each row's `{id: {feature: value}}` into `Candidates`. Also gives the item labels that `items` point into.
+
+    Slots follow the order of each dict. The features are typed by their values, or conformed to `features`: then
+    others are ignored, and absent ones are missing. New items are listed after the given `labels`.
+
+    >>> candidates, labels = as_candidates([{"hat": {"price": 20}, "boots": {"price": 80}}, {"boots": {"price": 70}}])
+    >>> labels, candidates.items.tolist(), candidates.values[:, :, 0].tolist()
+    (('hat', 'boots'), [[0, 1], [1, -1]], [[20.0, 80.0], [70.0, nan]])
+    """
+    if isinstance(offers, Mapping | str) or not isinstance(offers, Iterable):
+        raise InputError(f"{_FORM}.")
+    offers = list(offers)
+    location = Location("candidates")
+    location.refuse(np.array([not _is_offer(offer) for offer in offers], bool), "Not a dict of items", f"{_FORM}.")
+    counts = np.array([len(offer) for offer in offers], np.intp)
+    described = _described([record or {} for offer in offers for record in offer.values()], features)
+    slots = int(counts.max(initial=1))
+    check_size(len(offers), slots, len(described.features))
+    offered = np.arange(slots) < counts[:, None]
+
+    vocabulary = Vocabulary(labels)
+    items = np.full(offered.shape, EMPTY, np.int32)
+    items[offered] = vocabulary.encode(*factorize([label for offer in offers for label in offer], "candidate's id"))
+    location.refuse(np.any(offered & (items == EMPTY), axis=1), "An empty id", "Give each candidate an id.")
+    values = np.full((*offered.shape, len(described.features)), np.nan)
+    values[offered] = described.values
+    return Candidates(items, described.features, values), tuple(vocabulary.labels)
+
+
+def _is_offer(offer: Any) -> bool:
+    if not isinstance(offer, Mapping) or not offer:
+        return False
+    return all(record is None or isinstance(record, Mapping) for record in offer.values())
+
+
+def _described(records: list[Mapping[str, Any]], features: Sequence[Feature] | None) -> Context:
+    names = list(dict.fromkeys(name for record in records for name in record))
+    limits.check_limit("Features of the candidates", len(names), limits.ENCODED_FEATURES, "Keys must not hold ids.")
+    if features is not None:
+        given = {str(name).strip(): name for name in names}
+        names = [given.get(feature.name, feature.name) for feature in features]
+    if not names:
+        return Context((), np.empty((len(records), 0)))
+    return as_context({name: [record.get(name) for record in records] for name in names}, features)

@@ -70,6 +70,39 @@ def match_labels(labels: Sequence[Any], wanted: Iterable[Any], *, loosely: bool 
     return found
 
 
+class Vocabulary:
+    """Labels in order of first appearance, however many. A label keeps its position as others are added."""
+
+    def __init__(self, labels: Iterable[Any] = ()) -> None:
+        self.labels: list[Any] = []
+        self._by_text: dict[str, int] = {}
+        self._by_key: dict[Hashable, int] = {}
+        self.declare(labels)
+
+    def declare(self, labels: Iterable[Any]) -> None:
+        """Add labels that are known to differ from each other, even if they are spelt alike."""
+        for label in labels:
+            if str(label) not in self._by_text:
+                self._by_text[str(label)] = len(self.labels)
+                self._by_key.setdefault(_exact_key(label), len(self.labels))
+                self.labels.append(label)
+
+    def encode(self, codes: Codes, found: Sequence[Any]) -> Codes:
+        """Turn positions in `found` into positions in `labels`, which gains the new ones. An empty label gets -1."""
+        return recode(codes, [self._position(label) for label in found])
+
+    def _position(self, label: Any) -> int:
+        if is_missing(label):
+            return -1
+        position = self._by_text.get(str(label))
+        if position is None:
+            position = self._by_key.setdefault(_exact_key(label), len(self.labels))
+            self._by_text[str(label)] = position
+        if position == len(self.labels):
+            self.labels.append(label.strip() if isinstance(label, str) else label)
+        return position
+
+
 def spelling_notes(columns: Iterable[tuple[str, Sequence[Any] | None]]) -> tuple[str, ...]:
     """A note for each named column whose labels differ in little but case. They are not merged: a may not be A."""
     notes = []

@@ -1,21 +1,25 @@
 """A bandit log: what was done, with what probability, and what came of it."""
 
+import copy
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Real
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from banditsim import limits
 from banditsim.data import checks
+from banditsim.data.candidates import Candidates
 from banditsim.data.checks import Location
 from banditsim.data.context import as_context
-from banditsim.data.features import Context, Feature, Floats
-from banditsim.data.labels import Codes, label_indices, plain
-from banditsim.data.logs.base import LogColumns
-from banditsim.errors import InputError, check_choice, check_number, listing
+from banditsim.data.features import Context, Floats
+from banditsim.data.labels import Codes, label_indices, match_labels
+from banditsim.data.logs import arguments, capping, missing
+from banditsim.data.logs.base import DISCARDED, PENDING, LogColumns
+from banditsim.errors import InputError, check_number, listing
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -50,23 +54,26 @@ class Log(LogColumns):
     """One row for each decision.
 
     Give `reward` (higher is better) or `cost`. `propensity` is the probability that the logged action had: one for each
-    row, one number for all, "uniform", or "estimate" to cross-fit it on the context. `actions` lists every action that
-    was on offer, in the order of the columns of `probabilities` and `full_rewards`; by default, the sorted labels that
-    occur. `adaptive` says that rows are in the order of decision and that propensities depended on earlier rows.
+    row, one number for all, a dict of each action's share, "uniform", or "estimate" to cross-fit it on the context.
+    `actions` lists every action that was on offer, in the order of the columns of `probabilities` and `full_rewards`;
+    by default, the sorted labels that occur. `adaptive` says that rows are in the order of decision and that
+    propensities depended on earlier rows.
 
     `unit` names whoever each row is about, where one person or school has several rows. `weight` says how many members
     of the population a row stands for. `available` is a mask with a column for each action, or each row's list of
     labels. `time` holds dates or seconds. `metrics` maps the names of further outcomes to their values. `predictions`
     are a model's mean outcomes, with a column for each action. `action_features` has a row for each action.
-    `missing_outcome` is "drop" or "reweight"; without it a missing outcome is an error. Arrays of float64 are used as
-    they are, not copied.
+    `missing_outcome` is "drop" or "reweight"; without it a missing outcome is an error, unless the row's `status` is
+    "pending" or "discarded". `id` names each decision. `cap` lowers the outcomes above a value, or above a percentile
+    such as "99%". Arrays of float64 are used as they are, not copied.
+
+    `candidates` holds each row's `{id: {feature: value}}`, for items that change from one decision to the next. Then
+    `action` holds ids, and `probabilities` and `predictions` hold each row's numbers in the order of its candidates.
 
     >>> Log(action=["a", "b", "a"], reward=[1, 0, 0], propensity=0.5, unit=["ann", "bo", "ann"])
     Log(3 rows of 2 units; actions: a, b; context: not named)
     """
 
-    table: "Table | None" = None
-    notes: tuple[str, ...] = ()
     backlog: Backlog | None = None  # what `settled` left out
     spare_columns: tuple[str, ...] = ()  # columns of the table that could be context
 
@@ -91,52 +98,109 @@ class Log(LogColumns):
         metrics: Any = None,
         predictions: Any = None,
         action_features: Any = None,
+        candidates: Any = None,
+        id: Any = None,
+        status: Any = None,
+        waited: Any = None,
+        late: Any = None,
+        design: Mapping[str, Any] | None = None,
         outcome_name: str | None = None,
         missing_outcome: str | None = None,
+        cap: float | str | None = None,
         seed: int = 0,
     ) -> None:
         if (reward is None) == (cost is None):
             raise InputError("Give either reward (higher is better) or cost (lower is better).")
-        tables = {"probabilities": probabilities, "full_rewards": full_rewards, "predictions": predictions}
-        tables["available"] = available
-        if actions is None and isinstance(action_features, Mapping) and _is_by_label(action_features):
-            actions = list(action_features)
-        self.action_index, self.actions = checks.actions(action, actions, tables)
-        rows, self.is_cost, self.adaptive = len(self), cost is not None, bool(adaptive)
-        name, given = ("cost", cost) if self.is_cost else ("reward", reward)
-        outcome = checks.outcomes(_numbers(name, given, rows), Location(name), allow_pending=bool(missing_outcome))
-        self.outcome_name = outcome_name or telling_name(getattr(given, "name", None))
-        self.reward = 0.0 - outcome if self.is_cost else outcome
+        self.is_cost = cost is not None
+        self.adaptive = bool(adaptive)
+        if candidates is None:
+            if actions is None and arguments.is_by_label(action_features):
+                actions = list(action_features)
+            self._set_actions(action, actions, probabilities, predictions, available, full_rewards)
+        elif available is not None:
+            raise InputError("Give available or candidates, not both: the candidates are what was on offer.")
+        else:
+            self._set_candidates(action, actions, probabilities, predictions, candidates)
+        rows = len(self)
+        if status is not None:
+            self.status = arguments.status(status, rows)
+        outcome = cost if self.is_cost else reward
+        self._set_outcome(outcome, allow_missing=bool(missing_outcome))
+        self.outcome_name = outcome_name or telling_name(getattr(outcome, "name", None))
+        self.metrics = {} if metrics is None else arguments.metrics(metrics, rows)
+        if full_rewards is not None:
+            self.full_rewards = self._as_rewards(checks.by_action("full_rewards", full_rewards, rows, self.actions))
         if context is not None:
             self.context = checks.same_length("context", as_context(context), rows)
+        if action_features is not None:
+            self.action_features = arguments.action_features(action_features, self.actions)
         if greedy is not None:
             self.greedy_index = checks.same_length("greedy", label_indices(self.actions, greedy), rows)
         if step is not None:
-            self.step = checks.steps(_numbers("step", step, rows), Location("step"))
-        for name in ("full_rewards", "predictions"):
-            if tables[name] is not None:
-                table = checks.by_action(name, tables[name], rows, self.actions)
-                setattr(self, name, 0.0 - table if self.is_cost else table)
+            self.step = checks.steps(arguments.numbers("step", step, rows), Location("step"))
+        if id is not None:
+            self.id = arguments.ids(id, rows)
         if unit is not None:
-            self.set_units(*_table_of("unit", unit, rows).column("unit").ids())
+            self.set_units(*arguments.table_of("unit", unit, rows).column("unit").ids())
         if weight is not None:
-            self.weight = checks.weights(_numbers("weight", weight, rows), Location("weight"))
+            self.weight = checks.weights(arguments.numbers("weight", weight, rows), Location("weight"))
             checks.some_weight(self.weight, Location("weight"))
-        if available is not None:
-            self.available = _mask(available, rows, self.actions)
         if time is not None:
-            self.time = _table_of("time", time, rows).seconds("time")
-        if action_features is not None:
-            self.action_features = _action_features(action_features, self.actions)
-        self.metrics = {} if metrics is None else _metrics(metrics, rows)
+            self.time = arguments.table_of("time", time, rows).seconds("time")
+        if waited is not None:
+            self.waited = arguments.numbers("waited", waited, rows)
+        if late is not None:
+            self.late = arguments.texts("late", late, rows)
+        if design is not None:
+            self.design = arguments.design(design)
         self.set_propensity(propensity, seed=seed)
-        if probabilities is not None:
-            self.probabilities = checks.by_action("probabilities", probabilities, rows, self.actions)
-            checks.distributions(self.probabilities, self.action_index, self.propensity, Location("probabilities"))
-        if self.available is not None:
-            checks.on_offer(self.available, self.action_index, self.probabilities, Location("available"))
+        self.check_offers(Location("probabilities"), Location("available"))
+        log = self.set_pending_aside()
+        if cap is not None:
+            log = log.capped(cap)
         if missing_outcome is not None:
-            vars(self).update(vars(self.without_missing(missing_outcome, seed=seed)))
+            log = log.without_missing(missing_outcome, seed=seed)
+        vars(self).update(vars(log))
+
+    def _set_actions(
+        self, action: Any, actions: Any, probabilities: Any, predictions: Any, available: Any, full_rewards: Any
+    ) -> None:
+        tables = [probabilities, predictions, available, full_rewards]
+        self.action_index, self.actions = checks.actions(action, actions, tables)
+        if probabilities is not None:
+            self.probabilities = checks.by_action("probabilities", probabilities, len(self), self.actions)
+        if predictions is not None:
+            self.predictions = self._as_rewards(checks.by_action("predictions", predictions, len(self), self.actions))
+        if available is not None:
+            self.available = arguments.available(available, len(self), self.actions)
+
+    def _set_candidates(self, action: Any, actions: Any, probabilities: Any, predictions: Any, given: Any) -> None:
+        found, self.actions = arguments.candidates(given, actions, probabilities, predictions, is_cost=self.is_cost)
+        self.action_index = label_indices(self.actions, action, "candidate")
+        if not len(self):
+            raise InputError("The log has no rows.")
+        self.candidates = checks.same_length("candidates", found, len(self))
+        found.check(self.action_index, Location("candidates"))
+
+    def _set_outcome(self, given: Any, *, allow_missing: bool) -> None:
+        name = "cost" if self.is_cost else "reward"
+        outcome = arguments.numbers(name, given, len(self))
+        answered = outcome
+        if self.status is not None:
+            answered = np.where(np.isin(self.status, (PENDING, DISCARDED)), 0.0, outcome)
+        checks.outcomes(answered, Location(name), allow_pending=allow_missing)
+        self.reward = self._as_rewards(outcome)
+
+    def _as_rewards(self, outcomes: Floats) -> Floats:
+        return 0.0 - outcomes if self.is_cost else outcomes
+
+    def check_offers(self, probabilities_at: Location, available_at: Location) -> None:
+        """Refuse probabilities, propensities and offers that contradict each other."""
+        log = self.by_position()
+        if log.probabilities is not None:
+            checks.distributions(log.probabilities, log.action_index, log.propensity, probabilities_at)
+        if log.available is not None:
+            checks.on_offer(log.available, log.action_index, log.probabilities, available_at)
 
     @classmethod
     def from_indices(
@@ -164,73 +228,79 @@ class Log(LogColumns):
         action_features: Context | None = None,
         outcome_name: str | None = None,
         id: NDArray[Any] | None = None,
+        status: NDArray[np.int8] | None = None,
+        waited: Floats | None = None,
+        late: NDArray[Any] | None = None,
+        design: dict[str, Any] | None = None,
+        candidates: Candidates | None = None,
     ) -> "Log":
-        """A log from arrays that are known to be right: no checks and no copies. Rows with a NaN reward are pending.
+        """A log from arrays that are known to be right: no checks and no copies.
 
-        Without `units`, each code in `unit_index` is its own label. The code -1 is a row with no unit.
+        Rows whose `status` is DISCARDED are set aside as discarded. Those whose status is PENDING, or whose reward is
+        NaN, are set aside as pending. Without `units`, each code in `unit_index` is its own label. The code -1 is a row
+        with no unit.
         """
         log = cls.__new__(cls)
-        log.actions, log.action_index = tuple(actions), np.asarray(action_index, np.int32)
-        log.reward, log.propensity = reward, propensity  # type: ignore[assignment]
-        log.context, log.probabilities, log.greedy_index, log.step = context, probabilities, greedy_index, step
-        log.adaptive, log.full_rewards, log.is_cost, log.table = adaptive, full_rewards, is_cost, table
-        log.weight, log.available, log.time, log.metrics = weight, available, time, dict(metrics or {})
-        log.predictions, log.action_features, log.outcome_name = predictions, action_features, outcome_name
-        log.id = id
+        log.actions = tuple(actions)
+        log.action_index = np.asarray(action_index, np.int32)
+        log.reward = reward
+        log.propensity = propensity  # type: ignore[assignment]
+        log.metrics = dict(metrics or {})
+        log.adaptive = adaptive
+        log.is_cost = is_cost
+        optional = {
+            "context": context,
+            "candidates": candidates,
+            "probabilities": probabilities,
+            "available": available,
+            "predictions": predictions,
+            "full_rewards": full_rewards,
+            "action_features": action_features,
+            "greedy_index": greedy_index,
+            "step": step,
+            "id": id,
+            "weight": weight,
+            "time": time,
+            "status": None if status is None else np.asarray(status, np.int8),
+            "waited": waited,
+            "late": late,
+            "design": design,
+            "table": table,
+            "outcome_name": outcome_name,
+        }
+        vars(log).update({name: value for name, value in optional.items() if value is not None})
         if unit_index is not None:
             log.set_units(unit_index, range(int(unit_index.max(initial=-1)) + 1) if units is None else units)
         return log.set_pending_aside()
 
-    def set_units(self, codes: NDArray[np.integer[Any]], labels: Sequence[Any]) -> None:
-        """Each row with the code -1 becomes a unit of its own. If all have it, the log has no units."""
-        nameless = np.flatnonzero(codes < 0)
-        if 0 < len(nameless) == len(codes):
-            return
-        self.unit_index, self.units = codes.astype(np.int32, copy=bool(len(nameless))), labels
-        if len(nameless):
-            self.unit_index[nameless] = len(labels) + np.arange(len(nameless))
-            self.units = [*labels, *[None] * len(nameless)]
-
     def without_missing(self, how: str, *, seed: int = 0) -> "Log":
-        """The rows that have an outcome. With "reweight", they also stand for the similar rows that have none.
+        """The rows that have an outcome, with the choice kept in `missing_outcome`.
 
-        The weight is one over the cross-fitted probability that the outcome was observed, given the context and the
-        action (Robins, Rotnitzky and Zhao 1994), scaled so that each action keeps its total weight.
+        With "drop", the others are discarded. With "reweight", similar rows are weighted up to stand for them.
         """
-        check_choice("--missing-outcome (missing_outcome=)", how, ("drop", "reweight"))
-        if self.pending_rows is not None:
-            return self._followed_by(self.pending_rows).without_missing(how, seed=seed)
-        seen = ~np.isnan(self.reward)
-        if seen.all():
-            return self
-        if not seen.any():
-            raise InputError("No row has an outcome.")
-        log = self.take(np.flatnonzero(seen))
-        counted = f"{len(self) - len(log):,} of {len(self):,} rows have no outcome"
-        if how == "drop":
-            log.notes += (f"{counted} and are left out. That is right only if they went missing by chance.",)
+        missing.check_missing_outcome(how)
+        absent = self.pending + self.discarded
+        if not absent:
+            log = copy.copy(self)
+            log.missing_outcome = how
             return log
-        from banditsim.data.propensity import estimate_propensity
-
-        context = self.require_context("Reweighting for missing outcomes") if self.spare_columns else self.context
-        features, values = ((), np.empty((len(self), 0))) if context is None else (context.features, context.values)
-        action = Feature("the action", tuple(map(str, self.actions)))
-        known = Context((*features, action), np.column_stack([values, self.action_index]))
-        before = np.ones(len(self)) if self.weight is None else self.weight
-        observed = estimate_propensity(
-            known, seen.astype(np.int32), 2, seed=seed, units=self.unit_index, weights=self.weight
-        )[0]
-        after = before[seen] / observed[seen]
-        wanted = np.bincount(self.action_index, before, len(self.actions))
-        reached = np.bincount(log.action_index, after, len(self.actions))
-        if len(lost := np.flatnonzero((wanted > 0) & (reached == 0))):
-            raise InputError(f"No row of action {self.actions[lost[0]]!r} has an outcome, so none can stand for them.")
-        log.weight = after * (wanted / np.where(reached > 0, reached, 1))[log.action_index]
-        log.notes += (
-            f"{counted}; similar rows are weighted up to stand for them. That is right only if the context and the "
-            "action explain which outcomes went missing.",
-        )
+        if not len(self):
+            raise InputError("No row has an outcome.")
+        counted = f"{absent:,} of {len(self) + absent:,} rows have no outcome"
+        if how == "drop":
+            log = missing.dropped(self)
+            note = f"{counted} and are left out. {missing.DROP_CAUTION}"
+        else:
+            whole = self.decisions()
+            log = missing.reweighted(whole, whole._context_for("Reweighting for missing outcomes"), seed)
+            note = f"{counted}; similar rows are weighted up to stand for them. {missing.REWEIGHT_CAUTION}"
+        if note not in log.notes:
+            log.notes += (note,)
         return log
+
+    def capped(self, cap: float | str) -> "Log":
+        """The log with the outcomes above a value, or above a percentile such as "99%", lowered to it."""
+        return capping.capped(self, cap)
 
     def metric(self, name: str) -> Floats:
         """Another outcome of each row, from `metrics`, the table or the context. Missing values are NaN."""
@@ -258,17 +328,6 @@ class Log(LogColumns):
             raise InputError(f"This log has no column {name!r}. Give it in Log(context=...) or Log(metrics=...).")
         return as_table(columns)
 
-    def set_pending_aside(self) -> "Log":
-        """The rows that have a reward, with the others as their `pending_rows`."""
-        waiting = np.isnan(self.reward)
-        if not waiting.any():
-            return self
-        if self.step is None:  # the stored file puts pending rows back in their places
-            self.step = np.arange(1, len(self) + 1)
-        rewarded = self.take(np.flatnonzero(~waiting))
-        rewarded.pending_rows = self.take(np.flatnonzero(waiting))
-        return rewarded
-
     @property
     def settled_rows(self) -> NDArray[np.intp] | None:
         """The positions of the rows that were decided before the oldest pending one. None if none is pending."""
@@ -277,36 +336,54 @@ class Log(LogColumns):
         return np.flatnonzero(self.step < self.pending_rows.step.min())
 
     def settled(self) -> "Log":
-        """The rows before the oldest pending one, with the rest counted in `backlog`."""
-        if (rows := self.settled_rows) is None:
+        """The rows before the oldest pending one, discarded ones too, with the rest counted in `backlog`."""
+        rows = self.settled_rows
+        if rows is None:
             return self
         assert self.pending_rows is not None and self.pending_rows.step is not None
+        oldest = int(self.pending_rows.step.min())
         log = self.take(rows)
-        log.backlog = Backlog(int(self.pending_rows.step.min()), len(log), self.pending, len(self) - len(log))
+        if self.discarded_rows is not None and self.discarded_rows.step is not None:
+            earlier = np.flatnonzero(self.discarded_rows.step < oldest)
+            log.discarded_rows = self.discarded_rows.take(earlier) if len(earlier) else None
+        log.backlog = Backlog(oldest, len(log), self.pending, len(self) - len(log))
         if log.backlog.is_most and not (len(log) and np.ptp(log.reward)):
             raise InputError(f"Too few rows are settled. {log.backlog}")
         return log
 
     def set_propensity(self, propensity: Any, *, seed: int = 0) -> None:
-        """Use an array, one number, "uniform" or "estimate"."""
-        if isinstance(propensity, str) and propensity == "estimate":
-            from banditsim.data.propensity import estimate_propensity
-
-            context = self.require_context("Estimating propensities") if self.spare_columns else self.context
-            known: dict[str, Any] = {"units": self.unit_index, "weights": self.weight, "available": self.available}
-            self.propensity, note = estimate_propensity(
-                context, self.action_index, len(self.actions), seed=seed, **known
-            )
-            self.propensity_estimated, self.notes = True, (*self.notes, note)
-        elif isinstance(propensity, str) and propensity == "uniform" and self.available is not None:
-            self.propensity, self.propensity_estimated = 1 / np.maximum(self.available.sum(axis=1), 1), False
+        """Use an array, one number, a dict of each action's share, "uniform" or "estimate"."""
+        rule = propensity if isinstance(propensity, str) else None
+        self.propensity_estimated = rule == "estimate"
+        if rule == "estimate":
+            self._estimate_propensity(seed)
+        elif rule == "uniform":
+            offers = self.by_position()
+            counts = len(offers.actions) if offers.available is None else np.maximum(offers.available.sum(axis=1), 1)
+            self.propensity = np.ones(len(self)) / counts
+        elif isinstance(propensity, Mapping):
+            self.propensity = _from_shares(propensity, self)
         else:
-            self.propensity, self.propensity_estimated = _propensity(propensity, len(self), self.actions), False
+            self.propensity = _given_propensity(propensity, len(self))
 
-    def take(self, rows: Any) -> Self:
-        log = super().take(rows)
-        log.table = None if self.table is None else self.table.take(rows)
-        return log
+    def _estimate_propensity(self, seed: int) -> None:
+        from banditsim.data.propensity import estimate_propensity
+
+        log = self.by_position() if len(self.actions) > limits.ACTIONS else self
+        self.propensity, note = estimate_propensity(
+            self._context_for("Estimating propensities"),
+            log.action_index,
+            len(log.actions),
+            seed=seed,
+            units=log.unit_index,
+            weights=log.weight,
+            available=log.available,
+        )
+        self.notes += (note,)
+
+    def _context_for(self, purpose: str) -> Context | None:
+        """The context, which must have been named if the table has columns to spare."""
+        return self.require_context(purpose) if self.spare_columns else self.context
 
     def require_context(self, purpose: str) -> Context:
         """The context, or an error that asks for it. `purpose` starts the sentence: "Learning a tree"."""
@@ -322,7 +399,7 @@ class Log(LogColumns):
         )
 
     def to_arrow(self) -> "pa.Table":
-        """The columns of the stored file, pending rows included."""
+        """The columns of the stored file, pending and discarded rows included."""
         from banditsim.data.logs.log_format import to_arrow
 
         return to_arrow(self)
@@ -342,85 +419,28 @@ def telling_name(name: Any) -> str | None:
     return name if isinstance(name, str) and name.casefold() not in ("", "reward", "cost") else None
 
 
-def _table_of(name: str, values: Any, rows: int) -> "Table":
-    from banditsim.data.tables.table import as_table
-
-    if isinstance(values, str | Mapping) or not hasattr(values, "__len__") or getattr(values, "ndim", 1) != 1:
-        raise InputError(f"{name} must hold one value for each row. To name a column of a table, use read_log.")
-    return checks.same_length(name, as_table({name: values}), rows)
-
-
-def _numbers(name: str, values: Any, rows: int) -> Floats:
-    try:
-        array = np.ma.filled(values.astype(float), np.nan) if np.ma.isMaskedArray(values) else np.asarray(values)
-    except ValueError as error:
-        raise InputError(f"{name} must hold one number for each row.") from error
-    if array.ndim == 2 and array.shape[1] == 1:
-        array = array[:, 0]
-    if array.ndim != 1 or array.dtype.kind == "c":
-        raise InputError(f"{name} must hold one number for each row, not {array.dtype} of shape {array.shape}.")
-    if array.dtype.kind not in "biuf":
-        array = _table_of(name, array, rows).numbers(name)
-    return checks.same_length(name, np.require(array, np.float64, ["C", "W", "E"]), rows)
-
-
-def _propensity(given: Any, rows: int, offered: Sequence[Any]) -> Floats:
-    if isinstance(given, str) and given == "uniform":
-        return np.full(rows, 1 / len(offered))
+def _given_propensity(given: Any, rows: int) -> Floats:
     if given is None or isinstance(given, str):
         raise InputError(f"propensity must be one value for each row, {checks.PROPENSITY_CHOICES}, not {given!r}.")
     if isinstance(given, np.ndarray) and given.ndim == 0:
         given = given.item()
     if isinstance(given, Real):
         return np.full(rows, check_number("propensity", given, above=0, at_most=1))
-    return checks.propensities(_numbers("propensity", given, rows), Location("propensity"))
+    return checks.propensities(arguments.numbers("propensity", given, rows), Location("propensity"))
 
 
-def _metrics(given: Any, rows: int) -> dict[str, Floats]:
-    if not isinstance(given, Mapping) and not hasattr(given, "columns"):
-        raise InputError("metrics must be a frame, or a dict that maps each name to one number for each row.")
-    return {
-        str(name): checks.outcomes(
-            _numbers(f"metric {name!r}", given[name], rows), Location(f"metric {name!r}"), allow_pending=True
+def _from_shares(given: Mapping[Any, Any], log: Log) -> Floats:
+    """Where only some actions are on offer, they divide the whole among them in proportion to their shares."""
+    named = [check_number(f"The share of {label}", share, at_least=0, at_most=1) for label, share in given.items()]
+    if abs(sum(named) - 1) > checks.rounding_slack(len(named)):
+        raise InputError(f"The shares in --propensity (propensity=) must add up to 1, and not to {sum(named):.4g}.")
+    places = match_labels(list(given), log.actions)
+    shares = np.where(places >= 0, np.array(named)[places], 0.0)
+    unshared = np.flatnonzero((np.bincount(log.action_index, minlength=len(shares)) > 0) & (shares == 0))
+    if len(unshared):
+        raise InputError(
+            f"The log takes the action {str(log.actions[unshared[0]])!r}, but --propensity (propensity=) gives it no "
+            f"share. It names: {listing(given)}."
         )
-        for name in getattr(given, "column_names", getattr(given, "columns", given))
-    }
-
-
-def _is_by_label(given: Mapping[Any, Any]) -> bool:
-    return all(isinstance(row, Mapping) for row in given.values())
-
-
-def _action_features(given: Any, offered: Sequence[Any]) -> Context:
-    """From a table with a row for each action, or a dict of each action's features."""
-    if isinstance(given, Mapping) and _is_by_label(given):
-        rows = list(given.values())
-        given = [rows[at] for at in label_indices(list(given), list(offered), "described action")]
-    described = as_context(given)
-    if len(described) != len(offered):
-        raise InputError(f"action_features has {len(described):,} rows, but there are {len(offered):,} actions.")
-    return described
-
-
-def _mask(given: Any, rows: int, offered: Sequence[Any]) -> NDArray[np.bool_]:
-    """From a table of true and false (or of 1 and 0), or from each row's list of labels."""
-    if isinstance(given, np.ndarray) and given.dtype == bool and given.shape == (rows, len(offered)):
-        return np.require(given, bool, ["C", "W", "E"])
-    if getattr(given, "ndim", 1) == 1 and not hasattr(given, "columns"):
-        lists = hasattr(given, "__len__") and all(hasattr(row, "__len__") and not isinstance(row, str) for row in given)
-        if not lists:
-            raise InputError("available must be a mask with a column for each action, or each row's list of labels.")
-        lengths = [len(row) for row in checks.same_length("available", given, rows)]
-        cells = [plain(cell) for row in given for cell in row]
-        are_flags = set(lengths) == {len(offered)} and all(cell in (0, 1) for cell in cells)
-        if are_flags and set(offered) == {0, 1} and type(cells[0]) is int:  # [0, 1] lists both; [1, 1] is no list
-            are_flags = any(sum(row) != 1 for row in given)
-        if not are_flags:
-            mask = np.zeros((rows, len(offered)), bool)
-            mask[np.repeat(np.arange(rows), lengths), label_indices(offered, cells)] = True
-            return mask
-        given = list(given)
-    values = checks.by_action("available", given, rows, offered)
-    if not ((values == 0) | (values == 1)).all():
-        raise InputError("An array given as available must hold only true and false. Give labels as a list of lists.")
-    return values == 1
+    on_offer = 1.0 if log.available is None else log.available @ shares
+    return np.minimum(shares[log.action_index] / on_offer, 1.0)

@@ -1,7 +1,6 @@
 """Logs a piece at a time: Parquet that is too large for memory, and files that are still growing."""
 
 import copy
-import logging
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -10,27 +9,25 @@ from time import sleep
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from banditsim.data.features import Floats, merge_features
-from banditsim.data.labels import merge_spellings, spelling_notes
+from banditsim.data.features import Floats
+from banditsim.data.labels import merge_spellings
 from banditsim.data.log import Backlog, Log
-from banditsim.data.logs.column_roles import (
-    ColumnRoles,
-    ReadOptions,
-    assign_roles,
-    with_new_actions,
-    with_new_categories,
-)
-from banditsim.data.logs.reading import LogPieces
+from banditsim.data.logs.base import DISCARDED, PENDING
+from banditsim.data.logs.building import status_of
+from banditsim.data.logs.candidate_columns import CandidateReader
+from banditsim.data.logs.column_roles import ColumnRoles, ReadOptions, assign_roles
+from banditsim.data.logs.following import FollowedFolder, followed_text
+from banditsim.data.logs.pieces import LogPieces, check_for_pieces, with_new_actions, with_new_categories
+from banditsim.data.logs.repeats import Repeats, copies_note, steps_rise
 from banditsim.data.tables.formats import cannot_read, is_parquet
-from banditsim.data.tables.parquet import Part, Parts, part_files
+from banditsim.data.tables.parquet import Parts
 from banditsim.data.tables.table import Table
 from banditsim.errors import InputError, listing
 
 _CHUNK_ROWS = 1 << 20
 _CHUNK_CELLS = 16 << 20
-_ROWS_PER_ACTION = 20  # after which an action that is as likely as the others has all but surely been seen
-_FOLLOWED = "while a log is followed"
 
 
 class LogScan:
@@ -39,65 +36,125 @@ class LogScan:
     backlog: Backlog | None = None  # what `settled` left out
 
     def __init__(self, path: Path, options: ReadOptions, decimal: str | None) -> None:
-        self._parts, self._decimal = Parts.at(path), decimal
+        self._parts = Parts.at(path)
+        self._decimal = decimal
         self._whole = Table(str(path), self._parts.source(), decimal=decimal)
-        self.rows = len(self._whole)  # pending ones included
-        if not self.rows:
+        if not len(self._whole):
             raise InputError(f"{path} has no rows.")
-        roles = LogPieces.check(assign_roles(self._whole, options), "on a log that is read in chunks")
+        roles = assign_roles(self._whole, options)
+        check_for_pieces(roles, "on a log that is read in chunks")
         if roles.time is not None:
             raise InputError("A log that is read in chunks cannot be sorted by time. Sort the file first.")
-        if roles.actions is None:
-            for table in self._tables([roles.action]):
-                roles = with_new_actions(roles, table)
-            roles = replace(roles, actions=merge_spellings(np.empty(0, np.int32), roles.actions or ())[1])
-        if roles.context and roles.features is None:
-            for table in self._tables(list(roles.context.values())):
-                roles = with_new_categories(roles, table)
-                if all(feature.categories is None for feature in roles.features or ()):
-                    break
-        self._roles = replace(roles, id=None)
-        self.actions: tuple[Any, ...] = roles.actions or ()
-        self.is_cost, self.adaptive, self.columns = roles.is_cost, roles.adaptive, self._whole.names
-        self.outcome_name, self.has_units = roles.outcome_name, roles.unit is not None
+        self._candidates = CandidateReader()
+        self._roles = self._with_categories(self._with_actions(roles))
+        self._copies = self._find_copies()
+
+        self.rows = len(self._whole) - len(self._copies)  # pending and discarded ones included
+        self.columns = self._whole.names
+        self.actions: tuple[Any, ...] = self._roles.actions or ()
+        self.is_cost = roles.is_cost
+        self.adaptive = roles.adaptive
+        self.outcome_name = roles.outcome_name
+        self.has_units = roles.unit is not None
+        self.has_candidates = roles.has_candidates
+        self.design = None if roles.own is None else roles.own.design
 
     def __repr__(self) -> str:
         return f"LogScan({self._whole.name}: {self.rows:,} rows; actions: {listing(self.actions)})"
 
+    def _with_actions(self, roles: ColumnRoles) -> ColumnRoles:
+        if roles.candidate_columns is not None:
+            self._candidates.items.declare(roles.actions or ())
+            labelled = roles.candidate_columns.without_numbers()
+            for table in self._tables(labelled.names):
+                self._candidates.read(table, labelled)
+            return replace(roles, actions=tuple(self._candidates.items.labels))
+        if roles.actions is not None:
+            return roles
+        for table in self._tables([roles.action]):
+            roles = with_new_actions(roles, table)
+        _, in_order = merge_spellings(np.empty(0, np.int32), roles.actions or ())
+        return replace(roles, actions=in_order)
+
+    def _with_categories(self, roles: ColumnRoles) -> ColumnRoles:
+        if not roles.context or roles.features is not None:
+            return roles
+        for table in self._tables(list(roles.context.values())):
+            roles = with_new_categories(roles, table)
+            if all(feature.categories is None for feature in roles.features or ()):
+                break
+        return roles
+
+    def _find_copies(self) -> NDArray[np.int64]:
+        """The positions of the rows that repeat earlier ones."""
+        roles = self._roles
+        if roles.unique_id is None and (roles.step is None or steps_rise(self._tables([roles.step]), roles.step)):
+            return np.empty(0, np.int64)
+
+        def found_by(repeats: Repeats) -> NDArray[np.int64]:
+            return np.flatnonzero(np.concatenate([repeats.copies(table) for table in self._tables(repeats.columns)]))
+
+        repeats = Repeats(roles)
+        copies = found_by(repeats)
+        # What looked like a copy may have come before the row which showed that there are several runs.
+        return found_by(Repeats(roles, several_runs=True)) if repeats.several_runs and len(copies) else copies
+
     def chunks(self, *, columns: Sequence[str] = (), context: bool = True) -> Iterator[Log]:
         """Each chunk's `table` also has the named `columns`. Without `context`, none of it is read."""
-        roles, pieces = self._roles if context else replace(self._roles, context=None, features=None), LogPieces()
+        roles = self._roles if context else replace(self._roles, context=None, features=None)
+        pieces = LogPieces(self._candidates)
         for table, steps in self._with_steps([*roles.columns, *map(self._whole.find, columns)]):
-            if self.backlog is None or (early := steps < self.backlog.step).all():
-                yield pieces.build(table, roles)
-            elif early.any():
-                yield pieces.build(table.take(np.flatnonzero(early)), roles)
+            if self.backlog is not None and (steps >= self.backlog.step).any():
+                table = table.take(np.flatnonzero(steps < self.backlog.step))
+            if not len(table):
+                continue
+            log = pieces.build(table, roles)
+            if len(self._copies):
+                log.notes += (copies_note(len(self._copies)),)
+            yield log
 
     def settled(self) -> "LogScan":
         """A scan of the rows before the oldest pending one. Finding that takes a pass over the outcomes."""
-        roles, oldest, pending = self._roles, np.inf, 0
-        if self.backlog is not None or not roles.allow_pending or roles.missing_outcome:
+        if self.backlog is not None or not self._roles.allow_pending or self._roles.missing_outcome:
             return self
-        for table, steps in self._with_steps([roles.outcome]):
-            waiting = steps[np.isnan(table.numbers(roles.outcome))]
-            oldest, pending = min(oldest, waiting.min(initial=np.inf)), pending + len(waiting)
-        if not pending:
+        oldest = min(steps[status == PENDING].min(initial=np.inf) for status, steps in self._statuses())
+        if oldest == np.inf:
             return self
+        counts = dict.fromkeys(("earlier", "settled", "pending", "answered"), 0)
+        for status, steps in self._statuses():
+            rewarded = (status != PENDING) & (status != DISCARDED)
+            counts["earlier"] += int(np.count_nonzero(steps < oldest))
+            counts["settled"] += int(np.count_nonzero(rewarded & (steps < oldest)))
+            counts["answered"] += int(np.count_nonzero(rewarded & (steps >= oldest)))
+            counts["pending"] += int(np.count_nonzero(status == PENDING))
         scan = copy.copy(self)
-        scan.rows = sum(int(np.count_nonzero(steps < oldest)) for _, steps in self._with_steps([roles.outcome]))
-        scan.backlog = Backlog(int(oldest), scan.rows, pending, self.rows - scan.rows - pending)
-        if not scan.rows:
+        scan.rows = counts.pop("earlier")
+        scan.backlog = Backlog(int(oldest), **counts)
+        if not scan.backlog.settled:
             raise InputError(f"Too few rows are settled. {scan.backlog}")
         return scan
 
+    def _statuses(self) -> Iterator[tuple[NDArray[np.int8], Floats]]:
+        roles = self._roles
+        for table, steps in self._with_steps([roles.outcome, *filter(None, [roles.status])]):
+            yield status_of(table, roles), steps
+
     def _with_steps(self, columns: Sequence[str]) -> Iterator[tuple[Table, Floats]]:
-        step, done = self._roles.step, 0
+        """Tables without the copies, and their steps. Where the log has none, the rows are counted from 1."""
+        step = self._roles.step
+        read = 0
+        kept = 0
         for table in self._tables(columns if step is None else [*columns, step]):
-            yield table, done + np.arange(1.0, len(table) + 1) if step is None else table.numbers(step)
-            done += len(table)
+            copies = self._copies[self._copies.searchsorted(read) : self._copies.searchsorted(read + len(table))] - read
+            read += len(table)
+            if len(copies):
+                table = table.take(np.delete(np.arange(len(table)), copies))
+            yield table, kept + np.arange(1.0, len(table) + 1) if step is None else table.numbers(step)
+            kept += len(table)
 
     def _tables(self, columns: Sequence[str]) -> Iterator[Table]:
-        places = [self._whole.names.index(column) for column in dict.fromkeys(columns)]
+        place_of = {name: place for place, name in enumerate(self._whole.names)}
+        places = [place_of[column] for column in dict.fromkeys(columns)]
         done = 0
         for source in self._parts.batches(places, min(_CHUNK_ROWS, _CHUNK_CELLS // len(places))):
             table = Table(self._whole.name, source, decimal=self._decimal, rows_before=done)
@@ -127,156 +184,13 @@ def follow_log(
 
     The log is a CSV or JSON Lines file, or a folder of Parquet parts. The options are those of `read_log`. Actions and
     categories only ever grow at the end of their lists. An experiment fills rewards into the parts of its folder, so
-    with `wait_for_rewards` a row there that has none yet holds back the later ones.
+    with `wait_for_rewards` a row there that is pending holds back the later ones.
     """
     if Path(path).is_dir():
-        pieces = _FollowedFolder(Path(path), ReadOptions(**options), decimal, wait_for_rewards).pieces()
+        pieces = FollowedFolder(Path(path), ReadOptions(**options), decimal, wait_for_rewards).pieces()
     else:
-        pieces = _follow_text(Path(path), ReadOptions(**options), decimal)
+        pieces = followed_text(Path(path), ReadOptions(**options), decimal)
     for piece in pieces:
         if piece is None:
             sleep(poll_seconds)
         yield piece
-
-
-def _warn(text: str) -> None:
-    logging.getLogger("banditsim").warning("Warning: %s", text)
-
-
-def _grown(roles: ColumnRoles, table: Table, *, is_first: bool) -> ColumnRoles:
-    grown = with_new_categories(with_new_actions(roles, table), table)
-    if grown.actions != roles.actions:
-        if roles.propensity_rule == "uniform" and not is_first:
-            raise InputError(
-                f"A new action appeared in {table.name}, so uniform propensities were wrong. Give a number."
-            )
-        for note in spelling_notes([(roles.action, grown.actions)]):
-            _warn(note)
-    return grown
-
-
-def _can_start(table: Table, roles: ColumnRoles) -> bool:
-    """Not while uniform propensities would rest on too few rows to count the actions."""
-    if roles.propensity_rule != "uniform" or roles.actions is not None:
-        return len(table) > 0
-    actions = len(table.labels(roles.action)[1])
-    return actions > 1 and len(table) >= _ROWS_PER_ACTION * actions
-
-
-def _follow_text(path: Path, options: ReadOptions, decimal: str | None) -> Iterator[Log | None]:
-    from banditsim.data.tables.tail import GrowingTable
-
-    roles, pieces = None, LogPieces()
-    with GrowingTable(path, decimal=decimal, all_at_once=options.time is not None) as file:
-        while True:
-            table = file.new_rows()
-            if table is None or (roles is not None and not len(table)):
-                yield None
-                continue
-            known = roles or LogPieces.check(assign_roles(table, options), _FOLLOWED)
-            if roles is None and not _can_start(table, known):
-                file.put_back()
-                yield None
-                continue
-            roles = _grown(known, table, is_first=roles is None)
-            yield pieces.build(table, roles)
-
-
-class _FollowedFolder:
-    """Parts may be added, and written again with more rows or rewards. Only those that changed are read."""
-
-    def __init__(self, folder: Path, options: ReadOptions, decimal: str | None, wait_for_rewards: bool) -> None:
-        self._folder, self._options, self._decimal, self._waits = folder, options, decimal, wait_for_rewards
-        self._pieces = LogPieces()
-        self._roles: ColumnRoles | None = None
-        self._footers: dict[Path, tuple[Any, Part]] = {}
-        self._counted: dict[Path, tuple[int, int]] = {}  # rows of each part, and a hash of them
-        self._last_step, self._awaited = -np.inf, ""
-
-    def pieces(self) -> Iterator[Log | None]:
-        done = None
-        while True:
-            versions = self._versions()
-            if versions and versions != done:
-                try:
-                    yield from self._new_rows(versions)
-                    done = versions
-                except InputError:
-                    if self._versions() == versions:  # else a part was replaced while it was being read
-                        raise
-            yield None
-
-    def _versions(self) -> dict[Path, Any]:
-        try:
-            found = {file: file.stat() for file in part_files(self._folder)}
-        except FileNotFoundError as error:
-            if not self._folder.is_dir():
-                raise cannot_read(self._folder, error) from error
-            return {}
-        return {file: (stat.st_ino, stat.st_size, stat.st_mtime_ns) for file, stat in found.items()}
-
-    def _new_rows(self, versions: dict[Path, Any]) -> Iterator[Log]:
-        changed = {file for file, version in versions.items() if self._footers.get(file, (None,))[0] != version}
-        footers = {
-            file: (version, Part(file, self._folder)) if file in changed else self._footers[file]
-            for file, version in versions.items()
-        }
-        parts = Parts([part for _, part in footers.values()])
-        listed = LogPieces.check(assign_roles(self._table(parts), self._options), _FOLLOWED)
-        some_vanished = bool(self._counted.keys() - versions.keys())
-        for at, part in enumerate(parts.parts):
-            if part.path not in changed and self._counted.get(part.path, (0,))[0] == part.rows:
-                continue
-            table = self._table(parts.only(at)).holding(listed.columns)
-            start, end = self._fresh_rows(part.path, table, listed, some_vanished)
-            if start < end:
-                fresh = table.take(slice(start, end))
-                piece = self._pieces.build(fresh, self._next_roles(listed, fresh))
-                self._counted[part.path] = end, self._hash(table, listed, end)
-                if listed.step is not None:
-                    self._last_step = max(self._last_step, fresh.numbers(listed.step).max())
-                yield piece
-            self._footers[part.path] = footers[part.path]
-            if end < part.rows:
-                return
-
-    def _table(self, parts: Parts) -> Table:
-        name = self._folder if len(parts.parts) > 1 else parts.parts[0].path
-        return Table(str(name), parts.source(), decimal=self._decimal)
-
-    @staticmethod
-    def _hash(table: Table, roles: ColumnRoles, rows: int) -> int:
-        columns = (table.column(name).text()[:rows].to_pylist() for name in (roles.step, roles.action) if name)
-        return hash(tuple(map(tuple, columns)))
-
-    def _fresh_rows(self, file: Path, table: Table, roles: ColumnRoles, some_vanished: bool) -> tuple[int, int]:
-        start, digest = self._counted.get(file, (0, 0))
-        if start and self._hash(table, roles, start) != digest:
-            raise InputError(f"Rows of {file} that were already counted have changed. Start again.")
-        steps = None if roles.step is None else table.numbers(roles.step)[start:]
-        if some_vanished and (steps is None or (steps <= self._last_step).any()):
-            raise InputError(f"Parts of {self._folder} were removed, and {file} may repeat their rows. Start again.")
-        pending = np.flatnonzero(np.isnan(table.numbers(roles.outcome)[start:]))
-        if steps is None or not self._waits or roles.missing_outcome or not len(pending):
-            return start, len(table)
-        if not self._awaited:
-            self._awaited = f"Step {steps[pending[0]]:.0f} of {self._folder} has no reward yet. Later rows wait for it."
-            _warn(self._awaited)
-        return start, start + int(pending[0])
-
-    def _next_roles(self, listed: ColumnRoles, table: Table) -> ColumnRoles:
-        """The context keeps the columns of the first piece."""
-        last = self._roles
-        if last is None:
-            self._roles = listed if listed.step and listed.features else _grown(listed, table, is_first=True)
-        elif listed.actions is None or listed.features is None or last.features is None:
-            same = replace(listed, context=last.context, features=last.features, actions=listed.actions or last.actions)
-            self._roles = _grown(same, table, is_first=False)
-        else:
-            features = merge_features([last.features, listed.features], str(self._folder))[: len(last.features)]
-            columns = listed.context or {}
-            context = {name: columns.get(name, column) for name, column in (last.context or {}).items()}
-            self._roles = replace(listed, context=context, features=features)
-        if last and last.actions and (self._roles.actions or ())[: len(last.actions)] != last.actions:
-            raise InputError(f"The list of actions in {self._folder} has changed. Start again.")
-        return self._roles

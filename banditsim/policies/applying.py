@@ -5,8 +5,8 @@ import pyarrow as pa
 
 from banditsim.data.checks import Location
 from banditsim.data.context import as_context
-from banditsim.data.logs.log_format import AVAILABLE
-from banditsim.data.logs.reading import offered
+from banditsim.data.logs.building import offered
+from banditsim.data.logs.metadata import AVAILABLE
 from banditsim.data.tables.arrow import from_numpy, from_values
 from banditsim.data.tables.table import Table
 from banditsim.policies.base import Policy, unseen_categories

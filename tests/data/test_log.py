@@ -9,6 +9,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from banditsim import InputError, Log, read_log
+from banditsim.data.streaming import scan_log
 from banditsim.data.tables import delimited
 from tests.spellings import as_csv, campaign
 
@@ -71,6 +72,40 @@ def test_costs_are_negated():
         read_log({"action": ["A", "B"], "c": [0.1, 0.3]}, cost="c", propensity=0.5),
     ):
         assert log.is_cost and log.reward.tolist() == [-0.1, -0.3]
+
+
+def test_each_action_may_have_its_own_share():
+    table = {"action": ["mail", "none", "mail"], "reward": [1, 0, 0]}
+    for shares in ("mail=0.94,none=0.06", "None = 6%, Mail = 94%", "mail=0,94,none=0,06", {"mail": 0.94, "none": 0.06}):
+        assert_allclose(read_log(table, propensity=shares).propensity, [0.94, 0.06, 0.94])
+    offers = [["mail", "none", "call"], ["none", "call"], ["mail"]]
+    shares = {"mail": 0.5, "none": 0.1, "call": 0.4}
+    assert_allclose(Log(**table, actions=list(shares), available=offers, propensity=shares).propensity, [0.5, 0.2, 1])
+    for shares, message in [
+        ("mail=0.9,none=0.06", "add up to 1"),
+        ("mail=0.94,nome=0.06", "action 'none'.*no share"),
+        ("mail=94,none=6", "at most 1"),
+        ("mail=0.5,mail=0.5", "each action once"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            read_log(table, propensity=shares)
+
+
+def test_a_cap_lowers_large_outcomes_and_is_remembered(tmp_path):
+    table = {"action": ["a", "b"] * 50 + ["a"], "spend": np.arange(101.0)}
+    for outcome, sign in (("reward", 1), ("cost", -1)):
+        for cap in (90, "90", "90%"):
+            log = read_log(table, **{outcome: "spend"}, propensity=0.5, cap=cap)
+            assert_array_equal(sign * log.reward, np.minimum(table["spend"], 90))
+            assert log.cap == 90 and "capped at 90" in log.notes[0] and "lowers 10 of them" in log.notes[0]
+    log.save(tmp_path / "log.parquet")
+    assert read_log(tmp_path / "log.parquet").cap == 90
+    assert next(scan_log(tmp_path / "log.parquet", cap=50).chunks()).reward.min() == -50
+    with pytest.raises(InputError, match="Give --cap a value"):
+        scan_log(tmp_path / "log.parquet", cap="99%")
+    for cap, message in [("50%", "all equal"), ("1,000", "takes a value"), ("101%", "at most 100")]:
+        with pytest.raises(InputError, match=message):
+            Log(action=list("abab"), reward=[0, 0, 0, 9], propensity=0.5, cap=cap)
 
 
 def test_context_is_never_guessed(file):

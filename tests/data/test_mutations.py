@@ -81,7 +81,10 @@ def test_damage_to_one_place_leaves_the_other_rows_right(folder, name, data):
         kept = [row[1:] for row in clean]
         same = sum(a == b for a, b in zip(got, kept, strict=False))
         same_from_end = sum(a == b for a, b in zip(got[::-1], kept[::-1], strict=False))
-        assert abs(len(got) - 12) <= 1 and (same >= 11 if len(got) == 12 else same + same_from_end >= 10)
+        lines_ran_together = any("not JSON objects are left out" in note for note in log.notes)
+        assert abs(len(got) - 12) <= 1 + lines_ran_together and (
+            same >= 11 if len(got) == 12 else same + same_from_end >= 10
+        )
 
 
 @pytest.mark.parametrize("name", WHOLE)

@@ -10,6 +10,7 @@ from banditsim import InputError, Log, read_log
 from banditsim.data.context import as_context
 from banditsim.data.features import Context, Feature
 from banditsim.data.logs import log_format as stored
+from banditsim.data.logs import metadata
 from banditsim.data.streaming import scan_log
 
 
@@ -141,7 +142,7 @@ def test_a_newer_or_damaged_file_is_refused_by_name(tmp_path, monkeypatch):
         with pytest.raises(InputError, match=r"log.parquet is damaged"):
             read_log(path)
     with monkeypatch.context() as future:
-        future.setattr(stored, "VERSION", stored.VERSION + 1)
+        future.setattr(metadata, "VERSION", metadata.VERSION + 1)
         example().save(path, overwrite=True)
     with pytest.raises(InputError, match=r"log.parquet was written by a newer"):
         read_log(path)

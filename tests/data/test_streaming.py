@@ -178,8 +178,7 @@ def test_an_experiments_folder_gives_each_row_once_when_it_has_its_reward(tmp_pa
     log = next(follower)
     assert (log.action.tolist(), log.context.features[0].categories, log.context[0, 0]) == (["c"], ("ab", "abc"), 1)
     (tmp_path / "part-4.parquet").rename(tmp_path / "part-5.parquet")
-    with pytest.raises(InputError, match="may repeat their rows"):
-        [rewards(follower) for _ in range(3)]
+    assert [rewards(follower) for _ in range(3)] == [None] * 3
 
 
 def test_pending_rows_of_a_folder_need_not_be_waited_for(tmp_path):
@@ -192,6 +191,9 @@ def test_a_folder_of_any_parts_can_be_followed(parts):
     logs = [next(follower), next(follower)]
     assert next(follower) is None and logs[1].actions == ("café", "email", "a late one")
     assert np.concatenate([log.action for log in logs]).tolist() == read_log(parts).action.tolist()
+    (parts / "2.parquet").rename(parts / "3.parquet")
+    with pytest.raises(InputError, match="may repeat their rows"):
+        [next(follower) for _ in range(3)]
 
 
 def numbered(start, stop):

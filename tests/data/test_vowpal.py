@@ -41,6 +41,18 @@ def test_dsjson(file):
         read_log(file(json.dumps(event | {"_labelIndex": 2}), "log.json"))
 
 
+def test_dsjson_may_count_from_zero_and_hold_other_lines(file):
+    def event(ranked, first):
+        label = {"_label_cost": 1, "_label_probability": 0.5, "_labelIndex": ranked[0]}
+        multi = {"_multi": [{"price": 5 + at} for at in range(3)]}
+        return json.dumps(label | {"_label_Action": ranked[0] + first, "a": ranked, "p": [0.5, 0.5], "c": multi})
+
+    for first in (0, 1):
+        log = read_log(file(f'checkpoint 1\n{event([2, 1], first)}\n{{"cut\n{event([0, 2], first)}\n'))
+        assert (log.action.tolist(), log.probabilities.tolist()) == ([3, 1], [[0, 0.5, 0.5], [0.5, 0, 0.5]])
+        assert log.notes[0].endswith("are left out: 1, 3.")
+
+
 def test_only_the_commonest_words_are_the_default_context(file):
     path = file("".join(f"1:0:0.5 | common word{at}\n" for at in range(900)), "log.vw")
     log = read_log(path)
@@ -225,7 +237,7 @@ def json_events(rng, *, dsjson):
             multi[logged]["_label"] = rng.choice(spellings)
         context = json_features(rng) | {"_multi": multi}
         ranking = {
-            "EventId": "e",
+            "EventId": f"e{rng.random()}",
             "a": list(range(1, len(offer) + 1)),
             "c": context,
             "p": [1 / len(offer)] * len(offer),

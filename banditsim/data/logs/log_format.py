@@ -1,184 +1,103 @@
-"""The log that banditsim writes: its columns, and the metadata that says what they mean."""
+"""Writing a log in banditsim's own format."""
 
 import json
 import os
-from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 
-from banditsim.data.features import Context, Feature, Floats, from_records, merge_features, to_records
-from banditsim.data.labels import Codes, as_typed
-from banditsim.data.logs.base import LogColumns
+from banditsim import limits
+from banditsim.data.candidates import Candidates
+from banditsim.data.features import Feature, Floats, to_records
+from banditsim.data.labels import Codes, plain
+from banditsim.data.logs import metadata
+from banditsim.data.logs.base import DEFAULTED, DISCARDED, STATUS_NAMES, LogColumns
+from banditsim.data.logs.metadata import (
+    AVAILABLE,
+    BY_SLOT,
+    CANDIDATE,
+    CANDIDATES,
+    CONTEXT,
+    FULL_REWARD,
+    KEY,
+    LATE,
+    METRIC,
+    PREDICTION,
+    PROBABILITY,
+    STATUS,
+    WAITED,
+    is_reserved,
+)
 from banditsim.data.tables.arrow import category_cells, from_numpy, from_texts, from_values
-from banditsim.errors import InputError
+from banditsim.data.tables.writing import JSON_LINES_SUFFIXES, write_table
 from banditsim.outputs import atomic
-from banditsim.storage import check_version
 
-VERSION = 2
-KEY = "banditsim"  # of the metadata in Parquet, and of the column that holds it in a text file
-OPTIONAL_COLUMNS = ("id", "time", "unit", "weight")  # written between step and action; otherwise, plain context names
-PROBABILITY, FULL_REWARD, AVAILABLE, PREDICTION = BY_ACTION = "p:", "reward:", "available:", "prediction:"
-METRIC, CONTEXT = "metric:", "context:"
-_OWN_COLUMNS = ("step", "action", "reward", "cost", "propensity", "greedy", KEY)
-_ROW_GROUP = 1 << 20
+Columns = Iterator[tuple[str, pa.Array]]
 
-
-@dataclass(frozen=True)
-class LogMetadata:
-    actions: tuple[Any, ...]
-    features: tuple[Feature, ...] | None = None
-    adaptive: bool = False
-    propensity_estimated: bool = False
-    optional_columns: tuple[str, ...] = ()
-    outcome_name: str | None = None
-    action_features: tuple[Feature, ...] | None = None
-    action_records: dict[str, dict[str, Any]] = field(default_factory=dict)  # the features of each action
-    is_exact: bool = True  # False for text, which people edit: its other columns are context, typed by their cells
-
-    @property
-    def action_context(self) -> Context | None:
-        records = [self.action_records.get(str(action), {}) for action in self.actions]
-        return None if self.action_features is None else from_records(self.action_features, records)
-
-
-def is_reserved(name: str, optional_columns: Collection[str]) -> bool:
-    """Whether a feature of this name could be taken for one of the log's own columns."""
-    folded = name.strip().casefold()
-    return folded in (*_OWN_COLUMNS, *optional_columns) or folded.startswith((*BY_ACTION, METRIC, CONTEXT))
-
-
-def _features_in(pairs: Any) -> tuple[Feature, ...] | None:
-    if pairs is None:
-        return None
-    return tuple(Feature(str(name), None if levels is None else tuple(map(str, levels))) for name, levels in pairs)
-
-
-def _parse(raw: bytes | str | None, name: str) -> LogMetadata | None:
-    try:
-        stored = raw and json.loads(raw)
-        if not stored or stored["format"] != "log":
-            return None
-        check_version(name, "log", stored["version"], VERSION)
-        actions = tuple(dict.fromkeys(stored["actions"]))
-        metadata = LogMetadata(
-            actions=actions,
-            features=_features_in(stored["features"]),
-            adaptive=bool(stored["adaptive"]),
-            propensity_estimated=bool(stored["propensity_estimated"]),
-            optional_columns=tuple(column for column in OPTIONAL_COLUMNS if column in stored.get("columns", ())),
-            outcome_name=stored.get("outcome_name") and str(stored["outcome_name"]),
-            action_features=_features_in(stored.get("action_features")),
-            action_records=dict(zip(map(str, actions), stored.get("action_values") or (), strict=False)),
-            is_exact=isinstance(raw, bytes),
-        )
-        _ = metadata.action_context
-    except InputError:
-        raise
-    except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
-        raise InputError(f"{name} is damaged: its description of the log cannot be read ({error!r}).") from error
-    return metadata
-
-
-def read_metadata(raw: Sequence[bytes | str | None], name: str) -> LogMetadata | None:
-    """One description of all parts, or None unless banditsim wrote them all as logs."""
-    parsed = [_parse(text, name) for text in dict.fromkeys(raw)]
-    parts = [part for part in parsed if part]
-    if not parts or len(parts) < len(parsed):
-        return None
-    contexts = [part.features for part in parts if part.features is not None]
-    described = [part.action_features for part in parts if part.action_features is not None]
-    return LogMetadata(
-        actions=tuple(dict.fromkeys(action for part in parts for action in part.actions)),
-        features=merge_features(contexts, name) if contexts else None,
-        adaptive=any(part.adaptive for part in parts),
-        propensity_estimated=any(part.propensity_estimated for part in parts),
-        optional_columns=tuple(dict.fromkeys(column for part in parts for column in part.optional_columns)),
-        outcome_name=parts[-1].outcome_name,
-        action_features=merge_features(described, name) if described else None,
-        action_records={action: record for part in parts for action, record in part.action_records.items()},
-        is_exact=parts[0].is_exact,
-    )
-
-
-def labels_behind(prefix: str, names: Sequence[str]) -> tuple[Any, ...]:
-    return as_typed([name.removeprefix(prefix) for name in names if name.startswith(prefix)])
-
-
-def infer_metadata(names: Sequence[str]) -> LogMetadata | None:
-    """A log of ours that lost its metadata on the way through a data frame still has our columns, in our order."""
-    folded, actions = [name.casefold() for name in names], labels_behind(PROBABILITY, names)
-    if not actions or not {"step", "action", "propensity"} <= set(folded):
-        return None
-    between = folded[folded.index("step") + 1 : folded.index("action")]
-    optional = tuple(between) if set(between) <= set(OPTIONAL_COLUMNS) else ()
-    return LogMetadata(actions, adaptive="greedy" in folded, optional_columns=optional, is_exact=False)
-
-
-def reconcile(
-    parts: Sequence[tuple[bytes | None, list[str]]], name: str
-) -> list[tuple[dict[str, str], dict[str, Any]]]:
-    """From each part's metadata and column names: the columns to rename in it, and constant ones to add to it.
-
-    A feature called `unit` gives way to another part's units. An action that a part does not list was not on offer
-    there, unless that part may list only the actions that happened to be taken.
-    """
-    each = {raw: _parse(raw, name) for raw in dict.fromkeys(raw for raw, _ in parts)}
-    if len(parts) == 1 or (whole := read_metadata(list(each), name)) is None:
-        return [({}, {})] * len(parts)
-    changes, needs_mask = [], False
-    for raw, names in parts:
-        own = each[raw] or whole
-        has_mask = any(column.startswith(AVAILABLE) for column in names)
-        lists_all = has_mask or own.adaptive or any(column.startswith(PROBABILITY) for column in names)
-        needs_mask |= has_mask or (lists_all and len(own.actions) < len(whole.actions))
-        clashes = [item.name for item in own.features or () if is_reserved(item.name, whole.optional_columns)]
-        listed = set(own.actions if lists_all else whole.actions)
-        renamed = {feature: CONTEXT + feature for feature in clashes if CONTEXT + feature not in names}
-        changes.append((renamed, {f"{AVAILABLE}{action}": action in listed for action in whole.actions}))
-    weights = {"weight": 1.0} if "weight" in whole.optional_columns else {}
-    return [(renamed, weights | (offered if needs_mask else {})) for renamed, offered in changes]
+_ROW_GROUP = 1 << 20  # rows, for a log of up to 32 columns
+_TRANSPOSED_ROWS = 2048
 
 
 def _storable(label: Any) -> Any:
-    return label if isinstance(label, str | int | float) else str(label)
+    label = plain(label)
+    return label if label is None or isinstance(label, str | int | float) else str(label)
 
 
 def _optional_columns(log: LogColumns) -> list[str]:
-    held = {"id": log.id, "time": log.time, "unit": log.unit_index, "weight": log.weight}
-    return [column for column in OPTIONAL_COLUMNS if held[column] is not None]
+    held = {
+        "id": log.id is not None,
+        "time": log.time is not None,
+        "unit": log.unit_index is not None,
+        "weight": log.weight is not None,
+        STATUS: log.status is not None and np.isin(log.status, (DISCARDED, DEFAULTED)).any(),
+        WAITED: log.waited is not None,
+        LATE: log.late is not None,
+        CANDIDATES: log.actions_are_items,
+    }
+    return [column for column, is_held in held.items() if is_held]
 
 
-def _metadata(log: LogColumns, *, list_categories: bool = True) -> str:
-    def pairs(context: Context | None, listed: bool) -> list[Any] | None:
-        if context is None:
-            return None
-        return [[item.name, item.categories if listed else item.categories and []] for item in context.features]
+def _described(features: Sequence[Feature], most_categories: float) -> list[Any]:
+    """Each name with its categories. A longer list is left empty, and the reader takes it from the cells."""
+    return [
+        [feature.name, [] if len(feature.categories or ()) > most_categories else feature.categories]
+        for feature in features
+    ]
 
-    return json.dumps(
-        {
-            "format": "log",
-            "version": VERSION,
-            "actions": list(map(_storable, log.actions)),
-            "features": pairs(log.context, list_categories),
-            "adaptive": bool(log.adaptive),
-            "propensity_estimated": log.propensity_estimated,
-            "columns": _optional_columns(log),
-            "outcome_name": log.outcome_name,
-            "action_features": pairs(log.action_features, True),
-            "action_values": None if log.action_features is None else to_records(log.action_features),
-        }
-    )
+
+def _metadata(log: LogColumns, *, as_text: bool) -> str:
+    lists_actions = len(log.actions) <= limits.ACTIONS or not log.actions_are_items
+    action_features = vars(log).get("action_features") if lists_actions else None  # not those derived from candidates
+    candidates = log.candidates if log.actions_are_items else None
+    stored = {
+        "format": "log",
+        "version": metadata.VERSION,
+        "actions": list(map(_storable, log.actions)) if lists_actions else [],
+        "features": None if log.context is None else _described(log.context.features, 0 if as_text else np.inf),
+        "adaptive": bool(log.adaptive),
+        "propensity_estimated": log.propensity_estimated,
+        "columns": _optional_columns(log),
+        "outcome_name": log.outcome_name,
+        "action_features": None if action_features is None else _described(action_features.features, np.inf),
+        "action_values": None if action_features is None else to_records(action_features),
+        "candidate_features": None if candidates is None else _described(candidates.features, limits.CATEGORIES),
+        "design": log.design,
+        "missing_outcome": log.missing_outcome,
+        "cap": log.cap,
+    }
+    return json.dumps(stored)
 
 
 def _by_column(matrix: Any) -> Any:
     """Transposed a few rows at a time, which stays in the cache."""
     columns = np.empty(matrix.shape[::-1], matrix.dtype if matrix.dtype == bool else np.float64)
-    for start in range(0, len(matrix), 2048):
-        columns[:, start : start + 2048] = matrix[start : start + 2048].T
+    for start in range(0, len(matrix), _TRANSPOSED_ROWS):
+        rows = slice(start, start + _TRANSPOSED_ROWS)
+        columns[:, rows] = matrix[rows].T
     return columns
 
 
@@ -186,91 +105,140 @@ def _numbers(values: Floats) -> pa.Array:
     return from_numpy(values, np.isnan(values))
 
 
-def _unit_cells(log: LogColumns) -> Callable[[Codes], pa.Array]:
-    """A part of a long experiment uses few of its units, so only those are converted."""
-    codes = [part.unit_index for part in (log, log.pending_rows) if part is not None and part.unit_index is not None]
-    used = np.unique(np.concatenate(codes)) if codes else np.empty(0, np.int32)
-    labels = from_values([] if log.units is None else [log.units[code] for code in used.tolist()])
-    return lambda index: labels.take(from_numpy(np.searchsorted(used, index)))
+class _Labels:
+    """Turns codes into cells. A part of a long experiment uses few of its units or items, so only those are read."""
+
+    def __init__(self, labels: Sequence[Any], used: Any) -> None:
+        self._used = np.arange(len(labels)) if len(labels) <= limits.ACTIONS else np.unique(used[used >= 0])
+        self._cells = from_values([_storable(labels[code]) for code in self._used.tolist()])
+
+    def cells(self, codes: Codes) -> pa.Array:
+        return self._cells.take(from_numpy(np.searchsorted(self._used, codes), codes < 0))
 
 
-def _columns(log: LogColumns, rows: slice, unit_cells: Callable[[Codes], pa.Array]) -> Iterator[tuple[str, pa.Array]]:
-    labels = from_values(list(map(_storable, log.actions)))
-    reward = log.reward[rows]
-    first = rows.start + 1
-    yield "step", from_numpy(np.arange(first, first + len(reward)) if log.step is None else log.step[rows])
-    if log.id is not None:
-        yield "id", from_texts([None if name is None else str(name) for name in log.id[rows]])
-    if log.time is not None:
-        yield "time", _numbers(log.time[rows])
-    if log.unit_index is not None:
-        yield "unit", unit_cells(log.unit_index[rows])
-    if log.weight is not None:
-        yield "weight", _numbers(log.weight[rows])
-    yield "action", labels.take(from_numpy(log.action_index[rows]))
-    yield "cost" if log.is_cost else "reward", _numbers(0.0 - reward if log.is_cost else reward)
-    if log.propensity is not None:
-        yield "propensity", from_numpy(log.propensity[rows])
-    if log.greedy_index is not None:
-        yield "greedy", labels.take(from_numpy(log.greedy_index[rows], log.greedy_index[rows] < 0))
-    tables = log.probabilities, log.full_rewards, log.available, log.predictions
-    for prefix, table in zip(BY_ACTION, tables, strict=True):
-        for action, column in zip(log.actions, () if table is None else _by_column(table[rows]), strict=False):
+class _Writer:
+    """The log's columns, a group of rows at a time."""
+
+    def __init__(self, log: LogColumns) -> None:
+        self.log = log.decisions() if log.pending or log.discarded else log
+        self._optional = _optional_columns(self.log)
+        self._candidates = self.log.candidates if log.actions_are_items else None
+        used = self.log.action_index if self._candidates is None else self._candidates.items
+        self._actions = _Labels(log.actions, np.arange(len(log.actions)) if self._candidates is None else used)
+        self._units = _Labels(() if log.units is None else log.units, self.log.unit_index)
+
+    def row_groups(self) -> Iterator[pa.Table]:
+        described = {KEY: _metadata(self.log, as_text=False)}
+        width = len(self.log.actions) if self._candidates is None else int(np.prod(self._candidates.values.shape[1:]))
+        width += 0 if self.log.context is None else len(self.log.context.features)
+        size = max(1, _ROW_GROUP // (1 + width // 32))
+        for start in range(0, max(len(self.log), 1), size):
+            names, columns = zip(*self._columns(slice(start, start + size)), strict=True)
+            yield pa.Table.from_arrays(list(columns), names=list(names), metadata=described)
+
+    def _columns(self, rows: slice) -> Columns:
+        log = self.log
+        yield from self._decision_columns(rows)
+        if self._candidates is None:
+            yield from self._action_columns(rows)
+        else:
+            yield from self._candidate_columns(self._candidates.take(rows))
+        if log.full_rewards is not None and len(log.actions) <= limits.ACTIONS:
+            yield from self._by_action(FULL_REWARD, log.full_rewards[rows])
+        for name, values in log.metrics.items():
+            yield METRIC + name, _numbers(values[rows])
+        if log.context is not None:
+            for feature, column in zip(log.context.features, _by_column(log.context.values[rows]), strict=True):
+                name = CONTEXT + feature.name if is_reserved(feature.name, self._optional) else feature.name
+                cells = _numbers(column) if feature.categories is None else category_cells(feature.categories, column)
+                yield name, cells
+
+    def _decision_columns(self, rows: slice) -> Columns:
+        log = self.log
+        reward = log.reward[rows]
+        yield "step", from_numpy(rows.start + 1 + np.arange(len(reward)) if log.step is None else log.step[rows])
+        if log.id is not None:
+            yield "id", from_texts([None if name is None else str(name) for name in log.id[rows]])
+        if log.time is not None:
+            yield "time", _numbers(log.time[rows])
+        if log.unit_index is not None:
+            yield "unit", self._units.cells(log.unit_index[rows])
+        if log.weight is not None:
+            yield "weight", _numbers(log.weight[rows])
+        yield "action", self._actions.cells(log.action_index[rows])
+        yield ("cost", _numbers(0.0 - reward)) if log.is_cost else ("reward", _numbers(reward))
+        if log.status is not None and STATUS in self._optional:
+            yield STATUS, from_texts(STATUS_NAMES).take(from_numpy(log.status[rows]))
+        if log.waited is not None:
+            yield WAITED, _numbers(log.waited[rows])
+        if log.late is not None:
+            yield LATE, from_texts(log.late[rows].tolist())
+        if log.propensity is not None:
+            yield "propensity", from_numpy(log.propensity[rows])
+        if log.greedy_index is not None:
+            yield "greedy", self._actions.cells(log.greedy_index[rows])
+
+    def _action_columns(self, rows: slice) -> Columns:
+        log = self.log
+        tables = {PROBABILITY: log.probabilities, AVAILABLE: log.available, PREDICTION: log.predictions}
+        for prefix, table in tables.items():
+            if table is not None:
+                yield from self._by_action(prefix, table[rows])
+
+    def _by_action(self, prefix: str, table: Any) -> Columns:
+        for action, column in zip(self.log.actions, _by_column(table), strict=True):
             yield f"{prefix}{action}", _numbers(column) if prefix == PREDICTION else from_numpy(column)
-    for name, values in log.metrics.items():
-        yield METRIC + name, _numbers(values[rows])
-    if log.context is not None:
-        optional = _optional_columns(log)
-        for feature, column in zip(log.context.features, _by_column(log.context.values[rows]), strict=True):
-            cells = _numbers(column) if feature.categories is None else category_cells(feature.categories, column)
-            yield CONTEXT * is_reserved(feature.name, optional) + feature.name, cells
+
+    def _candidate_columns(self, candidates: Candidates) -> Columns:
+        categories = {
+            at: _Labels(feature.categories, _as_codes(candidates.values[:, :, at]))
+            for at, feature in enumerate(candidates.features)
+            if feature.categories is not None
+        }
+        tables = {PROBABILITY: candidates.probabilities, PREDICTION: candidates.predictions}
+        for slot in range(candidates.slots):
+            items = candidates.items[:, slot]
+            yield f"{CANDIDATE}{slot + 1}", self._actions.cells(items)
+            for prefix, table in tables.items():
+                if table is not None:
+                    yield f"{BY_SLOT[prefix]}{slot + 1}", _numbers(np.where(items < 0, np.nan, table[:, slot]))
+            for at, column in enumerate(_by_column(candidates.values[:, slot])):
+                cells = categories[at].cells(_as_codes(column)) if at in categories else _numbers(column)
+                yield f"{CANDIDATE}{slot + 1}:{candidates.features[at].name}", cells
 
 
-def _row_groups(log: LogColumns) -> Iterator[pa.Table]:
-    """The log a piece at a time, with pending rows back in their places."""
-    metadata, unit_cells = {KEY: _metadata(log)}, _unit_cells(log)
-
-    def piece(part: LogColumns, rows: slice) -> pa.Table:
-        names, columns = zip(*_columns(part, rows, unit_cells), strict=True)
-        return pa.Table.from_arrays(list(columns), names=list(names), metadata=metadata)
-
-    size = _ROW_GROUP // (1 + (len(log.actions) + (len(log.context.features) if log.context else 0)) // 32)
-    waiting, done = log.pending_rows, 0
-    if waiting is not None and waiting.step is not None:
-        waiting = waiting.take(np.argsort(waiting.step, kind="stable"))
-    for start in range(0, max(len(log), 1), size):
-        table = piece(log, slice(start, start + size))
-        if waiting is not None and waiting.step is not None and log.step is not None:
-            is_last = start + size >= len(log)
-            end = len(waiting) if is_last else max(done, int(np.searchsorted(waiting.step, log.step[start + size])))
-            order = np.argsort(np.append(log.step[start : start + size], waiting.step[done:end]), kind="stable")
-            table = pa.concat_tables([table, piece(waiting, slice(done, end))]).take(from_numpy(order))
-            done = end
-        yield table
+def _as_codes(values: Floats) -> Codes:
+    return np.nan_to_num(values, nan=-1).astype(np.int32)
 
 
 def to_arrow(log: LogColumns) -> pa.Table:
-    return pa.concat_tables(_row_groups(log))
+    return pa.concat_tables(_Writer(log).row_groups())
 
 
 def save(log: LogColumns, path: str | os.PathLike[str], *, overwrite: bool) -> None:
-    import pyarrow.parquet as pq
+    writer = _Writer(log)
+    if Path(path).suffix.lower() in (".csv", *JSON_LINES_SUFFIXES):
+        _save_text(writer, Path(path), overwrite)
+    else:
+        _save_parquet(writer, Path(path), overwrite)
 
-    if Path(path).suffix.lower() in (".csv", ".jsonl", ".ndjson"):
-        from banditsim.data.tables.writing import write_table
 
-        table = to_arrow(log)
-        first = from_texts([_metadata(log, list_categories=False)])[: len(table)]
-        cells = pa.chunked_array([first, pa.nulls(len(table) - len(first), pa.string())])
-        write_table(table.append_column(KEY, cells), path, overwrite=overwrite)
-        return
-    tables = _row_groups(log)
+def _save_text(writer: _Writer, path: Path, overwrite: bool) -> None:
+    """The metadata goes into the first cell of a last column."""
+    table = pa.concat_tables(writer.row_groups())
+    first = from_texts([_metadata(writer.log, as_text=True)])[: len(table)]
+    cells = pa.chunked_array([first, pa.nulls(len(table) - len(first), pa.string())])
+    write_table(table.append_column(KEY, cells), path, overwrite=overwrite)
+
+
+def _save_parquet(writer: _Writer, path: Path, overwrite: bool) -> None:
+    tables = writer.row_groups()
     table = next(tables)
     # Dictionaries and statistics gain little on floats, and would take most of the time.
     labelled = [item.name for item in table.schema if item.type != pa.float64() and item.name not in ("step", "id")]
     options = {"use_dictionary": labelled, "write_statistics": False, "write_page_checksum": True}
     with (
-        atomic(Path(path), overwrite=overwrite) as scratch,
+        atomic(path, overwrite=overwrite) as scratch,
         pa.OSFile(bytes(scratch), "wb") as file,
         pq.ParquetWriter(file, table.schema, **options) as out,
     ):

@@ -15,6 +15,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import DTypeLike, NDArray
 
+from banditsim.data.candidates import Candidates
 from banditsim.data.features import Context
 from banditsim.data.labels import is_missing, plain
 from banditsim.errors import InputError, listing
@@ -35,6 +36,8 @@ class Source:
     context: Sequence[str] | None = None  # columns that the format marks as context
     actions: Sequence[Any] | None = None  # the actions on offer, where the format lists them
     action_features: Context | None = None  # likewise
+    candidates: Candidates | None = None  # each row's items, as positions in `actions`, where the format describes them
+    id: str | None = None  # the column that the format marks as the ids of the decisions
     weight: str | None = None  # the column that the format marks as row weights
     target: str | None = None  # the column that the format marks as the class
     notes: tuple[str, ...] = ()

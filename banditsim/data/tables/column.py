@@ -71,10 +71,23 @@ class Column:
             found = _python_values(values)
             named = np.array([label == label for label in found], bool) if pa.types.is_floating(values.type) else None
             return (codes, found) if named is None else _only(named, codes, values)
+        codes, values = distinct(self.id_text())
+        return codes, values.to_pylist()
+
+    def id_text(self) -> pa.ChunkedArray:
+        """The cells without their padding, and null where they name nobody."""
         text = pc.utf8_trim_whitespace(self.text())
-        codes, values = distinct(text)
-        named = ~parsing.matches(values, r"^(|nan|NaN|NA|NULL|null|None|<NA>|\\N)$")
-        return _only(named, codes, values)
+        nameless = pc.match_substring_regex(text, r"^(|nan|NaN|NA|NULL|null|None|<NA>|\\N)$")
+        return pc.if_else(nameless, pa.nulls(len(text), pa.string()), text)
+
+    def objects(self) -> NDArray[Any]:
+        """Each cell's text, or None."""
+        return np.array(self.text().to_pylist(), object)
+
+    def distinct_values(self) -> tuple[Codes, list[Any]]:
+        """Codes (-1 for a null) and the distinct values, however many."""
+        codes, values = self._distinct()
+        return codes, _python_values(values)
 
     def feature(self, *, categorical: bool = False) -> tuple[Feature, NDArray[np.float64]]:
         """Numeric if every cell is a number or missing, else categorical. Yes and no are categories, not numbers."""
@@ -92,8 +105,7 @@ class Column:
         """The column as values of a feature that is already known."""
         if feature.categories is None:
             return self._finite(self.numbers())
-        codes, values = self._distinct()
-        found = _python_values(values)
+        codes, found = self.distinct_values()
         places = match_labels(feature.categories, found).astype(np.float64)
         places[places < 0] = UNSEEN
         places[np.array([is_missing(value) for value in found], bool) & (places == UNSEEN)] = np.nan

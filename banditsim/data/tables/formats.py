@@ -50,10 +50,12 @@ def is_parquet(path: Path) -> bool:
 def text_format(opening: str, name: str) -> str:
     """One of arff, vw-json, jsonl, json, vw and delimited."""
     opening = re.sub(r"\A\s*((```|//|#).*\n\s*)*", "", opening)
-    if re.match(r'\{\s*["}]', opening):
-        return "vw-json" if _VW_JSON.search(opening) else "jsonl"
     if re.match(r"\[\s*[{\]]", opening):
         return "json"
+    if any(line.lstrip().startswith("{") and _VW_JSON.search(line) for line in opening.split("\n", 20)[:20]):
+        return "vw-json"  # whose first lines may be something else
+    if re.match(r'\{\s*["}]', opening):
+        return "vw-json" if _VW_JSON.search(opening) else "jsonl"
     if opening.startswith(("%", "@")) and (_ARFF.search(opening) or ".arff" in name.lower()):
         return "arff"
     is_vw = _VW.match(opening) or _VW_LABEL.search(opening[:65_536]) or re.search(r"\.vw(\.gz)?$", name.lower())
@@ -78,11 +80,17 @@ def _read_text(path: Path, text: TextIO, name: str) -> Source:
         from banditsim.data.tables.arff import read_arff
 
         return read_arff(text, name)
-    from banditsim.data.logs import vowpal
+    if kind == "vw":
+        from banditsim.data.logs.vowpal.text import read_text
+
+        return read_text(text, name)
+    if kind == "vw-json":
+        from banditsim.data.logs.vowpal.json_events import read_json
+
+        return read_json(text, name)
     from banditsim.data.tables import jsonlines
 
-    readers = {"jsonl": jsonlines.read_json_lines, "json": jsonlines.read_json_list}
-    return (readers | {"vw": vowpal.read_text, "vw-json": vowpal.read_json})[kind](text, name)
+    return jsonlines.read_json_lines(text, name) if kind == "jsonl" else jsonlines.read_json_list(text, name)
 
 
 def _read(path: Path, name: str) -> Source:

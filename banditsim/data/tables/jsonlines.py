@@ -18,10 +18,15 @@ from banditsim.errors import InputError
 Columns = dict[str, pa.Array | pa.ChunkedArray]
 
 
+def is_filler(line: str) -> bool:
+    """Whether a line is blank, a comment, or the fence of a block that was pasted from a chat."""
+    return not line.strip() or line.startswith(("```", "//", "#"))
+
+
 def objects(lines: Iterable[str], name: str, lines_before: int = 0) -> Iterator[tuple[int, dict[str, Any]]]:
     """Each line's number and object."""
     for number, line in enumerate(lines, lines_before + 1):
-        if not line.strip() or line.startswith(("```", "//", "#")):
+        if is_filler(line):
             continue
         try:
             record = json.loads(line.strip().removesuffix(","))

@@ -13,7 +13,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from banditsim.data.labels import as_typed
-from banditsim.data.logs import log_format
+from banditsim.data.logs.metadata import KEY, parse_metadata
+from banditsim.data.logs.parts import reconcile
 from banditsim.data.tables.arrow import PREVIEW_ROWS, Source, from_numpy, from_values, in_memory, join_parts
 from banditsim.errors import InputError, listing
 
@@ -66,13 +67,22 @@ def part_files(folder: Path) -> list[Path]:
     return parts or [file for file in files if not file.suffix]
 
 
+def _first_step(file: pq.ParquetFile) -> int | None:
+    if "step" not in file.schema_arrow.names or not file.metadata.num_rows:
+        return None
+    step = next(file.iter_batches(1, columns=["step"]))["step"][0].as_py()
+    return step if isinstance(step, int) else None
+
+
 class Part:
     def __init__(self, path: Path, root: Path) -> None:
         self.path = path
         with _opened(path) as file:
             self.rows: int = file.metadata.num_rows
             names = [name for name in file.schema_arrow.names if not name.startswith("__index_level_")]
-            self.metadata: bytes | None = (file.metadata.metadata or {}).get(log_format.KEY.encode())
+            self.metadata: bytes | None = (file.metadata.metadata or {}).get(KEY.encode())
+            self.described = parse_metadata(self.metadata, str(path))
+            self.first_step = _first_step(file) if self.described and self.described.adaptive else None
         self.stored = {name: name for name in names}  # each column of the whole, and its name in this file
         if len(self.stored) < len(names):
             raise InputError(f"Some columns of {path} have the same name: {listing(names, 60)}. Rename them.")
@@ -99,16 +109,16 @@ class Part:
 
 
 class Parts:
-    """A column that a part lacks is missing in that part's rows."""
+    """A column that a part lacks is missing in its rows. An experiment's parts are in the order of their steps."""
 
     def __init__(self, parts: Sequence[Part]) -> None:
         self.parts = [copy.copy(part) for part in parts]
-        descriptions = [(part.metadata, list(part.stored)) for part in parts]
-        for part, (renamed, filled) in zip(
-            self.parts, log_format.reconcile(descriptions, str(parts[0].path)), strict=True
-        ):
-            part.stored = {renamed.get(name, name): own for name, own in part.stored.items()}
-            part.constants = part.constants | filled
+        if all(part.first_step is not None or not part.rows for part in parts):
+            self.parts.sort(key=lambda part: part.first_step or 0)
+        descriptions = [(part.described, list(part.stored)) for part in self.parts]
+        for part, changes in zip(self.parts, reconcile(descriptions, str(parts[0].path)), strict=True):
+            part.stored = {changes.renamed.get(name, name): own for name, own in part.stored.items()}
+            part.constants = part.constants | changes.constants
         self._names = list(dict.fromkeys(name for part in self.parts for name in (*part.stored, *part.constants)))
 
     @classmethod

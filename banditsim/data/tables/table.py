@@ -81,6 +81,12 @@ class Table:
         table._held = self._held | dict(zip(places, columns, strict=True))
         return table
 
+    def released(self) -> "Table":
+        """The same table without the columns that `holding` put in memory."""
+        table = self._copy()
+        table._held = {}
+        return table
+
     def preview(self, names: Sequence[str]) -> "Table":
         """These columns in memory: of a large file, only the first rows."""
         if self.source.first_rows is None or not names:
@@ -155,6 +161,21 @@ class Table:
         table._held = {place: cells.take(from_numpy(picked)) for place, cells in self._held.items()}
         return table
 
+    def followed_by(self, others: Sequence["Table | None"]) -> "Table | None":
+        """These rows and then the others'. None unless all were taken from one table."""
+        parts = [part for part in (self, *others) if part is not None and part.source is self.source]
+        if len(parts) <= len(others):
+            return None
+        table = self._copy()
+        table._taken = np.concatenate([part.source_rows for part in parts])
+        table._held = {}
+        return table
+
+    @property
+    def source_rows(self) -> NDArray[np.int64]:
+        """Where each row stands in the source."""
+        return np.arange(len(self)) if self._taken is None else self._taken
+
     def to_arrow(self) -> pa.Table:
         """Cells as they were in the file."""
         return pa.Table.from_arrays(self._fetch(range(len(self.names))), names=self.names)
@@ -162,7 +183,7 @@ class Table:
     def __reduce__(self) -> tuple[Any, ...]:
         """An open file cannot go to another process, but its cells can."""
         cells = in_memory(self.to_arrow())
-        source = replace(self.source, fetch=cells.fetch, first_rows=None, rows=cells.rows)
+        source = replace(self.source, fetch=cells.fetch, first_rows=None, rows=cells.rows, candidates=None)
         return functools.partial(Table, decimal=self.decimal), (self.name, source)
 
     def _copy(self) -> "Table":

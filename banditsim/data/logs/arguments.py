@@ -1,0 +1,164 @@
+"""The arguments of `Log(...)`, in any form that Python users give them, as checked arrays."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from banditsim.data import checks
+from banditsim.data.candidates import Candidates
+from banditsim.data.checks import Location
+from banditsim.data.context import as_candidates, as_context
+from banditsim.data.features import Context, Floats
+from banditsim.data.labels import label_indices, plain
+from banditsim.data.logs.base import STATUS_NAMES
+from banditsim.errors import InputError, listing
+
+if TYPE_CHECKING:
+    from banditsim.data.tables.table import Table
+
+
+def table_of(name: str, values: Any, rows: int) -> "Table":
+    """One value for each row, as a table with one column."""
+    from banditsim.data.tables.table import as_table
+
+    if isinstance(values, str | Mapping) or not hasattr(values, "__len__") or getattr(values, "ndim", 1) != 1:
+        raise InputError(f"{name} must hold one value for each row. To name a column of a table, use read_log.")
+    return checks.same_length(name, as_table({name: values}), rows)
+
+
+def numbers(name: str, values: Any, rows: int) -> Floats:
+    try:
+        array = np.ma.filled(values.astype(float), np.nan) if np.ma.isMaskedArray(values) else np.asarray(values)
+    except ValueError as error:
+        raise InputError(f"{name} must hold one number for each row.") from error
+    if array.ndim == 2 and array.shape[1] == 1:
+        array = array[:, 0]
+    if array.ndim != 1 or array.dtype.kind == "c":
+        raise InputError(f"{name} must hold one number for each row, not {array.dtype} of shape {array.shape}.")
+    if array.dtype.kind not in "biuf":
+        array = table_of(name, array, rows).numbers(name)
+    return checks.same_length(name, np.require(array, np.float64, ["C", "W", "E"]), rows)
+
+
+def texts(name: str, values: Any, rows: int) -> NDArray[Any]:
+    """Text or None for each row."""
+    return table_of(name, values, rows).column(name).objects()
+
+
+def ids(values: Any, rows: int) -> NDArray[Any]:
+    column = table_of("id", values, rows).column("id")
+    codes = column.ids()[0]
+    repeated = (codes >= 0) & (np.bincount(codes + 1)[codes + 1] > 1)
+    hint = "Each decision needs an id of its own. To count exact copies once, use read_log with id=."
+    Location("id").refuse(repeated, "A repeated id", hint)
+    return column.objects()
+
+
+def status(values: Any, rows: int) -> NDArray[np.int8]:
+    """From the codes in `base`, or from their names."""
+    codes = {name: code for code, name in enumerate(STATUS_NAMES)}
+    given = numbers("status", [codes.get(value, value) for value in values], rows)
+    hint = f"Each must be one of {listing(STATUS_NAMES)}."
+    Location("status").refuse(~np.isin(given, list(codes.values())), "An unknown status", hint, given)
+    return given.astype(np.int8)
+
+
+def design(given: Any) -> dict[str, Any]:
+    try:
+        return dict(json.loads(json.dumps(dict(given))))
+    except (TypeError, ValueError) as error:
+        raise InputError(f"design must be a dict of plain JSON values ({error}).") from error
+
+
+def metrics(given: Any, rows: int) -> dict[str, Floats]:
+    if not isinstance(given, Mapping) and not hasattr(given, "columns"):
+        raise InputError("metrics must be a frame, or a dict that maps each name to one number for each row.")
+    found = {}
+    for name in getattr(given, "column_names", getattr(given, "columns", given)):
+        what = f"metric {name!r}"
+        found[str(name)] = checks.outcomes(numbers(what, given[name], rows), Location(what), allow_pending=True)
+    return found
+
+
+def is_by_label(given: Any) -> bool:
+    """Whether action features come as a dict of each action's features."""
+    return isinstance(given, Mapping) and all(isinstance(row, Mapping) for row in given.values())
+
+
+def action_features(given: Any, actions: Sequence[Any]) -> Context:
+    """From a table with a row for each action, or a dict of each action's features."""
+    if is_by_label(given):
+        rows = list(given.values())
+        given = [rows[at] for at in label_indices(list(given), list(actions), "described action")]
+    described = as_context(given)
+    if len(described) != len(actions):
+        raise InputError(f"action_features has {len(described):,} rows, but there are {len(actions):,} actions.")
+    return described
+
+
+def available(given: Any, rows: int, offered: Sequence[Any]) -> NDArray[np.bool_]:
+    """From a table of true and false (or of 1 and 0), or from each row's list of labels."""
+    if isinstance(given, np.ndarray) and given.dtype == bool and given.shape == (rows, len(offered)):
+        return np.require(given, bool, ["C", "W", "E"])
+    if getattr(given, "ndim", 1) == 1 and not hasattr(given, "columns"):
+        lists = hasattr(given, "__len__") and all(hasattr(row, "__len__") and not isinstance(row, str) for row in given)
+        if not lists:
+            raise InputError("available must be a mask with a column for each action, or each row's list of labels.")
+        lengths = [len(row) for row in checks.same_length("available", given, rows)]
+        cells = [plain(cell) for row in given for cell in row]
+        are_flags = set(lengths) == {len(offered)} and all(cell in (0, 1) for cell in cells)
+        if are_flags and set(offered) == {0, 1} and type(cells[0]) is int:  # [0, 1] lists both; [1, 1] is no list
+            are_flags = any(sum(row) != 1 for row in given)
+        if not are_flags:
+            mask = np.zeros((rows, len(offered)), bool)
+            mask[np.repeat(np.arange(rows), lengths), label_indices(offered, cells)] = True
+            return mask
+        given = list(given)
+    values = checks.by_action("available", given, rows, offered)
+    if not ((values == 0) | (values == 1)).all():
+        raise InputError("An array given as available must hold only true and false. Give labels as a list of lists.")
+    return values == 1
+
+
+def candidates(
+    given: Any, actions: Sequence[Any] | None, probabilities: Any, predictions: Any, *, is_cost: bool
+) -> tuple[Candidates, tuple[Any, ...]]:
+    """The candidates and their items' labels."""
+    declared = () if actions is None else checks.declared_labels(actions)
+    if isinstance(given, Candidates):
+        if given.items.max(initial=0) >= len(declared):
+            raise InputError("With Candidates, actions= must list the labels that their items point into.")
+        found, labels = given, declared
+    else:
+        found, labels = as_candidates(given, labels=declared)
+    if actions is not None and len(labels) > len(declared):
+        raise InputError(f"The candidate {labels[len(declared)]!r} is not among the actions: {listing(declared)}.")
+    if probabilities is not None:
+        found = replace(found, probabilities=_by_slot("probabilities", probabilities, found, labels, 0.0))
+    if predictions is not None:
+        means = _by_slot("predictions", predictions, found, labels, np.nan)
+        found = replace(found, predictions=0.0 - means if is_cost else means)
+    return found, labels
+
+
+def _by_slot(name: str, given: Any, found: Candidates, labels: Sequence[Any], empty: float) -> Floats:
+    """From each row's numbers, in the order of its candidates or as a dict by id."""
+    offered = found.offered
+    hint = "Give one number for each of the row's candidates: in their order, or as a dict by id."
+    table = np.full(offered.shape, empty)
+    unusable = np.zeros(len(found), bool)
+    rows = checks.same_length(name, given.to_numpy() if hasattr(given, "to_numpy") else given, len(found))
+    for at, row in enumerate(rows):
+        items = found.items[at, offered[at]].tolist()
+        try:
+            cells = [row[labels[item]] for item in items] if isinstance(row, Mapping) else row
+            table[at, offered[at]] = np.reshape(cells, len(items))
+        except (KeyError, TypeError, ValueError):
+            unusable[at] = True
+    unusable |= np.any(offered & ~np.isfinite(table), axis=1)
+    Location(name).refuse(unusable, "Missing or surplus values", hint)
+    return table
