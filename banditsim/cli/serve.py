@@ -27,7 +27,7 @@ def serve(
 ) -> None:
     """Serve one experiment to many workers over HTTP. A restart goes on from the last acknowledged call."""
     if not all(map(importlib.util.find_spec, ("fastapi", "uvicorn"))):
-        raise InputError("serve needs FastAPI and uvicorn: pip install 'banditsim[serve]'.")
+        raise InputError("serve needs FastAPI and uvicorn. In banditsim's source folder, run pip install '.[serve]'.")
     from banditsim.service import server
 
     folder = file.parent / f"{file.stem}-state" if state is None else state

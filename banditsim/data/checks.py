@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from banditsim import limits
-from banditsim.data import labels
+from banditsim.data import labels, names
 from banditsim.data.features import Floats
 from banditsim.errors import InputError, listing
 
@@ -55,10 +55,7 @@ def same_length(name: str, values: Rows, rows: int) -> Rows:
 def declared_labels(given: Sequence[Any]) -> tuple[Any, ...]:
     if isinstance(given, str) or not hasattr(given, "__iter__"):
         raise InputError(f"actions must list the labels of the actions, not {given!r}.")
-    declared = tuple(map(labels.plain, given))
-    if len(set(map(str, declared))) < len(declared) or any(map(labels.is_missing, declared)):
-        raise InputError(f"actions must be different from each other and not empty: {listing(declared)}.")
-    return declared
+    return names.clean_labels(given)
 
 
 def actions(action: Any, given: Sequence[Any] | None, tables: Sequence[Any]) -> tuple[labels.Codes, tuple[Any, ...]]:
@@ -69,14 +66,15 @@ def actions(action: Any, given: Sequence[Any] | None, tables: Sequence[Any]) -> 
     if given is None:
         hint = "It looks like an id or a measurement. Group its values, or list the labels with actions=."
         labels.check_variety("action", len(found), len(codes), limits.ACTIONS, hint)
-    if empty := [at for at, label in enumerate(found) if labels.is_missing(label)]:
+    if empty := [at for at, label in enumerate(found) if names.is_missing(label)]:
         present(~np.isin(codes, empty), Location("action"))
     widths = {np.shape(table)[1] for table in tables if getattr(table, "ndim", 0) == 2}
     if given is None and len(widths) == 1 and all(type(label) is int for label in found):
         width = widths.pop()  # column numbers, of which some may never have been played
         given = range(width) if len(found) < width and 0 in found and set(found) < set(range(width)) else None
     if given is None:
-        return labels.merge_spellings(codes, found)
+        codes, merged = labels.merge_spellings(codes, found)
+        return codes, names.clean_labels(merged)
     declared = declared_labels(given)
     limits.check_limit("Actions", len(declared), limits.ACTIONS, "Group similar actions, or give them as candidates.")
     return labels.relabel(declared, codes, found), declared

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from banditsim.data.candidates import EMPTY, Candidates, check_size
 from banditsim.data.checks import Location
 from banditsim.data.features import UNSEEN, Context, Feature, numbered
 from banditsim.data.labels import Vocabulary, as_typed, factorize, match_labels
+from banditsim.data.names import clean_name, clean_names
 from banditsim.errors import InputError, listing
 
 _FORM = "candidates must hold one dict for each row, such as {'film 12': {'rating': 4.1}, 'film 977': {'rating': 3.2}}"
@@ -39,6 +41,15 @@ def as_context(data: Any, features: Sequence[Feature] | None = None) -> Context:
     values = np.require(array, np.float64, ["C", "W", "E"])
     _check_values(values, wanted or ())
     return Context(wanted or numbered(values.shape[1]), values)
+
+
+def with_clean_names(context: Context) -> Context:
+    """The same rows, under names that any file can hold."""
+    cleaned = clean_names(context.names, "A feature's name")
+    if cleaned == context.names:
+        return context
+    features = [replace(feature, name=name) for feature, name in zip(context.features, cleaned, strict=True)]
+    return Context(tuple(features), context.values)
 
 
 def _has_names(data: Any) -> bool:
@@ -174,11 +185,14 @@ def _is_offer(offer: Any) -> bool:
 
 
 def _described(records: list[Mapping[str, Any]], features: Sequence[Feature] | None) -> Context:
-    names = list(dict.fromkeys(name for record in records for name in record))
-    limits.check_limit("Features of the candidates", len(names), limits.ENCODED_FEATURES, "Keys must not hold ids.")
-    if features is not None:
-        given = {str(name).strip(): name for name in names}
-        names = [given.get(feature.name, feature.name) for feature in features]
+    """A row for each record. Keys that differ only in their padding are one feature."""
+    keys = dict.fromkeys(key for record in records for key in record)
+    limits.check_limit("Features of the candidates", len(keys), limits.ENCODED_FEATURES, "Keys must not hold ids.")
+    cleaned = {key: clean_name(key, "A feature's name") for key in keys}
+    names = list(dict.fromkeys(cleaned.values())) if features is None else [feature.name for feature in features]
     if not names:
         return Context((), np.empty((len(records), 0)))
+    check_size(len(records), 1, len(names))
+    if any(key != name for key, name in cleaned.items()):
+        records = [{cleaned[key]: value for key, value in record.items()} for record in records]
     return as_context({name: [record.get(name) for record in records] for name in names}, features)

@@ -14,13 +14,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from banditsim import limits
+from banditsim.data.names import TRUTH, clean_label, is_missing, label_key, plain
 from banditsim.errors import InputError, LimitError, listing, near_miss
 
 Codes = NDArray[np.int32]
 
 _NUMBER = re.compile(r"[+-]?(\d{1,40}[.,]?\d{0,40}|\.\d{1,40})([eE][+-]?\d{1,3})?", re.ASCII)
-_WHOLE = re.compile(r"([+-]?\d{1,40})(\.0*|,00?)?", re.ASCII)
-_TRUTH = {"true": 1, "yes": 1, "false": 0, "no": 0}
 _COUNTED_SPAN = 1 << 16
 _FIRST_ROWS = 4096
 _BLOCK_ROWS = 8192
@@ -29,34 +28,16 @@ _SLOT_BITS = 16
 _GOLDEN = 0x9E3779B97F4A7C15  # an odd multiplier that mixes bits well
 
 
-def plain(label: Any) -> Any:
-    return label.item() if isinstance(label, np.generic) else label
-
-
-def is_missing(label: Any) -> bool:
-    # pandas' own missing values are known by name, so that pandas need not be imported.
-    if label is None or type(label).__name__ in ("NAType", "NaTType"):
-        return True
-    return not label.strip() if isinstance(label, str) else isinstance(label, float) and label != label
-
-
-def _exact_key(label: Any) -> Hashable:
-    """Equal for spellings of one label: 1, 1.0 and "01". Not for 1.1 and 1.10, which may be two versions."""
-    text = " ".join(unicodedata.normalize("NFC", str(label)).replace("\0", "").split())
-    whole = _WHOLE.fullmatch(text)
-    return int(whole[1]) if whole else text
-
-
 def _loose_key(label: Any) -> Hashable:
     """Equal for labels that a person would take for each other when nothing matches better."""
     # The apostrophe is what keeps a label such as =1+1 text in a spreadsheet.
     text = " ".join(unicodedata.normalize("NFKC", str(label)).split()).casefold().removeprefix("'").removesuffix(".")
-    return Decimal(text.replace(",", ".")) if _NUMBER.fullmatch(text) else _TRUTH.get(text, text)
+    return Decimal(text.replace(",", ".")) if _NUMBER.fullmatch(text) else TRUTH.get(text, text)
 
 
 def match_labels(labels: Sequence[Any], wanted: Iterable[Any], *, loosely: bool = True) -> Codes:
     """The position in `labels` of each wanted label, or -1."""
-    keys: list[Callable[[Any], Hashable]] = [str, _exact_key, _loose_key] if loosely else [str, _exact_key]
+    keys: list[Callable[[Any], Hashable]] = [str, label_key, _loose_key] if loosely else [str, label_key]
     wanted = list(wanted)
     found = np.full(len(wanted), -1, np.int32)
     for key in keys:
@@ -84,7 +65,7 @@ class Vocabulary:
         for label in labels:
             if str(label) not in self._by_text:
                 self._by_text[str(label)] = len(self.labels)
-                self._by_key.setdefault(_exact_key(label), len(self.labels))
+                self._by_key.setdefault(label_key(label), len(self.labels))
                 self.labels.append(label)
 
     def encode(self, codes: Codes, found: Sequence[Any]) -> Codes:
@@ -96,10 +77,10 @@ class Vocabulary:
             return -1
         position = self._by_text.get(str(label))
         if position is None:
-            position = self._by_key.setdefault(_exact_key(label), len(self.labels))
+            position = self._by_key.setdefault(label_key(label), len(self.labels))
             self._by_text[str(label)] = position
         if position == len(self.labels):
-            self.labels.append(label.strip() if isinstance(label, str) else label)
+            self.labels.append(clean_label(label))
         return position
 
 
@@ -317,10 +298,10 @@ def merge_spellings(codes: Codes, found: Sequence[Any], *, keep_order: bool = Fa
     first: dict[Hashable, Any] = {}
     for label in found:
         if not is_missing(label):
-            first.setdefault(_exact_key(label), label.strip() if isinstance(label, str) else label)
+            first.setdefault(label_key(label), label.strip() if isinstance(label, str) else label)
     keys = list(first) if keep_order else sorted(first, key=lambda key: _rank(first[key]))
     places = {key: place for place, key in enumerate(keys)}
-    new_codes = [-1 if is_missing(label) else places[_exact_key(label)] for label in found]
+    new_codes = [-1 if is_missing(label) else places[label_key(label)] for label in found]
     return recode(codes, new_codes), tuple(first[key] for key in keys)
 
 

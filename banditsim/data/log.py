@@ -14,11 +14,11 @@ from banditsim import limits
 from banditsim.data import checks
 from banditsim.data.candidates import Candidates
 from banditsim.data.checks import Location
-from banditsim.data.context import as_context
 from banditsim.data.features import Context, Floats
 from banditsim.data.labels import Codes, label_indices, match_labels
 from banditsim.data.logs import arguments, capping, missing
 from banditsim.data.logs.base import DISCARDED, PENDING, LogColumns
+from banditsim.data.offers import Offers
 from banditsim.errors import InputError, check_number, listing
 
 if TYPE_CHECKING:
@@ -61,11 +61,13 @@ class Log(LogColumns):
 
     `unit` names whoever each row is about, where one person or school has several rows. `weight` says how many members
     of the population a row stands for. `available` is a mask with a column for each action, or each row's list of
-    labels. `time` holds dates or seconds. `metrics` maps the names of further outcomes to their values. `predictions`
-    are a model's mean outcomes, with a column for each action. `action_features` has a row for each action.
-    `missing_outcome` is "drop" or "reweight"; without it a missing outcome is an error, unless the row's `status` is
-    "pending" or "discarded". `id` names each decision. `cap` lowers the outcomes above a value, or above a percentile
-    such as "99%". Arrays of float64 are used as they are, not copied.
+    labels. `time` holds dates or seconds, and `id` names each decision. `metrics` maps the names of further outcomes to
+    their values. `predictions` are a model's mean outcomes, with a column for each action. `action_features` has a row
+    for each action.
+
+    A missing outcome is an error, unless `missing_outcome` is "drop" or "reweight", or the row's `status` is "pending"
+    or "discarded". `cap` lowers the outcomes above a value, or above a percentile such as "99%". Arrays of float64 are
+    used as they are, not copied.
 
     `candidates` holds each row's `{id: {feature: value}}`, for items that change from one decision to the next. Then
     `action` holds ids, and `probabilities` and `predictions` hold each row's numbers in the order of its candidates.
@@ -131,7 +133,7 @@ class Log(LogColumns):
         if full_rewards is not None:
             self.full_rewards = self._as_rewards(checks.by_action("full_rewards", full_rewards, rows, self.actions))
         if context is not None:
-            self.context = checks.same_length("context", as_context(context), rows)
+            self.context = arguments.context(context, rows)
         if action_features is not None:
             self.action_features = arguments.action_features(action_features, self.actions)
         if greedy is not None:
@@ -172,7 +174,7 @@ class Log(LogColumns):
         if predictions is not None:
             self.predictions = self._as_rewards(checks.by_action("predictions", predictions, len(self), self.actions))
         if available is not None:
-            self.available = arguments.available(available, len(self), self.actions)
+            self.available = Offers(self.actions).table(available, len(self))
 
     def _set_candidates(self, action: Any, actions: Any, probabilities: Any, predictions: Any, given: Any) -> None:
         found, self.actions = arguments.candidates(given, actions, probabilities, predictions, is_cost=self.is_cost)

@@ -11,10 +11,11 @@ from numpy.typing import NDArray
 from banditsim.data import checks
 from banditsim.data.candidates import Candidates
 from banditsim.data.checks import Location
-from banditsim.data.context import as_candidates, as_context
+from banditsim.data.context import as_candidates, as_context, with_clean_names
 from banditsim.data.features import Context, Floats
-from banditsim.data.labels import label_indices, plain
+from banditsim.data.labels import label_indices
 from banditsim.data.logs.base import STATUS_NAMES
+from banditsim.data.names import clean_names
 from banditsim.errors import InputError, listing
 
 if TYPE_CHECKING:
@@ -78,9 +79,10 @@ def metrics(given: Any, rows: int) -> dict[str, Floats]:
     if not isinstance(given, Mapping) and not hasattr(given, "columns"):
         raise InputError("metrics must be a frame, or a dict that maps each name to one number for each row.")
     found = {}
-    for name in getattr(given, "column_names", getattr(given, "columns", given)):
+    keys = list(getattr(given, "column_names", getattr(given, "columns", given)))
+    for key, name in zip(keys, clean_names(keys, "A metric's name"), strict=True):
         what = f"metric {name!r}"
-        found[str(name)] = checks.outcomes(numbers(what, given[name], rows), Location(what), allow_pending=True)
+        found[name] = checks.outcomes(numbers(what, given[key], rows), Location(what), allow_pending=True)
     return found
 
 
@@ -100,28 +102,8 @@ def action_features(given: Any, actions: Sequence[Any]) -> Context:
     return described
 
 
-def available(given: Any, rows: int, offered: Sequence[Any]) -> NDArray[np.bool_]:
-    """From a table of true and false (or of 1 and 0), or from each row's list of labels."""
-    if isinstance(given, np.ndarray) and given.dtype == bool and given.shape == (rows, len(offered)):
-        return np.require(given, bool, ["C", "W", "E"])
-    if getattr(given, "ndim", 1) == 1 and not hasattr(given, "columns"):
-        lists = hasattr(given, "__len__") and all(hasattr(row, "__len__") and not isinstance(row, str) for row in given)
-        if not lists:
-            raise InputError("available must be a mask with a column for each action, or each row's list of labels.")
-        lengths = [len(row) for row in checks.same_length("available", given, rows)]
-        cells = [plain(cell) for row in given for cell in row]
-        are_flags = set(lengths) == {len(offered)} and all(cell in (0, 1) for cell in cells)
-        if are_flags and set(offered) == {0, 1} and type(cells[0]) is int:  # [0, 1] lists both; [1, 1] is no list
-            are_flags = any(sum(row) != 1 for row in given)
-        if not are_flags:
-            mask = np.zeros((rows, len(offered)), bool)
-            mask[np.repeat(np.arange(rows), lengths), label_indices(offered, cells)] = True
-            return mask
-        given = list(given)
-    values = checks.by_action("available", given, rows, offered)
-    if not ((values == 0) | (values == 1)).all():
-        raise InputError("An array given as available must hold only true and false. Give labels as a list of lists.")
-    return values == 1
+def context(given: Any, rows: int) -> Context:
+    return with_clean_names(checks.same_length("context", as_context(given), rows))
 
 
 def candidates(

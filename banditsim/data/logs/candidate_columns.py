@@ -1,6 +1,5 @@
 """Reading candidates from the columns of banditsim's own log, which has a few for each slot."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -11,11 +10,10 @@ from banditsim.data.candidates import EMPTY, Candidates, check_size
 from banditsim.data.features import Feature, Floats
 from banditsim.data.labels import Codes, Vocabulary, as_typed
 from banditsim.data.logs.metadata import AVAILABLE, BY_SLOT, CANDIDATE, PREDICTION, PROBABILITY, count_slots
+from banditsim.data.names import unguarded
 from banditsim.data.tables.arrow import join_parts
 from banditsim.data.tables.column import Column
 from banditsim.data.tables.table import Table
-
-_FORMULA_GUARD = re.compile(r"^'(?=\s*[=@+-])")  # the apostrophe that keeps a label text in a spreadsheet
 
 BySlot = dict[int, str]  # a column for each slot that has one
 
@@ -115,7 +113,7 @@ def _encode(vocabulary: Vocabulary, column: Column) -> Codes:
     codes, found = column.distinct_values()
     if column.typed:
         return vocabulary.encode(codes, found)
-    found = [_FORMULA_GUARD.sub("", label) if isinstance(label, str) else label for label in found]
+    found = [unguarded(label) if isinstance(label, str) else label for label in found]
     return vocabulary.encode(codes, as_typed(found))
 
 

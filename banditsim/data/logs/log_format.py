@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 from banditsim import limits
 from banditsim.data.candidates import Candidates
 from banditsim.data.features import Feature, Floats, to_records
-from banditsim.data.labels import Codes, plain
+from banditsim.data.labels import Codes
 from banditsim.data.logs import metadata
 from banditsim.data.logs.base import DEFAULTED, DISCARDED, STATUS_NAMES, LogColumns
 from banditsim.data.logs.metadata import (
@@ -32,6 +32,7 @@ from banditsim.data.logs.metadata import (
     WAITED,
     is_reserved,
 )
+from banditsim.data.names import plain
 from banditsim.data.tables.arrow import category_cells, from_numpy, from_texts, from_values
 from banditsim.data.tables.writing import JSON_LINES_SUFFIXES, write_table
 from banditsim.outputs import atomic
@@ -40,6 +41,7 @@ Columns = Iterator[tuple[str, pa.Array]]
 
 _ROW_GROUP = 1 << 20  # rows, for a log of up to 32 columns
 _TRANSPOSED_ROWS = 2048
+_FORMULA_STARTS = ("=", "@", "+", "-")  # a CSV file would put an apostrophe before such a name
 
 
 def _storable(label: Any) -> Any:
@@ -149,7 +151,8 @@ class _Writer:
             yield METRIC + name, _numbers(values[rows])
         if log.context is not None:
             for feature, column in zip(log.context.features, _by_column(log.context.values[rows]), strict=True):
-                name = CONTEXT + feature.name if is_reserved(feature.name, self._optional) else feature.name
+                needs_prefix = is_reserved(feature.name, self._optional) or feature.name.startswith(_FORMULA_STARTS)
+                name = CONTEXT + feature.name if needs_prefix else feature.name
                 cells = _numbers(column) if feature.categories is None else category_cells(feature.categories, column)
                 yield name, cells
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from banditsim.data.features import Context, Feature, from_records, merge_features
 from banditsim.data.labels import as_typed
+from banditsim.data.names import column_key
 from banditsim.errors import InputError
 from banditsim.migration.logs import upgrade_metadata
 from banditsim.storage import check_version
@@ -68,7 +69,8 @@ def is_reserved(name: str, optional_columns: Collection[str]) -> bool:
     folded = name.strip().casefold()
     if CANDIDATES in optional_columns and folded.startswith((CANDIDATE, *BY_SLOT.values())):
         return True
-    return folded in (*_OWN_COLUMNS, *optional_columns) or folded.startswith((*BY_ACTION, METRIC, CONTEXT))
+    own = map(column_key, (*_OWN_COLUMNS, *optional_columns))
+    return column_key(name) in own or folded.startswith((*BY_ACTION, METRIC, CONTEXT))
 
 
 def _features_in(pairs: Any) -> tuple[Feature, ...] | None:

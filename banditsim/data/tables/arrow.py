@@ -17,7 +17,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from banditsim.data.candidates import Candidates
 from banditsim.data.features import Context
-from banditsim.data.labels import is_missing, plain
+from banditsim.data.names import is_missing, plain
 from banditsim.errors import InputError, listing
 
 PREVIEW_ROWS = 50_000  # rows that are enough to refuse a column of ids without reading all of it

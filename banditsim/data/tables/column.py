@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 from banditsim import limits
 from banditsim.data.checks import Location, present
 from banditsim.data.features import UNSEEN, Feature
-from banditsim.data.labels import Codes, as_typed, check_variety, is_missing, match_labels, merge_spellings, recode
+from banditsim.data.labels import Codes, as_typed, check_variety, match_labels, merge_spellings, recode
+from banditsim.data.names import NO_ID, is_missing, unguarded
 from banditsim.data.tables import parsing
 from banditsim.data.tables.arrow import PREVIEW_ROWS, distinct, from_numpy, is_number, is_text, to_numpy
 from banditsim.errors import InputError, listing
@@ -77,7 +78,7 @@ class Column:
     def id_text(self) -> pa.ChunkedArray:
         """The cells without their padding, and null where they name nobody."""
         text = pc.utf8_trim_whitespace(self.text())
-        nameless = pc.match_substring_regex(text, r"^(|nan|NaN|NA|NULL|null|None|<NA>|\\N)$")
+        nameless = pc.match_substring_regex(text, NO_ID)
         return pc.if_else(nameless, pa.nulls(len(text), pa.string()), text)
 
     def objects(self) -> NDArray[Any]:
@@ -91,14 +92,24 @@ class Column:
 
     def feature(self, *, categorical: bool = False) -> tuple[Feature, NDArray[np.float64]]:
         """Numeric if every cell is a number or missing, else categorical. Yes and no are categories, not numbers."""
-        if not categorical and is_number(self.cells.type) and not pa.types.is_boolean(self.cells.type):
+        if categorical:
+            return self._known_to_be_categorical()
+        if is_number(self.cells.type) and not pa.types.is_boolean(self.cells.type):
             return Feature(self.name), self._finite(self._typed_numbers())
-        if not categorical and is_text(self.cells.type) and not self._plainly_words():
+        if is_text(self.cells.type) and not self._plainly_words():
             reading = self._read(letters=False)
             if not reading.bad.any() and not self._only_words(reading):
                 return Feature(self.name), self._finite(reading.values)
             self._refuse_stray_text(reading)
         codes, labels = self.labels(limits.CATEGORIES, _NOT_CATEGORIES)
+        return Feature(self.name, tuple(map(str, labels))), np.where(codes < 0, np.nan, codes)
+
+    def _known_to_be_categorical(self) -> tuple[Feature, NDArray[np.float64]]:
+        """A column of categories that banditsim wrote as text. There may be any number of them."""
+        codes, found = self.distinct_values()
+        codes, labels = merge_spellings(
+            codes, [unguarded(label) if isinstance(label, str) else label for label in found]
+        )
         return Feature(self.name, tuple(map(str, labels))), np.where(codes < 0, np.nan, codes)
 
     def conformed(self, feature: Feature) -> NDArray[np.float64]:

@@ -11,16 +11,13 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from banditsim.data.checks import Location
+from banditsim.data.names import NO_NUMBER, TRUTH
 from banditsim.data.tables.arrow import distinct, from_numpy, to_numpy
 from banditsim.errors import InputError
 
 Text: TypeAlias = pa.Array | pa.ChunkedArray
 
-_MISSING = (
-    r"^(|na|n/a|n\.a\.|<na>|nan|null|none|nil|missing|\\n|\?|\.|-+|\x{2013}|\x{2014}"
-    r"|#(n/a|div/0!|value!|ref!|num!|null!|name\?))$"
-)
-_WORDS = {"1": "^(yes|true)$", "0": "^(no|false)$"}
+_WORDS = {str(digit): f"^({'|'.join(word for word in TRUTH if TRUTH[word] == digit)})$" for digit in (0, 1)}
 _LETTERS = {"1": "^[yt]$", "0": "^[nf]$"}
 _GAP = r"[ '\x{2019}\x{a0}\x{202f}\x{2009}]"
 _DECORATION = (
@@ -77,7 +74,7 @@ def may_be_grouped(text: Text, values: NDArray[np.float64]) -> bool:
 def read_spelled(text: Text, marks: str, *, letters: bool = False) -> dict[str, ParsedNumbers]:
     """The column read with each of the decimal `marks`. With `letters`, y, n, t and f count as yes and no."""
     text = pc.utf8_lower(pc.utf8_trim_whitespace(text))
-    missing = matches(text, _MISSING) | to_numpy(text.is_null(), bool)
+    missing = matches(text, NO_NUMBER) | to_numpy(text.is_null(), bool)
     percent = to_numpy(pc.ends_with(text, "%"), bool)
     if matches(text, r"[^\d.,+-]").any():
         for digit, pattern in (*_WORDS.items(), *(_LETTERS.items() if letters else ())):

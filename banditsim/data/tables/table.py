@@ -3,7 +3,6 @@
 import functools
 import os
 import re
-import unicodedata
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -16,6 +15,7 @@ from numpy.typing import NDArray
 from banditsim.data.checks import Location
 from banditsim.data.features import Context, Feature, Floats
 from banditsim.data.labels import Codes
+from banditsim.data.names import column_key
 from banditsim.data.tables import parsing
 from banditsim.data.tables.arrow import Source, frame_source, from_numpy, from_texts, in_memory, to_numpy
 from banditsim.data.tables.column import Column
@@ -23,10 +23,6 @@ from banditsim.data.tables.formats import open_source
 from banditsim.errors import InputError, LimitError, listing, near_miss
 
 _COLUMNS_AT_ONCE = 16  # filling a row-major matrix one column at a time would miss the cache on every cell
-
-
-def _fold(name: str) -> str:
-    return " ".join(unicodedata.normalize("NFKC", name).replace("_", " ").removeprefix("'").split()).casefold()
 
 
 def _places(names: Sequence[str]) -> dict[str, list[int]]:
@@ -44,7 +40,7 @@ class Table:
             raise InputError(f"--decimal (decimal=) must be . or , and not {decimal!r}.")
         self.name, self.source, self.decimal = name, source, decimal
         self.names = [column.strip() or f"column{at + 1}" for at, column in enumerate(source.names)]
-        self._exact, self._folded = _places(self.names), _places(list(map(_fold, self.names)))
+        self._exact, self._folded = _places(self.names), _places(list(map(column_key, self.names)))
         self._rows_before = rows_before
         self._source_rows = source.rows
         self._taken: NDArray[np.int64] | None = None
@@ -193,7 +189,7 @@ class Table:
 
     def _candidates(self, name: str) -> list[int]:
         wanted = str(name).strip()
-        return self._exact.get(wanted) or self._folded.get(_fold(wanted), [])
+        return self._exact.get(wanted) or self._folded.get(column_key(wanted), [])
 
     def _position(self, name: str) -> int:
         places = self._candidates(name)
