@@ -2,7 +2,8 @@
 
 import difflib
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from numbers import Integral, Real
 
 
@@ -24,6 +25,17 @@ class DuplicateError(InputError):
 
 class StorageError(InputError):
     """A file could not be written or read, or another writer holds it. Nothing was changed."""
+
+
+@contextmanager
+def error_context(place: object) -> Iterator[None]:
+    """Say where the input was at fault."""
+    try:
+        yield
+    except InputError as error:
+        if not place:
+            raise
+        raise type(error)(f"{place}: {error}") from error
 
 
 def listing(items: Iterable[object], most: int = 20) -> str:

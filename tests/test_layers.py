@@ -13,6 +13,7 @@ LAYERS = [
     {"cli"},
     {"planning", "service"},
     {"studies"},
+    {"settings"},
     {"online", "offline"},
     {"worlds"},
     {"agents"},

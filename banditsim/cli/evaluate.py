@@ -7,7 +7,6 @@ from typer import Argument, Option
 
 from banditsim.cli import options
 from banditsim.cli.options import amounts_by_action
-from banditsim.cli.simulating import given
 from banditsim.cli.terminal import progress_bar, show
 from banditsim.errors import InputError
 from banditsim.outputs import check_outputs
@@ -24,6 +23,7 @@ def _radii(texts: list[str]) -> list[float]:
         ) from error
 
 
+@options.reads_a_log
 def evaluate(
     log: Annotated[Path, Argument(metavar="LOG", help="A table, a folder of Parquet files or a Vowpal Wabbit log.")],
     policy: Annotated[list[str], Option(metavar="P", help=f"{_POLICY_FORMS}. Repeat it to compare several.")],
@@ -47,20 +47,8 @@ def evaluate(
         list[str] | None,
         Option(metavar="ACTION=AMOUNT", help="What each use of an action costs. By default, a saved policy's costs."),
     ] = None,
-    action: options.ActionColumn = None,
-    reward: options.RewardColumn = None,
-    cost: options.CostColumn = None,
-    propensity: options.Propensity = None,
-    context: options.ContextColumns = None,
-    exclude: options.Exclude = None,
-    unit: options.UnitColumn = None,
-    weight: options.WeightColumn = None,
-    id: options.IdColumn = None,
-    cap: options.Cap = None,
-    missing_outcome: options.MissingOutcome = None,
-    time: options.TimeColumn = None,
-    adaptive: options.Adaptive = None,
-    decimal: options.Decimal = None,
+    *,
+    reading: options.Reading,
     level: options.Level = 0.95,
     seed: options.Seed = 0,
     as_json: options.Json = False,
@@ -71,9 +59,6 @@ def evaluate(
     from banditsim.offline import evaluation
 
     check_outputs([report], overwrite=overwrite, inputs=[log, population, baseline, *policy])
-    reading = given(action=action, reward=reward, cost=cost, propensity=propensity, context=context, exclude=exclude)
-    reading |= given(unit=unit, weight=weight, id=id, cap=cap, missing_outcome=missing_outcome, decimal=decimal)
-    reading |= given(time=time, adaptive=adaptive)
     with progress_bar("Reading the log") as progress:
         result = evaluation.evaluate(
             log,

@@ -7,11 +7,11 @@ from typer import Argument, Option
 
 from banditsim.cli import options
 from banditsim.cli.options import amounts_by_action, shares_by_action
-from banditsim.cli.simulating import given
 from banditsim.cli.terminal import progress_bar, show
 from banditsim.outputs import check_outputs, write_text
 
 
+@options.reads_a_log
 def learn(
     log: Annotated[Path, Argument(metavar="LOG", help="A table, a folder of Parquet files or a Vowpal Wabbit log.")],
     delta: Annotated[
@@ -43,20 +43,8 @@ def learn(
     search: Annotated[str, Option(metavar="auto|exact|lookahead|greedy", help="How trees are searched.")] = "auto",
     seconds: Annotated[float | None, Option(help="Time budget for all searches together.")] = None,
     jobs: Annotated[int | None, Option(help="Threads. By default one a core.")] = None,
-    action: options.ActionColumn = None,
-    reward: options.RewardColumn = None,
-    cost: options.CostColumn = None,
-    propensity: options.Propensity = None,
-    context: options.ContextColumns = None,
-    exclude: options.Exclude = None,
-    unit: options.UnitColumn = None,
-    weight: options.WeightColumn = None,
-    id: options.IdColumn = None,
-    cap: options.Cap = None,
-    missing_outcome: options.MissingOutcome = None,
-    time: options.TimeColumn = None,
-    adaptive: options.Adaptive = None,
-    decimal: options.Decimal = None,
+    *,
+    reading: options.Reading,
     level: options.Level = 0.95,
     seed: options.Seed = 0,
     as_json: options.Json = False,
@@ -67,9 +55,6 @@ def learn(
     from banditsim.offline.learning import learn_tree
 
     check_outputs([out, sql, report], overwrite=overwrite, inputs=[log, population, baseline])
-    reading = given(action=action, reward=reward, cost=cost, propensity=propensity, context=context, exclude=exclude)
-    reading |= given(unit=unit, weight=weight, id=id, cap=cap, missing_outcome=missing_outcome, decimal=decimal)
-    reading |= given(time=time, adaptive=adaptive)
     with progress_bar("Learning") as progress:
         result = learn_tree(
             log,

@@ -51,21 +51,11 @@ def _guardrails(above: list[str] | None, below: list[str] | None) -> dict[str, d
     return limits
 
 
+@shared.reads_a_log
 def monitor(
     log: Annotated[Path, Argument(help="The experiment's log.")],
-    action: shared.ActionColumn = None,
-    reward: shared.RewardColumn = None,
-    cost: shared.CostColumn = None,
-    propensity: shared.Propensity = None,
-    context: shared.ContextColumns = None,
-    exclude: shared.Exclude = None,
-    unit: shared.UnitColumn = None,
-    weight: shared.WeightColumn = None,
-    id: shared.IdColumn = None,
-    cap: shared.Cap = None,
-    missing_outcome: shared.MissingOutcome = None,
-    time_column: shared.TimeColumn = None,
-    decimal: shared.Decimal = None,
+    *,
+    reading: shared.Reading,
     exploration: Annotated[
         str,
         Option(metavar="share|logistic|NUMBER", help="Model the chance of exploring, where no propensity is logged."),
@@ -110,11 +100,9 @@ def monitor(
     from banditsim.online.logs.monitor import LogMonitor
 
     check_outputs([report], overwrite=overwrite, inputs=[log])
-    reading = given(action=action, reward=reward, cost=cost, propensity=propensity, context=context, time=time_column)
     guardrails = _guardrails(guardrail_above, guardrail_below)
-    reading |= given(exclude=exclude, unit=unit, weight=weight, id=id, cap=cap, missing_outcome=missing_outcome)
     reading |= given(metrics=list(guardrails) or None)
-    reading |= {"decimal": decimal, "need_propensity": exploration == "exact", "allow_pending": True}
+    reading |= {"need_propensity": exploration == "exact", "allow_pending": True}
     if margin is not None and baseline is None and not stop_winner:
         raise InputError("--margin needs --stop-winner or --baseline.")
     watching = [

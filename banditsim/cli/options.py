@@ -1,7 +1,10 @@
 """Options that several commands share."""
 
+import functools
+import inspect
+from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
@@ -13,45 +16,59 @@ Report = Annotated[Path | None, Option(metavar="FILE.html", help="Write a self-c
 Level = Annotated[float, Option(help="Confidence level of every interval.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace earlier results.")]
 Seed = Annotated[int, Option(help="Seed of every random choice.")]
-
-ActionColumn = Annotated[str | None, Option(metavar="COL", help="Column with the action taken.")]
-RewardColumn = Annotated[str | None, Option(metavar="COL", help="Column with the outcome, higher being better.")]
-CostColumn = Annotated[str | None, Option(metavar="COL", help="Column with the outcome, lower being better.")]
-Propensity = Annotated[
-    str | None,
-    Option(
-        metavar="COL|NUMBER|A=0.9,B=0.1|uniform|estimate",
-        help="Probability of the action that was taken, or each action's share of the decisions.",
-    ),
-]
-ContextColumns = Annotated[
-    str | None, Option(metavar="A,B,C|all|none", help="Columns known before the action. Never guessed.")
-]
 Decimal = Annotated[
     str | None, Option(metavar=".|,", help="Decimal mark, for a text file whose numbers could be read both ways.")
 ]
-TimeColumn = Annotated[
-    str | None, Option("--time", metavar="COL", help="Column that puts the rows in order of decision.")
-]
-Adaptive = Annotated[bool | None, Option(help="Whether propensities depended on earlier rows. Our own logs say so.")]
-UnitColumn = Annotated[
-    str | None, Option("--unit", metavar="COL", help="Column naming the user or cluster, if one has several rows.")
-]
-WeightColumn = Annotated[
-    str | None, Option("--weight", metavar="COL", help="Column saying how much of the population a row stands for.")
-]
-IdColumn = Annotated[
-    str | None,
-    Option("--id", metavar="COL", help="Column naming each decision. Rows that are exact copies count once."),
-]
-Cap = Annotated[
-    str | None, Option("--cap", metavar="VALUE|99%", help="Lower the outcomes above this value or percentile to it.")
-]
-Exclude = Annotated[str | None, Option("--exclude", metavar="A,B", help="Columns to leave out of the context.")]
-MissingOutcome = Annotated[
-    str | None,
-    Option("--missing-outcome", metavar="drop|reweight", help="Leave out rows with no outcome, or reweight the rest."),
-]
+
+Reading = dict[str, Any]  # the options of `read_log` that the user typed
+
+
+def _text_option(metavar: str, help: str) -> Any:
+    return Annotated[str | None, Option(metavar=metavar, help=help)]
+
+
+_LOG_OPTIONS = {
+    "action": _text_option("COL", "Column with the action taken."),
+    "reward": _text_option("COL", "Column with the outcome, higher being better."),
+    "cost": _text_option("COL", "Column with the outcome, lower being better."),
+    "propensity": _text_option(
+        "COL|P|SHARES",
+        "Probability of the action that was taken: a column, one number such as 0.5, each action's share such as "
+        "mail=0.94,none=0.06, or one of the words uniform and estimate.",
+    ),
+    "context": _text_option("A,B,C|all|none", "Columns known before the action. Never guessed."),
+    "exclude": _text_option("A,B", "Columns to leave out of the context."),
+    "unit": _text_option("COL", "Column naming the user or cluster, if one has several rows."),
+    "weight": _text_option("COL", "Column saying how much of the population a row stands for."),
+    "id": _text_option("COL", "Column naming each decision, so that one which was exported twice counts once."),
+    "cap": _text_option("VALUE|99%", "Lower the outcomes that are above this value or percentile to it."),
+    "missing_outcome": _text_option("drop|reweight", "Leave out rows with no outcome, or reweight the rest."),
+    "time": _text_option("COL", "Column that puts the rows in order of decision."),
+    "adaptive": Annotated[
+        bool | None, Option(help="Whether propensities depended on earlier rows. Our own logs say so.")
+    ],
+    "decimal": Decimal,
+}
+
+
+def reads_a_log(command: Callable[..., None]) -> Callable[..., None]:
+    """Give a command the options of reading a log, in place of its parameter `reading`, which gets those typed."""
+
+    @functools.wraps(command)
+    def with_options(**values: Any) -> None:
+        reading = {name: values.pop(name) for name in _LOG_OPTIONS}
+        command(**values, reading={name: value for name, value in reading.items() if value is not None})
+
+    parameters = []
+    for parameter in inspect.signature(command).parameters.values():
+        if parameter.name == "reading":
+            for name, annotation in _LOG_OPTIONS.items():
+                parameters.append(parameter.replace(name=name, annotation=annotation, default=None))
+        else:
+            parameters.append(parameter)
+    with_options.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    with_options.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return with_options
 
 
 def amounts_by_action(option: str, texts: list[str]) -> dict[str, float]:

@@ -6,7 +6,6 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from banditsim.cli import options
-from banditsim.cli.simulating import given
 from banditsim.cli.terminal import progress_bar, show
 from banditsim.data.shares import parse_share
 from banditsim.errors import InputError
@@ -25,6 +24,7 @@ def _rates(text: str) -> dict[Any, float]:
     return rates
 
 
+@options.reads_a_log
 def plan(
     log: Annotated[Path | None, Argument(metavar="[LOG]", help="A past log with the same actions.")] = None,
     rates: Annotated[
@@ -42,18 +42,8 @@ def plan(
     ] = None,
     sticky: Annotated[bool | None, Option(help="Keep each unit on one action. By default, if the log did.")] = None,
     replications: Annotated[int | None, Option(help="Runs of each design. By default 30 to 400.")] = None,
-    action: options.ActionColumn = None,
-    reward: options.RewardColumn = None,
-    cost: options.CostColumn = None,
-    propensity: options.Propensity = None,
-    context: options.ContextColumns = None,
-    exclude: options.Exclude = None,
-    unit: options.UnitColumn = None,
-    weight: options.WeightColumn = None,
-    id: options.IdColumn = None,
-    cap: options.Cap = None,
-    missing_outcome: options.MissingOutcome = None,
-    decimal: options.Decimal = None,
+    *,
+    reading: options.Reading,
     level: options.Level = 0.95,
     seed: options.Seed = 0,
     as_json: options.Json = False,
@@ -64,8 +54,6 @@ def plan(
     from banditsim.planning import plan as planning
 
     check_outputs([report], overwrite=overwrite, inputs=[log])
-    reading = given(action=action, reward=reward, cost=cost, propensity=propensity, context=context, exclude=exclude)
-    reading |= given(unit=unit, weight=weight, id=id, cap=cap, missing_outcome=missing_outcome, decimal=decimal)
     with progress_bar("Simulating the designs") as progress:
         result = planning.plan(
             log,

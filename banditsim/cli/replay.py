@@ -15,27 +15,18 @@ def _refuse(reason: str, **options: Any) -> None:
         raise InputError(f"--{name.replace('_', '-')} {reason}.")
 
 
+@shared.reads_a_log
 def replay(
     data: Annotated[str, Argument(help="A file, river:Phishing, openml:31, openml:task/N or openml:suite/N.")],
     target: Annotated[
         str | None, Option(metavar="COL", help="Column with the class. Without it, a plain table is read as a log.")
     ] = None,
-    context: shared.ContextColumns = None,
-    exclude: shared.Exclude = None,
     order: Annotated[
         str | None, Option(metavar="sampled|file", help="Draw rows at random, or take each once.  [default: sampled]")
     ] = None,
     noise: sim.Noise = None,
-    action: shared.ActionColumn = None,
-    reward: shared.RewardColumn = None,
-    cost: shared.CostColumn = None,
-    propensity: shared.Propensity = None,
-    unit: shared.UnitColumn = None,
-    weight: shared.WeightColumn = None,
-    id: shared.IdColumn = None,
-    cap: shared.Cap = None,
-    missing_outcome: shared.MissingOutcome = None,
-    decimal: shared.Decimal = None,
+    *,
+    reading: shared.Reading,
     agent: sim.AgentName = None,
     model: sim.Model = None,
     settings: sim.AgentSettings = None,
@@ -62,13 +53,13 @@ def replay(
     to, workers = Destination(out, report, as_json, overwrite, resume, inputs=(data,)), sim.Workers(jobs, scheduler)
     options = sim.given(steps=steps, seed=seed, stop_below=stop_below, stop_above=stop_above, level=level)
     flags = sim.flags_table(agent, model, settings, stop_winner, **options)
-    reading = sim.given(context=context, exclude=exclude, decimal=decimal)
-    columns = sim.given(action=action, reward=reward, cost=cost, propensity=propensity)
-    columns |= sim.given(unit=unit, weight=weight, id=id, cap=cap, missing_outcome=missing_outcome)
+    of_any_table = {name: reading[name] for name in ("context", "exclude", "decimal") if name in reading}
+    columns = {name: value for name, value in reading.items() if name not in of_any_table}
     world, study = sim.given(order=order, noise=noise), sim.given(delay=delay, batch=batch, replications=replications)
     with to.locked():
         from banditsim.data.datasets.classification import names_its_target
-        from banditsim.studies.building import Builder, spelled_out
+        from banditsim.settings.tables import spelled_out
+        from banditsim.studies.building import Builder
         from banditsim.studies.scenario import scenario_of
 
         builder = Builder(None, False, openml_server=openml_server)
@@ -78,10 +69,10 @@ def replay(
             workers.refuse_for_one_run()
             tables = spelled_out(flags)
             options |= {"monitors": builder.monitors(tables.get("monitors", {}))}
-            _replay_log(data, builder.agent(tables.get("agent", {}), {}), columns | reading, options, to)
+            _replay_log(data, builder.agent(tables.get("agent", {}), {}), reading, options, to)
             return
         _refuse("is for a bandit log, and cannot go with --target", **columns)
-        world |= reading | sim.given(data=data, target=target)
+        world |= of_any_table | sim.given(data=data, target=target)
         scenario = scenario_of({"world": world}, flags | study, builder)
         as_study = replications is not None or bool(scenario.settings[0].labels)
         sim.run_scenario(scenario, workers, to, as_study=as_study, no_log=no_log)

@@ -10,9 +10,9 @@ from banditsim.errors import InputError, StorageError, listing
 from banditsim.online.live.decisions import action_labels
 from banditsim.online.live.experiment import Experiment
 from banditsim.outputs import write_text
+from banditsim.settings.parts import PartBuilder
+from banditsim.settings.tables import Table, checked, read_toml, spelled_out
 from banditsim.storage import check_version
-from banditsim.studies.building import Builder, Table, checked, spelled_out
-from banditsim.studies.scenario import read_toml
 
 VERSION = 1
 JOURNAL, LOG, SETTINGS = "journal", "log", "settings.json"
@@ -33,7 +33,7 @@ def open_experiment(file: Path, state: Path, *, allow_plugins: bool = False) -> 
         table = spelled_out(written) | {key: written[key] for key in _USERS_OWN if key in written}
         if "actions" not in checked(table, _KEYS, "A served experiment"):
             raise InputError('actions is missing. Add a line such as actions = ["a", "b"].')
-        builder = Builder(file.parent, allow_plugins)
+        builder = PartBuilder(file.parent, allow_plugins)
         code = {
             "agent": builder.agent(table.get("agent", {}), table.get("clipping", {})),
             "monitors": builder.monitors(table.get("monitors", {})),

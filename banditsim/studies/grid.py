@@ -4,16 +4,15 @@ import copy
 import itertools
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from banditsim import limits
 from banditsim.agents.base import Agent
 from banditsim.agents.clipping import Clipping
 from banditsim.agents.loading import as_agent
-from banditsim.errors import InputError, check_choice, near_miss
+from banditsim.errors import InputError, check_choice, error_context, near_miss
 from banditsim.online.engine.config import Config
 from banditsim.online.simulation import setup
 from banditsim.online.timing import Timing
@@ -21,7 +20,6 @@ from banditsim.worlds.base import World
 
 Changes = Mapping[str, Any]
 Labels = dict[str, Any]  # for each axis, the label of one of its points
-Axis = list[tuple[Any, Changes]]  # the label of each point, and what that point changes
 Built = TypeVar("Built")
 
 CASE = "case"
@@ -30,15 +28,14 @@ _KEYS = ("world", "agent", "clipping", "steps", *_RUN_OPTIONS, *setup.Simulation
 _SELF_EXPLAINING = ("agent", "agent.name", "agent.model", "world", "world.name", "world.data", CASE)
 
 
-@contextmanager
-def error_context(place: object) -> Iterator[None]:
-    """Say where the input was at fault."""
-    try:
-        yield
-    except InputError as error:
-        if not place:
-            raise
-        raise type(error)(f"{place}: {error}") from error
+class Point(NamedTuple):
+    """One value of an axis of the grid."""
+
+    label: Any
+    changes: Changes
+
+
+Axis = list[Point]
 
 
 def name_of(labels: Labels) -> str:
@@ -59,12 +56,15 @@ class Setting:
     @classmethod
     def of(cls, labels: Labels, arguments: Changes) -> "Setting":
         options = {check_choice("An option", name, _KEYS): value for name, value in arguments.items()}
-        world, agent, steps, clipping = (options.pop(name, None) for name in ("world", "agent", "steps", "clipping"))
+        world = options.pop("world", None)
+        agent = options.pop("agent", None)
+        steps = options.pop("steps", None)
+        clipping = options.pop("clipping", None)
         agent = as_agent("ucb" if agent is None else agent)
         if clipping is not None:
             agent = copy.copy(agent)
             agent.clipping = Clipping.of(clipping)
-        cls(world, agent, 1, options).plan()
+        cls(world, agent, 1, options).plan()  # refuses bad options, and anything that is not a world
         return cls(world, agent, setup.check_steps(world, steps), options, labels)
 
     @property
@@ -80,7 +80,8 @@ class Setting:
         config, timing = self.plan()
         code = {"monitors": config.monitors, "processes": self.options.get("processes")}
         names = {key: [label_of(part) for part in parts] for key, parts in code.items() if parts}
-        names |= {} if self.options.get("warm_start") is None else {"warm_start": ["a log"]}
+        if self.options.get("warm_start") is not None:
+            names["warm_start"] = ["a log"]
         plain = {"steps": self.steps, "model": label_of(self.agent.model)}
         return self.world.settings() | plain | config.settings() | timing.settings() | names
 
@@ -92,7 +93,10 @@ def flattened(value: Any, name: str = "") -> dict[str, Any]:
     """Nested dicts as one, with keys such as "delay.mean"."""
     if not isinstance(value, Mapping) or not value:
         return {name: value} if name else {}
-    return {key: item for part in value for key, item in flattened(value[part], f"{name}.{part}".lstrip(".")).items()}
+    flat: dict[str, Any] = {}
+    for key, inner in value.items():
+        flat |= flattened(inner, f"{name}.{key}" if name else str(key))
+    return flat
 
 
 def label_of(value: Any) -> Any:
@@ -121,34 +125,51 @@ def _check_size(count: int) -> None:
     limits.check_limit("Settings in the grid", count, limits.GRID_CELLS, "Take fewer values, or split the study.")
 
 
+def _told_apart(name: str, tables: Sequence[Changes]) -> list[str]:
+    """For points with one name: that name, followed by the options in which each differs from another."""
+    labelled = [{key: label_of(value) for key, value in table.items()} for table in tables]
+    labels = []
+    for table in labelled:
+        own = {key: value for key, value in table.items() if any(other.get(key) != value for other in labelled)}
+        labels.append(f"{name} {label_of(own)}" if own else name)
+    return labels
+
+
+def _numbered(labels: Sequence[Any]) -> list[Any]:
+    counts = Counter(map(str, labels))
+    seen = Counter[str]()
+    numbered = []
+    for label in labels:
+        seen[str(label)] += 1
+        numbered.append(label if counts[str(label)] == 1 else f"{label} #{seen[str(label)]}")
+    return numbered
+
+
 def axis_of(names: Sequence[Any], changes: Sequence[Changes], options: Callable[[int], Changes] | None = None) -> Axis:
     """Points that share a name get the `options` in which they differ, and failing that a number."""
     _check_size(len(names))
-    labels, namesakes = list(names), dict[str, list[int]]()
+    namesakes: dict[str, list[int]] = {}
     for at, name in enumerate(names):
         namesakes.setdefault(str(name), []).append(at)
+    labels = list(names)
     for name, places in namesakes.items():
-        tables = [{k: label_of(v) for k, v in options(at).items()} for at in places] if options and places[1:] else []
-        for at, table in zip(places, tables, strict=False):
-            own = {key: value for key, value in table.items() if any(other.get(key) != value for other in tables)}
-            labels[at] = f"{name} {label_of(own)}" if own else labels[at]
-    counts, seen = Counter(map(str, labels)), Counter[str]()
-    for at, text in enumerate(map(str, list(labels))):
-        seen[text] += 1
-        labels[at] = labels[at] if counts[text] == 1 else f"{text} #{seen[text]}"
-    return list(zip(labels, changes, strict=True))
+        if options is not None and len(places) > 1:
+            for at, label in zip(places, _told_apart(name, [options(at) for at in places]), strict=True):
+                labels[at] = label
+    return [Point(label, change) for label, change in zip(_numbered(labels), changes, strict=True)]
 
 
 def expand(axes: Mapping[str, Axis], build: Callable[[Labels, list[Changes]], Built]) -> list[Built]:
     """Build every combination of one point from each axis, from its labels and its changes in the order of the axes."""
-    for axis in (axis for axis, points in axes.items() if not points):
-        raise InputError(f"The grid has no values for {axis}.")
+    for axis, values in axes.items():
+        if not values:
+            raise InputError(f"The grid has no values for {axis}.")
     _check_size(math.prod(map(len, axes.values())))
     built = []
     for points in itertools.product(*axes.values()):
-        labels = dict(zip(axes, (label for label, _ in points), strict=True))
+        labels = {axis: point.label for axis, point in zip(axes, points, strict=True)}
         with error_context(name_of(labels)):
-            built.append(build(labels, [change for _, change in points]))
+            built.append(build(labels, [point.changes for point in points]))
     return built
 
 
@@ -173,5 +194,12 @@ def settings_of(base: Changes, grid: Mapping[str, Any] | None, cases: Mapping[st
     if cases is not None:
         if not isinstance(cases, Mapping) or not all(isinstance(case, Mapping) for case in cases.values()):
             raise InputError("cases must be a dict from names to dicts of options.")
-        axes[CASE] = list(cases.items())
-    return expand(axes, lambda labels, some: Setting.of(labels, {k: c[k] for c in (base, *some) for k in c}))
+        axes[CASE] = [Point(name, changes) for name, changes in cases.items()]
+
+    def setting(labels: Labels, changes: Sequence[Changes]) -> Setting:
+        arguments = dict(base)
+        for change in changes:
+            arguments.update(change)
+        return Setting.of(labels, arguments)
+
+    return expand(axes, setting)

@@ -1,25 +1,31 @@
 """Scenarios: a study, or a single run, written down in TOML or as the flags of a command."""
 
 import functools
-import tomllib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from banditsim import limits
 from banditsim.data.datasets.classification import expand_suite, is_suite
-from banditsim.data.tables.text import open_text
-from banditsim.errors import InputError, LimitError, near_miss
+from banditsim.errors import InputError, LimitError, error_context, near_miss
 from banditsim.online.simulation.replicate import run_replications
-from banditsim.studies.building import SETTING_KEYS, Builder, Table, checked, merged, spelled_out
-from banditsim.studies.grid import CASE, Axis, Changes, Labels, Setting, axis_of, error_context, expand, label_of
+from banditsim.settings.tables import Table, checked, merged, only, read_toml, spelled_out, without
+from banditsim.studies.building import SETTING_KEYS, Builder
+from banditsim.studies.grid import CASE, Axis, Changes, Labels, Point, Setting, axis_of, expand, label_of
 from banditsim.studies.study import Study
 
-GRID_REPLICATIONS, SUITE_REPLICATIONS = 100, 10
-_DEEPEST = 20
-_STUDY_KEYS: Table = {"title": str, "replications": int, "looks": int | list[int], "estimators": list[str]}
-_STUDY_KEYS |= {"agents": list[Table], "grid": Table, "cases": dict[str, Table]}
+GRID_REPLICATIONS = 100
+SUITE_REPLICATIONS = 10
+
+_STUDY_KEYS: Table = {
+    "title": str,
+    "replications": int,
+    "looks": int | list[int],
+    "estimators": list[str],
+    "agents": list[Table],
+    "grid": Table,
+    "cases": dict[str, Table],
+}
 _OUTER_KEYS = {*_STUDY_KEYS, *SETTING_KEYS} - {"seed", "clipping", "metrics", "available"}  # no table has these
 _SUITE = "world.data"
 
@@ -33,49 +39,42 @@ class Scenario(Study):
         return len(self.settings) == self.replications == 1
 
 
-def _is_deeper(value: Any, levels: int) -> bool:
-    if not isinstance(value, dict | list):
-        return False
-    items = value.items() if isinstance(value, dict) else (("", item) for item in value)
-    return any((left := levels - 1 - key.count(".")) < 0 or _is_deeper(item, left) for key, item in items)
-
-
-def read_toml(path: str | Path) -> Table:
-    try:
-        with open_text(Path(path), str(path)) as file:
-            text = file.read(limits.SCENARIO_CHARACTERS + 1)
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
-    limits.check_limit(f"Characters in {path}", len(text), limits.SCENARIO_CHARACTERS, "Is it a scenario file?")
-    try:
-        table = tomllib.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{path} is not valid TOML: {error}.") from error
-    if _is_deeper(table, _DEEPEST):
-        raise InputError(f"{path} nests its keys more than {_DEEPEST} deep, which no scenario does.")
-    return table
-
-
 def _leaves(table: Mapping[str, Any], path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Any]]:
     """Each value with its path. "a.b" in quotes is the same as a.b."""
     for name, value in table.items():
         inner = (*path, *name.split("."))
-        yield from _leaves(value, inner) if isinstance(value, Mapping) else [(inner, value)]
+        if isinstance(value, Mapping):
+            yield from _leaves(value, inner)
+        else:
+            yield inner, value
+
+
+def _paths(table: Mapping[str, Any]) -> set[tuple[str, ...]]:
+    return {path for path, _ in _leaves(table)}
+
+
+def _nested(path: Sequence[str], value: Any) -> Any:
+    for key in reversed(path):
+        value = {key: value}
+    return value
+
+
+def _name_of(value: Any) -> Any:
+    if isinstance(value, dict):
+        for key in ("label", "name", "data", "log"):
+            if key in value:
+                return label_of(value[key])
+    return label_of(value)
 
 
 def _axis(path: Sequence[str], values: Sequence[Any]) -> Axis:
     """A table goes by its label or its name, and then by the options that tell it from its namesakes."""
 
-    def name(value: Any) -> Any:
-        naming = [value[key] for key in ("label", "name", "data", "log") if isinstance(value, dict) and key in value]
-        return label_of(naming[0] if naming else value)
+    def options(at: int) -> Changes:
+        return without(values[at], "name", "label") if isinstance(values[at], dict) else {}
 
-    changes = [spelled_out(functools.reduce(lambda inner, key: {key: inner}, reversed(path), v)) for v in values]
-    return axis_of(list(map(name, values)), changes, lambda at: _options(values[at]))
-
-
-def _options(value: Any) -> Changes:
-    return {key: item for key, item in value.items() if key not in ("name", "label")} if isinstance(value, dict) else {}
+    changes = [spelled_out(_nested(path, value)) for value in values]
+    return axis_of(list(map(_name_of, values)), changes, options)
 
 
 def _axes(study: Table) -> dict[str, Axis]:
@@ -83,30 +82,36 @@ def _axes(study: Table) -> dict[str, Axis]:
     if "agents" in study:
         axes["agent"] = _axis(["agent"], [{"name": "ucb"} | agent for agent in study["agents"]])
     for path, values in _leaves(study.get("grid", {})):
-        if (axis := ".".join(path)) in axes:
+        axis = ".".join(path)
+        if axis in axes:
             raise InputError(f"grid.{axis} varies what is varied already. Keep one list.")
         if not isinstance(values, list):
             raise InputError(f"grid.{axis} must be a list of values, not {values!r:.60}.")
         axes[axis] = _axis(path, values)
     if "cases" in study:
-        axes[CASE] = [(name, spelled_out(changes)) for name, changes in study["cases"].items()]
+        axes[CASE] = [Point(name, spelled_out(changes)) for name, changes in study["cases"].items()]
     return axes
+
+
+def _is_agent(point: Point, name: str) -> bool:
+    agent = point.changes["agent"]
+    return isinstance(agent, dict) and name in (point.label, agent.get("name"))
 
 
 def _narrowed(axes: dict[str, Axis], flags: Table) -> dict[str, Axis]:
     """A flag replaces the axis that it would override. A flag that names one of the agents picks that one."""
     agent = flags.get("agent", {})
     if "name" in agent and "agent" in axes:
-        points = [(label, change) for label, change in axes.pop("agent") if isinstance(change["agent"], dict)]
-        if named := [point for point in points if agent["name"] in (point[0], point[1]["agent"].get("name"))]:
+        named = [point for point in axes.pop("agent") if _is_agent(point, agent["name"])]
+        if named:
             axes = {"agent": named, **axes}
             del agent["name"]
-    overridden = {path for path, _ in _leaves(flags)}
-    return {
-        axis: points
-        for axis, points in axes.items()
-        if axis == CASE or not overridden or not all({p for p, _ in _leaves(c)} <= overridden for _, c in points)
-    }
+    overridden = _paths(flags)
+
+    def is_overridden(points: Axis) -> bool:
+        return bool(overridden) and all(_paths(point.changes) <= overridden for point in points)
+
+    return {axis: points for axis, points in axes.items() if axis == CASE or not is_overridden(points)}
 
 
 def _check_places(table: Table) -> None:
@@ -116,15 +121,32 @@ def _check_places(table: Table) -> None:
             raise InputError(f"{key} belongs to the whole study, so it cannot vary.")
         if key not in SETTING_KEYS and (advice := near_miss(key, _STUDY_KEYS | SETTING_KEYS)):
             raise InputError(f"There is no key {key!r}.{advice}")
-        if isinstance(value, dict) and key != "metrics" and ":" not in str(value.get("name")):
-            for inner in (inner for inner in value if inner in _OUTER_KEYS):
-                advice = "If it is meant for the whole file, move it above the first [table]."
-                raise InputError(f"{key} does not take {inner}. {advice}")
+        if not isinstance(value, dict) or key == "metrics" or ":" in str(value.get("name")):
+            continue  # the keys of metrics and of plug-ins are the user's own
+        misplaced = [inner for inner in value if inner in _OUTER_KEYS]
+        if misplaced:
+            advice = "If it is meant for the whole file, move it above the first [table]."
+            raise InputError(f"{key} does not take {misplaced[0]}. {advice}")
+
+
+def _setting_keys(table: Table) -> Table:
+    setting = spelled_out(without(table, *_STUDY_KEYS))
+    _check_places(setting)
+    return checked(setting, SETTING_KEYS, "A scenario")
+
+
+def _study_keys(table: Table) -> Table:
+    study = {key: value for key, value in only(table, *_STUDY_KEYS).items() if value is not None}
+    if "agents" in study:
+        study["agents"] = spelled_out(study["agents"], "agents")
+    return checked(study, _STUDY_KEYS, "A study")
 
 
 def _suite_axis(world: Table, builder: Builder) -> tuple[Axis, list[str]]:
     """The sets of an OpenML suite, by name. One that is past a limit is left out with a note, and the rest go on."""
-    names, changes, notes = [], [], []
+    names = []
+    changes = []
+    notes = []
     for source in expand_suite(world["data"], openml_server=builder.openml_server):
         try:
             member = builder.base_world(world | {"data": source})
@@ -141,18 +163,16 @@ def _suite_axis(world: Table, builder: Builder) -> tuple[Axis, list[str]]:
 
 def scenario_of(table: Table, flags: Table, builder: Builder) -> Scenario:
     """The study that a table describes, with `flags` laid over it."""
-    study = {key: value for key, value in (table | flags).items() if key in _STUDY_KEYS and value is not None}
-    study |= {"agents": spelled_out(study["agents"], "agents")} if "agents" in study else {}
-    checked(study, _STUDY_KEYS, "A study")
-    base, flags = (spelled_out({k: v for k, v in keys.items() if k not in _STUDY_KEYS}) for keys in (table, flags))
-    for part in (base, flags):
-        _check_places(part)
-        checked(part, SETTING_KEYS, "A scenario")
-    axes, notes = _narrowed(_axes(study), flags), list[str]()
+    study = _study_keys(table | flags)
+    base = _setting_keys(table)
+    flags = _setting_keys(flags)
+    axes = _narrowed(_axes(study), flags)
 
     def combined(labels: Labels, changes: Sequence[Changes]) -> Table:
-        wholes_first = sorted(zip(labels, changes, strict=True), key=lambda pair: (pair[0] == CASE, pair[0].count(".")))
-        whole: Table = functools.reduce(merged, [*(change for _, change in wholes_first), flags], base)
+        """Whole tables go on first, then single keys in them, then the case, and last the flags."""
+        by_axis = dict(zip(labels, changes, strict=True))
+        order = sorted(by_axis, key=lambda axis: (axis == CASE, axis.count(".")))
+        whole: Table = functools.reduce(merged, [*(by_axis[axis] for axis in order), flags], base)
         _check_places(whole)
         return whole
 
@@ -160,17 +180,26 @@ def scenario_of(table: Table, flags: Table, builder: Builder) -> Scenario:
         whole = combined(labels, changes)
         return Setting.of(labels, builder.arguments(whole) | builder.world_arguments(whole))
 
-    expand(axes, lambda *point: builder.arguments(combined(*point)))  # a slip is found before any data is fetched
+    expand(axes, lambda labels, changes: builder.arguments(combined(labels, changes)))  # before any data is fetched
+    notes: list[str] = []
     world = merged(base, flags).get("world", {})
-    over_suite = is_suite(world.get("data")) and not {"world", _SUITE} & set(axes)
+    over_suite = is_suite(world.get("data")) and not only(axes, "world", _SUITE)
     if over_suite:
         sets, notes = _suite_axis(world, builder)
-        axes, base["world"] = {_SUITE: sets, **axes}, world
+        axes = {_SUITE: sets, **axes}
+        base["world"] = world
         flags.pop("world", None)
     settings = expand(axes, setting)
-    usual = SUITE_REPLICATIONS if over_suite else 1 if len(settings) == 1 else GRID_REPLICATIONS
-    others = {key: study.get(key) for key in ("looks", "estimators", "title")}
-    return Scenario(settings, study.get("replications", usual), **others, notes=notes, inputs=tuple(builder.inputs))
+    usual = GRID_REPLICATIONS if len(settings) > 1 else 1
+    return Scenario(
+        settings,
+        replications=study.get("replications", SUITE_REPLICATIONS if over_suite else usual),
+        looks=study.get("looks"),
+        estimators=study.get("estimators"),
+        title=study.get("title"),
+        notes=notes,
+        inputs=tuple(builder.inputs),
+    )
 
 
 def read_scenario(
@@ -187,7 +216,9 @@ def read_scenario(
 
     >>> read_scenario("scenarios/compare_agents.toml", {"steps": 500}).run(jobs=2)  # doctest: +SKIP
     """
-    table, flags = read_toml(path), dict(overrides or {})
+    table = read_toml(path)
+    flags = dict(overrides or {})
     typed = [value for _, value in _leaves(flags) if isinstance(value, str)]
+    builder = Builder(Path(path).parent, allow_plugins, typed, openml_server, inputs=[str(path)])
     with error_context(path):
-        return scenario_of(table, flags, Builder(Path(path).parent, allow_plugins, typed, openml_server, [str(path)]))
+        return scenario_of(table, flags, builder)

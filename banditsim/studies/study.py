@@ -1,7 +1,7 @@
 """A study: settings, each run many times on common random numbers."""
 
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Generator, Mapping, Sequence
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,11 +12,11 @@ from banditsim.online.estimators.averages import Estimator
 from banditsim.outputs import check_outputs, make_folder
 from banditsim.storage import WriterLock
 from banditsim.studies.checkpoints import Checkpoint
-from banditsim.studies.executor import DaskPool, LocalPool, dask_client, run_tasks
 from banditsim.studies.grid import Setting, settings_of
 from banditsim.studies.metrics import ESTIMATORS
+from banditsim.studies.parallel import dask_client, run_locally, run_on_dask
 from banditsim.studies.results import Replications
-from banditsim.studies.tasks import Looks, ResultTable, TaskQueue, Worker
+from banditsim.studies.tasks import Finished, Looks, ResultTable, Schedule, Worker
 from banditsim.worlds.base import World
 
 
@@ -84,9 +84,9 @@ class Study:
                 store = Checkpoint(checkpoint, self.settings, tables, behaviours)
                 if resume and store.path.exists():
                     store.load()
-            pool = LocalPool(worker, jobs) if client is None else DaskPool(worker, client)
-            stack.callback(pool.close)
-            _complete(TaskQueue(tables), worker, pool, store, progress)
+            schedule = Schedule(tables)
+            results = run_locally(schedule, worker, jobs) if client is None else run_on_dask(schedule, worker, client)
+            _complete(schedule, results, store, progress)
         notes, descriptions = ((), None) if store is None else (store.notes, store.descriptions)
         return Replications(self.settings, tables, self.estimators, self.title, [*self.notes, *notes], descriptions)
 
@@ -96,25 +96,24 @@ class Study:
 
 
 def _complete(
-    queue: TaskQueue,
-    worker: Worker,
-    pool: LocalPool | DaskPool,
+    schedule: Schedule,
+    results: Generator[Finished, None, None],
     store: Checkpoint | None,
     progress: Callable[[float], None] | None,
 ) -> None:
-    def between() -> None:
-        if store is not None:
-            store.save_if_due()
-        if progress is not None:
-            progress(queue.share_done)
-
-    before = queue.share_done
+    before = schedule.share_done
     try:
-        run_tasks(queue, worker, pool, between)
+        with closing(results):
+            for finished in results:
+                schedule.record(finished)
+                if store is not None:
+                    store.save_if_due()
+                if progress is not None:
+                    progress(schedule.share_done)
     except KeyboardInterrupt:
-        raise StudyInterrupted(queue.tables) from None
+        raise StudyInterrupted(schedule.tables) from None
     finally:
-        if store is not None and queue.share_done > before:
+        if store is not None and schedule.share_done > before:
             store.save()
 
 

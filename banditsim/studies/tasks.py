@@ -1,23 +1,25 @@
-"""A study's work: the table that each setting fills, the queue of tasks, and the worker that runs them."""
+"""A study's work: the table that each setting fills, the tasks that it is cut into, and the worker that runs them."""
 
 import time
-from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from banditsim.errors import InputError, check_count
+from banditsim.errors import InputError, check_count, error_context
 from banditsim.limits import LOOKS, check_limit
 from banditsim.online.simulation.replicate import Columns, run_replications
-from banditsim.studies.grid import Setting, error_context
+from banditsim.studies.grid import Setting
 from banditsim.version import __version__
 
 FOLLOWED = 1_000  # unless looks are asked for, this many runs draw the curves over time: a look costs as much as a run
-_HALVINGS, _EARLIEST_LOOK = 6, 40
-_LONGEST_TASK, _SHORTEST_TASK = 0.5, 0.04  # seconds; tasks shrink near the end, so that all workers finish together
+_HALVINGS = 6
+_EARLIEST_LOOK = 40
+_LONGEST_TASK = 0.5  # seconds
+_SHORTEST_TASK = 0.04
+_TASKS_PER_WORKER = 4  # in the work that is left: tasks shrink near the end, so that all workers finish together
 _FIRST_STEPS = 2_000  # in the task that measures a setting's pace
 _BEST_PACE = 1e-7  # seconds for a step, until one has been measured
 _DRY_RUN_STEPS = 200
@@ -45,7 +47,9 @@ class ResultTable:
     """One setting's rows, filled in any order. The first `followed` replications have a row at each look too."""
 
     def __init__(self, replications: int, steps: int, looks: Looks) -> None:
-        self.replications, self.steps, self.looks = replications, steps, steps_to_look_at(looks, steps)
+        self.replications = replications
+        self.steps = steps
+        self.looks = steps_to_look_at(looks, steps)
         self.followed = min(replications, FOLLOWED) if looks is None else replications
         self.size = self.first_row(replications)
         self._columns: Columns = {}
@@ -53,7 +57,8 @@ class ResultTable:
 
     def allocate(self) -> None:
         """Start with no rows. This takes memory, so the size is judged first."""
-        self._columns, self.done = {}, np.zeros(self.replications, bool)
+        self._columns = {}
+        self.done = np.zeros(self.replications, bool)
 
     def first_row(self, replication: int) -> int:
         return replication + min(replication, self.followed) * len(self.looks)
@@ -61,7 +66,7 @@ class ResultTable:
     def spans(self, *, done: bool) -> list[range]:
         """Stretches of replications that are all done, or all still to do, and have the same looks."""
         edges = {0, self.followed, self.replications, *(np.flatnonzero(np.diff(self.done)) + 1).tolist()}
-        return [range(*pair) for pair in pairwise(sorted(edges)) if self.done[pair[0]] == done]
+        return [range(start, stop) for start, stop in pairwise(sorted(edges)) if self.done[start] == done]
 
     def _rows(self, span: range) -> slice:
         return slice(self.first_row(span.start), self.first_row(span.stop))
@@ -95,71 +100,64 @@ class Task(NamedTuple):
     looks: list[int]
 
 
-class TaskQueue:
+class Finished(NamedTuple):
+    task: Task
+    columns: Columns
+    seconds: float
+
+
+class Schedule:
     """The replications still to run, cut into tasks by the pace measured so far."""
 
     def __init__(self, tables: Sequence[ResultTable]) -> None:
         self.tables = tables
-        self._waiting = deque(
-            Task(index, span, table.looks if span.start < table.followed else [])
-            for index, table in enumerate(tables)
-            for span in table.spans(done=False)
-        )
-        self._total = sum(table.replications * table.steps for table in tables)
-        self._untaken = self._unfinished = sum(map(self._steps, self._waiting))
+        self.runs_left = sum(int(np.count_nonzero(~table.done)) for table in tables)
+        self._steps = sum(table.replications * table.steps for table in tables)
+        self._steps_left = sum(int(np.count_nonzero(~table.done)) * table.steps for table in tables)
         self._pace: dict[int, float] = {}  # seconds for a step of each setting
         self._latest_pace = _BEST_PACE
 
-    def _steps(self, task: Task) -> int:
-        return len(task.replications) * self.tables[task.setting].steps
-
-    @property
-    def finished(self) -> bool:
-        return not self._unfinished
-
     @property
     def share_done(self) -> float:
-        return 1 - self._unfinished / self._total
+        return 1 - self._steps_left / self._steps
 
     @property
-    def runs_waiting(self) -> int:
-        return sum(len(task.replications) for task in self._waiting)
+    def seconds_left(self) -> float:
+        return self._steps_left * self._latest_pace
 
-    @property
-    def seconds_waiting(self) -> float:
-        return self._untaken * self._latest_pace
+    def tasks(self, workers: int = 1) -> Iterator[Task]:
+        """Each is sized only when it is asked for."""
+        for setting, table in enumerate(self.tables):
+            for span in table.spans(done=False):
+                looks = table.looks if span.start < table.followed else []
+                while span:
+                    count = max(int(self._steps_in_task(setting, workers) / table.steps), 1)
+                    yield Task(setting, span[:count], looks)
+                    span = span[count:]
 
-    def take(self, n_workers: int, *, only_short: bool = False) -> Task | None:
-        if not self._waiting:
-            return None
-        whole = self._waiting[0]
-        steps, pace = self.tables[whole.setting].steps, self._pace.get(whole.setting)
-        if only_short and steps * (pace or self._latest_pace) > _LONGEST_TASK:
-            return None
-        seconds = min(max(self.seconds_waiting / (4 * n_workers), _SHORTEST_TASK), _LONGEST_TASK)
-        count = max(int((seconds / pace if pace else _FIRST_STEPS) / steps), 1)
-        self._waiting.popleft()
-        if rest := whole.replications[count:]:
-            self._waiting.appendleft(whole._replace(replications=rest))
-        task = whole._replace(replications=whole.replications[:count])
-        self._untaken -= self._steps(task)
-        return task
+    def _steps_in_task(self, setting: int, workers: int) -> float:
+        if setting not in self._pace:
+            return _FIRST_STEPS
+        seconds = self.seconds_left / (_TASKS_PER_WORKER * workers)
+        return min(max(seconds, _SHORTEST_TASK), _LONGEST_TASK) / self._pace[setting]
 
-    def finish(self, task: Task, columns: Columns, seconds: float) -> None:
-        self.tables[task.setting].fill(task.replications, columns)
-        self._pace[task.setting] = self._latest_pace = max(seconds, 1e-6) / self._steps(task)
-        self._unfinished -= self._steps(task)
-
-    def give_back(self, task: Task) -> None:
-        self._waiting.appendleft(task)
-        self._untaken += self._steps(task)
+    def record(self, finished: Finished) -> None:
+        task = finished.task
+        table = self.tables[task.setting]
+        table.fill(task.replications, finished.columns)
+        steps = len(task.replications) * table.steps
+        self._latest_pace = max(finished.seconds, 1e-6) / steps
+        self._pace[task.setting] = self._latest_pace
+        self._steps_left -= steps
+        self.runs_left -= len(task.replications)
 
 
 class Worker:
     """Runs tasks, in whichever process holds it."""
 
     def __init__(self, settings: Sequence[Setting]) -> None:
-        self.settings, self.version = settings, __version__
+        self.settings = settings
+        self.version = __version__
         self._world = settings[0].world
         self._warm = False
 
@@ -174,19 +172,21 @@ class Worker:
                 setting.world, setting.agent, replications, steps=steps, looks=looks, **setting.options
             )
 
-    def run(self, task: Task) -> tuple[Columns, float]:
-        """The task's rows, and the seconds that they took."""
+    def run(self, task: Task) -> Finished:
         if not self._warm:  # loading compiled code must not count as the setting's pace
             self.dry_run(task.setting)
-        setting, started = self.settings[task.setting], time.perf_counter()
-        return self._replicate(setting, task.replications, setting.steps, task.looks), time.perf_counter() - started
+        setting = self.settings[task.setting]
+        started = time.perf_counter()
+        columns = self._replicate(setting, task.replications, setting.steps, task.looks)
+        return Finished(task, columns, time.perf_counter() - started)
 
     def dry_run(self, index: int) -> list[float]:
         """Run a few steps, and return figures that would change if anything about the setting did.
 
         That also finds bad options before any long work, and compiles what workers will then find in the cache.
         """
-        setting, self._warm = self.settings[index], True
+        setting = self.settings[index]
+        self._warm = True
         columns = self._replicate(setting, range(1), min(setting.steps, _DRY_RUN_STEPS), ())
         return [float(columns[name][0]) for name in _FINGERPRINT]
 

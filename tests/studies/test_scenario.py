@@ -228,6 +228,9 @@ def test_code_is_imported_only_when_allowed(read, tmp_path, monkeypatch, lines):
         ('world = "cosine"\nreplicatons = 5', "Did you mean 'replications'"),
         ('world = "cosine"\nsteps = "many"', "steps must be a whole number, not 'many'"),
         ('world = "cosine"\nsteps = 0', "steps must be a whole number of at least 1"),
+        ('world = "cosine"\nlooks = [5, "six"]', "looks holds 'six' where a whole number is needed"),
+        ('world = "cosine"\nmonitors.control = 0', "control needs a winner"),
+        ('world = "cosine"\nagent = { name = "eg", epsilon = { strat = 1 } }', "epsilon.*strat"),
         ('world = "cosine"\nlevel = nan', "level must be a finite number"),
         ('[world]\nname = "cosine"\nsteps = 5', r"world does not take steps.*above the first \[table\]"),
         ('world = { name = "cosine", actions = 3 }', "The cosine world does not take actions"),
@@ -345,3 +348,12 @@ def test_verdicts_units_and_warm_starts_mean_what_they_do_in_python(read, tmp_pa
     assert found.runs.equals(expected.runs) and found.winners == {"new": 1}
     assert found.stopped == {"futility": 0, "success": 0, "winner": 1, "guardrail": 0, "no_winner": 0}
     assert str(tmp_path / "before.parquet") in scenario.inputs
+
+
+def test_options_of_a_monitor_stand_in_its_table_or_beside_it(read):
+    expected = [bs.monitors.Baseline(0, margin=0.1), bs.monitors.Winner(control=1)]
+    for monitors in (
+        "{ baseline = 0, margin = 0.1, winner = true, control = 1 }",
+        "{ baseline = { action = 0, margin = 0.1 }, winner = { control = 1 } }",
+    ):
+        assert read(f'world = "cosine"\nmonitors = {monitors}').settings[0].options["monitors"] == expected
