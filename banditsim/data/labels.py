@@ -1,6 +1,5 @@
 """Labels of actions, classes and categories: kept as the user gave them, matched as a person would."""
 
-import ctypes
 import itertools
 import re
 import unicodedata
@@ -22,10 +21,6 @@ Codes = NDArray[np.int32]
 _NUMBER = re.compile(r"[+-]?(\d{1,40}[.,]?\d{0,40}|\.\d{1,40})([eE][+-]?\d{1,3})?", re.ASCII)
 _COUNTED_SPAN = 1 << 16
 _FIRST_ROWS = 4096
-_BLOCK_ROWS = 8192
-_HASHED_LABELS = 255
-_SLOT_BITS = 16
-_GOLDEN = 0x9E3779B97F4A7C15  # an odd multiplier that mixes bits well
 
 
 def _loose_key(label: Any) -> Hashable:
@@ -112,17 +107,13 @@ def recode(codes: Codes, new_codes: Any) -> Codes:
     """Replace each code by its entry in `new_codes`; -1 stays."""
     if np.array_equal(new_codes, np.arange(len(new_codes))):
         return codes
-    if len(codes) > _FIRST_ROWS and len(new_codes) < 256 and np.max(new_codes) < 128:  # a byte each is much quicker
-        table = np.full(256, -1, np.int8)
-        table[: len(new_codes)] = new_codes
-        translated = codes.astype(np.uint8, copy=False).tobytes().translate(table.tobytes())
-        return np.frombuffer(translated, np.int8).astype(np.int32)
     return np.append(new_codes, -1).astype(np.int32)[codes]
 
 
 def _factorize_integers(values: NDArray[Any]) -> tuple[Codes, list[Any]] | None:
     """Whole numbers in a short range need no sort."""
-    low, high = values.min().item(), values.max().item()
+    low = values.min().item()
+    high = values.max().item()
     if not (-(2**30) < low <= high < 2**30 and high - low < _COUNTED_SPAN):
         return None
     codes = values.astype(np.int32)
@@ -150,118 +141,35 @@ def _factorize_sorted(values: NDArray[Any]) -> tuple[Codes, list[Any]]:
     return codes.astype(np.int32), (known.astype(str).astype(float) if short_floats else known).tolist()
 
 
-def _perfect_hash(known: NDArray[np.uint64]) -> Callable[[NDArray[np.uint64]], NDArray[Any]] | None:
-    """A multiply-shift hash of as few columns as it takes to give each row of `known` a slot of its own."""
-    columns: list[int] = []
-    groups = np.zeros(len(known), np.intp)
-    while groups.max() + 1 < len(known):
-        splits = [
-            np.unique(groups * len(known) + np.unique(c, return_inverse=True)[1], return_inverse=True)[1]
-            for c in known.T
-        ]
-        columns.append(int(np.argmax([split.max() for split in splits])))
-        groups = splits[columns[-1]]
-    for attempt in range(1, 9):
-        factors = [np.uint64(pow(_GOLDEN, attempt * 64 + at, 1 << 64)) for at in range(len(columns) or 1)]
-
-        def slots(words: NDArray[np.uint64], factors: Sequence[np.uint64] = factors) -> NDArray[Any]:
-            mixed = words[:, columns[0] if columns else 0] * factors[0]
-            for column, factor in zip(columns[1:], factors[1:], strict=True):
-                mixed += words[:, column] * factor
-            mixed >>= np.uint64(64 - _SLOT_BITS)
-            return mixed.view(np.int64)
-
-        if len(np.unique(slots(known))) == len(known):
-            return slots
-    return None
-
-
-def _look_up(values: NDArray[Any]) -> tuple[NDArray[Any], NDArray[np.intp], NDArray[np.intp]] | None:
-    """Match values by their bytes with those of the first rows, in blocks that stay in the cache.
-
-    Gives the codes, a row that has each code, and the rows that matched none. None if the first rows differ too much.
-    """
-    unit = np.dtype(np.uint32 if values.itemsize % 8 else np.uint64)
-    words = np.ascontiguousarray(values).view(unit).reshape(len(values), -1)
-    first = np.unique(values[:_FIRST_ROWS], return_index=True)[1]
-    known = words[first]
-    if len(first) > _HASHED_LABELS or (slots := _perfect_hash(known)) is None:
-        return None
-    table = np.zeros(1 << _SLOT_BITS, np.uint8)
-    table[slots(known)] = np.arange(len(first))
-    codes, others = np.empty(len(values), np.uint8), [first[:0]]
-    for start in range(0, len(values), _BLOCK_ROWS):
-        block = words[start : start + _BLOCK_ROWS]
-        codes[start : start + _BLOCK_ROWS] = guess = table.take(slots(block), mode="clip")
-        same = known.take(guess, axis=0, mode="clip") == block
-        if not same.all():
-            others.append(start + np.flatnonzero(~same.all(axis=1)))
-    return codes, first, np.concatenate(others)
-
-
-def _by_bytes(raw: NDArray[Any], slowly: Callable[[Any], tuple[Codes, list[Any]]]) -> tuple[Codes, list[Any]]:
-    """Rows with the same `raw` bytes have the same label. `slowly` factorizes some rows, or all of them for None."""
-    if len(raw) <= _FIRST_ROWS or (found := _look_up(raw)) is None:
-        return slowly(None)
-    codes, first, others = found
-    order = np.argsort(first)  # objects are listed as they appear
-    new_codes, labels = slowly(np.append(first[order], others))
-    codes = recode(codes, new_codes[: len(first)][np.argsort(order)]).astype(np.int32, copy=False)
-    codes[others] = new_codes[len(first) :]
-    return codes, labels
-
-
 def _factorize_objects(items: Any) -> tuple[Codes, list[Any]]:
-    """A long list mostly repeats a few objects, so their addresses are matched first, and only the rest are hashed."""
-
-    def hashed(rows: Any) -> tuple[Codes, list[Any]]:
-        some = items if rows is None else [items[row] for row in rows.tolist()]
-        codes: dict[Any, int] = defaultdict(itertools.count().__next__)
-        try:
-            found = np.frombuffer(bytearray(map(codes.__getitem__, some)), np.uint8).astype(np.int32)
-        except ValueError:  # more than 256 labels
-            found = np.fromiter(map(codes.__getitem__, some), np.int32, len(some))
-        return found, list(map(plain, codes))
-
-    if isinstance(items, np.ndarray):
-        return _by_bytes(np.frombuffer(items.tobytes(), np.uintp), hashed)
-    # A tuple keeps the addresses of its items right after its header. Asking for each takes five times as long.
-    items = tuple(items)
-    addresses = (ctypes.c_size_t * len(items)).from_address(id(items) + tuple.__basicsize__)
-    return _by_bytes(np.frombuffer(memoryview(addresses), np.uintp), hashed)
+    """The labels come in order of first appearance."""
+    codes: dict[Any, int] = defaultdict(itertools.count().__next__)
+    found = np.fromiter(map(codes.__getitem__, items), np.int32, len(items))
+    return found, list(map(plain, codes))
 
 
 def _factorize_column(values: Any) -> tuple[Codes, list[Any]] | None:
-    """pandas, polars and Arrow hash their own text, without making a Python object of each cell."""
-    if hasattr(values, "dtype") and hasattr(values, "factorize"):
-        if values.dtype.kind in "biuf" or values.dtype == object:
-            return None
-        if hasattr(values, "cat") and (codes := values.cat.codes.to_numpy()).min(initial=0) >= 0 < len(codes):
-            used, places = _factorize_integers(codes) or _factorize_sorted(codes)
-            return used, [plain(label) for label in values.cat.categories[places]]
-        if getattr(values.dtype, "storage", None) != "pyarrow" or not hasattr(values, "iloc") or values.hasnans:
-            codes, found = values.factorize(use_na_sentinel=False)
-            return codes.astype(np.int32), [plain(label) for label in found]
-    if hasattr(values, "columns") or not any(hasattr(values, f"__arrow_c_{kind}__") for kind in ("array", "stream")):
+    """A column of text or categories from pandas, polars or Arrow, without making a Python object of each cell."""
+    is_column = hasattr(values, "__arrow_c_array__") or hasattr(values, "__arrow_c_stream__")
+    if not is_column or hasattr(values, "columns") or not len(values):
         return None
     import pyarrow as pa
 
-    cells = values if isinstance(values, pa.Array) else pa.chunked_array(values)
-    if isinstance(cells, pa.ChunkedArray):
-        cells = cells.chunk(0) if cells.num_chunks == 1 else cells.combine_chunks()
-    if cells.null_count or not ("string" in str(cells.type) or pa.types.is_dictionary(cells.type)) or not len(cells):
+    try:
+        cells = values if isinstance(values, pa.Array) else pa.chunked_array(values).combine_chunks()
+    except (pa.ArrowException, OverflowError):  # mixed types
+        return None
+    value_type = cells.type.value_type if pa.types.is_dictionary(cells.type) else cells.type
+    if cells.null_count or "string" not in str(value_type):
         return None
     coded = cells.dictionary_encode()
-    codes, places = factorize(np.from_dlpack(coded.indices))
+    codes, places = factorize(coded.indices.to_numpy())
     found = coded.dictionary.to_pylist()
     return codes, [found[place] for place in places]
 
 
 def _as_numbers(values: Sequence[Any]) -> Any:
     """A list of numbers of one type, or of rows, as an array. numpy would turn a number beside text into text."""
-    if values and type(values[0]) is int:
-        with suppress(TypeError, ValueError):
-            return np.frombuffer(bytearray(values), np.uint8)
     if values and not isinstance(values[0], str) and len(set(map(type, values))) == 1:
         with suppress(ValueError):
             return np.array(values, dtype=None if np.isscalar(values[0]) else object)
@@ -280,7 +188,7 @@ def factorize(values: Any, what: str = "action") -> tuple[Codes, list[Any]]:
         if len(cells) and cells.dtype.kind in "biuf":
             return _factorize_integers(cells) or _factorize_sorted(cells)
         if len(cells) and cells.dtype.kind == "U":
-            return _by_bytes(cells, lambda rows: _factorize_sorted(cells if rows is None else cells[rows]))
+            return _factorize_sorted(cells)
         cells = cells if cells.dtype == object else cells.tolist()
     try:
         return _factorize_objects(cells)

@@ -19,7 +19,7 @@ from banditsim.data.labels import Codes, label_indices, match_labels
 from banditsim.data.logs import arguments, capping, missing
 from banditsim.data.logs.base import DISCARDED, PENDING, LogColumns
 from banditsim.data.offers import Offers
-from banditsim.errors import InputError, check_number, listing
+from banditsim.errors import InputError, LimitError, check_number, listing
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -303,6 +303,22 @@ class Log(LogColumns):
     def capped(self, cap: float | str) -> "Log":
         """The log with the outcomes above a value, or above a percentile such as "99%", lowered to it."""
         return capping.capped(self, cap)
+
+    def check_sizes(self, largest_outcome: float, largest_context: float) -> None:
+        """Refuse numbers that are too large for a model, naming the rows where they stood in the file."""
+        context = Context((), np.empty((len(self), 0))) if self.context is None else self.context
+        columns = [("the outcome", self._as_rewards(self.reward), largest_outcome)]
+        if np.fmax.reduce(np.abs(context.values), axis=None, initial=0) > largest_context:
+            named = zip(context.names, context.values.T, strict=True)
+            columns += [(f"column {name!r}", values, largest_context) for name, values in named]
+        for what, values, largest in columns:
+            too_large = np.flatnonzero(np.abs(values) > largest)
+            if len(too_large):
+                location = Location(what) if self.table is None else self.table.row_location(what)
+                raise LimitError(
+                    f"A number is past the limit of {largest:g} in {location.what}: {location.rows(too_large)}. If it "
+                    "stands for a missing value, leave the cell empty. Otherwise use larger units."
+                )
 
     def metric(self, name: str) -> Floats:
         """Another outcome of each row, from `metrics`, the table or the context. Missing values are NaN."""

@@ -12,7 +12,6 @@ from banditsim.errors import InputError, listing
 
 _FORMS = "available must list the actions on offer, or hold true or false for each action"
 _FLAG_TYPES = (bool, int, float, np.bool_, np.number)
-_TRUTH_TYPES = (bool, np.bool_)
 
 
 def _is_flag(cell: Any) -> bool:
@@ -43,7 +42,9 @@ class Offers:
         cells = self._cells(available)
         if isinstance(cells, Mapping):
             mask = self._from_dict(cells)
-        elif not isinstance(available, Set) and self._is_mask(cells):
+        elif isinstance(available, Set):
+            mask = self._from_labels(cells)
+        elif self._is_mask(cells):
             mask = self._from_flags(cells)
         else:
             mask = self._from_labels(cells)
@@ -84,8 +85,13 @@ class Offers:
     def _is_mask(self, cells: Sequence[Any]) -> bool:
         if not cells or not all(map(_is_flag, cells)):
             return False
-        if isinstance(cells[0], _TRUTH_TYPES) and not self._labels_are_truths:
+        if isinstance(cells[0], np.bool_) or (isinstance(cells[0], bool) and not self._labels_are_truths):
             return True
+        if isinstance(cells[0], bool) and len(set(cells)) == len(cells) == len(self.actions) > 1:
+            raise InputError(
+                f"The actions are called True and False, so available={list(cells)} could be their labels or a mask. "
+                "Give a set of labels, or a dict such as {True: True, False: False}."
+            )
         if len(set(cells)) < len(cells):
             return True
         if all(cell in self._places for cell in cells):
@@ -100,7 +106,7 @@ class Offers:
             and all(map(_is_flag, offer))
             for offer in offers
         )
-        return is_shaped and any(self._is_mask(list(offer)) for offer in offers)
+        return is_shaped and any(isinstance(offer[0], bool) or self._is_mask(list(offer)) for offer in offers)
 
     def _from_flags(self, flags: Sequence[Any]) -> list[bool]:
         if len(flags) != len(self.actions):

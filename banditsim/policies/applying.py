@@ -7,7 +7,7 @@ from banditsim.data.checks import Location
 from banditsim.data.context import as_context
 from banditsim.data.logs.building import offered
 from banditsim.data.logs.metadata import AVAILABLE
-from banditsim.data.tables.arrow import from_numpy, from_values
+from banditsim.data.tables.arrow import from_values
 from banditsim.data.tables.table import Table
 from banditsim.policies.base import Policy, unseen_categories
 
@@ -21,7 +21,7 @@ def with_actions(policy: Policy, table: Table) -> tuple[pa.Table, list[str]]:
     context = as_context(table, policy.features)
     columns = {str(action): name for action in policy.actions if (name := f"{AVAILABLE}{action}") in table.names}
     offers = (offered(table, policy.actions, columns, default=True),) if columns else ()
-    actions = from_values(policy.actions).take(from_numpy(np.asarray(policy.action_index(context, *offers), np.int64)))
+    actions = from_values(policy.actions).take(pa.array(np.asarray(policy.action_index(context, *offers), np.int64)))
     warnings = [*policy.warnings, *unseen_categories(context)]
     if context.features and (blank := np.flatnonzero(np.isnan(context.values).all(axis=1))).size:
         warnings.append(

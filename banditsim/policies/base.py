@@ -13,7 +13,8 @@ from numpy.typing import NDArray
 
 from banditsim.data.context import as_context
 from banditsim.data.features import UNSEEN, Context, Feature
-from banditsim.data.labels import label_array, label_indices, plain
+from banditsim.data.labels import label_array, plain
+from banditsim.data.offers import Offers
 from banditsim.errors import InputError, listing
 from banditsim.outputs import write_text
 from banditsim.policies.training import Training
@@ -60,20 +61,13 @@ def best_allowed(means: NDArray[Any], allowed: Mask | None) -> NDArray[np.intp]:
 
 def offer_mask(available: Any, actions: Sequence[Any], rows: int) -> Mask:
     """Rows x actions, from a table of booleans or from the actions that are on offer in every row."""
-    if getattr(available, "columns", None) is not None and set(available.columns) == set(actions):
-        available = available[list(actions)]
-    try:
-        given = np.asarray(list(available) if isinstance(available, set | frozenset) else available)
-    except ValueError as error:
-        raise InputError("The rows of available differ in length. Give each a boolean for each action.") from error
-    if given.ndim == 1 and given.dtype != bool:
-        given = np.isin(np.arange(len(actions)), label_indices(actions, given))
-    if given.shape not in ((len(actions),), (rows, len(actions))) or not np.isin(given, (0, 1)).all():
-        raise InputError(
-            f"available must list actions, or hold a boolean for each of {rows:,} rows and each of the actions "
-            f"{listing(actions)}. It holds {given.dtype} of shape {given.shape}."
-        )
-    return np.broadcast_to(given.astype(bool, copy=False), (rows, len(actions)))
+    offers = Offers(actions)
+    is_table = hasattr(available, "columns") or getattr(available, "ndim", 1) > 1
+    if isinstance(available, list | tuple) and available:
+        is_table = isinstance(available[0], list | tuple | np.ndarray)
+    if is_table:
+        return offers.table(available, rows)
+    return np.broadcast_to(offers.mask(available), (rows, len(actions)))
 
 
 def check_offers(allowed: Mask) -> Mask:

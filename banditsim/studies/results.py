@@ -85,16 +85,14 @@ class Replications(Result):
 
     def _labels(self, counts: Sequence[int], taken: Sequence[str]) -> dict[str, "pa.Array"]:
         """A column for each axis, with each setting's label repeated."""
-        from banditsim.data.tables.arrow import from_numpy, from_values
+        from banditsim.data.tables.arrow import from_values
 
-        rows = from_numpy(np.repeat(np.arange(len(counts)), counts))
+        rows = np.repeat(np.arange(len(counts)), counts)
         labels = {axis: from_values([s.setting.labels[axis] for s in self._summaries]) for axis in self.axes}
         return {f"grid:{axis}" if axis in taken else axis: values.take(rows) for axis, values in labels.items()}
 
     def _runs_table(self) -> "pa.Table":
         import pyarrow as pa
-
-        from banditsim.data.tables.arrow import from_numpy, from_texts
 
         names = [name for name in self._summaries[0].final if name != "look"]
         columns = self._labels([self.replications] * len(self._summaries), names)
@@ -102,27 +100,24 @@ class Replications(Result):
             values = np.concatenate([summary.final[name] for summary in self._summaries])
             if name == "stopped":
                 monitors, index = np.unique(values, return_inverse=True)
-                columns[name] = from_texts([str(monitor) or None for monitor in monitors]).take(from_numpy(index))
+                columns[name] = pa.array([str(monitor) or None for monitor in monitors], pa.string()).take(index)
             elif name == "winner":
                 labels = [[*map(str, summary.setting.world.actions), None] for summary in self._summaries]
                 rows = zip(labels, values.reshape(len(labels), -1).tolist(), strict=True)
-                columns[name] = from_texts([actions[at] for actions, named in rows for at in named])
+                columns[name] = pa.array([actions[at] for actions, named in rows for at in named], pa.string())
             else:
-                columns[name] = from_numpy(values, np.isnan(values))
+                columns[name] = pa.array(values, mask=np.isnan(values))
         return pa.table(columns)
 
     @functools.cached_property
     def _tidy_table(self) -> "pa.Table":
         import pyarrow as pa
 
-        from banditsim.data.tables.arrow import from_numpy, from_texts
-
         parts = [sorted(summary.tidy_rows(), key=lambda row: row[0]) for summary in self._summaries]
         columns = self._labels(list(map(len, parts)), TIDY_COLUMNS)
         for at, name in enumerate(TIDY_COLUMNS):
             cells = [row[at] for part in parts for row in part]
-            is_text = isinstance(cells[0], str)
-            columns[name] = from_texts(cells) if is_text else from_numpy(numbers := np.array(cells), np.isnan(numbers))
+            columns[name] = pa.array(cells if isinstance(cells[0], str) else np.array(cells), from_pandas=True)
         return pa.table(columns)
 
     @property

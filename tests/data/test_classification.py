@@ -4,11 +4,13 @@ from pathlib import Path
 import arff
 import numpy as np
 import pandas as pd
+import pyarrow.parquet as pq
 import pytest
 from numpy.testing import assert_array_equal
 
 from banditsim.data.datasets import classification, openml_sets, remote
 from banditsim.data.datasets.classification import expand_suite, names_its_target, read_classification
+from banditsim.data.tables.table import read_table
 from banditsim.errors import InputError, LimitError
 from tests.openml_server import serving
 from tests.spellings import as_csv, campaign
@@ -136,7 +138,7 @@ def test_a_cached_file_cut_short_is_named_and_kept(server, tmp_path):
 
 @pytest.mark.parametrize("where", ["/data/", "/url/"])
 @pytest.mark.parametrize(
-    ("fault", "message"), [("stall", "timed out"), ("html", "error page|502"), ("cut", "not OpenML's|cut short")]
+    ("fault", "message"), [("stall", "timed out"), ("html", "error page|502"), ("cut", "not OpenML's|wrong checksum")]
 )
 def test_a_faulty_server_gives_a_plain_error_and_spoils_nothing(server, monkeypatch, where, fault, message):
     server.fault, server.fault_at = fault, where
@@ -244,6 +246,20 @@ def test_a_busy_server_is_asked_again(server, monkeypatch):
     for source in ("openml:7", "openml:task/1"):
         server.busy = 2
         assert len(read_classification(source).context) == 3
+
+
+def test_a_set_that_is_cached_as_parquet_needs_no_server(server, tmp_path):
+    expected = read_classification("openml:7")
+    (path,) = (tmp_path / "cache").rglob("dataset.arff")
+    pq.write_table(read_table(path).to_arrow(), path.with_name("dataset_7.pq"))
+    path.unlink()
+    server.stop()
+    assert_array_equal(read_classification("openml:tiny").context.values, expected.context.values)
+
+
+def test_a_sparse_set_keeps_its_last_row_of_zeros(server):
+    server.add(8, "sparse", "@relation t\n@attribute a numeric\n@attribute class {x,y}\n@data\n{0 2.5, 1 y}\n{}\n")
+    assert classes(read_classification("openml:8")) == ["y", "x"]
 
 
 def test_a_file_that_has_moved_is_found_again(server, tmp_path):

@@ -219,16 +219,21 @@ def test_estimates_survive_an_action_seen_once():
     assert ((log.propensity > 0) & (log.propensity <= 1)).all()
 
 
-def test_plain_work_does_not_import_pandas(file, tmp_path):
-    script = f"""
+def test_arrays_of_numbers_load_no_table_library():
+    script = """
 import sys, numpy as np, banditsim as bs
 log = bs.Log(context=np.eye(3), action=np.arange(3), reward=np.ones(3), propensity=0.5)
-assert "pyarrow" not in sys.modules
-bs.read_log({str(file(as_csv(campaign())))!r}, context="all").save({str(tmp_path / "log.parquet")!r})
-bs.read_log({str(tmp_path / "log.parquet")!r})
-assert "pandas" not in sys.modules
+assert not {"pyarrow", "pandas"} & set(sys.modules)
 """
     assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stderr == ""
+
+
+@pytest.mark.parametrize("command", ["replay", "monitor"])
+@pytest.mark.parametrize(("bad", "column"), [("1e30,0.5,1", "the outcome"), ("1,0.5,1e60", "column 'x'")])
+def test_a_number_that_is_too_large_is_named_by_its_row_in_the_file(cli, file, command, bad, column):
+    rows = [f"{-at},{'ab'[at % 2]},{bad if at == 8 else '1,0.5,1'}\n" for at in range(1, 500)]
+    path = file("when,action,reward,propensity,x\n" + "".join(rows))
+    assert f"{column} of {path}: row 8." in " ".join(cli(command, path, "--context", "x", "--time", "when").err.split())
 
 
 def test_public_logs(public_data):

@@ -150,4 +150,7 @@ def test_other_rows_settle_whether_zero_and_one_are_a_mask():
     offers = Offers([0, 1])
     assert offers.table([[0, 1], [1, 1]], 2).tolist() == [[False, True], [True, True]]
     assert offers.table([[0, 1], [1]], 2).tolist() == [[True, True], [False, True]]
+    assert Offers([False, True]).table([[True, False]], 1).tolist() == [[True, False]]
+    with pytest.raises(InputError, match="labels or a mask"):
+        Offers([False, True]).mask([True, False])
     assert offers.table({1: [True, False], 0: True}, 2).tolist() == [[True, True], [True, False]]

@@ -1,5 +1,3 @@
-from contextlib import suppress
-
 import numpy as np
 import pandas as pd
 import pytest
@@ -88,22 +86,18 @@ def test_old_mac_line_ends_and_new_spellings(file, caplog):
     assert "'A', 'a'" in caplog.text
 
 
-def test_rotation_and_truncation_bring_new_rows(file):
+def test_a_rotated_file_brings_new_rows(file, caplog):
     path = file(HEADER + "a,1,0.5\n")
     follower = follow_log(path, poll_seconds=0)
     assert rewards(follower) == [1]
     append(path, "a,2,0.5\n")
     path.rename(path.with_name("old.csv"))
     assert (rewards(follower), rewards(follower)) == ([2], None)
-    file(HEADER + "a,1,0.5\na,2,0.5\n")
-    assert rewards(follower) == [1, 2]
-    path.write_text("")
-    assert rewards(follower) is None
-    append(path, HEADER + "b,3,0.5\n")
-    assert rewards(follower) == [3]
+    file(HEADER + "a,1,0.5\na,3,0.5\n")
+    assert rewards(follower) == [1, 3] and "count as new" in caplog.text
 
 
-def test_a_file_that_is_written_again_is_not_counted_twice(file):
+def test_without_ids_a_file_may_be_written_again_only_with_rows_added(file):
     path = file(HEADER + "a,1,0.5\na,2,0.5\n")
     follower = follow_log(path, poll_seconds=0)
     assert rewards(follower) == [1, 2]
@@ -111,8 +105,8 @@ def test_a_file_that_is_written_again_is_not_counted_twice(file):
     assert rewards(follower) is None
     file(HEADER + "a,1,0.5\na,2,0.5\na,3,0.5\n", "new.csv").replace(path)
     assert rewards(follower) == [3]
-    path.write_text(HEADER + "a,9,0.5\na,2,0.5\na,3,0.5\na,4,0.5\n")
-    with pytest.raises(InputError, match="already counted have changed"):
+    path.write_text(HEADER + "a,2,0.5\na,3,0.5\na,4,0.5\n")
+    with pytest.raises(InputError, match=r"already counted have changed.*--id"):
         next(follower)
 
 
@@ -216,52 +210,24 @@ def test_rows_added_to_a_rotated_file_still_count(file):
     assert drained(follower) == [2, 6]
 
 
-@pytest.mark.parametrize("how", ["in place", "replaced", "renamed", "slowly"])
-@pytest.mark.parametrize("windows", [[(0, 100), (30, 130), (100, 140)], [(950, 1050), (1040, 1060), (1041, 1200)]])
-def test_a_sliding_export_gives_each_row_once(file, how, windows):
+def export(ids, changed=()):
+    return "event," + HEADER + "".join(f"e{at},a,{-1 if at in changed else at},0.5\n" for at in ids)
+
+
+@pytest.mark.parametrize("how", ["in place", "replaced", "renamed", "slowly", "newest first"])
+def test_with_ids_any_export_gives_each_row_once(file, how):
     path = file("")
-    follower, seen = follow_log(path, poll_seconds=0), []
-    for start, stop in windows:
+    follower, seen = follow_log(path, id="event", poll_seconds=0), []
+    for start, stop in [(0, 100), (30, 130), (129, 140), (140, 141)]:
         if how == "renamed":
             path.rename(path.with_name(f"{start}.csv"))
         if how == "slowly":
-            file(numbered(start, start + 5))
+            file(export(range(start, start + 1)))
             seen += drained(follower)
-        file(numbered(start, stop), "new.csv").replace(path) if how == "replaced" else file(numbered(start, stop))
+        text = export(range(start, stop)[:: -1 if how == "newest first" else 1])
+        file(text, "new.csv").replace(path) if how == "replaced" else file(text)
         seen += drained(follower)
-    assert seen == list(range(windows[0][0], windows[-1][1]))
-
-
-def test_a_sliding_export_of_rows_that_look_alike_gives_each_once_or_an_error(file):
-    rng, exact = np.random.default_rng(0), 0
-    for _ in range(25):
-        clicks, shift = (rng.random(400) < rng.choice([0.02, 0.5])).astype(int).tolist(), rng.integers(1, 200)
-        follower, seen = follow_log(file(""), poll_seconds=0), []
-        with suppress(InputError):
-            for start in (0, shift):
-                file(HEADER + "".join(f"a,{click},0.5\n" for click in clicks[start : start + 200]))
-                seen += drained(follower)
-            assert seen == clicks[: shift + 200]
-            exact += 1
-    assert exact >= 8
-
-
-def test_an_export_with_the_newest_rows_first_is_refused(file):
-    def export(start, stop):
-        return file(HEADER + "".join(f"a,{at},0.5\n" for at in reversed(range(start, stop))))
-
-    follower = follow_log(export(100, 200), poll_seconds=0)
-    assert len(drained(follower)) == 100
-    export(140, 210)
-    with pytest.raises(InputError, match="not clear which"):
-        next(follower)
-
-
-def test_a_log_of_bare_clicks_can_be_emptied_and_filled_again(file):
-    def fill(clicks):
-        return file(HEADER + "".join(f"a,{click},0.5\n" for click in clicks))
-
-    follower = follow_log(fill([0, 1] * 20 + [0]), poll_seconds=0)
-    assert len(drained(follower)) == 41
-    fill([0, 0, 1, 1])
-    assert drained(follower) == [0, 0, 1, 1]
+    assert sorted(seen) == list(range(141))
+    file(export(range(120, 150), changed=[125]))
+    with pytest.raises(InputError, match=r"other contents.*'e125'"):
+        drained(follower)

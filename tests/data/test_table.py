@@ -90,7 +90,7 @@ def test_titles_above_a_tiny_table(file, title, separator):
         ('x\nx\n\n""\n', {"x": ["x", "", ""]}),
         ("a,,c\nx,y,z\nu,v,w\n", {"a": ["x", "u"], "column2": ["y", "v"], "c": ["z", "w"]}),
         ("a,b\n\nx,2\ny,1\n", {"a": ["x", "y"], "b": ["2", "1"]}),
-        ('{"id": 12345678901234567891}\n', {"id": [12345678901234567891]}),
+        ('{"id": 12345678901234567891}\n', {"id": ["12345678901234567891"]}),
     ],
 )
 def test_no_row_is_lost_or_rounded(file, text, expected):
@@ -297,7 +297,7 @@ def with_names(names, width, every):
 
 
 @pytest.mark.parametrize(("width", "every"), [(0, 1), (6, 1), (2, 41)])
-def test_text_is_decoded_rightly_or_refused(file, width, every):
+def test_text_is_decoded_rightly_or_refused(file, caplog, width, every):
     right = [
         (("Zürich", "été", "Créé"), "cp1252"),
         (("5€", "€12.50"), "cp1252"),
@@ -306,12 +306,23 @@ def test_text_is_decoded_rightly_or_refused(file, width, every):
     for names, encoding in right:
         table = read_table(file(with_names(names, width, every).encode(encoding)))
         assert set(table.labels("name")[1]) - {"Oslo"} == set(names)
-    mixed, stray = with_names(["São Paulo", "Malmö"], width, every).encode(), f"Köln{',x' * width},1\n".encode("cp1252")
-    header, rows = mixed.split(b"\n", 1)
-    russian = with_names(["Иван Петров", "Мария"], width, every).encode("cp1251")
-    for content in (russian, mixed + stray, header + b"\n" + stray + rows):
-        with pytest.raises(InputError, match="again as UTF-8"):
-            read_table(file(content))
+    assert "read as Windows-1252" in caplog.text
+    with pytest.raises(InputError, match="again as UTF-8"):
+        read_table(file(with_names(["Ђорђе", "Ѓорѓи"], width, every).encode("cp1251")))
+
+
+@pytest.mark.parametrize("line", ['{{"y": 1, "k{at}": 0}}', '{{"y": 1, "a{high}": {{"b{low}": 0}}}}'])
+def test_keys_that_hold_ids_take_no_memory_and_too_many_are_refused(file, line):
+    def lines(count):
+        return file("\n".join(line.format(at=at, high=at // 150, low=at % 150) for at in range(count)), "data.jsonl")
+
+    with pytest.raises(InputError, match="Different keys"):
+        read_table(lines(20_001))
+    before = pa.total_allocated_bytes()
+    table = read_table(lines(19_000))
+    assert table.numbers("y").sum() == 19_000 and pa.total_allocated_bytes() - before < 1e7
+    with pytest.raises(InputError, match="Empty cells"):
+        table.to_arrow()
 
 
 @pytest.mark.parametrize(

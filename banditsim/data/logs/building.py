@@ -74,7 +74,7 @@ def _with_candidates(table: Table, roles: ColumnRoles, reader: CandidateReader) 
     candidates = _candidates(table, roles, reader)
     action_index = reader.item_codes(table.column(roles.action))
     checks.present(action_index >= 0, table.location(roles.action))
-    candidates.check(action_index, checks.Location(table.name, table.location(roles.action).origin))
+    candidates.check(action_index, table.row_location("the candidates"))
     greedy_index = None if roles.greedy is None else reader.item_codes(table.column(roles.greedy))
     return _bare_log(reader.items.labels, action_index, greedy_index=greedy_index, candidates=candidates)
 
@@ -185,7 +185,7 @@ def _probabilities(table: Table, roles: ColumnRoles) -> Floats | None:
 
 def _columns_at(table: Table, roles: ColumnRoles, prefix: str) -> checks.Location:
     which = "candidate" if roles.has_candidates else prefix
-    return checks.Location(f"the {which} columns of {table.name}", table.location(roles.action).origin)
+    return table.row_location(f"the {which} columns")
 
 
 def offered(table: Table, actions: Sequence[Any], columns: Mapping[str, str], *, default: bool) -> NDArray[np.bool_]:

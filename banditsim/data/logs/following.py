@@ -94,6 +94,7 @@ def followed_text(path: Path, options: ReadOptions, decimal: str | None) -> Iter
                 yield None
                 continue
             roles = _grown(known, table, is_first=roles is None)
+            file.rows_have_ids = roles.unique_id is not None
             if (log := fresh.build(table, roles)) is not None:
                 yield log
 

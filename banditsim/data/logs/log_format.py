@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas  # noqa: F401 (pyarrow would load it on the first write, which fails if the process is exiting)
 import pyarrow as pa
 import pyarrow.parquet as pq
 
@@ -33,7 +34,7 @@ from banditsim.data.logs.metadata import (
     is_reserved,
 )
 from banditsim.data.names import plain
-from banditsim.data.tables.arrow import category_cells, from_numpy, from_texts, from_values
+from banditsim.data.tables.arrow import category_cells, from_values
 from banditsim.data.tables.writing import JSON_LINES_SUFFIXES, write_table
 from banditsim.outputs import atomic
 
@@ -104,7 +105,7 @@ def _by_column(matrix: Any) -> Any:
 
 
 def _numbers(values: Floats) -> pa.Array:
-    return from_numpy(values, np.isnan(values))
+    return pa.array(values, mask=np.isnan(values))
 
 
 class _Labels:
@@ -115,7 +116,7 @@ class _Labels:
         self._cells = from_values([_storable(labels[code]) for code in self._used.tolist()])
 
     def cells(self, codes: Codes) -> pa.Array:
-        return self._cells.take(from_numpy(np.searchsorted(self._used, codes), codes < 0))
+        return self._cells.take(pa.array(np.searchsorted(self._used, codes), mask=codes < 0))
 
 
 class _Writer:
@@ -159,9 +160,9 @@ class _Writer:
     def _decision_columns(self, rows: slice) -> Columns:
         log = self.log
         reward = log.reward[rows]
-        yield "step", from_numpy(rows.start + 1 + np.arange(len(reward)) if log.step is None else log.step[rows])
+        yield "step", pa.array(rows.start + 1 + np.arange(len(reward)) if log.step is None else log.step[rows])
         if log.id is not None:
-            yield "id", from_texts([None if name is None else str(name) for name in log.id[rows]])
+            yield "id", pa.array([None if name is None else str(name) for name in log.id[rows]], pa.string())
         if log.time is not None:
             yield "time", _numbers(log.time[rows])
         if log.unit_index is not None:
@@ -171,13 +172,13 @@ class _Writer:
         yield "action", self._actions.cells(log.action_index[rows])
         yield ("cost", _numbers(0.0 - reward)) if log.is_cost else ("reward", _numbers(reward))
         if log.status is not None and STATUS in self._optional:
-            yield STATUS, from_texts(STATUS_NAMES).take(from_numpy(log.status[rows]))
+            yield STATUS, pa.array(STATUS_NAMES, pa.string()).take(log.status[rows])
         if log.waited is not None:
             yield WAITED, _numbers(log.waited[rows])
         if log.late is not None:
-            yield LATE, from_texts(log.late[rows].tolist())
+            yield LATE, pa.array(log.late[rows].tolist(), pa.string())
         if log.propensity is not None:
-            yield "propensity", from_numpy(log.propensity[rows])
+            yield "propensity", pa.array(log.propensity[rows])
         if log.greedy_index is not None:
             yield "greedy", self._actions.cells(log.greedy_index[rows])
 
@@ -190,7 +191,7 @@ class _Writer:
 
     def _by_action(self, prefix: str, table: Any) -> Columns:
         for action, column in zip(self.log.actions, _by_column(table), strict=True):
-            yield f"{prefix}{action}", _numbers(column) if prefix == PREDICTION else from_numpy(column)
+            yield f"{prefix}{action}", _numbers(column) if prefix == PREDICTION else pa.array(column)
 
     def _candidate_columns(self, candidates: Candidates) -> Columns:
         categories = {
@@ -229,7 +230,7 @@ def save(log: LogColumns, path: str | os.PathLike[str], *, overwrite: bool) -> N
 def _save_text(writer: _Writer, path: Path, overwrite: bool) -> None:
     """The metadata goes into the first cell of a last column."""
     table = pa.concat_tables(writer.row_groups())
-    first = from_texts([_metadata(writer.log, as_text=True)])[: len(table)]
+    first = pa.array([_metadata(writer.log, as_text=True)], pa.string())[: len(table)]
     cells = pa.chunked_array([first, pa.nulls(len(table) - len(first), pa.string())])
     write_table(table.append_column(KEY, cells), path, overwrite=overwrite)
 

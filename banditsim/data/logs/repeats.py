@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from banditsim.data.logs.column_roles import ColumnRoles
-from banditsim.data.tables.arrow import from_texts, to_numpy
+from banditsim.data.tables.arrow import to_numpy
 from banditsim.data.tables.table import Table
 from banditsim.errors import InputError
 
@@ -47,7 +47,7 @@ def may_repeat(table: Table, roles: ColumnRoles) -> bool:
 
 def _hashes(columns: Sequence[pa.ChunkedArray]) -> Hashes:
     """One number for each row of columns of text."""
-    separator = from_texts(["\x1f"])[0]
+    separator = pa.array(["\x1f"], pa.string())[0]
     hashes = np.empty(len(columns[0]), np.int64)
     for start in range(0, len(hashes), _HASHED_ROWS):
         rows = slice(start, start + _HASHED_ROWS)

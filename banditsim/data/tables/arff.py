@@ -12,7 +12,7 @@ import pyarrow as pa
 from banditsim import limits
 from banditsim.data.labels import recode
 from banditsim.data.tables import parsing
-from banditsim.data.tables.arrow import Source, distinct, from_numpy, from_texts, in_memory
+from banditsim.data.tables.arrow import Source, distinct, in_memory
 from banditsim.errors import InputError, listing
 
 _QUOTED = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\""""
@@ -120,20 +120,22 @@ def _row(line: str, attributes: Sequence[_Attribute], omitted: list[str]) -> lis
 
 
 def _column(attribute: _Attribute, cells: Sequence[str], lines: list[int], name: str) -> pa.Array:
-    codes, spellings = distinct(pa.chunked_array([from_texts(cells)]))
+    codes, spellings = distinct(pa.chunked_array([pa.array(cells, pa.string())]))
     if attribute.numeric and (numbers := parsing.read_plain(spellings)) is not None:
-        return from_numpy(numbers[codes])
+        return pa.array(numbers[codes])
     values = [None if text.strip() in ("?", "") else _unquoted(text) for text in spellings.to_pylist()]
     if attribute.numeric:
-        reading = parsing.read_spelled(from_texts(values), ".")["."]
-        bad, column, expected = reading.bad, from_numpy(reading.values[codes]), "a number"
+        reading = parsing.read_spelled(pa.array(values, pa.string()), ".")["."]
+        bad, column, expected = reading.bad, pa.array(reading.values[codes]), "a number"
     elif attribute.categories is None:
-        return from_texts(values).take(from_numpy(codes))
+        return pa.array(values, pa.string()).take(codes)
     else:
         declared = {text: at for at, text in enumerate(dict.fromkeys(map(_unquoted, attribute.categories)))}
         bad = np.array([value is not None and value not in declared for value in values], bool)
         places = recode(codes, [declared.get(value, -1) if value is not None else -1 for value in values])
-        column = pa.DictionaryArray.from_arrays(from_numpy(places, places < 0), from_texts(list(declared)))
+        column = pa.DictionaryArray.from_arrays(
+            pa.array(places, mask=places < 0), pa.array(list(declared), pa.string())
+        )
         expected = f"one of {listing(declared)}"
     if bad.any():
         row = int(bad[codes].argmax())

@@ -1,7 +1,4 @@
-"""Columns in memory: the `Source` that every reader gives, frames as one, and conversion to and from Arrow.
-
-The converters go through buffers, because pyarrow's own import pandas, which takes longer than most jobs.
-"""
+"""Columns in memory: the `Source` that every reader gives, frames as one, and conversion to and from Arrow."""
 
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -51,60 +48,31 @@ def in_memory(table: pa.Table, **details: Any) -> Source:
     return Source(table.column_names, partial(_columns, table), table.num_rows, **details)
 
 
-def _bits(flags: NDArray[np.bool_]) -> pa.Buffer:
-    return pa.py_buffer(np.packbits(flags, bitorder="little"))
-
-
-def from_numpy(values: NDArray[Any], missing: NDArray[np.bool_] | None = None) -> pa.Array:
-    """Numbers or booleans as an Arrow array."""
-    values = np.ascontiguousarray(values, dtype=values.dtype.newbyteorder("="))
-    valid = _bits(~missing) if missing is not None and missing.any() else None
-    data = _bits(values) if values.dtype == bool else pa.py_buffer(values)
-    return pa.Array.from_buffers(pa.from_numpy_dtype(values.dtype), len(values), [valid, data])
-
-
-def from_texts(texts: Sequence[str | None]) -> pa.Array:
-    encoded = [b"" if text is None else text.encode(errors="replace") for text in texts]
-    ends = np.cumsum([0, *map(len, encoded)], dtype=np.int64)
-    valid = _bits(np.array([text is not None for text in texts], dtype=bool))
-    buffers = [valid, pa.py_buffer(ends), pa.py_buffer(b"".join(encoded))]
-    return pa.Array.from_buffers(pa.large_string(), len(texts), buffers).cast(pa.string())
-
-
 def from_values(values: Sequence[Any]) -> pa.Array:
     """Python values as one column: typed if they all have one type, else as text. None and NaN are missing."""
-    values = [value.item() if isinstance(value, np.generic) else value for value in values]
-    values = [value.total_seconds() if isinstance(value, timedelta) else value for value in values]
+    values = [value.total_seconds() if isinstance(value, timedelta) else value for value in map(plain, values)]
     values = [None if isinstance(value, float) and value != value else value for value in values]
     kinds = set(map(type, values)) - {type(None)}
-    if kinds and (kinds == {bool} or kinds <= {int, float}):
-        numbers = np.array([False if value is None else value for value in values])
-        if numbers.dtype != object and (numbers.dtype.kind != "f" or float in kinds):
-            return from_numpy(numbers, np.array([value is None for value in values]))
-    return from_texts([None if value is None else str(value) for value in values])
+    if kinds == {bool} or (kinds and kinds <= {int, float}):
+        with suppress(OverflowError):  # a whole number past 64 bits is an id
+            if float in kinds:
+                return pa.array([None if value is None else float(value) for value in values])
+            return pa.array(values)
+    return pa.array([None if value is None else str(value).encode(errors="replace") for value in values], pa.string())
 
 
 def to_numpy(cells: pa.Array | pa.ChunkedArray, dtype: DTypeLike, missing: float = 0) -> NDArray[Any]:
-    """A new, writable array of numbers or booleans, with `missing` in place of nulls."""
-    result = np.empty(len(cells), dtype)
-    stored = np.dtype(np.uint8) if result.dtype == bool else result.dtype
-    start = 0
-    for chunk in cells.chunks if isinstance(cells, pa.ChunkedArray) else [cells]:
-        if len(chunk) == 0:
-            continue
-        chunk = chunk.cast(pa.from_numpy_dtype(stored), safe=False)
-        part = result[start : start + len(chunk)]
-        part[:] = np.frombuffer(chunk.buffers()[1], stored, len(chunk), chunk.offset * stored.itemsize)
-        if chunk.null_count:
-            part[to_numpy(chunk.is_null(), bool)] = missing
-        start += len(chunk)
-    return result
+    """A writable array of numbers or booleans, with `missing` in place of nulls."""
+    cells = cells.cast(pa.from_numpy_dtype(np.dtype(dtype)), safe=False)
+    if cells.null_count:
+        cells = cells.fill_null(np.array(missing, dtype).item())
+    return np.require(cells.to_numpy(zero_copy_only=False), dtype, ["C", "W"])
 
 
 def category_cells(categories: Sequence[str], codes: NDArray[np.float64]) -> pa.Array:
     """A categorical column of a `Context`."""
-    indices = from_numpy(np.nan_to_num(codes).astype(np.int32), ~(codes >= 0))
-    return pa.DictionaryArray.from_arrays(indices, from_texts(categories), safe=False)
+    indices = pa.array(np.nan_to_num(codes).astype(np.int32), mask=~(codes >= 0))
+    return pa.DictionaryArray.from_arrays(indices, pa.array(categories, pa.string()), safe=False)
 
 
 def is_text(kind: pa.DataType) -> bool:
@@ -119,7 +87,7 @@ def is_number(kind: pa.DataType) -> bool:
 def distinct(cells: pa.ChunkedArray) -> tuple[NDArray[np.int32], pa.Array]:
     """Each cell's position (-1 for null) among the distinct values, and those values."""
     if pa.types.is_null(cells.type) or len(cells) == 0:
-        return np.full(len(cells), -1, np.int32), from_texts([])
+        return np.full(len(cells), -1, np.int32), pa.array([], pa.string())
     coded = cells.unify_dictionaries() if pa.types.is_dictionary(cells.type) else cells.dictionary_encode()
     indices = pa.chunked_array([chunk.indices for chunk in coded.chunks])
     return to_numpy(indices, np.int32, -1), coded.chunks[-1].dictionary
@@ -169,14 +137,13 @@ def as_cells(values: Any) -> pa.ChunkedArray:
     if isinstance(values, np.ndarray) and values.dtype.kind == "m":
         values = values / np.timedelta64(1, "s")
     if isinstance(values, np.ndarray) and values.ndim == 1 and values.dtype.kind in "biuf":
-        return pa.chunked_array([from_numpy(values)])
+        return pa.chunked_array([pa.array(values.astype(values.dtype.newbyteorder("="), copy=False))])
     if isinstance(values, np.ndarray) and values.dtype.kind == "M":
         values = np.where(np.isnat(values), "", values.astype(str))
-    if len(values) > PREVIEW_ROWS:  # long enough to repay the import of pandas
-        with suppress(pa.ArrowException, OverflowError, TypeError, UnicodeError):
-            cells = pa.array(values, from_pandas=True)
-            if cells.type in (pa.string(), pa.int64(), pa.float64(), pa.bool_()):
-                return cells if isinstance(cells, pa.ChunkedArray) else pa.chunked_array([cells])
+    with suppress(pa.ArrowException, OverflowError, TypeError, UnicodeError):  # mixed types
+        cells = pa.array(values, from_pandas=True)
+        if cells.type in (pa.string(), pa.int64(), pa.float64(), pa.bool_()):
+            return cells if isinstance(cells, pa.ChunkedArray) else pa.chunked_array([cells])
     items = [None if is_missing(item) else item for item in map(plain, values)]
     if any(isinstance(item, list | tuple | dict | np.ndarray) for item in items):
         raise InputError("A column holds lists or dicts. Give each value a column of its own.")

@@ -15,7 +15,7 @@ from banditsim.data.features import UNSEEN, Feature
 from banditsim.data.labels import Codes, as_typed, check_variety, match_labels, merge_spellings, recode
 from banditsim.data.names import NO_ID, is_missing, unguarded
 from banditsim.data.tables import parsing
-from banditsim.data.tables.arrow import PREVIEW_ROWS, distinct, from_numpy, is_number, is_text, to_numpy
+from banditsim.data.tables.arrow import PREVIEW_ROWS, distinct, is_number, is_text, to_numpy
 from banditsim.errors import InputError, listing
 
 _NOT_LABELS = "It looks like an id or a measurement. Name a column with a few labels, or group its values first."
@@ -59,7 +59,7 @@ class Column:
             codes, values = self._distinct(rows)
             if declared:
                 used = np.bincount(codes + 1, minlength=len(values) + 1)[1:] > 0
-                codes, values = recode(codes, np.cumsum(used) - 1), values.filter(from_numpy(used))
+                codes, values = recode(codes, np.cumsum(used) - 1), values.filter(used)
             if len(values) > 3 * limit:
                 where = f"the first {rows:,} rows of {self.location.what}" if rows else self.location.what
                 check_variety(where, len(values), len(codes), limit, hint)
@@ -208,7 +208,7 @@ class Column:
     def _refuse_stray_text(self, reading: parsing.ParsedNumbers) -> None:
         """A typing error must not turn a column of measurements into categories."""
         numbers = len(np.unique(reading.values[~np.isnan(reading.values)]))
-        if numbers >= 10 and numbers >= 5 * len(self.cells.filter(from_numpy(reading.bad)).unique()):
+        if numbers >= 10 and numbers >= 5 * len(self.cells.filter(reading.bad).unique()):
             raise self._not_numbers(reading.bad, "The rest are numbers: correct or empty those cells.")
 
     def _not_numbers(self, bad: NDArray[np.bool_], hint: str) -> InputError:
@@ -221,7 +221,7 @@ class Column:
 
 
 def _only(kept: NDArray[np.bool_], codes: Codes, values: pa.Array) -> tuple[Codes, list[Any]]:
-    return recode(codes, np.where(kept, np.cumsum(kept) - 1, -1)), _python_values(values.filter(from_numpy(kept)))
+    return recode(codes, np.where(kept, np.cumsum(kept) - 1, -1)), _python_values(values.filter(kept))
 
 
 def _python_values(values: pa.Array) -> list[Any]:

@@ -1,5 +1,6 @@
 """Which reader a file needs. Its content decides, since exports are often misnamed."""
 
+import logging
 import os
 import re
 from contextlib import suppress
@@ -108,6 +109,10 @@ def _read(path: Path, name: str) -> Source:
         if start.startswith(magic):
             raise InputError(f"{name} is {what}. Save the table as CSV (plain or gzip), Parquet, JSON Lines or xlsx.")
     with open_text(path, name) as text:
+        if text.encoding == "cp1252":
+            logging.getLogger("banditsim").warning(
+                f"Warning: {name} is not UTF-8, and is read as Windows-1252. If names look wrong, save it as UTF-8."
+            )
         return _read_text(path, text, name)
 
 

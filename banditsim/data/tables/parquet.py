@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 from banditsim.data.labels import as_typed
 from banditsim.data.logs.metadata import KEY, parse_metadata
 from banditsim.data.logs.parts import reconcile
-from banditsim.data.tables.arrow import PREVIEW_ROWS, Source, from_numpy, from_values, in_memory, join_parts
+from banditsim.data.tables.arrow import PREVIEW_ROWS, Source, from_values, in_memory, join_parts
 from banditsim.errors import InputError, listing
 
 _TABLE_FORMATS = {"_delta_log": "a Delta Lake", ".hoodie": "a Hudi", "metadata/*.metadata.json": "an Iceberg"}
@@ -105,7 +105,7 @@ class Part:
     def _constant(self, name: str, rows: int) -> pa.ChunkedArray:
         if (value := self.constants.get(name)) is None:
             return pa.chunked_array([pa.nulls(rows)])
-        return pa.chunked_array([from_values([value]).take(from_numpy(np.zeros(rows, np.int8)))])
+        return pa.chunked_array([from_values([value]).take(np.zeros(rows, np.int8))])
 
 
 class Parts:

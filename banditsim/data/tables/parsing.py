@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from banditsim.data.checks import Location
 from banditsim.data.names import NO_NUMBER, TRUTH
-from banditsim.data.tables.arrow import distinct, from_numpy, to_numpy
+from banditsim.data.tables.arrow import distinct, to_numpy
 from banditsim.errors import InputError
 
 Text: TypeAlias = pa.Array | pa.ChunkedArray
@@ -86,7 +86,7 @@ def read_spelled(text: Text, marks: str, *, letters: bool = False) -> dict[str, 
 
 def _read_numbers(text: Text, mark: str, missing: NDArray[np.bool_], percent: NDArray[np.bool_]) -> ParsedNumbers:
     good = matches(text, _SHAPES[mark])
-    digits = pc.replace_substring(text.filter(from_numpy(good)), "," if mark == "." else ".", "")
+    digits = pc.replace_substring(text.filter(good), "," if mark == "." else ".", "")
     if matches(digits, _GAP).any():
         digits = pc.replace_substring_regex(digits, _GAP, "")
     digits = pc.replace_substring(digits, ",", ".")
@@ -94,14 +94,14 @@ def _read_numbers(text: Text, mark: str, missing: NDArray[np.bool_], percent: ND
     values[good] = to_numpy(digits.cast(pa.float64()), np.float64)
     if percent.any():
         # Shifting the exponent gives exactly the number that 0.143 gives; 14.3 / 100 does not.
-        shifted = pc.replace_substring_regex(digits.filter(from_numpy(percent[good])), r"^([^ei]*)$", r"\1e-2")
+        shifted = pc.replace_substring_regex(digits.filter(percent[good]), r"^([^ei]*)$", r"\1e-2")
         numbers = to_numpy(shifted.cast(pa.float64()), np.float64)
         values[good & percent] = numbers / np.where(matches(digits, "e")[percent[good]], 100, 1)
     return ParsedNumbers(values, ~good & ~missing)
 
 
 def currencies(text: Text) -> list[str]:
-    priced = text.filter(from_numpy(matches(text, r"\p{Sc}")))
+    priced = text.filter(matches(text, r"\p{Sc}"))
     return sorted(pc.replace_substring_regex(priced, r"\P{Sc}", "").unique().to_pylist())
 
 
@@ -143,7 +143,7 @@ def _parse_times(text: pa.Array, order: str) -> NDArray[np.int64]:
         warnings.simplefilter("ignore")
         for style in ("ISO8601", "mixed"):
             left = (keys == _UNREAD) & ~hopeless
-            times = pd.to_datetime(text.filter(from_numpy(left)).to_pylist(), format=style, errors="coerce", utc=True)
+            times = pd.to_datetime(text.filter(left).to_pylist(), format=style, errors="coerce", utc=True)
             keys[left] = times.as_unit("us").asi8
     return keys
 

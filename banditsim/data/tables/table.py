@@ -17,7 +17,7 @@ from banditsim.data.features import Context, Feature, Floats
 from banditsim.data.labels import Codes
 from banditsim.data.names import column_key
 from banditsim.data.tables import parsing
-from banditsim.data.tables.arrow import Source, frame_source, from_numpy, from_texts, in_memory, to_numpy
+from banditsim.data.tables.arrow import Source, frame_source, in_memory, to_numpy
 from banditsim.data.tables.column import Column
 from banditsim.data.tables.formats import open_source
 from banditsim.errors import InputError, LimitError, listing, near_miss
@@ -104,14 +104,18 @@ class Table:
                 continue  # the whole column may settle it
 
     def location(self, name: str) -> Location:
+        return self.row_location(f"column {self.find(name)!r}")
+
+    def row_location(self, what: str) -> Location:
+        """Points at rows by their places in the file, however they were taken or sorted since."""
         origin = self._rows_before if self._taken is None else self._taken + self._rows_before
-        return Location(f"column {self.find(name)!r} of {self.name}", origin)
+        return Location(f"{what} of {self.name}", origin)
 
     def column(self, name: str) -> Column:
         (cells,) = self._fetch([self._position(name)])
         if pa.types.is_duration(cells.type):
             seconds = to_numpy(cells, np.int64) / parsing.per_second(cells.type)
-            cells = pa.chunked_array([from_numpy(seconds, to_numpy(cells.is_null(), bool))])
+            cells = pa.chunked_array([pa.array(seconds, mask=to_numpy(cells.is_null(), bool))])
         return Column(self.find(name), cells, self.location(name), self.source.typed, self.decimal, self._likely_mark)
 
     def numbers(self, name: str) -> Floats:
@@ -154,7 +158,7 @@ class Table:
         picked = np.arange(len(self))[rows]
         table = self._copy()
         table._taken = picked if self._taken is None else self._taken[picked]
-        table._held = {place: cells.take(from_numpy(picked)) for place, cells in self._held.items()}
+        table._held = {place: cells.take(picked) for place, cells in self._held.items()}
         return table
 
     def followed_by(self, others: Sequence["Table | None"]) -> "Table | None":
@@ -212,7 +216,7 @@ class Table:
             if len(cells) < self._source_rows:
                 raise InputError(f"{self.name} changed while it was being read. Work on a copy.")
             cells = cells[: self._source_rows]  # a log may have grown since the first pass
-            columns[place] = cells if self._taken is None else cells.take(from_numpy(self._taken))
+            columns[place] = cells if self._taken is None else cells.take(self._taken)
         return [columns[place] for place in places]
 
     def _context(self, names: Sequence[str], typed: Callable[[int, Column], tuple[Feature, Floats]]) -> Context:
@@ -229,7 +233,7 @@ class Table:
 
     @functools.cached_property
     def _marks_shown(self) -> set[str]:
-        return {mark for cells in self.source.head for mark in parsing.marks_shown(from_texts(cells))}
+        return {mark for cells in self.source.head for mark in parsing.marks_shown(pa.array(cells, pa.string()))}
 
     def _likely_mark(self, seen: str, uneven: bool) -> str | None:
         """The decimal mark of a column like 1.234 or 1,234, if the rest of the file leaves no real doubt."""

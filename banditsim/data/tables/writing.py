@@ -10,7 +10,7 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from banditsim.data.tables.arrow import from_texts, from_values, is_number, is_text
+from banditsim.data.tables.arrow import from_values, is_number, is_text
 from banditsim.errors import InputError
 from banditsim.outputs import atomic
 
@@ -23,7 +23,7 @@ _HARMLESS = r"^\s*[+-]([\d.,]*([eE][+-]?\d+)?%?|inf)\s*$"
 
 def _as_text(cells: pa.Array) -> pa.Array:
     if pa.types.is_nested(cells.type) or "binary" in str(cells.type):
-        return from_texts([None if value is None else str(value) for value in cells.to_pylist()])
+        return pa.array([None if value is None else str(value) for value in cells.to_pylist()], pa.string())
     return cells.cast(pa.string())
 
 
@@ -42,7 +42,7 @@ def _fields(cells: pa.Array) -> pa.Array:
 
 
 def _csv(table: pa.Table) -> Iterator[str]:
-    yield ",".join(_fields(from_texts(table.column_names)).to_pylist()) + "\n"
+    yield ",".join(_fields(pa.array(table.column_names, pa.string())).to_pylist()) + "\n"
     comma = from_values([","])[0]
     for batch in table.to_batches(max_chunksize=65_536):
         if batch.num_rows:

@@ -17,7 +17,7 @@ from banditsim.data.labels import Codes
 from banditsim.data.logs.metadata import AVAILABLE, PROBABILITY
 from banditsim.data.logs.vowpal.features import Cells, Features, SparseColumns, as_column, as_dense, count_categories
 from banditsim.data.logs.vowpal.items import Actions, Line, identify
-from banditsim.data.tables.arrow import Source, from_numpy, from_values
+from banditsim.data.tables.arrow import Source, from_values
 from banditsim.errors import InputError
 
 Builders = dict[str, Callable[[], pa.Array]]  # each column is built when it is asked for
@@ -76,11 +76,11 @@ class _Offers:
     offers_all: Any  # for each event, whether it bars nothing although it lists only its own action
 
     def available(self, action: int) -> pa.Array:
-        return from_numpy((self.items == action).any(axis=1) | self.offers_all)
+        return pa.array((self.items == action).any(axis=1) | self.offers_all)
 
     def probability(self, action: int) -> pa.Array:
         assert self.probabilities is not None
-        return from_numpy(np.where(self.items == action, self.probabilities, 0.0).sum(axis=1))
+        return pa.array(np.where(self.items == action, self.probabilities, 0.0).sum(axis=1))
 
     def columns(self, labels: Sequence[Any]) -> Builders:
         """What was on offer, unless everything always was; and each action's probability, if every event has them."""
@@ -190,9 +190,9 @@ class Events:
         offers = self._offered(actions, offer_index, place, probability)
         chosen = offers.items[np.arange(rows), place]
         columns: Builders = {
-            "action": lambda: from_values(list(actions.labels)).take(from_numpy(chosen)),
-            "cost": partial(from_numpy, cost),
-            "propensity": partial(from_numpy, probability),
+            "action": lambda: from_values(list(actions.labels)).take(chosen),
+            "cost": partial(pa.array, cost),
+            "propensity": partial(pa.array, probability),
             **offers.columns(actions.labels),
         }
         weights = self.extras.pop(WEIGHT, {})

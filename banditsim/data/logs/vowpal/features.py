@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from banditsim.data.features import Context, Feature
-from banditsim.data.tables.arrow import from_numpy, from_values
+from banditsim.data.tables.arrow import from_values
 
 Name = tuple[str, str]  # a feature's namespace, and its name there
 Features = Iterable[tuple[Name, float | str]]
@@ -62,7 +62,7 @@ def as_column(cells: Cells, rows: int, absent: float) -> pa.Array:
         return from_values([cells.get(row) for row in range(rows)]).dictionary_encode()
     values = np.full(rows, absent)
     values[list(cells)] = list(cells.values())
-    return from_numpy(values)
+    return pa.array(values)
 
 
 def as_dense(columns: dict[str, Cells], rows: int) -> Context:
