@@ -3,8 +3,6 @@
 import copy
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from numbers import Real
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -15,39 +13,17 @@ from banditsim.data import checks
 from banditsim.data.candidates import Candidates
 from banditsim.data.checks import Location
 from banditsim.data.features import Context, Floats
-from banditsim.data.labels import Codes, label_indices, match_labels
+from banditsim.data.labels import Codes, label_indices
 from banditsim.data.logs import arguments, capping, missing
-from banditsim.data.logs.base import DISCARDED, PENDING, LogColumns
+from banditsim.data.logs.base import DISCARDED, PENDING, Backlog, LogColumns
 from banditsim.data.offers import Offers
-from banditsim.errors import InputError, LimitError, check_number, listing
+from banditsim.errors import InputError, LimitError, listing
 
 if TYPE_CHECKING:
     import pandas as pd
     import pyarrow as pa
 
     from banditsim.data.tables.table import Table
-
-
-@dataclass(frozen=True)
-class Backlog:
-    """The rows from the oldest pending one on. Those of them that have a reward are the quick ones: no fair sample."""
-
-    step: int
-    settled: int  # the rows before it
-    pending: int
-    answered: int
-
-    @property
-    def is_most(self) -> bool:
-        """Whether it holds more rewards than the rows before it."""
-        return self.answered > self.settled
-
-    def __str__(self) -> str:
-        return (
-            f"{self.pending:,} decisions have no reward yet, the oldest at step {self.step:,}. Only the "
-            f"{self.settled:,} rows before it are used: the {self.answered:,} later rewards would over-represent quick "
-            "outcomes. If the missing ones will never come, say --missing-outcome drop or reweight (missing_outcome=)."
-        )
 
 
 class Log(LogColumns):
@@ -380,9 +356,9 @@ class Log(LogColumns):
             counts = len(offers.actions) if offers.available is None else np.maximum(offers.available.sum(axis=1), 1)
             self.propensity = np.ones(len(self)) / counts
         elif isinstance(propensity, Mapping):
-            self.propensity = _from_shares(propensity, self)
+            self.propensity = arguments.shares(propensity, self)
         else:
-            self.propensity = _given_propensity(propensity, len(self))
+            self.propensity = arguments.propensities(propensity, len(self))
 
     def _estimate_propensity(self, seed: int) -> None:
         from banditsim.data.propensity import estimate_propensity
@@ -435,30 +411,3 @@ class Log(LogColumns):
 def telling_name(name: Any) -> str | None:
     """The name of an outcome, unless it says no more than "reward" or "cost"."""
     return name if isinstance(name, str) and name.casefold() not in ("", "reward", "cost") else None
-
-
-def _given_propensity(given: Any, rows: int) -> Floats:
-    if given is None or isinstance(given, str):
-        raise InputError(f"propensity must be one value for each row, {checks.PROPENSITY_CHOICES}, not {given!r}.")
-    if isinstance(given, np.ndarray) and given.ndim == 0:
-        given = given.item()
-    if isinstance(given, Real):
-        return np.full(rows, check_number("propensity", given, above=0, at_most=1))
-    return checks.propensities(arguments.numbers("propensity", given, rows), Location("propensity"))
-
-
-def _from_shares(given: Mapping[Any, Any], log: Log) -> Floats:
-    """Where only some actions are on offer, they divide the whole among them in proportion to their shares."""
-    named = [check_number(f"The share of {label}", share, at_least=0, at_most=1) for label, share in given.items()]
-    if abs(sum(named) - 1) > checks.rounding_slack(len(named)):
-        raise InputError(f"The shares in --propensity (propensity=) must add up to 1, and not to {sum(named):.4g}.")
-    places = match_labels(list(given), log.actions)
-    shares = np.where(places >= 0, np.array(named)[places], 0.0)
-    unshared = np.flatnonzero((np.bincount(log.action_index, minlength=len(shares)) > 0) & (shares == 0))
-    if len(unshared):
-        raise InputError(
-            f"The log takes the action {str(log.actions[unshared[0]])!r}, but --propensity (propensity=) gives it no "
-            f"share. It names: {listing(given)}."
-        )
-    on_offer = 1.0 if log.available is None else log.available @ shares
-    return np.minimum(shares[log.action_index] / on_offer, 1.0)

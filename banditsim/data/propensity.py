@@ -58,12 +58,14 @@ def estimate_propensity(
     if not design.shape[1] or len(action) < 2:
         return plain, f"Propensities are each action's share of the rows, with no context. {_CAUTION}"
     units = units if units is not None and _share_their_action(action, units, shares) else None
-    folds, fitted = Folds.split(len(action), seed=seed, units=units), plain.copy()
+    folds = Folds.split(len(action), seed=seed, units=units)
+    fitted = plain.copy()
     most = max(_TRAINING_CELLS // actions, 5_000)
     models = fit_in_folds(design, action, folds, classes=actions, weights=weights, max_rows=most)
     for fold, held in folds:
         for piece in spans(len(held) if fold in models else 0, _PREDICTED_CELLS // actions):
-            rows, table = held[piece], predict_rows(models[fold], design, held[piece])
+            rows = held[piece]
+            table = predict_rows(models[fold], design, rows)
             usual = np.where(table.any(axis=0), tuning.SHRINKAGE, 1.0) * shares  # an action that the model never saw
             table = (1 - tuning.SHRINKAGE) * table + usual
             fitted[rows] = _of_played(table, action[rows], None if available is None else available[rows])

@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 
 from banditsim.data.features import Floats
 from banditsim.data.labels import merge_spellings
-from banditsim.data.log import Backlog, Log
-from banditsim.data.logs.base import DISCARDED, PENDING
+from banditsim.data.log import Log
+from banditsim.data.logs.base import DISCARDED, PENDING, Backlog
 from banditsim.data.logs.building import status_of
 from banditsim.data.logs.candidate_columns import CandidateReader
 from banditsim.data.logs.column_roles import ColumnRoles, ReadOptions, assign_roles

@@ -60,7 +60,8 @@ def _download(dataset: Any, name: str) -> None:
 
 def _pairs(stream: Iterable[Any], name: str, most: int) -> tuple[list[Mapping[Any, Any]], list[Any]]:
     rows: list[Mapping[Any, Any]] = []
-    labels, names = [], set[Any]()
+    labels = []
+    names: set[Any] = set()
     for item in itertools.islice(stream, most):
         if not (isinstance(item, tuple | list) and len(item) >= 2 and isinstance(item[0], Mapping)):
             raise InputError(f"Item {len(rows) + 1} of {name} is not a pair of a dict of features and a label.")
@@ -86,7 +87,9 @@ def _read_stream(stream: Iterable[Any]) -> Table:
     most = length or (_ENDLESS_ROWS if task else _STREAM_ROWS)
     rows, labels = _pairs(stream, name, most)
     columns = {str(key): [row.get(key) for row in rows] for key in dict.fromkeys(key for row in rows for key in row)}
-    target = next(target for target in ("label" + "_" * count for count in itertools.count()) if target not in columns)
+    target = "label"
+    while target in columns:
+        target += "_"
     notes = (f"Only the first {most:,} rows of {name} are used.",) if not length and len(rows) == most else ()
     return Table(name, replace(frame_source(columns | {target: labels}), target=target, notes=notes))
 
@@ -100,6 +103,7 @@ class ClassificationData:
 
 
 def _scheme(source: Any) -> tuple[str, str]:
+    """The word openml or river, and the name after it. Both are empty for any other source."""
     scheme, colon, rest = source.partition(":") if isinstance(source, str) else ("", "", "")
     return (scheme.lower(), rest.strip()) if colon and scheme.lower() in ("openml", "river") else ("", "")
 
@@ -113,7 +117,8 @@ def _is_stream(source: Any) -> bool:
 
 def names_its_target(source: Any) -> bool:
     """Whether the source says which column is the class: OpenML, river and ARFF do."""
-    if _scheme(source)[0] or _is_stream(source):
+    scheme, _ = _scheme(source)
+    if scheme or _is_stream(source):
         return True
     return isinstance(source, str | os.PathLike) and is_arff(Path(source))
 
@@ -124,7 +129,8 @@ def expand_suite(source: Any, *, openml_server: str | None = None) -> list[Any]:
         return [source]
     from banditsim.data.datasets.openml_sets import suite_tasks
 
-    return [f"openml:task/{task}" for task in suite_tasks(_scheme(source)[1].partition("/")[2], openml_server)]
+    _, name = _scheme(source)
+    return [f"openml:task/{task}" for task in suite_tasks(name[len("suite/") :], openml_server)]
 
 
 def is_suite(source: Any) -> bool:
@@ -235,7 +241,8 @@ def read_classification(
         notes += left_out
     if (codes < 0).any():
         notes = (*notes, f"Rows with no class are left out: {table.location(target).rows(np.flatnonzero(codes < 0))}.")
-        table, codes = table.take(codes >= 0), codes[codes >= 0]
+        table = table.take(codes >= 0)
+        codes = codes[codes >= 0]
     table.screen_context(names)
     typed = table.context(names)
     notes += spelling_notes([(target, labels), *((feature.name, feature.categories) for feature in typed.features)])

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from numbers import Real
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -13,10 +14,10 @@ from banditsim.data.candidates import Candidates
 from banditsim.data.checks import Location
 from banditsim.data.context import as_candidates, as_context, with_clean_names
 from banditsim.data.features import Context, Floats
-from banditsim.data.labels import label_indices
-from banditsim.data.logs.base import STATUS_NAMES
+from banditsim.data.labels import label_indices, match_labels
+from banditsim.data.logs.base import STATUS_NAMES, LogColumns
 from banditsim.data.names import clean_names
-from banditsim.errors import InputError, listing
+from banditsim.errors import InputError, check_number, listing
 
 if TYPE_CHECKING:
     from banditsim.data.tables.table import Table
@@ -52,7 +53,7 @@ def texts(name: str, values: Any, rows: int) -> NDArray[Any]:
 
 def ids(values: Any, rows: int) -> NDArray[Any]:
     column = table_of("id", values, rows).column("id")
-    codes = column.ids()[0]
+    codes, _ = column.ids()
     repeated = (codes >= 0) & (np.bincount(codes + 1)[codes + 1] > 1)
     hint = "Each decision needs an id of its own. To count exact copies once, use read_log with id=."
     Location("id").refuse(repeated, "A repeated id", hint)
@@ -114,7 +115,8 @@ def candidates(
     if isinstance(given, Candidates):
         if given.items.max(initial=0) >= len(declared):
             raise InputError("With Candidates, actions= must list the labels that their items point into.")
-        found, labels = given, declared
+        found = given
+        labels = declared
     else:
         found, labels = as_candidates(given, labels=declared)
     if actions is not None and len(labels) > len(declared):
@@ -144,3 +146,30 @@ def _by_slot(name: str, given: Any, found: Candidates, labels: Sequence[Any], em
     unusable |= np.any(offered & ~np.isfinite(table), axis=1)
     Location(name).refuse(unusable, "Missing or surplus values", hint)
     return table
+
+
+def propensities(given: Any, rows: int) -> Floats:
+    if given is None or isinstance(given, str):
+        raise InputError(f"propensity must be one value for each row, {checks.PROPENSITY_CHOICES}, not {given!r}.")
+    if isinstance(given, np.ndarray) and given.ndim == 0:
+        given = given.item()
+    if isinstance(given, Real):
+        return np.full(rows, check_number("propensity", given, above=0, at_most=1))
+    return checks.propensities(numbers("propensity", given, rows), Location("propensity"))
+
+
+def shares(given: Mapping[Any, Any], log: LogColumns) -> Floats:
+    """Where only some actions are on offer, they divide the whole among them in proportion to their shares."""
+    named = [check_number(f"The share of {label}", share, at_least=0, at_most=1) for label, share in given.items()]
+    if abs(sum(named) - 1) > checks.rounding_slack(len(named)):
+        raise InputError(f"The shares in --propensity (propensity=) must add up to 1, and not to {sum(named):.4g}.")
+    places = match_labels(list(given), log.actions)
+    by_action = np.where(places >= 0, np.array(named)[places], 0.0)
+    unshared = np.flatnonzero((np.bincount(log.action_index, minlength=len(by_action)) > 0) & (by_action == 0))
+    if len(unshared):
+        raise InputError(
+            f"The log takes the action {str(log.actions[unshared[0]])!r}, but --propensity (propensity=) gives it no "
+            f"share. It names: {listing(given)}."
+        )
+    on_offer = 1.0 if log.available is None else log.available @ by_action
+    return np.minimum(by_action[log.action_index] / on_offer, 1.0)

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar, cast
 
 import numpy as np
@@ -29,6 +30,28 @@ _BY_ROW = (
 )
 
 Value = TypeVar("Value")
+
+
+@dataclass(frozen=True)
+class Backlog:
+    """The rows from the oldest pending one on. Those of them that have a reward are the quick ones: no fair sample."""
+
+    step: int
+    settled: int  # the rows before it
+    pending: int
+    answered: int
+
+    @property
+    def is_most(self) -> bool:
+        """Whether it holds more rewards than the rows before it."""
+        return self.answered > self.settled
+
+    def __str__(self) -> str:
+        return (
+            f"{self.pending:,} decisions have no reward yet, the oldest at step {self.step:,}. Only the "
+            f"{self.settled:,} rows before it are used: the {self.answered:,} later rewards would over-represent quick "
+            "outcomes. If the missing ones will never come, say --missing-outcome drop or reweight (missing_outcome=)."
+        )
 
 
 class _OrFromCandidates(Generic[Value]):

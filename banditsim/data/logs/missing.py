@@ -38,7 +38,8 @@ def reweighted(whole: AnyLog, context: Context | None, seed: int) -> AnyLog:
 
     seen = ~np.isnan(whole.reward)
     compared = whole.by_position() if len(whole.actions) > limits.ACTIONS else whole
-    action, count = compared.action_index, len(compared.actions)
+    action = compared.action_index
+    count = len(compared.actions)
     if context is None:
         context = Context((), np.empty((len(whole), 0)))
     known = Context(

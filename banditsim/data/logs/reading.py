@@ -74,7 +74,8 @@ def read_log(
     if roles.features is None:
         table.screen_context(list((roles.context or {}).values()))
     log = _whole_log(table, roles, seed)
-    if unit is not None and (nameless := len(log) if log.units is None else log.units.count(None)):
+    nameless = len(log) if log.units is None else log.units.count(None)
+    if unit is not None and nameless:
         log.notes += (f"{nameless:,} rows have no {roles.unit}, and each counts as a unit of its own.",)
     if cap is not None:
         log = capping.capped(log, cap)

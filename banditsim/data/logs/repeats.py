@@ -47,11 +47,10 @@ def may_repeat(table: Table, roles: ColumnRoles) -> bool:
 
 def _hashes(columns: Sequence[pa.ChunkedArray]) -> Hashes:
     """One number for each row of columns of text."""
-    separator = pa.array(["\x1f"], pa.string())[0]
     hashes = np.empty(len(columns[0]), np.int64)
     for start in range(0, len(hashes), _HASHED_ROWS):
         rows = slice(start, start + _HASHED_ROWS)
-        lines = pc.binary_join_element_wise(*(cells[rows] for cells in columns), separator, null_handling="replace")
+        lines = pc.binary_join_element_wise(*(cells[rows] for cells in columns), "\x1f", null_handling="replace")
         hashes[rows] = list(map(hash, lines.to_pylist()))
     return hashes
 

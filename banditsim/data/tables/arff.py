@@ -84,7 +84,8 @@ def _attribute(line: str) -> _Attribute:
     match = _ATTRIBUTE.fullmatch(line)
     if match is None:
         raise ValueError("expected @attribute NAME TYPE or @data")
-    name, kind = _unquoted(match[1]), match[2].strip(", \t")
+    name = _unquoted(match[1])
+    kind = match[2].strip(", \t")
     if kind.startswith("{") and kind.endswith("}"):
         return _Attribute(name, False, _categories(kind[1:-1]))
     word = re.split(r"[\s\[(]", kind.lower())[0]
@@ -126,7 +127,9 @@ def _column(attribute: _Attribute, cells: Sequence[str], lines: list[int], name:
     values = [None if text.strip() in ("?", "") else _unquoted(text) for text in spellings.to_pylist()]
     if attribute.numeric:
         reading = parsing.read_spelled(pa.array(values, pa.string()), ".")["."]
-        bad, column, expected = reading.bad, pa.array(reading.values[codes]), "a number"
+        bad = reading.bad
+        column = pa.array(reading.values[codes])
+        expected = "a number"
     elif attribute.categories is None:
         return pa.array(values, pa.string()).take(codes)
     else:
@@ -153,7 +156,9 @@ def _lines(text: TextIO) -> Iterator[tuple[int, str]]:
 
 def read_arff(text: TextIO, name: str) -> Source:
     attributes: list[_Attribute] = []
-    lines, number, line = _lines(text), 0, ""
+    lines = _lines(text)
+    number = 0
+    line = ""
     batches: list[list[pa.Array]] = []
     rows: list[list[str]] = []
     numbers: list[int] = []

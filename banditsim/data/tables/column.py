@@ -59,7 +59,8 @@ class Column:
             codes, values = self._distinct(rows)
             if declared:
                 used = np.bincount(codes + 1, minlength=len(values) + 1)[1:] > 0
-                codes, values = recode(codes, np.cumsum(used) - 1), values.filter(used)
+                codes = recode(codes, np.cumsum(used) - 1)
+                values = values.filter(used)
             if len(values) > 3 * limit:
                 where = f"the first {rows:,} rows of {self.location.what}" if rows else self.location.what
                 check_variety(where, len(values), len(codes), limit, hint)
@@ -130,12 +131,14 @@ class Column:
 
     def times(self) -> tuple[NDArray[Any], float]:
         """Numbers in the order of the times, and how many of them make a second. Plain numbers count as seconds."""
-        cells, kind = self.cells, self.cells.type
+        cells = self.cells
+        kind = self.cells.type
         present(~to_numpy(cells.is_null(), bool), self.location)
         if pa.types.is_temporal(kind) or pa.types.is_integer(kind):
             short = kind.bit_width == 32 and not is_number(kind)
             return to_numpy(cells.cast(pa.int32()) if short else cells, np.int64), parsing.per_second(kind)
-        if not is_number(kind) and (times := parsing.text_times(self.text(), self.location)):
+        times = None if is_number(kind) else parsing.text_times(self.text(), self.location)
+        if times is not None:
             return times
         values = self.numbers()
         present(~np.isnan(values), self.location)
@@ -171,7 +174,7 @@ class Column:
         """With no number beside them, NA, yes and no are names like any other."""
         if not (np.isnan(reading.values) | (reading.values == 0) | (reading.values == 1)).all():
             return False
-        spellings = distinct(self.text())[1]
+        _, spellings = distinct(self.text())
         return bool(parsing.matches(spellings, r"\pL").any() and not parsing.matches(spellings, r"^[^#]*\d").any())
 
     def _read(self, *, letters: bool) -> parsing.ParsedNumbers:
@@ -181,7 +184,8 @@ class Column:
             return parsing.ParsedNumbers(values, np.zeros(len(values), bool))
         codes, spellings = distinct(text)
         reading = self._choose(parsing.read_spelled(spellings, self.decimal or ".,", letters=letters), codes)
-        if not reading.bad.any() and len(signs := parsing.currencies(spellings)) > 1:
+        signs = [] if reading.bad.any() else parsing.currencies(spellings)
+        if len(signs) > 1:
             raise InputError(f"{self.location.what} mixes the currencies {listing(signs)}. Convert them to one.")
         return parsing.ParsedNumbers(np.append(reading.values, np.nan)[codes], np.append(reading.bad, False)[codes])
 

@@ -73,6 +73,11 @@ def _has_columns(lines: Sequence[str], count: int) -> bool:
     return not any(map(sheet.is_figure, header)) and any(map(sheet.is_figure, body[-1]))
 
 
+def _words_between_spaces(line: str) -> int:
+    """0 for a line that has another separator outside its quotes."""
+    return 0 if _SEPARATOR.search(re.sub('"[^"]*"', "", line)) else len(_WORD.findall(line))
+
+
 def _separator(lines: Sequence[str]) -> tuple[str, str]:
     """Titles and decimal commas mislead the sniffer, so where the whole sample fails it sees rows without them."""
     lines = [line for line in lines if line.strip()]
@@ -80,11 +85,13 @@ def _separator(lines: Sequence[str]) -> tuple[str, str]:
         return found
     later = lines[-max(2, len(lines) // 3) :]
     pointed = [_DECIMAL_COMMA.sub(".", line) for line in lines]
-    words = [0 if _SEPARATOR.search(re.sub('"[^"]*"', "", line)) else len(_WORD.findall(line)) for line in pointed]
-    spaced = list(itertools.takewhile(bool, reversed(words)))
-    only_figures = len(spaced) < len(lines) and "," in lines[-len(spaced)]  # rows like "May 3,0" under a comma header
-    if len(spaced) >= min(len(lines), len(later) + 1) > 1 and spaced[0] > 1 and not only_figures:
-        return " " if spaced.count(spaced[0]) >= len(later) and _has_columns(pointed, spaced[0]) else ",", '"'
+    spaced = list(itertools.takewhile(bool, map(_words_between_spaces, reversed(pointed))))  # from the last line up
+    # Rows such as "May 3,0" below a header with commas have lost their only separator to the decimal point.
+    header_has_commas = len(spaced) < len(lines) and "," in lines[-len(spaced)]
+    enough_lines = len(spaced) >= min(len(lines), len(later) + 1) > 1
+    if enough_lines and spaced[0] > 1 and not header_has_commas:
+        is_table = spaced.count(spaced[0]) >= len(later) and _has_columns(pointed, spaced[0])
+        return " " if is_table else ",", '"'
     if all(re.search(r"[;\t|]", line) for line in later):
         later = pointed[-len(later) :]
     return _sniff(later, lenient=True) or (",", '"')
@@ -183,9 +190,8 @@ def _with_missing_cells(text: str) -> str:
 def _usable_in_place(path: Path, text: TextIO, dialect: Dialect) -> bool:
     """Whether DuckDB can read the user's own file, which spares a copy of a large one."""
     plain = text.encoding == "utf_8_sig" and not is_gzip(path) and dialect.lines_above == 1 and dialect.separator != " "
-    if not plain or not re.fullmatch(
-        r"[\w ./:-]+", path.absolute().as_posix(), re.ASCII
-    ):  # DuckDB expands * ? [ and \\
+    has_plain_path = re.fullmatch(r"[\w ./:-]+", path.absolute().as_posix(), re.ASCII)  # DuckDB expands * ? [ and \\
+    if not plain or not has_plain_path:
         return False
     return all(_tidied(block, dialect.separator) == block for block in blocks(text)) and text.newlines == "\n"
 

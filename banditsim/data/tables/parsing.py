@@ -165,7 +165,8 @@ def _spelled_times(location: Location, codes: NDArray[np.int32], text: pa.Array)
         rows = location.rows([zoned[codes].argmax(), zoned[codes].argmin()], cell)
         raise InputError(f"Only some times in {location.what} have a time zone: {rows}. Give all or none one.")
     ranks = [np.unique(keys, return_inverse=True)[1] for keys in whole]
-    if (moved := ranks[0] != ranks[-1]).any():
+    moved = ranks[0] != ranks[-1]  # between reading the day first and the month first
+    if moved.any():
         rows = location.rows([(moved & year_last)[codes].argmax()], cell)
         raise InputError(
             f"Ambiguous dates in {location.what}, such as {rows}: the order of the rows depends on whether the day "

@@ -43,32 +43,41 @@ def find_header(rows: Sequence[Row], name: str) -> int:
         raise InputError(f"{name} is empty.")
     if all(len(row) < 2 for row in rows):
         return _single_header(rows, places)
-    later = [_filled(rows[at]) for at in places[2 * len(places) // 3 :]]
-    used = {at for at in set().union(*later) if 2 * sum(at in cells for cells in later) > len(later)}
+    used = _columns_in_use([rows[at] for at in places])
     needed = used - {0} if len(used) > 1 else used  # pandas leaves its index without a name
-    words, top = list(map(_words, rows)), places[:_TITLE_ROWS]
+    words = list(map(_words, rows))
+    top = places[:_TITLE_ROWS]
+    # A header has more words than any row below it. It is beyond doubt if it has a word for every column in use.
     wordiest = [at for at in top if words[at] > max([1, *words[at + 1 :]]) and at != places[-1]]
     sure = [at for at in wordiest if needed <= _filled(rows[at]) and words[at] == len(_filled(rows[at]))]
+    length = len(rows[places[-1]])
     for at in top:
-        cells, length = _filled(rows[at]), len(rows[places[-1]])
-        apart, misfit = at + 1 not in places, len(rows[at]) != length
+        stands_apart = at + 1 not in places
+        has_other_length = len(rows[at]) != length
         is_comment = rows[at][0].startswith("#")
-        if (
-            (misfit and is_comment)
-            or (apart and len(rows[at]) > length)
-            or ((apart or misfit or is_comment) and sure and sure[-1] > at)
-        ):
-            continue
-        mostly_named = at == 0 and 2 * words[at] > len(used) and not apart and not sure
-        if needed <= cells or at in wordiest or mostly_named:
+        header_follows = bool(sure) and sure[-1] > at
+        is_title = (
+            (has_other_length and is_comment)
+            or (stands_apart and len(rows[at]) > length)
+            or ((stands_apart or has_other_length or is_comment) and header_follows)
+        )
+        is_mostly_named = at == 0 and 2 * words[at] > len(used) and not stands_apart and not sure
+        if not is_title and (needed <= _filled(rows[at]) or at in wordiest or is_mostly_named):
             return at
     return places[0]
+
+
+def _columns_in_use(rows: Sequence[Row]) -> set[int]:
+    """Those that are filled in most of the last third of the rows, which lies below any title."""
+    later = [_filled(row) for row in rows[2 * len(rows) // 3 :]]
+    return {at for at in set().union(*later) if 2 * sum(at in cells for cells in later) > len(later)}
 
 
 def _single_header(rows: Sequence[Row], places: Sequence[int]) -> int:
     """In one column, a blank row may be a missing cell, so a title is known only above a name and then figures."""
     uncommented = [at for at in places if not rows[at][0].startswith("# ")] or places
-    first, cells = uncommented[0], [rows[at][0].strip() for at in uncommented]
+    first = uncommented[0]
+    cells = [rows[at][0].strip() for at in uncommented]
     is_title = len(cells) > 2 and " " in cells[0] and uncommented[1] > first + 1 and cells[1].isidentifier()
     return uncommented[1] if is_title and all(map(is_figure, cells[2:])) else first
 
@@ -103,7 +112,8 @@ def _largest_sheet(path: Path, name: str) -> tuple[list[list[Any]], tuple[str, .
     with path.open("rb") as file:
         book = CalamineWorkbook.from_filelike(file)
     visible = [about.name for about in book.sheets_metadata if about.visible == SheetVisibleEnum.Visible]
-    sheets = [sheet for title in visible if (sheet := book.get_sheet_by_name(title, load_merged_cells=False)).height]
+    opened = (book.get_sheet_by_name(title, load_merged_cells=False) for title in visible)
+    sheets = [sheet for sheet in opened if sheet.height]
     if not sheets:
         raise InputError(f"{name} is empty.")
     sheet = max(sheets, key=lambda sheet: sheet.height * sheet.width)

@@ -38,9 +38,12 @@ class Table:
     def __init__(self, name: str, source: Source, *, decimal: str | None = None, rows_before: int = 0) -> None:
         if decimal not in (None, ".", ","):
             raise InputError(f"--decimal (decimal=) must be . or , and not {decimal!r}.")
-        self.name, self.source, self.decimal = name, source, decimal
+        self.name = name
+        self.source = source
+        self.decimal = decimal
         self.names = [column.strip() or f"column{at + 1}" for at, column in enumerate(source.names)]
-        self._exact, self._folded = _places(self.names), _places(list(map(column_key, self.names)))
+        self._exact = _places(self.names)
+        self._folded = _places(list(map(column_key, self.names)))
         self._rows_before = rows_before
         self._source_rows = source.rows
         self._taken: NDArray[np.int64] | None = None
@@ -147,7 +150,8 @@ class Table:
 
     def time_order(self, name: str) -> NDArray[np.int64]:
         """Rows from earliest to latest; ties keep the file's order."""
-        return np.argsort(self.column(name).times()[0], kind="stable")
+        times, _ = self.column(name).times()
+        return np.argsort(times, kind="stable")
 
     def seconds(self, name: str) -> Floats:
         """Times as seconds since 1970. Plain numbers stay as they are."""

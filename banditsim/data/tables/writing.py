@@ -10,7 +10,7 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from banditsim.data.tables.arrow import from_values, is_number, is_text
+from banditsim.data.tables.arrow import is_number, is_text
 from banditsim.errors import InputError
 from banditsim.outputs import atomic
 
@@ -43,10 +43,9 @@ def _fields(cells: pa.Array) -> pa.Array:
 
 def _csv(table: pa.Table) -> Iterator[str]:
     yield ",".join(_fields(pa.array(table.column_names, pa.string())).to_pylist()) + "\n"
-    comma = from_values([","])[0]
     for batch in table.to_batches(max_chunksize=65_536):
         if batch.num_rows:
-            lines = pc.binary_join_element_wise(*map(_fields, batch.columns), comma, null_handling="replace")
+            lines = pc.binary_join_element_wise(*map(_fields, batch.columns), ",", null_handling="replace")
             yield "\n".join(line or '""' for line in lines.to_pylist()) + "\n"
 
 

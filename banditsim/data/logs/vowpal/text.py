@@ -26,8 +26,9 @@ def _number(text: str) -> float:
         raise ValueError(f"{text!r} is not a number") from None
 
 
-def _text_features(text: str) -> Iterator[tuple[Name, float | str]]:
-    """From what follows a line's first bar."""
+def _text_features(line: str) -> Iterator[tuple[Name, float | str]]:
+    """From what follows the line's first bar."""
+    _, _, text = line.partition("|")
     if ": " in text or ":\t" in text:
         text = re.sub(r":[ \t]+", ":", text)
     if "|" in text:
@@ -95,13 +96,15 @@ def _is_multiline(text: TextIO) -> bool:
 
 @lru_cache(_CACHED_LINES)
 def _single_label(head: str) -> tuple[Label | None, list[int | str]]:
-    return text_label(_head(head)[0])
+    words, _ = _head(head)
+    return text_label(words)
 
 
 @lru_cache(_CACHED_LINES)
 def _item_line(line: str) -> tuple[Line, Label | None]:
     words, tag = _head(line)
-    return Line.of(tag, _text_features(line.partition("|")[2])), text_label(words)[0]
+    label, _ = text_label(words)
+    return Line.of(tag, _text_features(line)), label
 
 
 def _is_shared(line: str) -> bool:
@@ -119,14 +122,14 @@ class _TextReader:
         if label is None:
             self.events.skipped += 1
         else:
-            self.events.add(listed, listed.index(label.action), label, _text_features(line.partition("|")[2]))
+            self.events.add(listed, listed.index(label.action), label, _text_features(line))
 
     def multiple(self, line: str) -> None:
         """The labelled line's position is the action; the number or name in its label means nothing."""
         if _is_shared(line):
             if self._lines or self._shared is not None:
                 raise ValueError("a shared line must start its event (is a blank line missing?)")
-            self._shared = list(_text_features(line.partition("|")[2]))
+            self._shared = list(_text_features(line))
             return
         item, label = _item_line(line)
         if label and any(earlier for _, earlier in self._lines):
