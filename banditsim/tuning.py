@@ -109,6 +109,37 @@ FAR_RANGES = 5.0
 ITEM_PENALTY = 4.0
 # That of an effect between two features, or of an item's own slope, is so many times larger: a row has many of them.
 INTERACTION_PENALTY = 8.0
+# An estimated penalty is at least this share of its first guess. Where a user meets a film again and rates it as
+# before, the noise looks tiny, and without the limit new pairs are explored at a cost of two points of hit rate.
+LEAST_PENALTY = 1 / 16
+
+# The shifts of the mean error, in deviations of the noise, that the tests for a change bet on. Without the last, a
+# click rate that falls from 3% to 1% goes unnoticed.
+CHANGE_SHIFTS = (0.8, 0.24, 0.07)
+# The multiples of a fit's recent movement that two more tests bet on. Without them, a slowly turning hyperplane costs
+# 1.6 times the mistakes.
+TREND_MULTIPLES = (1.5, 4.0)
+# Evidence must pass the log of these odds times the action's rows, so that each doubling of a still run raises a false
+# alarm with about the same small chance. After n changes the odds are divided by (n + 1)^2, down to the least. With
+# a least of 1, the errors of a model that is starting again raise further alarms.
+CHANGE_ODDS = 500.0
+LEAST_CHANGE_ODDS = 10.0
+# The first alarm of a test on the trend needs so many times the odds. A linear fit to a curved relation moves as its
+# agent learns where to play, and would be taken for a change on real tables.
+TREND_ODDS = 100.0
+# Runs of errors count as evidence once they have foretold the opposite error of the next action by this sum of
+# products. Without that, electricity prices cost a tenth more mistakes.
+OPPOSED_ERRORS = 10.0
+# Where successes come sooner than zeros, the threshold rises by the errors that are still on their way, times
+# this and a term for the fit's bias. At 1, the zeros that come after the last decision are taken for a change.
+IN_FLIGHT_ALLOWANCE = 2.0
+# After a change, old rows keep the weight of this share of the rows that it took to detect, so a faint change costs
+# little.
+KEPT_AFTER_CHANGE = 0.2
+# A world that has changed may change again. The half-life is then this share of the time that the last change took to
+# come, and grows by the second share of each later row. Without it, seasonal rates cost a quarter more regret.
+HALF_LIFE_AFTER_CHANGE = 0.25
+HALF_LIFE_GROWTH = 0.2
 
 # --- A world fitted to a log.
 

@@ -3,7 +3,8 @@
 import banditsim as bs
 from banditsim.studies.scripts import Document, Grid, Line, LineChart, Section, run_script
 
-PAPER = {"clipping": "paper", "rescale": False}  # 30 uniform steps, then eigenvalue clipping at 0.05
+# 30 uniform steps, then eigenvalue clipping at 0.05
+PAPER = {"clipping": "paper", "rescale": False, "half_life": None}
 AGENTS = {
     "UCB": bs.UCB(optimism=1, **PAPER),
     "Thompson": bs.Thompson(spread=1, **PAPER),

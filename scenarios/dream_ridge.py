@@ -7,7 +7,7 @@ import numpy as np
 import banditsim as bs
 from banditsim.studies.scripts import Document, Grid, Line, LineChart, Section, run_script
 
-PAPER = {"clipping": "paper", "rescale": False}
+PAPER = {"clipping": "paper", "rescale": False, "half_life": None}
 AGENTS = {
     "UCB": bs.UCB(optimism=1, **PAPER),
     "Thompson": bs.Thompson(spread=1, **PAPER),

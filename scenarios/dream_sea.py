@@ -3,7 +3,7 @@
 import banditsim as bs
 from banditsim.studies.scripts import Document, Grid, Line, LineChart, Section, run_script
 
-PAPER = {"clipping": bs.Clipping(warmup=20, budget=None, greedy_share=0, floor=0), "rescale": False}
+PAPER = {"clipping": bs.Clipping(warmup=20, budget=None, greedy_share=0, floor=0), "rescale": False, "half_life": None}
 AGENTS = {
     "UCB": bs.UCB(optimism=2, **PAPER),
     "Thompson": bs.Thompson(spread=0.5, **PAPER),

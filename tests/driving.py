@@ -4,7 +4,7 @@ import numpy as np
 
 import banditsim as bs
 
-TEXTBOOK = {"ridge": 1.0, "clipping": "none", "rescale": False}
+TEXTBOOK = {"ridge": 1.0, "clipping": "none", "rescale": False, "half_life": None}
 AGENTS = [bs.UCB, bs.Thompson, bs.EpsilonGreedy]
 
 

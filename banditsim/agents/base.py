@@ -14,6 +14,7 @@ from banditsim.agents.scores import ActionScores, accept, scores_of
 from banditsim.data.features import Feature
 from banditsim.errors import InputError, check_choice, check_number
 from banditsim.jit.calls import Fault, Hook, compiled_hook, python_hook, run_hook
+from banditsim.models.forgetting import AUTOMATIC, check_half_life
 from banditsim.models.registry import check_model
 
 Rule = Callable[[ActionScores], None]
@@ -47,7 +48,7 @@ class AgentOptions(TypedDict, total=False):
     ridge: float
     clipping: Clipping | str | dict[str, Any]
     rescale: bool
-    half_life: float | None
+    half_life: float | str | None
     model: Any
 
 
@@ -67,9 +68,10 @@ class Agent:
     """Subclass this and write `probabilities`. An agent is a description: each run works on its own copy.
 
     ridge: the penalty of each action's linear model.
-    clipping: a `Clipping`, or "default", "paper" or "none".
+    clipping: a `Clipping`, or "default", "paper", "none", or "earn", which has no floor and forces no action.
     rescale: standardise features and rewards by what came before, so that units do not matter.
-    half_life: forget old rows, halving their weight after this many rewards.
+    half_life: "auto" forgets old rows when the model's errors show that the world has changed. A number halves their
+        weight after that many rewards. None, or "none" in a file, never forgets.
     model: "ridge", "flexible", a river model that is copied for each action, or a subclass of `RewardModel`.
 
     >>> class Uniform(Agent):
@@ -80,7 +82,7 @@ class Agent:
     ridge: float = 1.0
     clipping: Clipping = Clipping()
     rescale: bool = True
-    half_life: float | None = None
+    half_life: float | str | None = AUTOMATIC
     model: Any = "ridge"
     plain: ClassVar[bool] = False  # built in, and rebuilt from `options` alone
     has_state: ClassVar[bool] = False  # asking it may change it, so a preview asks a copy
@@ -93,8 +95,7 @@ class Agent:
         self.clipping = Clipping.of(self.clipping)
         if not isinstance(self.rescale, bool):
             raise InputError(f"rescale must be true or false, not {self.rescale!r}.")
-        if self.half_life is not None:
-            check_number("half_life", self.half_life, at_least=1)
+        self.half_life = check_half_life(self.half_life)
         self.model = check_model(self.model)
 
     def probabilities(self, means: NDArray[np.float64], widths: NDArray[np.float64], step: int) -> ArrayLike:

@@ -48,7 +48,7 @@ class Clipping:
 
     @classmethod
     def of(cls, choice: Any) -> "Clipping":
-        """From a Clipping, a dict of its options, or a name: "default", "paper" or "none"."""
+        """From a Clipping, a dict of its options, or a name: "default", "earn", "paper" or "none"."""
         if isinstance(choice, dict):
             for name in choice:
                 check_choice("A clipping option", name, cls.__dataclass_fields__)
@@ -61,6 +61,7 @@ class Clipping:
 
 _NAMED = {
     "default": Clipping(),
+    "earn": Clipping(clip_rate=0, floor=0),
     "paper": Clipping(warmup=30, budget=None, greedy_share=0, floor=0),
     "none": Clipping(warmup=0, clip_rate=0, greedy_share=0, floor=0),
 }

@@ -1,7 +1,7 @@
 """What the step asks of a reward model, and the class that every model extends."""
 
 import copy
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Self
 
@@ -30,10 +30,9 @@ class ModelSpec:
     has_missing: tuple[bool, ...]
     candidate_features: tuple[Feature, ...] | None = None  # None for fixed actions, each with its own coefficients
     candidate_has_missing: tuple[bool, ...] = ()
-    action_features: Context | None = None  # a row for each action
     ridge: float = 1.0
     rescale: bool = True
-    half_life: float | None = None
+    half_life: float | str | None = None  # a number of rows, or "auto"
     given: Any = None  # the user's own object, where the agent's `model` was one
     live: bool = False  # callers wait on each call, so slow work belongs in the background
     keeps_log: bool = True  # memory may grow with the rows
@@ -123,7 +122,7 @@ class RewardModel:
 
     def _size_port(self, slots: int) -> None:
         self.port.context = np.zeros((1, len(self.spec.features)))
-        self.use_slots(slots)
+        RewardModel.use_slots(self, slots)  # a subclass follows in `connect`, once it is built
         self.port.items[:] = np.arange(slots)
 
     def use_slots(self, count: int) -> None:
@@ -306,7 +305,7 @@ class ModelPolicy(GreedyPolicy):
         raise InputError("This policy is a model of your own, and files hold no code. Keep the object, or the log.")
 
     @classmethod
-    def from_body(cls, body: dict[str, Any], *, actions: Sequence[Any], features: Sequence[Feature]) -> Self:
+    def from_body(cls, body: dict[str, Any], labels: Labels) -> Self:
         raise ValueError("files hold no code")
 
 

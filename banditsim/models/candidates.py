@@ -23,8 +23,18 @@ from banditsim.jit.compile import inner
 from banditsim.jit.lapack import one_thread
 from banditsim.jit.structs import Floats, Integers, Matrix, Struct, prefixed, struct, within
 from banditsim.models.base import ModelPort, ModelSpec, RewardModel
-from banditsim.models.effects import EffectsLearner, EffectsState, keep_up, learn_effects
-from banditsim.models.ranges import Ranges, admit, check_ranges, new_ranges, take_spoilt
+from banditsim.models.effects import EffectsLearner, EffectsState, follow_clock, keep_up, learn_effects
+from banditsim.models.forgetting import Forgetting, fade, memory, new_forgetting, note_error, review
+from banditsim.models.ranges import (
+    RANGE_IN_DEVIATIONS,
+    SAMPLE,
+    Ranges,
+    admit,
+    check_ranges,
+    new_ranges,
+    take_over,
+    take_spoilt,
+)
 from banditsim.policies.base import Labels
 from banditsim.policies.candidates import CandidateLinearPolicy
 from banditsim.policies.effects import ITEM, add_term, add_up
@@ -34,7 +44,6 @@ from banditsim.storage import Arrays
 _BATCH = 256  # rows that wait, at most, before they are added to the sums together
 _GROWTH = 0.25  # of the rows, or of the half-life, from one solve to the next
 _COLUMNS_PER_ROW = 16  # a solve costs the cube of the columns, so a row must come for every so many before the next
-_RANGE_IN_DEVIATIONS = 6
 _PRECISION = 1e-10  # a variance below this share of the mean square is rounding error
 _LEAST_PENALTY = 1e-6
 _FAST = {"contract", "reassoc"}
@@ -56,16 +65,15 @@ class Factor(Struct):
 
 @struct
 class CandidateState(Struct):
-    derived = ("port", "effects", "absorb", "half_life", "slopes", "slope_variances")
+    derived = ("port", "effects", "absorb", "slopes", "slope_variances")
 
     port: ModelPort
     effects: EffectsState
     absorb: Hook  # into Python, which may replace any array here
-    half_life: float
+    forgetting: Forgetting  # which also counts the rows
     context: Factor
     candidate: Factor
 
-    count: int
     absorbed: int  # the rows that the sums hold
     next_absorb: int
     solved_at: int
@@ -79,6 +87,7 @@ class CandidateState(Struct):
 
     means: Matrix  # of W on the two sides' axes
     variances: Matrix
+    solved_means: Matrix
     slopes: Floats  # for the context in hand, the mean and variance of the coefficient of each of the candidate's axes
     slope_variances: Floats
 
@@ -126,13 +135,17 @@ def _predict(state: CandidateState) -> None:
 
 
 @inner(fastmath=_FAST)
-def _kalman_step(state: CandidateState, error: float, variance: float) -> None:
+def _kalman_step(state: CandidateState, error: float, variance: float) -> float:
+    """Learn the row in hand. Returns how far its mean had moved since the last solve."""
+    trend = 0.0
     for row in range(len(state.context.point)):
         for column in range(len(state.candidate.point)):
             value = state.context.point[row] * state.candidate.point[column]
+            trend += value * (state.means[row, column] - state.solved_means[row, column])
             gain = state.variances[row, column] * value / variance
             state.means[row, column] += gain * error
             state.variances[row, column] *= 1 - gain * value
+    return trend
 
 
 @inner()
@@ -143,31 +156,35 @@ def _hold_row(factor: Factor, row: int) -> None:
 
 
 def _update(state: CandidateState) -> None:
-    port, context, candidate = state.port, state.context, state.candidate
-    admit(context.ranges, port.context, 0, state.count)
-    admit(candidate.ranges, port.candidates, port.action, state.count)
+    """A far value is learnt as the nearest end of its range, as it is predicted."""
+    port, context, candidate, forgetting = state.port, state.context, state.candidate, state.forgetting
+    admit(context.ranges, port.context, 0, forgetting.rows)
+    admit(candidate.ranges, port.candidates, port.action, forgetting.rows)
     _read_context(state)
     mean, dense_variance = _read_candidate(state, port.action)
     effect, effect_variance = add_up(state.effects.table, context.side.terms, candidate.side.terms)
     error = port.reward - mean - effect
     variance = 1 + dense_variance + effect_variance
-    if state.count == 0:
+    if forgetting.rows == 0:  # the first reward only shows where rewards lie
         state.reward_anchor = port.reward
         error = 0.0
-    else:
-        port.noise += (error * (error / variance) - port.noise) / (min(state.count / 2, state.half_life) + 1)
-    _kalman_step(state, error, variance)
+    port.noise += (error * (error / variance) - port.noise) / (memory(forgetting) + 1)
+    trend = _kalman_step(state, error, variance)
     learn_effects(state.effects, context.side.terms, candidate.side.terms, error, variance)
 
-    row = state.count - state.absorbed
+    row = forgetting.rows - state.absorbed
     _hold_row(context, row)
     _hold_row(candidate, row)
     state.targets[row] = port.reward - effect - state.reward_anchor
     state.weights[row] = 1 / (1 + effect_variance)
-    state.count += 1
-    port.since_change += 1
+    forgetting.rows += 1
+    if forgetting.automatic and note_error(forgetting, 0, error, variance, trend, port.step):
+        review(forgetting, 0, port.noise, state.gram[0, 0] + row + 1, state.fitted_parameters)
+    port.changes = forgetting.changes
+    port.since_change = forgetting.rows - forgetting.start
     keep_up(state.effects, port.noise)
-    if state.count >= state.next_absorb or context.ranges.any_spoilt or candidate.ranges.any_spoilt:
+    is_spoilt = context.ranges.any_spoilt or candidate.ranges.any_spoilt
+    if forgetting.rows >= state.next_absorb or forgetting.due > 0 or is_spoilt:
         call(state.absorb)
 
 
@@ -175,12 +192,13 @@ def _new_factor(features: Sequence[Feature], has_missing: Sequence[bool], earlie
     """`earlier` is the factor as it stood with fewer features or categories."""
     side = new_side(features, has_missing)
     width = side.encoder.width
-    ranges = new_ranges(side.encoder, earlier.ranges if earlier else None)
+    ranges = new_ranges(side.encoder)
     side.low = ranges.low
     side.high = ranges.high
     factor = Factor(side=side, ranges=ranges, columns=np.zeros(1, dtype=np.int64), waiting=np.zeros((_BATCH, width)))
     factor.axes = np.eye(width, 1)
     if earlier is not None:
+        take_over(ranges, earlier.ranges)
         places = matching_columns(earlier.side.encoder, side.encoder)
         factor.columns = places[earlier.columns]
         factor.axes = np.zeros((width, earlier.axes.shape[1]))
@@ -215,11 +233,12 @@ def _renew_axes(factor: Factor, gram: Matrix) -> Matrix:
     centres, deviations = np.zeros((2, side.encoder.width))
     centres[factor.columns] = centre
     deviations[factor.columns[varied]] = np.sqrt(covariance.diagonal()[varied])
-    reach = (side.high[numbers] - side.low[numbers]) / _RANGE_IN_DEVIATIONS
+    reach = (side.high[numbers] - side.low[numbers]) / RANGE_IN_DEVIATIONS
     inverse_scales = np.ones(side.encoder.width)
     inverse_scales[starts] = 1 / np.where(deviations[starts] > 0, np.maximum(deviations[starts], reach), np.inf)
     side.centre[numbers] = centres[starts]
-    side.inverse_scale[numbers] = inverse_scales[starts]
+    is_settled = factor.ranges.sampled[numbers] >= SAMPLE  # an effect's sums cannot be moved to another scale
+    side.inverse_scale[numbers] = 1 / np.where(is_settled & (deviations[starts] > 0), deviations[starts], np.inf)
 
     scaling = inverse_scales[factor.columns[varied]]
     vectors = np.linalg.eigh(covariance[varied][:, varied] * scaling * scaling[:, None]).eigenvectors
@@ -249,10 +268,12 @@ class CandidateModel(RewardModel):
     def build(self) -> None:
         spec = self.spec
         self.effects = EffectsLearner(0, 0, spec.ridge * tuning.ITEM_PENALTY, spec.fault)
+        self.forgetting = new_forgetting(spec.half_life, 1, spec.fault)
+        self.forgetting.is_approximate = 1
         self.linear = CandidateState(
             port=self.port,
             effects=self.effects.state,
-            half_life=spec.half_life or math.inf,
+            forgetting=self.forgetting,
             context=_new_factor((), ()),
             candidate=_new_factor((), ()),
             next_absorb=1,
@@ -262,6 +283,8 @@ class CandidateModel(RewardModel):
             moments=np.zeros(1),
             group_variances=np.full(3, 1 / spec.ridge),
             means=np.zeros((1, 1)),
+            solved_means=np.zeros((1, 1)),
+            fitted_parameters=1.0,
             variances=np.full((1, 1), 1 / spec.ridge),
         )
         self._lay_out()
@@ -301,38 +324,41 @@ class CandidateModel(RewardModel):
 
     def _absorb(self) -> None:
         """Add the waiting rows to the sums, and solve if that is due."""
-        state, shape = self.linear, self._shape()
+        state, shape, rows = self.linear, self._shape(), self.forgetting.rows
+        is_due = rows >= self._next_solve() or self.forgetting.due > 0
         with one_thread():
             self._add_waiting()
-            cleared = self._clear_spoilt()
-            if cleared or self._shape() != shape or state.count >= self._next_solve():
+            is_cleared = self._clear_spoilt()
+            if is_due or is_cleared or self._shape() != shape:
                 self._solve()
-        state.next_absorb = min(state.count + _BATCH, self._next_solve())
+        state.next_absorb = min(rows + _BATCH, max(self._next_solve(), rows + 1))
 
     def _next_solve(self) -> int:
-        state = self.linear
-        gap = _GROWTH * min(state.solved_at, state.half_life)
+        state, forgetting = self.linear, self.forgetting
+        gap = _GROWTH * min(state.solved_at - forgetting.start, forgetting.half_life)
         return state.solved_at + max(int(gap), len(state.gram) // _COLUMNS_PER_ROW, 1)
 
     def _add_waiting(self) -> None:
-        state, before = self.linear, self._shape()
-        rows = state.count - state.absorbed
+        state, forgetting, before = self.linear, self.forgetting, self._shape()
+        rows = self.forgetting.rows - state.absorbed
         contexts = _take_waiting(state.context, rows)
         candidates = _take_waiting(state.candidate, rows)
         if self._shape() != before:
             padding = [(0, now - then) for now, then in zip(self._shape(), before, strict=True)]
             state.moments = np.pad(state.moments.reshape(before), padding).ravel()
             state.gram = np.pad(state.gram.reshape(before * 2), padding * 2).reshape(len(state.moments), -1)
-        kept = 0.5 ** (rows / state.half_life)
+        ages = np.arange(rows)[::-1]
+        half_lives = ages / forgetting.half_life + forgetting.due * (ages >= forgetting.lasted)
+        roots = np.sqrt(state.weights[:rows] * 0.5**half_lives)
+        kept = fade.py_func(forgetting)  # type: ignore[attr-defined]
+        follow_clock.py_func(state.effects, forgetting.clock)  # type: ignore[attr-defined]
         if kept < 1:
             state.gram *= kept
             state.moments *= kept
-            self.effects.table.weight *= kept
-        roots = np.sqrt(state.weights[:rows] * 0.5 ** (np.arange(rows)[::-1] / state.half_life))
         design = ((roots[:, None] * contexts)[:, :, None] * candidates[:, None, :]).reshape(rows, -1)
         state.gram += design.T @ design
         state.moments += design.T @ (roots * state.targets[:rows])
-        state.absorbed = state.count
+        state.absorbed = self.forgetting.rows
 
     def _clear_spoilt(self) -> bool:
         """Take a number that had a far value among its first to have been at its median in all rows so far."""
@@ -380,9 +406,14 @@ class CandidateModel(RewardModel):
             state.group_variances[:] = (sizes * squares + 1 / self.spec.ridge) / (determined + 1)
         means[0] += state.reward_anchor + level
         state.means = means.reshape(groups.shape)
+        state.solved_means = state.means.copy()
         state.variances = variances.reshape(groups.shape)
-        state.solved_at = state.count
+        state.solved_at = self.forgetting.rows
         self._size_scratch()
+
+    @property
+    def ranges(self) -> tuple[Ranges, ...]:
+        return self.linear.context.ranges, self.linear.candidate.ranges
 
     @property
     def parameters(self) -> float:
@@ -399,9 +430,9 @@ class CandidateModel(RewardModel):
             factor.axes = np.zeros((factor.side.encoder.width, axes))
         state.moments = np.zeros(math.prod(self._shape()))
         state.gram = np.zeros((len(state.moments), len(state.moments)))
-        state.means, state.variances = np.zeros((2, rows, columns))
+        state.means, state.solved_means, state.variances = np.zeros((3, rows, columns))
         state.load_state(arrays)
-        if not 0 <= state.absorbed <= state.count < state.next_absorb <= state.absorbed + _BATCH:
+        if not 0 <= state.absorbed <= self.forgetting.rows < state.next_absorb <= state.absorbed + _BATCH:
             raise ValueError("its rows do not fit its counts")
         check_ranges(state.context.ranges)
         check_ranges(state.candidate.ranges)

@@ -33,7 +33,8 @@ from banditsim.policies.effects import (
 )
 from banditsim.storage import Arrays
 
-_FIRST_ESTIMATE = 32  # rows; the penalties are estimated again each time the rows have grown by half
+_LEAST_GAP = 16  # rows between estimates of the penalties, which come each time the rows have grown by half
+_ENTRIES_PER_ROW = 64  # an estimate reads every entry, so a row must come for every so many before the next
 _ESTIMATE_PASSES = 4
 _LEAST_WEIGHT = 1e-50
 
@@ -45,9 +46,10 @@ class EffectsState(Struct):
     table: Effects
     upkeep: Hook  # into Python, which may replace the table's arrays
     full_at: int
-    rows: int
-    next_estimate: int
+    estimated_rows: float  # those that the last estimate of the penalties saw, by the weight that they still have
+    new_rows: int  # and how many have come since
     noise: float
+    clock: float  # the half-lives that the table's weight accounts for
 
 
 @inner()
@@ -71,14 +73,29 @@ def learn_effects(state: EffectsState, context: Terms, other: Terms, error: floa
             step = value / (max(variance - gain * value, 1.0) * effects.weight)
             effects.totals[entry, COUNT] += step * value
             effects.totals[entry, SUM] += step * observed
-    state.rows += 1
+    state.new_rows += 1
+
+
+@inner(forceinline=True)
+def follow_clock(state: EffectsState, clock: float) -> None:
+    """Forget as much as the dense model has."""
+    if clock != state.clock:
+        kept = 0.5 ** (clock - state.clock)
+        state.table.weight = max(state.table.weight * kept, _LEAST_WEIGHT**2)
+        state.estimated_rows *= kept
+        state.clock = clock
+
+
+@inner(forceinline=True)
+def _is_estimate_due(state: EffectsState) -> bool:
+    return state.new_rows >= max(state.estimated_rows / 2, state.table.used / _ENTRIES_PER_ROW, _LEAST_GAP)
 
 
 @inner(forceinline=True)
 def keep_up(state: EffectsState, noise: float) -> None:
     """Call it after `learn_effects`, and read the table no more in that compiled call."""
     state.noise = noise
-    if state.table.used >= state.full_at or state.rows >= state.next_estimate or state.table.weight < _LEAST_WEIGHT:
+    if state.table.used >= state.full_at or _is_estimate_due(state) or state.table.weight < _LEAST_WEIGHT:
         call(state.upkeep)
 
 
@@ -93,7 +110,7 @@ class EffectsLearner:
         self.table = Effects(
             keys=np.zeros((0, 2), dtype=np.int64), totals=np.zeros((0, 2)), penalties=np.zeros((0, 0)), weight=1.0
         )
-        self.state = EffectsState(table=self.table, next_estimate=_FIRST_ESTIMATE)
+        self.state = EffectsState(table=self.table)
         self.state.upkeep = python_hook(self._keep_up, fault)
         self.widen(features, other_features)
 
@@ -129,8 +146,9 @@ class EffectsLearner:
         if table.weight < _LEAST_WEIGHT:
             table.totals[: table.used] *= table.weight
             table.weight = 1.0
-        if state.rows >= state.next_estimate:
-            state.next_estimate = state.rows + state.rows // 2
+        if _is_estimate_due.py_func(state):  # type: ignore[attr-defined]
+            state.estimated_rows += state.new_rows
+            state.new_rows = 0
             if state.noise > 0:
                 self._estimate_penalties()
         if table.used >= state.full_at:
@@ -153,10 +171,12 @@ class EffectsLearner:
         first = 1 / self._first_penalties(table.penalties.shape).ravel()
         variances = 1 / table.penalties.ravel()
         for _ in range(_ESTIMATE_PASSES):
+            prior = 1 / np.square(np.maximum(first, variances))
             weights = 1 / np.square(1 + counts * variances[groups])
-            information = np.bincount(groups, weights * np.square(counts), len(first)) + 1 / np.square(first)
-            score = np.bincount(groups, weights * excess, len(first)) + 1 / first
+            information = np.bincount(groups, weights * np.square(counts), len(first)) + prior
+            score = np.bincount(groups, weights * excess, len(first)) + prior * first
             variances = np.maximum(score / information, 1 / np.sqrt(information))
+            variances = np.minimum(variances, first / tuning.LEAST_PENALTY)
         table.penalties[:] = 1 / variances.reshape(table.penalties.shape)
 
     def means(self) -> FixedEffects:

@@ -6,12 +6,14 @@ when they come, so they are kept, and judged together once there are enough.
 """
 
 import numpy as np
+from numpy.typing import NDArray
 
 from banditsim import tuning
 from banditsim.data.encoding import Encoder
 from banditsim.jit.compile import inner
 from banditsim.jit.structs import Floats, Integers, Matrix, Struct, struct
 
+RANGE_IN_DEVIATIONS = 6  # a rare or heavy-tailed number is scaled by its range, or it would escape the penalty
 SAMPLE = 16  # first values, not counting one that repeats the one before
 _TRIMMED = 2  # of those at each end, to find a range that far ones have no part in
 _FAR_HALF_LIFE = 50  # rows
@@ -31,26 +33,36 @@ class Ranges(Struct):
     far_at: Integers  # the row of the last one
     spoilt: Integers  # 1 where a far value was learnt before it could be judged. The model must clear that column
     any_spoilt: int
+    cleared: int  # how many columns have been
 
 
-def new_ranges(encoder: Encoder, earlier: Ranges | None = None) -> Ranges:
-    """`earlier` are the ranges of the first features."""
+def new_ranges(encoder: Encoder, *, unbounded: bool = False) -> Ranges:
+    """With `unbounded`, every value is believed and nothing is anchored."""
     count = len(encoder.levels)
-    is_category = encoder.levels >= 0
-    ranges = Ranges(
+    infinite = (encoder.levels >= 0) | unbounded
+    return Ranges(
         anchor=encoder.anchor,
-        low=np.where(is_category, -np.inf, 0.0),
-        high=np.where(is_category, np.inf, 0.0),
+        low=np.where(infinite, -np.inf, 0.0),
+        high=np.where(infinite, np.inf, 0.0),
         sample=np.zeros((count, SAMPLE)),
-        sampled=np.where(is_category, SAMPLE, 0).astype(np.int64),
+        sampled=np.where(infinite, SAMPLE, 0).astype(np.int64),
         far=np.zeros(count),
         far_at=np.zeros(count, dtype=np.int64),
         spoilt=np.zeros(count, dtype=np.int64),
     )
-    for name, array in earlier.fields() if earlier else ():
+
+
+def take_over(ranges: Ranges, earlier: Ranges) -> None:
+    """Copy in the ranges of the first features."""
+    for name, array in earlier.fields():
         if isinstance(array, np.ndarray):
             getattr(ranges, name)[: len(array)] = array
-    return ranges
+    ranges.cleared = earlier.cleared
+
+
+def far_cells(ranges: Ranges, row: Floats) -> NDArray[np.bool_]:
+    margin = tuning.FAR_RANGES * (ranges.high - ranges.low)
+    return (ranges.sampled >= SAMPLE) & ((row < ranges.low - margin) | (row > ranges.high + margin))
 
 
 def check_ranges(ranges: Ranges) -> None:
@@ -64,6 +76,7 @@ def take_spoilt(ranges: Ranges) -> Integers:
     ranges.anchor[features] = ranges.sample[features, SAMPLE // 2]
     ranges.spoilt[:] = 0
     ranges.any_spoilt = 0
+    ranges.cleared += len(features)
     return features
 
 

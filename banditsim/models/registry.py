@@ -1,6 +1,6 @@
 """Reward models by name. Each is imported when it is first used."""
 
-import importlib
+from pkgutil import resolve_name
 from typing import Any
 
 from banditsim.errors import InputError, check_choice
@@ -11,8 +11,7 @@ MODELS = {
     "flexible": "banditsim.models.flexible.model:FlexibleModel",
 }
 _RIVER = "banditsim.models.river:RiverModel"
-_WITH_ACTION_FEATURES = {"ridge": "banditsim.models.shared:SharedModel"}  # what a name then means
-_WITH_CANDIDATES = dict.fromkeys(MODELS, "banditsim.models.candidates:CandidateModel")
+_WITH_CANDIDATES = MODELS | {"ridge": "banditsim.models.candidates:CandidateModel"}  # what the names then mean
 
 
 def check_model(choice: Any) -> Any:
@@ -34,11 +33,9 @@ def new_model(choice: Any, **spec: Any) -> RewardModel:
     choice = check_model(choice)
     if isinstance(choice, type):
         return choice(ModelSpec(**spec))
-    if not isinstance(choice, str):
-        path, spec["given"] = _RIVER, choice
-    elif spec.get("candidate_features") is not None:
-        path = _WITH_CANDIDATES[choice]
+    if isinstance(choice, str):
+        path = (MODELS if spec.get("candidate_features") is None else _WITH_CANDIDATES)[choice]
     else:
-        path = (MODELS if spec.get("action_features") is None else MODELS | _WITH_ACTION_FEATURES)[choice]
-    module, _, name = path.partition(":")
-    return getattr(importlib.import_module(module), name)(ModelSpec(**spec))
+        path = _RIVER
+        spec["given"] = choice
+    return resolve_name(path)(ModelSpec(**spec))

@@ -17,9 +17,9 @@ from banditsim.jit.compile import inner, kernel
 from banditsim.jit.lapack import Solver, invert_root, new_solver
 from banditsim.jit.structs import Cube, Floats, Integers, Matrix, Struct, aligned_zeros, struct
 from banditsim.limits import CONTEXT_SIZE
+from banditsim.models.forgetting import Forgetting, fade, memory, note_error, review, set_actions, trend_kept
+from banditsim.models.ranges import RANGE_IN_DEVIATIONS, Ranges, new_ranges, take_over
 
-_INDICATOR_SCALE = 1.0
-_RANGE_IN_DEVIATIONS = 6  # a rare or heavy-tailed feature is scaled by its range, or it would escape the penalty
 _JITTER = 1e-12  # relative to the diagonal; outweighs rounding in the sums, so that factorising cannot fail
 _FADES_PER_HALF_LIFE = 8
 
@@ -28,60 +28,54 @@ _FADES_PER_HALF_LIFE = 8
 class Ridge(Struct):
     """Rows of `root` and `sums` are padded to whole vectors, and give their first place to the reward's side."""
 
-    derived = ("encoder", "solver", "penalty", "rescale", "half_life", "numeric", "dense", "projections", "leverages")
+    derived = ("encoder", "solver", "penalty", "rescale", "dense", "projections", "leverages")
 
     encoder: Encoder
-    anchor: Floats  # the encoder's own
+    ranges: Ranges
+    forgetting: Forgetting  # which also counts the rows
     solver: Solver
     penalty: float
     rescale: int
-    half_life: float  # in rewards; infinite for no forgetting
     root: Cube  # [action, j] = coefficient j, then row j of S
     sums: Cube  # [action, j] = sum of x_j reward, then row j of the Gram matrix
     squares: Floats  # each action's sum of squared rewards
-    count: int
+    trends: Matrix  # [action] = 0, then t, such that the coefficients have lately moved by S t
     refitted_at: int
     next_refit: int
     reward_anchor: float  # the sums measure rewards from here
     noise: float  # the variance of rewards about the model, from its errors before each update
     centre: Floats
     scale: Floats  # 0 for a number that has not varied yet, which the model ignores
-    numeric: Integers
-    anchored: Integers
     unvaried: int
-    low: Floats
-    high: Floats
     dense: Floats  # the row being learnt: its reward, then its columns
     projections: Matrix  # for the row in hand: [action] = its mean, then S'x
     leverages: Floats  # for the row in hand: each action's squared width
 
 
-def new_ridge(encoder: Encoder, actions: int, *, penalty: float, rescale: bool, half_life: float | None) -> Ridge:
-    width, padded = encoder.width, v.padded(encoder.width + 1)
-    numeric = np.zeros(width, dtype=np.int64)
-    numeric[numeric_columns(encoder)] = 1
-    scale = np.where(numeric, 0.0, _INDICATOR_SCALE) if rescale else np.ones(width)
-    scale[0] = 1.0
-    root, opened = aligned_zeros(actions, width, padded), np.flatnonzero(scale)
-    root[:, opened, opened + 1] = 1 / (math.sqrt(penalty) * scale[opened])
+def new_ridge(encoder: Encoder, actions: int, *, penalty: float, rescale: bool, forgetting: Forgetting) -> Ridge:
+    width = encoder.width
+    padded = v.padded(width + 1)
+    scale = np.ones(width)
+    if rescale:
+        scale[numeric_columns(encoder)] = 0.0
+    opened = np.flatnonzero(scale)
+    root = aligned_zeros(actions, width, padded)
+    root[:, opened, opened + 1] = 1 / math.sqrt(penalty)
     return Ridge(
         encoder=encoder,
-        anchor=encoder.anchor,
+        ranges=new_ranges(encoder, unbounded=not rescale),
+        forgetting=forgetting,
         solver=new_solver(width),
         penalty=penalty,
         rescale=rescale,
-        half_life=half_life or math.inf,
         root=root,
         sums=aligned_zeros(actions, width, padded),
         squares=np.zeros(actions),
-        next_refit=1 if rescale or half_life else -1,
+        trends=aligned_zeros(actions, padded),
+        next_refit=1 if rescale or forgetting.half_life < math.inf else -1,
         centre=np.eye(1, width)[0],
         scale=scale,
-        numeric=numeric,
-        anchored=np.zeros(len(encoder.start), dtype=np.int64),
         unvaried=width - len(opened),
-        low=aligned_zeros(padded),
-        high=aligned_zeros(padded),
         dense=aligned_zeros(padded),
         projections=aligned_zeros(actions, padded),
         leverages=np.zeros(actions),
@@ -90,42 +84,56 @@ def new_ridge(encoder: Encoder, actions: int, *, penalty: float, rescale: bool, 
 
 def extended(old: Ridge, encoder: Encoder, actions: int) -> Ridge:
     """The same model with more columns, which were zero in every row so far, or with more actions."""
-    settings = {"penalty": old.penalty, "rescale": bool(old.rescale), "half_life": old.half_life}
-    new, places = new_ridge(encoder, actions, **settings), matching_columns(old.encoder, encoder)  # type: ignore[arg-type]
-    lanes, known = np.append(0, places + 1), len(old.root)
-    for table in ("root", "sums"):
-        getattr(new, table)[:known, places[:, None], lanes] = getattr(old, table)[:, :, : len(lanes)]
+    new = new_ridge(encoder, actions, penalty=old.penalty, rescale=bool(old.rescale), forgetting=old.forgetting)
+    known = len(old.root)
+    places = matching_columns(old.encoder, encoder)
+    lanes = np.append(0, places + 1)
+    new.root[:known, places[:, None], lanes] = old.root[:, :, : len(lanes)]
+    new.sums[:known, places[:, None], lanes] = old.sums[:, :, : len(lanes)]
+    new.trends[:known, lanes] = old.trends[:, : len(lanes)]
     new.squares[:known] = old.squares
-    for name in ("count", "refitted_at", "next_refit", "reward_anchor", "noise"):
+    for name in ("refitted_at", "next_refit", "reward_anchor", "noise"):
         setattr(new, name, getattr(old, name))
-    new.centre[places], new.scale[places] = old.centre, old.scale
-    new.low[lanes], new.high[lanes] = old.low[: len(lanes)], old.high[: len(lanes)]
-    new.anchored[: len(old.anchored)], encoder.anchor[: len(old.anchored)] = old.anchored, old.encoder.anchor
+    new.centre[places] = old.centre
+    new.scale[places] = old.scale
     new.unvaried = int((new.scale == 0).sum())
-    if actions > known and new.count:
-        _start_from_prior(new, known)
+    take_over(new.ranges, old.ranges)
+    set_actions(new.forgetting, actions)
+    if actions > known and new.forgetting.rows:
+        solve_from(new, known)
     return new
+
+
+def clear_columns(ridge: Ridge, columns: Integers) -> None:
+    """Take these columns to have been 0 in all rows so far. A `refit` must follow."""
+    ridge.sums[:, columns, :] = 0.0
+    ridge.sums[:, :, columns + 1] = 0.0
 
 
 @inner(forceinline=True)
 def project(ridge: Ridge, first: int, stop: int) -> None:
     """Means and squared widths of these actions for the encoded row. Two at a time, to share the row's loads."""
     root, encoder = ridge.root, ridge.encoder
-    width, padded = root.shape[1], root.shape[2]
+    _, width, padded = root.shape
     for one in range(first, stop, 2):
         other = min(one + 1, stop - 1)
-        length, other_length = v.splat(0.0), v.splat(0.0)
+        length = v.splat(0.0)
+        other_length = v.splat(0.0)
         for lane in range(0, padded, v.LANES):
-            here, there = one * width * padded + lane, other * width * padded + lane
-            part, other_part = v.load(root, here), v.load(root, there)
+            here = one * width * padded + lane
+            there = other * width * padded + lane
+            part = v.load(root, here)
+            other_part = v.load(root, there)
             for entry in range(1, len(encoder.columns)):
-                value, offset = v.splat(encoder.values[entry]), encoder.columns[entry] * padded
+                value = v.splat(encoder.values[entry])
+                offset = encoder.columns[entry] * padded
                 part = v.multiply_add(value, v.load(root, here + offset), part)
                 other_part = v.multiply_add(value, v.load(root, there + offset), other_part)
             v.store(ridge.projections, one * padded + lane, part)
             v.store(ridge.projections, other * padded + lane, other_part)
             if lane == 0:
-                part, other_part = v.with_first(part, 0.0), v.with_first(other_part, 0.0)
+                part = v.with_first(part, 0.0)
+                other_part = v.with_first(other_part, 0.0)
             length = v.multiply_add(part, part, length)
             other_length = v.multiply_add(other_part, other_part, other_length)
         ridge.leverages[np.uint64(one)] = v.total(length)
@@ -133,17 +141,14 @@ def project(ridge: Ridge, first: int, stop: int) -> None:
 
 
 @inner()
-def start_scaling(ridge: Ridge, rows: Matrix, row: int) -> None:
-    """Anchor each number at its first value, and let the model use it once it has varied."""
-    encoder = ridge.encoder
-    for index in range(len(encoder.start)):
-        cell, column = rows[row, index], encoder.start[index]
-        if encoder.levels[index] >= 0 or ridge.scale[column] > 0 or cell != cell:
-            continue
-        if not ridge.anchored[index]:
-            ridge.anchored[index], encoder.anchor[index] = 1, cell
-        elif abs(cell - encoder.anchor[index]) > 1 / CONTEXT_SIZE:
-            ridge.scale[column] = abs(cell - encoder.anchor[index]) / 2
+def open_varied(ridge: Ridge) -> None:
+    """Let the model use each number once it has varied."""
+    encoder, ranges = ridge.encoder, ridge.ranges
+    for feature in range(len(encoder.start)):
+        column = encoder.start[feature]
+        length = ranges.high[feature] - ranges.low[feature]
+        if ridge.scale[column] == 0 and length > 1 / CONTEXT_SIZE:
+            ridge.scale[column] = length / 2
             ridge.unvaried -= 1
             for action in range(len(ridge.root)):
                 ridge.root[action, column, column + 1] = 1 / (math.sqrt(ridge.penalty) * ridge.scale[column])
@@ -165,8 +170,6 @@ def _add_to_sums(ridge: Ridge, action: int, reward: float) -> None:
     padded = len(dense)
     for lane in range(0, padded, v.LANES):
         part = v.load(dense, lane)
-        v.store(ridge.low, lane, v.smaller(v.load(ridge.low, lane), part))
-        v.store(ridge.high, lane, v.larger(v.load(ridge.high, lane), part))
         for entry in range(len(encoder.columns)):
             at = (action * sums.shape[1] + encoder.columns[entry]) * padded + lane
             v.store(sums, at, v.multiply_add(v.splat(encoder.values[entry]), part, v.load(sums, at)))
@@ -176,7 +179,7 @@ def _add_to_sums(ridge: Ridge, action: int, reward: float) -> None:
 @inner(forceinline=True)
 def _update_root(ridge: Ridge, action: int, error: float, inflation: float) -> None:
     root, projections = ridge.root, ridge.projections
-    width, padded = root.shape[1], root.shape[2]
+    _, width, padded = root.shape
     start = action * padded
     shrink = v.splat(-1 / (inflation + math.sqrt(inflation)))
     head = v.with_first(v.load(projections, start), 0.0)
@@ -193,54 +196,73 @@ def _update_root(ridge: Ridge, action: int, error: float, inflation: float) -> N
 
 
 @inner(forceinline=True)
-def learn(ridge: Ridge, action: int, reward: float) -> None:
+def _follow_trend(ridge: Ridge, action: int, step_size: float) -> float:
+    """How far the action's mean at the row in hand has lately moved. The row's own step then joins the trend."""
+    padded = ridge.trends.shape[1]
+    kept = v.splat(trend_kept(ridge.forgetting, action))
+    products = v.splat(0.0)
+    for at in range(action * padded, (action + 1) * padded, v.LANES):
+        part = v.load(ridge.projections, at)
+        if at == action * padded:
+            part = v.with_first(part, 0.0)
+        trend = v.load(ridge.trends, at)
+        products = v.multiply_add(part, trend, products)
+        v.store(ridge.trends, at, v.multiply_add(trend, kept, v.multiply(part, v.splat(step_size))))
+    return v.total(products)
+
+
+@inner(forceinline=True)
+def learn(ridge: Ridge, action: int, reward: float, step: int) -> None:
     """Add the encoded row, which `project` has seen for this action since the model last changed."""
+    forgetting = ridge.forgetting
     error = reward - ridge.projections[np.uint64(action), 0]
     inflation = 1 + ridge.leverages[np.uint64(action)]
-    if ridge.count == 0 and ridge.rescale:
+    is_first = forgetting.rows == 0 and ridge.rescale
+    if is_first:
         ridge.reward_anchor = reward
-    else:  # later errors weigh more, so that those of the untrained model fade
-        rate = 1 / (min(ridge.count / 2, ridge.half_life) + 1)
-        ridge.noise += (error * (error / inflation) - ridge.noise) * rate
+    else:
+        ridge.noise += (error * (error / inflation) - ridge.noise) / (memory(forgetting) + 1)
     _spread_row(ridge, reward - ridge.reward_anchor)  # early, since a vector cannot be loaded from fresh stores
     _update_root(ridge, action, error, inflation)
     _add_to_sums(ridge, action, reward - ridge.reward_anchor)
-    ridge.count += 1
-    if ridge.count == ridge.next_refit:
-        _refit(ridge)
+    forgetting.rows += 1
+    if forgetting.automatic and not is_first:
+        trend = _follow_trend(ridge, action, error / inflation)
+        if note_error(forgetting, action, error, inflation, trend, step):
+            review(forgetting, action, ridge.noise, ridge.sums[action, 0, 1], len(ridge.encoder.columns))
 
 
 @inner()
-def _mean_reward(ridge: Ridge) -> float:
-    rows = rewards = 0.0
+def _mean_over_actions(ridge: Ridge, column: int, place: int) -> float:
+    """An entry of the sums, for each row."""
+    rows = 0.0
+    total = 0.0
     for action in range(len(ridge.sums)):
         rows += ridge.sums[action, 0, 1]
-        rewards += ridge.sums[action, 0, 0]
-    return rewards / rows
+        total += ridge.sums[action, column, place]
+    return total / rows
 
 
 @inner()
-def _renew_scales(ridge: Ridge) -> float:
-    """Measure each feature's centre and scale over all actions, and return the mean reward."""
-    sums, rows = ridge.sums, 0.0
-    for action in range(len(sums)):
-        rows += sums[action, 0, 1]
-    for column in range(1, sums.shape[1]):
-        mean = square = 0.0
-        for action in range(len(sums)):
-            mean += sums[action, column, 1] / rows
-            square += sums[action, column, column + 1] / rows
-        ridge.centre[column] = mean
-        if ridge.numeric[column] and ridge.scale[column] > 0:
-            reach = (ridge.high[column + 1] - ridge.low[column + 1]) / _RANGE_IN_DEVIATIONS
-            ridge.scale[column] = math.sqrt(max(square - mean * mean, reach * reach))
-    return _mean_reward(ridge)
+def _renew_scales(ridge: Ridge) -> None:
+    """Measure each column's centre, and each number's scale, over all actions."""
+    encoder, ranges = ridge.encoder, ridge.ranges
+    for column in range(1, encoder.width):
+        ridge.centre[column] = _mean_over_actions(ridge, column, 1)
+    for feature in range(len(encoder.start)):
+        column = encoder.start[feature]
+        if encoder.levels[feature] < 0 and ridge.scale[column] > 0:
+            variance = _mean_over_actions(ridge, column, column + 1) - ridge.centre[column] * ridge.centre[column]
+            reach = (ranges.high[feature] - ranges.low[feature]) / RANGE_IN_DEVIATIONS
+            ridge.scale[column] = math.sqrt(max(variance, reach * reach))
 
 
 @inner()
-def _rebuild_root(ridge: Ridge, action: int, prior_mean: float) -> None:
+def _rebuild_root(ridge: Ridge, action: int) -> None:
     sums, root, matrix = ridge.sums, ridge.root, ridge.solver.matrix
-    width, centre, scale = len(matrix), ridge.centre, ridge.scale
+    centre, scale = ridge.centre, ridge.scale
+    width = len(matrix)
+    prior_mean = _mean_over_actions(ridge, 0, 0) if ridge.rescale else 0.0
     for j in range(width):
         for k in range(j + 1):
             matrix[j, k] = sums[action, j, k + 1] + ridge.penalty * centre[j] * centre[k]
@@ -263,33 +285,38 @@ def _rebuild_root(ridge: Ridge, action: int, prior_mean: float) -> None:
 
 
 @kernel()
-def _start_from_prior(ridge: Ridge, first: int) -> None:
-    prior_mean = _mean_reward(ridge) if ridge.rescale else 0.0
+def solve_from(ridge: Ridge, first: int) -> None:
+    """Fit each action from `first` on to its sums. One that has no rows gets the prior."""
     for action in range(first, len(ridge.sums)):
-        _rebuild_root(ridge, action, prior_mean)
+        _rebuild_root(ridge, action)
 
 
 @inner()
-def _refit(ridge: Ridge) -> None:
-    sums = ridge.sums
-    if ridge.half_life < math.inf:
-        kept = 0.5 ** ((ridge.count - ridge.refitted_at) / ridge.half_life)
-        for at in range(0, sums.size, v.LANES):
-            v.store(sums, at, v.multiply(v.load(sums, at), v.splat(kept)))
-        for action in range(len(sums)):
-            ridge.squares[action] *= kept
-    prior_mean = _renew_scales(ridge) if ridge.rescale else 0.0
+def refit(ridge: Ridge) -> None:
+    """Forget what is due, renew the prior, and set the time of the next refit."""
+    sums, forgetting = ridge.sums, ridge.forgetting
+    kept = fade(forgetting)
+    for at in range(0, sums.size, v.LANES):
+        v.store(sums, at, v.multiply(v.load(sums, at), v.splat(kept)))
+    for at in range(0, ridge.trends.size, v.LANES):
+        v.store(ridge.trends, at, v.multiply(v.load(ridge.trends, at), v.splat(kept)))
+    if ridge.rescale:
+        _renew_scales(ridge)
     for action in range(len(sums)):
-        _rebuild_root(ridge, action, prior_mean)
-    gap = 1.0 if ridge.count < 4 else min(ridge.count, ridge.half_life / _FADES_PER_HALF_LIFE)
-    ridge.refitted_at, ridge.next_refit = ridge.count, ridge.count + max(int(gap), 1)
+        ridge.squares[action] *= kept
+        _rebuild_root(ridge, action)
+    rows = forgetting.rows - forgetting.start
+    gap = 1.0 if rows < 4 else min(rows, forgetting.half_life / _FADES_PER_HALF_LIFE)
+    ridge.refitted_at = forgetting.rows
+    ridge.next_refit = forgetting.rows + max(int(gap), 1)
 
 
 @inner()
 def residual_variance(ridge: Ridge, action: int) -> float:
     """The variance of an action's rewards about today's fit; until it has rows to spare, that of all actions."""
     sums, root = ridge.sums, ridge.root
-    width, rows = sums.shape[1], sums[action, 0, 1]
+    width = sums.shape[1]
+    rows = sums[action, 0, 1]
     if rows < width + 2:
         return ridge.noise
     loss = ridge.squares[action]

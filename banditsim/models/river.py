@@ -14,6 +14,8 @@ from banditsim.data.features import Feature
 from banditsim.errors import InputError
 from banditsim.jit.calls import python_hook, run_hook
 from banditsim.models.base import ModelPolicy, ModelSpec, RewardModel
+from banditsim.models.forgetting import AUTOMATIC
+from banditsim.models.ranges import far_cells
 from banditsim.models.ridge import RidgeModel
 from banditsim.policies.base import Labels
 from banditsim.storage import Arrays
@@ -40,7 +42,8 @@ class RiverModel(RewardModel):
 
     def build(self) -> None:
         spec = self.spec
-        self.linear = RidgeModel(replace(spec, candidate_features=None, candidate_has_missing=()))
+        half_life = None if spec.half_life == AUTOMATIC else spec.half_life  # river's models do their own forgetting
+        self.linear = RidgeModel(replace(spec, candidate_features=None, candidate_has_missing=(), half_life=half_life))
         self.models = [copy.deepcopy(spec.given) for _ in spec.actions]
         self._classifies = _is_classifier(spec.given)
         self._learnt: list[NDArray[np.float64]] = []  # action, reward and context, from which a checkpoint rebuilds it
@@ -62,7 +65,7 @@ class RiverModel(RewardModel):
     def _predict_slots(self) -> None:
         port, linear = self.port, self.linear.port
         run_hook(linear.predict)
-        row = river_row(self.spec.features, port.context[0])
+        row = river_row(self.spec.features, self._believed(port.context[0]))
         for slot in np.flatnonzero(port.allowed).tolist():
             action = port.items[slot]
             port.means[slot] = self._mean(self.models[action], row)
@@ -71,13 +74,30 @@ class RiverModel(RewardModel):
     def _update_slot(self) -> None:
         port, linear = self.port, self.linear.port
         action = int(port.items[port.action])
-        self.update(port.context[0], action, port.reward)
+        (ranges,) = self.linear.ranges
+        cleared = ranges.cleared
+        self.update(self._believed(port.context[0]), action, port.reward)
         linear.action = action
         linear.reward = port.reward
         linear.predicted = port.predicted
         linear.step = port.step
         run_hook(linear.update)
         self._copy_from_linear("noise", "least_coverage", "total_coverage")
+        if ranges.cleared > cleared:
+            self._learn_again(self._learnt)
+
+    def _believed(self, context: NDArray[np.float64]) -> NDArray[np.float64]:
+        """The context, with far values as missing."""
+        (ranges,) = self.linear.ranges
+        return np.where(far_cells(ranges, context), np.nan, context)
+
+    def _learn_again(self, rows: Sequence[NDArray[np.float64]]) -> None:
+        """A far value was learnt before it could be judged. Start afresh, from the rows that were kept, without it."""
+        self.models = [copy.deepcopy(self.spec.given) for _ in self.models]
+        self._learnt = []
+        for row in rows:
+            context = np.pad(row[2:], (0, len(self.spec.features) + 2 - len(row)), constant_values=np.nan)
+            self.update(self._believed(context), int(row[0]), float(row[1]))
 
     def _find_underexplored(self) -> None:
         linear = self.linear.port

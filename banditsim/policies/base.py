@@ -11,16 +11,17 @@ from typing import Any, ClassVar, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from banditsim.data.context import as_context
-from banditsim.data.features import UNSEEN, Context, Feature
-from banditsim.data.labels import label_array, plain
+from banditsim.data.candidates import EMPTY, Candidates
+from banditsim.data.context import as_candidates, as_context
+from banditsim.data.features import UNSEEN, Context, Feature, to_records
+from banditsim.data.labels import label_array, match_labels, plain
 from banditsim.data.offers import Offers
 from banditsim.errors import InputError, listing
 from banditsim.outputs import write_text
 from banditsim.policies.training import Training
 
 FORMAT = "banditsim-policy"
-VERSION = 2
+VERSION = 3
 
 Mask = NDArray[np.bool_]
 
@@ -76,6 +77,21 @@ def check_offers(allowed: Mask) -> Mask:
     return allowed
 
 
+def _is_blank(context: Any) -> bool:
+    """Whether it says nothing at all: None, an empty dict, or a list of those."""
+    if isinstance(context, list | tuple):
+        return all(map(_is_blank, context))
+    return context is None or (isinstance(context, Mapping) and not context)
+
+
+def _stored_features(features: Sequence[Feature]) -> list[dict[str, Any]]:
+    return [
+        {"name": feature.name, "categories": feature.categories}
+        | ({"column": feature.column} if feature.column else {})
+        for feature in features
+    ]
+
+
 class Policy(ABC):
     """A rule that picks one action for each context, among those that are on offer and not `retired`.
 
@@ -102,7 +118,7 @@ class Policy(ABC):
 
     @classmethod
     @abstractmethod
-    def from_body(cls, body: dict[str, Any], *, actions: Sequence[Any], features: Sequence[Feature]) -> Self:
+    def from_body(cls, body: dict[str, Any], labels: Labels) -> Self:
         """Rebuild a policy from a file's contents, or raise ValueError saying what is wrong with them."""
 
     @property
@@ -118,20 +134,49 @@ class Policy(ABC):
         offered = offer_mask(active if available is None else available, self.actions, len(context))
         return self.choose(context, check_offers(offered & active))
 
-    def predict(self, context: Any, available: Any = None) -> NDArray[Any]:
+    def choose_among(self, context: Context, candidates: Candidates, labels: Sequence[Any]) -> NDArray[np.integer]:
+        """Each row's slot. `labels` are the ids that `candidates.items` point into.
+
+        The context has exactly this policy's features. A policy for fixed actions takes its best of those on offer.
+        """
+        actions = self._known_items(candidates, labels)
+        rows, slots = np.nonzero(actions != EMPTY)
+        available = np.zeros((len(context), len(self.actions)), dtype=bool)
+        available[rows, actions[rows, slots]] = True
+        return (actions == self.action_index(context, available)[:, None]).argmax(axis=1)
+
+    def _known_items(self, candidates: Candidates, labels: Sequence[Any]) -> NDArray[np.int64]:
+        """Each slot's position in `actions`, or EMPTY."""
+        return np.append(match_labels(self.actions, labels), EMPTY).astype(np.int64)[candidates.items]
+
+    def predict(self, context: Any, available: Any = None, *, candidates: Any = None) -> NDArray[Any]:
         """The action for each row. Named columns are matched by name, and a plain array's by position.
 
-        `available` lists the actions on offer, or is a rows x actions table of booleans.
+        `available` lists the actions on offer, or is a rows x actions table of booleans. `candidates` has a dict
+        `{id: features}` for each row, or is one such dict for all rows. The answer is then one id for each row.
         """
         for warning in self.warnings:
             warnings.warn(warning, stacklevel=2)
         policy: Policy = self
+        if candidates is not None and available is not None:
+            raise InputError("Give candidates or available, not both: the candidates are what is on offer.")
+        if candidates is not None and not self.features and _is_blank(context):
+            rows = len(candidates) if isinstance(candidates, Sequence) else 1
+            context = np.empty((len(context) if isinstance(context, Sequence) and context else rows, 0))
         if isinstance(context, Mapping) or hasattr(context, "columns"):
             from banditsim.data.tables.table import as_table
 
             context = as_table(context)
             policy = self.narrowed(context.has)
-        return label_array(self.actions)[policy.action_index(as_context(context, policy.features), available)]
+        context = as_context(context, policy.features)
+        if candidates is None:
+            return label_array(self.actions)[policy.action_index(context, available)]
+        offers = [candidates] * len(context) if isinstance(candidates, Mapping) else candidates
+        offered, labels = as_candidates(offers, self.candidate_features or ())
+        if len(offered) != len(context):
+            raise InputError(f"The context has {len(context):,} rows, but there are candidates for {len(offered):,}.")
+        slots = policy.choose_among(context, offered, labels)
+        return label_array(labels)[offered.items[np.arange(len(slots)), slots]]
 
     def narrowed(self, has: Callable[[str], bool]) -> "Policy":
         """The same rule, without the features that it does not need from a table that `has` some columns."""
@@ -139,11 +184,6 @@ class Policy(ABC):
 
     def to_dict(self) -> dict[str, Any]:
         """The contents of the policy's file."""
-        features = [
-            {"name": feature.name, "categories": feature.categories}
-            | ({"column": feature.column} if feature.column else {})
-            for feature in self.features
-        ]
         optional = {
             "retired": [stored_label(label) for label in self.retired],
             "action_costs": [{"action": stored_label(key), "cost": cost} for key, cost in self.action_costs.items()],
@@ -154,10 +194,19 @@ class Policy(ABC):
             "version": VERSION,
             "kind": self.kind,
             "actions": [stored_label(label) for label in self.actions],
-            "features": features,
+            "features": _stored_features(self.features),
+            **self._stored_candidates(),
             "body": self.body(),
             **{key: value for key, value in optional.items() if value},
         }
+
+    def _stored_candidates(self) -> dict[str, Any]:
+        if self.candidate_features is None:
+            return {}
+        stored = {"candidate_features": _stored_features(self.candidate_features)}
+        if self.catalogue is not None:
+            stored["catalogue"] = to_records(self.catalogue.features)
+        return stored
 
     def save(self, path: str | Path, *, overwrite: bool = False) -> None:
         """Write a JSON file that `load_policy` and `banditsim predict` read."""

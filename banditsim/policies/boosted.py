@@ -1,16 +1,19 @@
 """The flexible model's means and greedy policy: a weighted average of a linear model, boosted trees and a kernel."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from banditsim.data.features import Context, Feature
+from banditsim.data.candidates import EMPTY
+from banditsim.data.features import Context
 from banditsim.jit import vectors as v
 from banditsim.jit.compile import inner, kernel
-from banditsim.jit.structs import Floats, IntegerMatrix, Integers, Matrix, Struct, struct
+from banditsim.jit.structs import Cube, Floats, IntegerMatrix, Integers, Matrix, Struct, struct
+from banditsim.policies.base import Labels
+from banditsim.policies.candidates import CandidateLinearPolicy, CandidatePolicy
 from banditsim.policies.linear import GreedyPolicy, LinearPolicy
 
 Singles = Annotated[NDArray[np.float32], np.float32, 1]
@@ -34,7 +37,7 @@ class Inputs(Struct):
 class Ensemble(Struct):
     """Trees and kernel predict (reward - offset) / scale. `_SHAPES` has the size of each array."""
 
-    derived = ("centre_counts", "row", "point", "similarity", "members")
+    derived = ("corrects_linear", "centre_counts", "row", "point", "similarity", "members")
 
     inputs: Inputs
     offset: float
@@ -60,6 +63,7 @@ class Ensemble(Struct):
     weights: Floats
     intercept: float
 
+    corrects_linear: int  # trees and kernel predict the linear model's error, and no member is kept within a range
     centre_counts: Integers  # an action with no centre, such as a new one, is left to the linear model
     row: Singles  # the inputs of the context in hand, then those of an action
     point: Singles
@@ -93,7 +97,7 @@ def check_within(name: str, indices: Any, first: int, stop: int) -> None:
         raise ValueError(f"{name} points outside its table")
 
 
-def new_ensemble(arrays: Mapping[str, Any], actions: int, features: int) -> Ensemble:
+def new_ensemble(arrays: Mapping[str, Any], actions: int, features: int, corrects_linear: bool = False) -> Ensemble:
     """Copy an ensemble from its `state`. Compiled code checks no index, so anything amiss is a ValueError here."""
     sizes, parts = {"actions": actions, "members": 3, "sides": 2}, {}
     for name, (dtype, *axes) in _SHAPES.items():
@@ -114,6 +118,7 @@ def new_ensemble(arrays: Mapping[str, Any], actions: int, features: int) -> Ense
     return Ensemble(
         inputs=inputs,
         **{name: part if part.ndim else part.item() for name, part in parts.items()},
+        corrects_linear=corrects_linear,
         centre_counts=np.bincount(parts["owners"], minlength=actions),
         row=np.zeros(width, dtype=np.float32),
         point=np.zeros(sizes["directions"], dtype=np.float32),
@@ -226,6 +231,8 @@ def predict_members(ensemble: Ensemble, cells: Floats, allowed: Integers) -> Non
 def member_mean(ensemble: Ensemble, member: int, action: int) -> float:
     """A member's mean as a reward."""
     mean = ensemble.members[LINEAR, action]
+    if ensemble.corrects_linear:
+        return mean if member == LINEAR else mean + ensemble.offset + ensemble.scale * ensemble.members[member, action]
     if member != LINEAR and ensemble.centre_counts[action]:
         mean = ensemble.offset + ensemble.scale * ensemble.members[member, action]
     return min(max(mean, ensemble.low), ensemble.high)
@@ -249,13 +256,20 @@ def _stack_rows(ensemble: Ensemble, rows: Matrix, allowed: Integers, means: Matr
             means[row, action] = stacked_mean(ensemble, action)
 
 
+def _ensemble_body(linear: GreedyPolicy, ensemble: Mapping[str, Any]) -> dict[str, Any]:
+    return {"linear": linear.body(), "ensemble": {name: array.tolist() for name, array in ensemble.items()}}
+
+
 class BoostedPolicy(GreedyPolicy):
     """Picks the action with the highest mean under `model="flexible"`. It predicts without LightGBM."""
 
     kind: ClassVar[str] = "boosted"
 
     def __init__(self, linear: LinearPolicy, ensemble: Mapping[str, Any]) -> None:
-        self.actions, self.features, self.linear, self._arrays = linear.actions, linear.features, linear, ensemble
+        self.actions = linear.actions
+        self.features = linear.features
+        self.linear = linear
+        self._arrays = ensemble
 
     def means(self, context: Context) -> NDArray[np.float64]:
         ensemble = new_ensemble(self._arrays, len(self.actions), len(self.features))  # threads cannot share its scratch
@@ -264,15 +278,41 @@ class BoostedPolicy(GreedyPolicy):
         return means
 
     def body(self) -> dict[str, Any]:
-        ensemble = {name: array.tolist() for name, array in self._arrays.items()}
-        return {"linear": self.linear.body(), "ensemble": ensemble}
+        return _ensemble_body(self.linear, self._arrays)
 
     @classmethod
-    def from_body(cls, body: dict[str, Any], *, actions: Sequence[Any], features: Sequence[Feature]) -> Self:
-        try:
-            linear = LinearPolicy.from_body(body["linear"], actions=actions, features=features)
-            return cls(linear, new_ensemble(body["ensemble"], len(actions), len(features)).state())
-        except KeyError as error:
-            raise ValueError(f"a boosted policy needs {error}") from error
-        except (TypeError, AttributeError, OverflowError) as error:
-            raise ValueError("a boosted policy holds only tables of numbers") from error
+    def from_body(cls, body: dict[str, Any], labels: Labels) -> Self:
+        ensemble = new_ensemble(body["ensemble"], len(labels.actions), len(labels.features))
+        return cls(LinearPolicy.from_body(body["linear"], labels), ensemble.state())
+
+
+class BoostedCandidatePolicy(CandidatePolicy):
+    """The same among candidates. The ensemble has one action, and reads the context, a candidate and its mean."""
+
+    kind: ClassVar[str] = "boosted-candidates"
+
+    def __init__(self, linear: CandidateLinearPolicy, ensemble: Mapping[str, Any]) -> None:
+        self.actions = linear.actions
+        self.features = linear.features
+        self.candidate_features = linear.candidate_features
+        self.linear = linear
+        self._arrays = ensemble
+
+    def slot_means(self, contexts: Matrix, items: IntegerMatrix, candidates: Cube) -> Matrix:
+        means = self.linear.slot_means(contexts, items, candidates)
+        rows, slots = np.nonzero(items != EMPTY)
+        stacked = means[rows, slots][:, None]
+        cells = np.hstack([contexts[rows], candidates[rows, slots], stacked])
+        ensemble = new_ensemble(self._arrays, 1, cells.shape[1], corrects_linear=True)
+        _stack_rows(ensemble, cells, np.ones(1, dtype=np.int64), stacked)
+        means[rows, slots] = stacked[:, 0]
+        return means
+
+    def body(self) -> dict[str, Any]:
+        return _ensemble_body(self.linear, self._arrays)
+
+    @classmethod
+    def from_body(cls, body: dict[str, Any], labels: Labels) -> Self:
+        linear = CandidateLinearPolicy.from_body(body["linear"], labels)
+        cells = len(linear.features) + len(linear.candidate_features) + 1
+        return cls(linear, new_ensemble(body["ensemble"], 1, cells).state())

@@ -1,21 +1,24 @@
 """Greedy policies that choose among candidates, and that of the linear model of candidates."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar, Self
 
 import numpy as np
+from numpy.typing import NDArray
 
+from banditsim.data.candidates import EMPTY, Candidates
+from banditsim.data.context import as_context
 from banditsim.data.features import Context, Feature
+from banditsim.data.labels import match_labels
 from banditsim.errors import InputError
 from banditsim.jit.compile import kernel
 from banditsim.jit.structs import Cube, Floats, IntegerMatrix, Matrix
-from banditsim.policies.base import Labels
+from banditsim.policies.base import Labels, check_offers
 from banditsim.policies.effects import ITEM, Effects, FixedEffects, add_term, add_up
 from banditsim.policies.linear import GreedyPolicy
 from banditsim.policies.sides import Side, multiply_row, read_side, side_body, side_of_body
 
-EMPTY = -1  # in place of an item's code, a slot that holds none
 _BLOCK_CELLS = 2**20
 
 
@@ -30,16 +33,57 @@ class CandidatePolicy(GreedyPolicy):
 
     def means(self, context: Context) -> Matrix:
         """A table of rows by the items of the catalogue."""
-        if self.catalogue is None:
-            raise InputError("This policy chooses among candidates, and has no list of its own. Give candidates=.")
-        table = self.catalogue.features.values
+        table = self._catalogue_values()
         means = np.empty((len(context), len(table)))
-        size = max(_BLOCK_CELLS // (table.size + len(table)), 1)
-        for start in range(0, len(context), size):
-            rows = context.values[start : start + size]
-            items = np.tile(np.arange(len(table)), (len(rows), 1))
-            means[start : start + size] = self.slot_means(rows, items, np.tile(table, (len(rows), 1, 1)))
+        for rows in _blocks(len(context), table.size + len(table)):
+            contexts = context.values[rows]
+            items = np.tile(np.arange(len(table)), (len(contexts), 1))
+            means[rows] = self.slot_means(contexts, items, np.tile(table, (len(contexts), 1, 1)))
         return means
+
+    def action_index(self, context: Context, available: Any = None) -> NDArray[np.integer]:
+        self._catalogue_values()
+        return super().action_index(context, available)
+
+    def _catalogue_values(self) -> Matrix:
+        if self.catalogue is None:
+            raise InputError(
+                "This policy chooses among candidates, and has no list of items of its own. Give each row's "
+                "candidates: as candidates=[{id: features}, ...], or in a log that has them."
+            )
+        return self._conformed(self.catalogue.features)
+
+    def _conformed(self, described: Context) -> Matrix:
+        """Rows of items in this policy's features and codes. A feature that they lack is missing."""
+        places = match_labels(described.names, [feature.name for feature in self.candidate_features])
+        present = np.flatnonzero(places >= 0)
+        values = np.full((len(described), len(places)), np.nan)
+        if len(present):
+            values[:, present] = as_context(described, [self.candidate_features[at] for at in present]).values
+        return values
+
+    def choose_among(self, context: Context, candidates: Candidates, labels: Sequence[Any]) -> NDArray[np.integer]:
+        """A new item is judged by its features alone. The catalogue, if any, fills in what a known item leaves out."""
+        known = self._known_items(candidates, labels)
+        retired = match_labels(self.actions, self.retired)
+        allowed = check_offers(candidates.offered & ~np.isin(known, retired))
+        items = np.where(allowed, np.where(known == EMPTY, len(self.actions), known), EMPTY)
+        stored = None if self.catalogue is None else self._catalogue_values()
+        chosen = np.empty(len(context), dtype=np.int32)
+        for rows in _blocks(len(context), candidates.slots * (1 + len(self.candidate_features))):
+            given = candidates.values[rows].reshape(items[rows].size, len(candidates.features))
+            values = self._conformed(Context(candidates.features, given))
+            if stored is not None:
+                positions = known[rows].ravel()
+                np.copyto(values, stored[positions], where=np.isnan(values) & (positions != EMPTY)[:, None])
+            values = values.reshape(*items[rows].shape, len(self.candidate_features))
+            chosen[rows] = self.slot_means(context.values[rows], items[rows], values).argmax(axis=1)
+        return chosen
+
+
+def _blocks(rows: int, cells_in_a_row: int) -> Iterator[slice]:
+    size = max(_BLOCK_CELLS // cells_in_a_row, 1)
+    return (slice(start, start + size) for start in range(0, rows, size))
 
 
 @kernel()
@@ -119,5 +163,6 @@ class CandidateLinearPolicy(CandidatePolicy):
         return self._side_bodies | {"coefficients": self.coefficients.tolist(), "effects": self.effects.body()}
 
     @classmethod
-    def from_body(cls, body: dict[str, Any], *, actions: Sequence[Any], features: Sequence[Feature]) -> Self:
-        raise ValueError("a policy for candidates cannot be read yet")
+    def from_body(cls, body: dict[str, Any], labels: Labels) -> Self:
+        parts: dict[str, Any] = body | {"effects": FixedEffects(**body["effects"])}
+        return cls(labels, **parts)

@@ -1,21 +1,25 @@
 """Reading policy files: versioned JSON, which holds no code."""
 
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
 
 from banditsim import limits
-from banditsim.data.features import Feature
+from banditsim.data.features import Feature, from_records
 from banditsim.errors import InputError, listing
 from banditsim.interval import Interval
-from banditsim.policies.base import FORMAT, VERSION, Policy, position
+from banditsim.migration.policies import upgrade_policy
+from banditsim.policies.base import FORMAT, VERSION, Catalogue, Labels, Policy, position
 from banditsim.policies.training import Fingerprint, Training
 
 KINDS = {  # a class is imported only when a file of its kind is read
     "tree": "banditsim.policies.tree:Tree",
     "linear": "banditsim.policies.linear:LinearPolicy",
     "boosted": "banditsim.policies.boosted:BoostedPolicy",
+    "linear-candidates": "banditsim.policies.candidates:CandidateLinearPolicy",
+    "boosted-candidates": "banditsim.policies.boosted:BoostedCandidatePolicy",
 }
 
 
@@ -51,20 +55,42 @@ def _read(path: Path) -> Any:
         raise InputError(f"{path} is not a policy file, or is damaged: it is not valid JSON ({error}).") from error
 
 
+def _features(stored: Sequence[Any]) -> tuple[Feature, ...]:
+    return tuple(
+        Feature(feature.name, None if feature.categories is None else tuple(feature.categories), feature.column)
+        for feature in stored
+    )
+
+
+def _from_body(kind: str, body: dict[str, Any], labels: Labels) -> Policy:
+    if kind not in KINDS:
+        raise ValueError(f"kind must be one of {listing(KINDS)}, not {kind!r}")
+    try:
+        policy: Policy = resolve_name(KINDS[kind]).from_body(body, labels)
+    except KeyError as error:
+        raise ValueError(f"the body of a {kind} policy needs {error}") from error
+    except (TypeError, AttributeError, OverflowError) as error:
+        raise ValueError(f"the body of a {kind} policy holds something that it should not, or lacks a part") from error
+    if (policy.candidate_features is None) != (labels.candidate_features is None):
+        raise ValueError(f"candidate_features do not go with the kind {kind!r}")
+    return policy
+
+
 def _rebuild(stored: dict[str, Any]) -> Policy:
     from banditsim.policies.schema import PolicyFile
 
-    checked = PolicyFile.model_validate(stored)
-    if checked.kind not in KINDS:
-        raise ValueError(f"kind must be one of {listing(KINDS)}, not {checked.kind!r}")
+    checked = PolicyFile.model_validate(upgrade_policy(stored))
     actions = tuple(checked.actions)
-    features = tuple(
-        Feature(feature.name, None if feature.categories is None else tuple(feature.categories), feature.column)
-        for feature in checked.features
-    )
-    policy: Policy = resolve_name(KINDS[checked.kind]).from_body(checked.body, actions=actions, features=features)
+    candidate_features = None if checked.candidate_features is None else _features(checked.candidate_features)
+    if not actions and (candidate_features is None or checked.catalogue is not None):
+        raise ValueError("actions must list at least 1 item")
+    policy = _from_body(checked.kind, checked.body, Labels(actions, _features(checked.features), candidate_features))
+    if checked.catalogue is not None:
+        if candidate_features is None or len(checked.catalogue) != len(actions):
+            raise ValueError("a catalogue needs candidate_features, and an entry for each action")
+        policy.catalogue = Catalogue(actions, from_records(candidate_features, checked.catalogue))
     policy.retired = tuple(actions[position(label, actions, "action")] for label in checked.retired)
-    if set(policy.retired) == set(actions):
+    if actions and set(policy.retired) == set(actions):
         raise ValueError("every action is retired")
     policy.action_costs = {
         actions[position(each.action, actions, "action")]: each.cost for each in checked.action_costs

@@ -56,17 +56,19 @@ class PolicyFile(_Strict):
     format: str
     version: int = Field(ge=1)
     kind: str
-    actions: Annotated[list[Label], Field(min_length=1), AfterValidator(_distinct)]
+    actions: Annotated[list[Label], AfterValidator(_distinct)]
     features: list[StoredFeature]
+    candidate_features: list[StoredFeature] | None = None
+    catalogue: list[dict[str, str | float]] | None = None
     body: dict[str, Any]
     retired: list[Label] = []
     action_costs: list[StoredCost] = []
     training: StoredTraining | None = None
 
-    @field_validator("features")
+    @field_validator("features", "candidate_features")
     @classmethod
-    def _names_differ(cls, features: list[StoredFeature]) -> list[StoredFeature]:
-        _distinct([feature.name for feature in features])
+    def _names_differ(cls, features: list[StoredFeature] | None) -> list[StoredFeature] | None:
+        _distinct([feature.name for feature in features or ()])
         return features
 
 

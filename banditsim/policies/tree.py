@@ -9,7 +9,7 @@ import numpy as np
 from banditsim import limits
 from banditsim.data.features import Context, Feature
 from banditsim.policies import rules, sql
-from banditsim.policies.base import Mask, Policy, position, stored_label
+from banditsim.policies.base import Labels, Mask, Policy, position, stored_label
 from banditsim.policies.nodes import (
     Indices,
     Leaf,
@@ -126,7 +126,8 @@ class Tree(Policy):
         return stored | {"missing": rule.missing, "yes": self._stored(node.yes), "no": self._stored(node.no)}
 
     @classmethod
-    def from_body(cls, body: dict[str, Any], *, actions: Sequence[Any], features: Sequence[Feature]) -> Self:
+    def from_body(cls, body: dict[str, Any], labels: Labels) -> Self:
+        actions, features = labels.actions, labels.features
         from banditsim.policies.schema import TreeBody
 
         checked = TreeBody.model_validate(body)

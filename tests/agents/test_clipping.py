@@ -68,3 +68,11 @@ def test_actions_are_drawn_from_the_logged_probabilities(agent):
     surprise = np.eye(4)[log.action_index] - log.probabilities
     spread = np.sqrt((log.probabilities * (1 - log.probabilities)).sum(0))
     assert (np.abs(surprise.sum(0)) < 4 * spread).all()
+
+
+def test_earning_has_no_floor_and_forces_nothing():
+    world = bs.worlds.Cosine()
+    earning, default = (bs.simulate(world, bs.UCB(clipping=name), steps=3_000) for name in ("earn", "default"))
+    assert earning.forced == 0
+    assert (earning.log.probabilities[30:].min(axis=1) == 0).mean() > 0.9
+    assert earning.regret < 0.75 * default.regret

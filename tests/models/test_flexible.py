@@ -42,8 +42,8 @@ def _uniform_log(kind, count=300):
 def _fitted(kind, count=300):
     """A model that has just been fitted to all its rows, and has learnt none since."""
     rows, actions, rewards = _uniform_log(kind, count)
-    model, kept = model_for("flexible", rows, 3), np.column_stack([actions, rewards, np.ones((count, 3)), rows])
-    model._adopt(fit := refit.fit(kept, np.array([-1, -1]), *model._action_table(), np.inf))
+    model, kept = model_for("flexible", rows, 3), np.column_stack([actions, rewards, np.ones((count, 4)), rows])
+    model._adopt(fit := refit.fit(kept, np.array([False, False]), actions=3))
     return model, fit, rows, actions, (rewards - rewards.min()) / np.ptp(rewards)
 
 

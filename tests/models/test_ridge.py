@@ -42,7 +42,7 @@ def test_forgetting_is_a_discounted_batch_fit():
     rng = np.random.default_rng(1)
     rows = rng.normal(size=(2000, 2))
     rewards = rows[:, 0] * np.linspace(-3, 3, 2000)
-    experiment = _taught(bs.UCB(**TEXTBOOK, half_life=200), rows, rewards)
+    experiment = _taught(bs.UCB(**TEXTBOOK | {"half_life": 200}), rows, rewards)
     design, weights = _with_ones(rows), 0.5 ** (np.arange(2000)[::-1] / 200)
     fit = np.linalg.solve(design.T * weights @ design + np.eye(3), design.T * weights @ rewards)
     assert experiment.means([1, 0])[0] == pytest.approx(fit[0] + fit[1], rel=0.01)

@@ -39,13 +39,13 @@ def test_the_second_format_opens_whole(tmp_path):
     ]
     assert (tree.retired, tree.action_costs, tree.training.rows) == (("visit",), {"call": 0.4}, 1500)
     tree.save(tmp_path / "copy.json")
-    assert json.loads((tmp_path / "copy.json").read_bytes()) == json.loads(stored.read_bytes())
+    assert json.loads((tmp_path / "copy.json").read_bytes()) == json.loads(stored.read_bytes()) | {"version": 3}
 
 
 def test_saving_again_gives_the_same_file_and_replaces_only_when_asked(tmp_path):
     tree = bs.load_policy(STORED)
     tree.save(tmp_path / "copy.json")
-    assert json.loads((tmp_path / "copy.json").read_bytes()) == json.loads(STORED.read_bytes()) | {"version": 2}
+    assert json.loads((tmp_path / "copy.json").read_bytes()) == json.loads(STORED.read_bytes()) | {"version": 3}
     with pytest.raises(InputError, match="already exists"):
         tree.save(tmp_path / "copy.json")
     tree.save(tmp_path / "copy.json", overwrite=True)
@@ -61,7 +61,7 @@ def test_files_open_as_editors_save_them(scratch, encoding, line_end):
 @pytest.mark.parametrize(
     ("old", "new", "words"),
     [
-        ('"version": 1', '"version": 3', "newer banditsim"),
+        ('"version": 1', '"version": 4', "newer banditsim"),
         ("banditsim-policy", "other", "not a policy file"),
         ('"tree"', '"forest"', "kind"),
         ("30.5", "NaN", "finite"),

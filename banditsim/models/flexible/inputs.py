@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from banditsim.jit.compile import kernel
-from banditsim.jit.structs import Floats, Integers, Matrix
+from banditsim.jit.structs import Floats, Matrix
 from banditsim.policies.boosted import MISSING, NUMBER, Inputs, SingleMatrix, read_inputs
 
 _QUANTILES = np.linspace(0, 1, 17)
@@ -23,27 +23,38 @@ def _levels(column: Floats, knots: Floats) -> Floats:
     return levels[group]
 
 
-def fit_inputs(cells: Matrix, categories: Integers) -> Inputs:
-    """Each number that varies, and indicators of the commonest categories and missing cells.
-
-    `categories` counts each feature's categories, and is negative for a number.
-    """
-    made, indicators, unused = [], [], np.zeros(len(_QUANTILES))
-    for feature, count in enumerate(categories):
-        column = cells[:, feature]
-        known = column[~np.isnan(column)]
+def fit_inputs(cells: Matrix, is_category: NDArray[np.bool_]) -> Inputs:
+    """Each number that varies, and indicators of the commonest categories and missing cells."""
+    features, knots, levels = [], [], []
+    indicators: list[tuple[int, int, int]] = []  # minus the count of rows, so that the commonest sort first
+    for feature, column in enumerate(cells.T):
+        known = np.sort(column[~np.isnan(column)])
         found = {MISSING: len(column) - len(known)}
-        if count >= 0:
-            found |= enumerate(np.bincount(known[(known >= 0) & (known < count)].astype(np.int64)).tolist())
-        elif len(known) and known.min() < known.max():
-            known.sort()
-            knots = known[np.rint(_QUANTILES * (len(known) - 1)).astype(np.int64)]
-            made.append((feature, NUMBER, knots, _levels(known, knots)))
+        if is_category[feature]:
+            codes, counts = np.unique(known[known >= 0].astype(np.int64), return_counts=True)
+            found |= zip(codes.tolist(), counts.tolist(), strict=True)
+        elif len(known) and known[0] < known[-1]:
+            features.append(feature)
+            knots.append(known[np.rint(_QUANTILES * (len(known) - 1)).astype(np.int64)])
+            levels.append(_levels(known, knots[-1]))
         indicators += [(-rows, feature, category) for category, rows in found.items() if 0 < rows < len(column)]
-    made += [(feature, category, unused, unused) for _, feature, category in sorted(indicators)[:_MOST_INDICATORS]]
-    features, kinds = (np.array([part[at] for part in made], dtype=np.int64) for at in (0, 1))
-    knots, levels = (np.array([part[at] for part in made]).reshape(-1, len(unused)) for at in (2, 3))
-    return Inputs(feature=features, category=kinds, knots=knots, levels=levels)
+    indicators = sorted(indicators)[:_MOST_INDICATORS]
+    unused = [np.zeros(len(_QUANTILES))] * len(indicators)
+    return Inputs(
+        feature=np.array(features + [feature for _, feature, _ in indicators], dtype=np.int64),
+        category=np.array([NUMBER] * len(features) + [category for _, _, category in indicators], dtype=np.int64),
+        knots=np.array(knots + unused).reshape(-1, len(_QUANTILES)),
+        levels=np.array(levels + unused).reshape(-1, len(_QUANTILES)),
+    )
+
+
+def fit_action_inputs(actions: int) -> Inputs:
+    """An indicator of each action, for trees that all actions share."""
+    return fit_inputs(np.arange(actions, dtype=np.float64)[:, None], np.array([True]))
+
+
+def action_table(inputs: Inputs, actions: int) -> NDArray[np.float32]:
+    return input_table(inputs, np.arange(actions, dtype=np.float64)[:, None])
 
 
 @kernel(nogil=True)

@@ -1,46 +1,39 @@
 """One refit of the trees and the kernel. It depends on its rows alone, so it may run in any thread, or run again."""
 
 import functools
-import math
 import threading
-from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from banditsim.jit.lapack import one_thread
-from banditsim.jit.structs import Integers, Matrix, prefixed
-from banditsim.models.flexible.gaussian import Sample, fit_kernel
-from banditsim.models.flexible.inputs import fit_inputs, input_table
+from banditsim.jit.structs import Matrix, prefixed
+from banditsim.models.flexible.gaussian import Sample, Tick, fit_kernel
+from banditsim.models.flexible.inputs import action_table, fit_action_inputs, fit_inputs, input_table
 from banditsim.models.flexible.trees import ROUNDS, fit_trees
 
-ACTION, REWARD, ERROR, PRIORITY, NUMBER, CELLS = range(6)  # the columns of a kept row; its context comes last
+ACTION, REWARD, ERROR, PRIORITY, NUMBER, CLOCK, CELLS = range(7)  # the columns of a kept row; its cells come last
 STAGES = ROUNDS + 44  # about the most times that a fit reports progress
+_OLDEST = 20.0  # half-lives
 _LEAST_SURPRISE = 0.2  # of the mean error: what a well predicted row counts for in the draw of centres
 
 Fit = dict[str, Any]
 
 
-def fit(
-    rows: Matrix,
-    categories: Integers,
-    action_cells: Matrix,
-    action_categories: Integers,
-    half_life: float,
-    tick: Callable[[], None] = lambda: None,
-) -> Fit | None:
-    """The arrays of a new ensemble, or None while rewards or contexts are all alike.
-
-    `action_cells` has a row for each action: its own number, then any features.
-    """
-    last = rows[:, NUMBER].max()
-    random = np.random.default_rng(int(last))
-    weights = 0.5 ** ((last - rows[:, NUMBER]) / half_life)
+def fit(rows: Matrix, is_category: NDArray[np.bool_], actions: int, tick: Tick = lambda: None) -> Fit | None:
+    """The arrays of a new ensemble, or None while rewards or contexts are all alike."""
+    random = np.random.default_rng(int(rows[:, NUMBER].max()))
+    weights = 0.5 ** (rows[:, CLOCK].max() - rows[:, CLOCK]).clip(max=_OLDEST)
     order = np.argsort(random.exponential(size=len(rows)) / weights)
-    rows, weights = rows[order], weights[order]
-    cells, low, high = np.ascontiguousarray(rows[:, CELLS:]), rows[:, REWARD].min(), rows[:, REWARD].max()
-    inputs, action_inputs = fit_inputs(cells, categories), fit_inputs(action_cells, action_categories)
+    rows = rows[order]
+    weights = weights[order]
+    cells = np.ascontiguousarray(rows[:, CELLS:])
+    low = rows[:, REWARD].min()
+    high = rows[:, REWARD].max()
+    inputs = fit_inputs(cells, is_category)
+    action_inputs = fit_action_inputs(actions)
     if low == high or not len(inputs.feature):
         return None
     surprise = weights * (rows[:, ERROR] / (rows[:, ERROR].mean() or 1.0) + _LEAST_SURPRISE)
@@ -53,9 +46,9 @@ def fit(
     )
     tick()
     with one_thread():
-        kernel = fit_kernel(sample, len(action_cells), tick)
+        kernel = fit_kernel(sample, actions, tick)
         tick()
-        trees = fit_trees(sample, kernel, input_table(action_inputs, action_cells), action_cells.shape[1] > 1, tick)
+        trees = fit_trees(sample, kernel, action_table(action_inputs, actions), tick)
     scalars = {"offset": low, "scale": high - low, "low": low, "high": high}
     return scalars | kernel | trees | prefixed("inputs", inputs.state()) | prefixed("action", action_inputs.state())
 
@@ -63,14 +56,16 @@ def fit(
 @functools.cache
 def compile_fit() -> None:
     """Fit a few rows, so that no live call waits for the compiler."""
-    fit(np.eye(CELLS + 1), np.array([-1]), np.arange(2.0)[:, None], np.array([2]), math.inf)
+    fit(np.eye(CELLS + 1), np.array([False]), actions=2)
 
 
 class Refit:
     """A fit that runs in a thread of its own, or else when its result is asked for."""
 
     def __init__(self, *arguments: Any, background: bool) -> None:
-        self._arguments, self._progress, self._stages = arguments, threading.Semaphore(0), 0
+        self._arguments = arguments
+        self._progress = threading.Semaphore(0)
+        self._stages = 0
         self._future: Future[Fit | None] | None = None
         if background:
             pool = ThreadPoolExecutor(1, "banditsim-refit")

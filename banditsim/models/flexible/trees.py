@@ -80,15 +80,13 @@ def tree_arrays(booster: lightgbm.Booster) -> dict[str, NDArray[Any]]:
     }
 
 
-def fit_trees(
-    sample: Sample, kernel: dict[str, Any], action_inputs: NDArray[np.float32], described: bool, tick: Tick
-) -> dict[str, Any]:
+def fit_trees(sample: Sample, kernel: dict[str, Any], action_inputs: NDArray[np.float32], tick: Tick) -> dict[str, Any]:
     """The trees' part of an `Ensemble`, and `curvatures`, which set how far a later row moves each leaf.
 
-    The kernel's correlation says how actions relate. Those that rise and fall together share trees, as do those that
-    are `described` by features. Where one's gain is the others' loss and rewards take two values, exactly one pays.
+    The kernel's correlation says how actions relate. Those that rise and fall together share trees. Where one's gain
+    is the others' loss and rewards take two values, exactly one pays.
     """
-    shared = described or kernel["correlation"] > 0 or len(action_inputs) > _MOST_OUTPUTS
+    shared = kernel["correlation"] > 0 or len(action_inputs) > _MOST_OUTPUTS
     outputs, table = 1 if shared else len(action_inputs), sample.inputs
     exclusive = outputs > 1 and kernel["correlation"] < 0 and bool(np.isin(sample.targets, (0, 1)).all())
     if shared:

@@ -10,6 +10,7 @@ import numpy as np
 from banditsim.data.features import Context, Feature
 from banditsim.errors import InputError
 from banditsim.jit.structs import prefixed, within
+from banditsim.migration.models import upgrade_model
 from banditsim.online.engine.engine import Engine
 from banditsim.online.engine.exploration import is_river_classifier
 from banditsim.online.engine.migration import restore_version_1
@@ -31,7 +32,7 @@ def _agent_state(engine: Engine) -> Arrays:
 def write(file: IO[bytes], kind: str, engine: Engine, header: dict[str, Any], arrays: Arrays) -> None:
     if is_river_classifier(engine.config.exploration):
         raise InputError("A river exploration model cannot be saved. The built-in 'logistic' model can.")
-    chunks, items = [*engine.log.chunks, engine.chunk], engine.model.spec.action_features
+    chunks, items = [*engine.log.chunks, engine.chunk], engine.action_features
     arrays = arrays | prefixed("step", engine.state.state()) | prefixed("agent", _agent_state(engine))
     for name, model in (("model", engine.model), ("ordered", engine.ordered)):
         arrays |= {} if model is None else prefixed(name, model.stored())
@@ -99,8 +100,8 @@ def _restore(engine: Engine, header: dict[str, Any], arrays: Arrays) -> None:
     for name, model in (("model", engine.model), ("ordered", engine.ordered)):
         if model is not None:
             stored = within(name, arrays)
-            for key in [key for key in stored if key.endswith("port") and len(stored[key]) == 4]:
-                stored[key] = np.append(np.roll(stored[key], 1), [0, 0])
+            if len(stored["port"]) == 4:
+                stored = upgrade_model(stored, model.stored(), model.spec, engine.action_features)
             model.restore(stored)
     tables = ((arrays[f"chunk.{index}.{name}"] for name in _TABLES) for index in range(len(header["chunks"])))
     _adopt_chunks(engine, [LogChunk(first, *parts) for first, parts in zip(header["chunks"], tables, strict=True)])

@@ -4,6 +4,7 @@ import copy
 import math
 import threading
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NoReturn
 
 import numpy as np
@@ -11,6 +12,7 @@ import numpy as np
 from banditsim.agents.base import AgentLink
 from banditsim.agents.clipping import Clipping, new_clipper
 from banditsim.agents.scores import new_scores
+from banditsim.data.encoding import columns_with_missing
 from banditsim.data.features import Context, Feature
 from banditsim.data.labels import find_label
 from banditsim.data.log import Log
@@ -27,6 +29,7 @@ from banditsim.online.engine.step import NOTHING, EngineState
 from banditsim.online.estimators.base import CUSTOM, NEVER, STOP_NAMES, Feed, Figures, LateRewards, Setting, Stopping
 from banditsim.online.monitors import own_copy
 from banditsim.online.records import DECISION, NO_UNIT, DecisionBuffer, LogChunk
+from banditsim.policies.base import Catalogue
 from banditsim.policies.linear import GreedyPolicy
 
 _KEPT_CHUNK_BYTES = 2**27  # large enough for the system's huge pages, which halve the cost of fresh memory
@@ -78,9 +81,10 @@ class Engine:
         self.stopped_by, self.notes = "", list[str]()
 
         agent, fault = self.agent, Fault() if fault is None else fault
+        self.action_features = action_features
         self.model = new_model(
             agent.model,
-            **{"actions": tuple(actions), "action_features": action_features, "live": live, "fault": fault},
+            **{"actions": tuple(actions), **_described(action_features), "live": live, "fault": fault},
             **{"features": _modelled(features, self.levels), "has_missing": self.has_missing, "keeps_log": log is True},
             **{"ridge": agent.ridge, "rescale": agent.rescale, "half_life": agent.half_life},
         )
@@ -95,7 +99,7 @@ class Engine:
     def _new_state(self, fault: Fault) -> EngineState:
         config, rule = self.config, self.config.rules.get("baseline")
         shared = {"buffer": DecisionBuffer(), "stopping": Stopping(), "late": LateRewards(sums=np.zeros((1, 2)))}
-        described = self.model.spec.action_features
+        described = self.action_features
         low, high = config.bounds or (-math.inf, math.inf)
         feed = Feed(**shared, error=1 - config.level, low=low, high=high, units_from=NEVER)
         feed.betting_only, feed.exact = config.sequence == "finite", config.exploration == "exact"
@@ -149,6 +153,7 @@ class Engine:
 
     def _link_models(self, exploration: Any) -> None:
         state, model = self.state, self.model
+        self._fill_slots()
         if self.config.variance == "published":
             model.offer_residual_variance()
         state.model, state.ordered = model.port, (self.ordered or model).port
@@ -157,6 +162,20 @@ class Engine:
         state.exploration = new_exploration(self.config.exploration, model.port, model.spec, exploration)
         state.explore = self._exploration_hook(state.exploration, model.spec) if not state.feed.exact else Hook()
         self.offer(None)
+
+    def _fill_slots(self) -> None:
+        for model in (self.model, self.ordered):
+            if model is not None and self.action_features is not None:
+                table = self.action_features.values[: len(self.actions)]
+                if len(model.port.items) != len(table):
+                    model.use_slots(len(table))
+                model.port.items[:], model.port.candidates[:] = np.arange(len(table)), table
+
+    def greedy_policy(self) -> GreedyPolicy:
+        policy = self.model.policy(replace(self.model.spec.labels, features=self.features))
+        if self.action_features is not None:
+            policy.catalogue = Catalogue(self.actions, self.action_features)
+        return policy
 
     def _setting(self, feed: Feed) -> Setting:
         return Setting(
@@ -190,6 +209,7 @@ class Engine:
         """Call it before the first decision that is made while an earlier one waits for its reward."""
         if self.ordered is None:
             self.ordered = self.model.copy()
+            self._fill_slots()
             self.state.ordered, self.state.ordered_from = self.ordered.port, self.state.settled
 
     def relink(self) -> None:
@@ -222,7 +242,8 @@ class Engine:
         self.estimators.check_actions(len(actions))
         attached = self._attached(actions)
         try:
-            self._extend_models(actions=actions, action_features=action_features)
+            self._extend_models(actions=actions, **_described(action_features))
+            self.action_features = action_features
         except BaseException:
             self.relink()
             raise
@@ -300,7 +321,7 @@ class Engine:
         return self.labels().to_log(chunk)
 
     def labels(self) -> LogLabels:
-        return LogLabels(self.actions, self.features, self.metrics, self.units, self.model.spec.action_features)
+        return LogLabels(self.actions, self.features, self.metrics, self.units, self.action_features)
 
     @property
     def pending(self) -> int:
@@ -344,7 +365,7 @@ class Engine:
             retired_at[:] = kept
 
     def policy(self) -> GreedyPolicy:
-        policy = self.model.policy()
+        policy = self.greedy_policy()
         policy.retired = tuple(self.actions[action] for action in self.retired())
         return policy
 
@@ -352,7 +373,7 @@ class Engine:
         """The second term of the published variance: that of today's highest mean over past contexts."""
         if self.config.variance != "published" or not self.state.scored:
             return None
-        policy, features = self.model.policy(), len(self.features)
+        policy, features = self.greedy_policy(), len(self.features)
         rows = (chunk.between(self.state.warmup, self.state.settled).contexts for chunk in self.chunks())
         tables = (Context(self.features, _padded(table, (len(table), features), np.nan)) for table in rows)
         return float(np.concatenate([policy.means(table).max(axis=1) for table in tables]).var())
@@ -399,6 +420,12 @@ class Engine:
         if not stopping.fired:
             stopping.fired, stopping.bound, stopping.threshold, self.stopped_by = CUSTOM, math.nan, math.nan, name
             stopping.decided, stopping.settled = self.state.decided, self.state.settled
+
+
+def _described(table: Context | None) -> dict[str, Any]:
+    if table is None:
+        return {}
+    return {"candidate_features": table.features, "candidate_has_missing": columns_with_missing(table)}
 
 
 def _modelled(features: Sequence[Feature], levels: Mapping[str, int]) -> tuple[Feature, ...]:

@@ -7,6 +7,7 @@ import numpy as np
 
 from banditsim.jit.compile import kernel
 from banditsim.jit.structs import prefixed, within
+from banditsim.migration.models import upgrade_model
 from banditsim.online.engine.decision_log import join
 from banditsim.online.engine.engine import Engine
 from banditsim.online.engine.step import EngineState, rate_in_order
@@ -109,7 +110,8 @@ def _restore_model(engine: Engine, arrays: Arrays, whole: LogChunk) -> None:
     low, high = (
         (ridge["reward_anchor"] + ridge[side][0] for side in ("low", "high")) if ridge["count"] else (np.inf, -np.inf)
     )
-    engine.model.restore(stored | {"port": np.array([0, ridge["noise"], low, high, 0, 0])})
+    stored["port"] = np.array([ridge["noise"], low, high, 0])
+    engine.model.restore(upgrade_model(stored, engine.model.stored(), engine.model.spec))
 
 
 def _carry_over_sums(engine: Engine, tally: Arrays) -> None:

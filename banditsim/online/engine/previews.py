@@ -15,7 +15,7 @@ def _twin(engine: Engine, schema: Schema) -> Engine:
     config = replace(engine.config, agent=engine.agent, rules=baseline, monitors=[], estimators=[], variance="sample")
     shape: dict[str, Any] = {
         "levels": engine.levels,
-        "action_features": engine.model.spec.action_features,
+        "action_features": engine.action_features,
         "chooses": engine.chooses,
     }
     shape["fault"] = engine.state.fault  # which the copy of the model reports to

@@ -37,7 +37,7 @@ class Runner(Deciding, Observing):
     def add_action(self, label: Any, features: Any, allow_repeat: bool) -> None:
         engine, label = self.engine, plain(label)
         self.prepare()
-        table = engine.model.spec.action_features
+        table = engine.action_features
         if not isinstance(label, str | int | float) or label not in engine.actions:
             label, table = inputs.action_labels([*engine.actions, label])[-1], inputs.with_action(table, features)
             self._change_actions(["add", label, table and inputs.last_row(table)])
@@ -72,7 +72,7 @@ class Runner(Deciding, Observing):
 
     def apply_to_actions(self, kind: str, action: Any, features: Any = None) -> None:
         if kind == "add":
-            self.engine.add_action(action, inputs.with_action(self.engine.model.spec.action_features, features))
+            self.engine.add_action(action, inputs.with_action(self.engine.action_features, features))
         else:
             self.engine.retire_action(action)
 

@@ -40,6 +40,9 @@ def with_stored_defaults(config: Config, path: str | Path) -> Config:
     """A run that banditsim 0.1 began goes on with that version's defaults, wherever today's were not overridden."""
     with opened(path, path, _KIND) as (header, _):
         stored, agent, rules = header["settings"], config.agent, dict(config.rules)
+        if stored.get("half_life", "auto") is None and agent.half_life == "auto":
+            config = replace(config, agent=(agent := copy.copy(agent)))
+            agent.half_life = None
         if header["version"] > 1 and not header["settings"].get("began_in_version_1"):
             return config
         config, today = replace(config, agent=(agent := copy.copy(agent)), rules=rules), asdict(Clipping())

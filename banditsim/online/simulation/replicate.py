@@ -137,7 +137,12 @@ def run_replications(
             len(replications) * len(looks),
             truth=truth,
         )
-        if _is_all_compiled(world, config, timing) and not processes and last <= _SHORT_RUN:
+        if (
+            _is_all_compiled(world, config, timing)
+            and results.engine.model.rewinds
+            and not processes
+            and last <= _SHORT_RUN
+        ):
             _in_groups(results, world, timing, replications, looks)
             return results.columns()
         for replication in replications:

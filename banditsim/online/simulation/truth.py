@@ -35,7 +35,7 @@ class Oracle:
 
     def __init__(self, engine: Engine, clock: Clock) -> None:
         self.engine, self.clock = engine, clock
-        self.history = engine.model.history(len(clock.snapshot_steps) + 1)
+        self.history = engine.model.history(len(clock.snapshot_steps) + 1, engine.greedy_policy)
         clock.note_policy = self.history.note
         marks = snapshot_steps()[: len(clock.snapshot_steps) + 1]
         self._edges = np.append(0, (marks[:-1] + marks[1:] + 1) // 2)
