@@ -105,12 +105,11 @@ FORWARD_SHARE = 0.2
 # A value is not believed if it lies this many times the range beyond it. At 20, an age of 999 flattens the slope of age
 # for thousands of rows. At 1, log-normal features lose their largest values.
 FAR_RANGES = 5.0
-# The first guess of the penalty on an item's own effect, in units of `ridge`, before it is estimated.
-ITEM_PENALTY = 4.0
-# That of an effect between two features, or of an item's own slope, is so many times larger: a row has many of them.
-INTERACTION_PENALTY = 8.0
+# The first guess of the penalty on an item's own effect and slopes, in units of `ridge`. At 4, ids take what their
+# features should explain, and a new item starts further from its mean.
+ITEM_PENALTY = 24.0
 # An estimated penalty is at least this share of its first guess. Where a user meets a film again and rates it as
-# before, the noise looks tiny, and without the limit new pairs are explored at a cost of two points of hit rate.
+# before, the noise looks tiny, and without the limit new pairs are explored at a cost of a point of hit rate.
 LEAST_PENALTY = 1 / 16
 
 # The shifts of the mean error, in deviations of the noise, that the tests for a change bet on. Without the last, a

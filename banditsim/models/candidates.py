@@ -156,7 +156,7 @@ def _hold_row(factor: Factor, row: int) -> None:
 
 
 def _update(state: CandidateState) -> None:
-    """A far value is learnt as the nearest end of its range, as it is predicted."""
+    """A far value is learnt as it is predicted: cut back to near its range, which it does not widen."""
     port, context, candidate, forgetting = state.port, state.context, state.candidate, state.forgetting
     admit(context.ranges, port.context, 0, forgetting.rows)
     admit(candidate.ranges, port.candidates, port.action, forgetting.rows)

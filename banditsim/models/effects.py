@@ -18,7 +18,6 @@ from banditsim.jit.compile import inner
 from banditsim.jit.structs import IntegerMatrix, Matrix, Struct, struct
 from banditsim.policies.effects import (
     ABSENT,
-    CONSTANT,
     COUNT,
     FIRST_FEATURE,
     SOURCES,
@@ -102,11 +101,11 @@ def keep_up(state: EffectsState, noise: float) -> None:
 class EffectsLearner:
     """Owns the table: gives it room, keeps it within its limit, and estimates its penalties.
 
-    `penalty` is the first guess for an effect with the constant of the other side.
+    `penalty` is the first guess at each of those.
     """
 
     def __init__(self, features: int, other_features: int, penalty: float, fault: Fault) -> None:
-        self._penalty = penalty
+        self._penalty = float(penalty)
         self.table = Effects(
             keys=np.zeros((0, 2), dtype=np.int64), totals=np.zeros((0, 2)), penalties=np.zeros((0, 0)), weight=1.0
         )
@@ -117,16 +116,10 @@ class EffectsLearner:
     def widen(self, features: int, other_features: int) -> None:
         """Take on more features."""
         known = self.table.penalties
-        penalties = self._first_penalties((FIRST_FEATURE + features, FIRST_FEATURE + other_features))
+        penalties = np.full((FIRST_FEATURE + features, FIRST_FEATURE + other_features), self._penalty)
         penalties[: known.shape[0], : known.shape[1]] = known
         self.table.penalties = penalties
         self._set_entries(*self._entries())
-
-    def _first_penalties(self, shape: tuple[int, ...]) -> Matrix:
-        penalties = np.full(shape, self._penalty * tuning.INTERACTION_PENALTY)
-        penalties[CONSTANT, :] = self._penalty
-        penalties[:, CONSTANT] = self._penalty
-        return penalties
 
     def _entries(self) -> tuple[IntegerMatrix, Matrix]:
         return self.table.keys[: self.table.used], self.table.totals[: self.table.used]
@@ -168,13 +161,13 @@ class EffectsLearner:
         table, groups = self.table, self._groups()
         counts, sums = table.weight * self._entries()[1].T
         excess = np.square(sums) / self.state.noise - counts
-        first = 1 / self._first_penalties(table.penalties.shape).ravel()
+        first = 1 / self._penalty
         variances = 1 / table.penalties.ravel()
         for _ in range(_ESTIMATE_PASSES):
             prior = 1 / np.square(np.maximum(first, variances))
             weights = 1 / np.square(1 + counts * variances[groups])
-            information = np.bincount(groups, weights * np.square(counts), len(first)) + prior
-            score = np.bincount(groups, weights * excess, len(first)) + prior * first
+            information = np.bincount(groups, weights * np.square(counts), len(variances)) + prior
+            score = np.bincount(groups, weights * excess, len(variances)) + prior * first
             variances = np.maximum(score / information, 1 / np.sqrt(information))
             variances = np.minimum(variances, first / tuning.LEAST_PENALTY)
         table.penalties[:] = 1 / variances.reshape(table.penalties.shape)

@@ -24,7 +24,7 @@ class Side(Struct):
     encoder: Encoder
     terms: Terms
     cells: Matrix  # the row in hand
-    low: Floats  # a number is kept within its range, so that no candidate wins by an absurd one
+    low: Floats  # a number counts up to one range beyond the range learnt, so that an absurd one does not decide
     high: Floats
     centre: Floats  # for the terms, and measured from the encoder's anchor
     inverse_scale: Floats
@@ -73,7 +73,8 @@ def read_side(side: Side, table: Matrix, row: int) -> None:
         cell = table[row, feature]
         levels = encoder.levels[feature]
         if levels < 0 and cell == cell:
-            cell = min(max(cell, side.low[feature]), side.high[feature])
+            reach = side.high[feature] - side.low[feature]
+            cell = min(max(cell, side.low[feature] - reach), side.high[feature] + reach)
             value = (cell - encoder.anchor[feature] - side.centre[feature]) * side.inverse_scale[feature]
             if value != 0:
                 add_term(terms, FIRST_FEATURE + feature, 0, min(max(value, -_MOST_DEVIATIONS), _MOST_DEVIATIONS), False)

@@ -8,6 +8,7 @@ import shutil
 import signal
 import sys
 import time
+import traceback
 from datetime import timedelta
 
 import numpy as np
@@ -49,7 +50,8 @@ def _interrupt(rng, _):
         left -= event == "line"
         if left < 0:
             raise KeyboardInterrupt
-        return trace if frame.f_code.co_filename.startswith(PACKAGE) else None
+        in_hook = any(each.f_code.co_name == "guarded" for each, _ in traceback.walk_stack(frame))
+        return trace if frame.f_code.co_filename.startswith(PACKAGE) and not in_hook else None
 
     earlier = sys.gettrace()
     sys.settrace(trace)

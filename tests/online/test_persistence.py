@@ -286,8 +286,9 @@ def test_stored_experiments_of_version_2_open(tmp_path, name, reopen):
         assert (experiment.on_offer, log.action_features.names) == (("boots", "scarf"), ["price", "kind"])
         assert (len(log), log.reward.sum(), len(log.units), list(log.metrics)) == (70, 34, 26, ["returned", "seconds"])
         assert log.to_frame()["page"][60] == "p61"
-        assert experiment.dream.value == pytest.approx(expected["dream"])
-        assert experiment.means({"age": 40}) == pytest.approx(expected["means"])
+        close = {"abs": 0.1} if reopen == "recover" else {}  # a journal's rewards are learnt again, by today's model
+        assert experiment.dream.value == pytest.approx(expected["dream"], **close)
+        assert experiment.means({"age": 40}) == pytest.approx(expected["means"], **close)
         assert list(experiment.decide(id="r3")[:3]) == expected["r3"]
         assert experiment.observe("r69", 1.0) and experiment.decide(unit="u1").id == 72
 
