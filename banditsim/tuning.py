@@ -108,6 +108,9 @@ FAR_RANGES = 5.0
 # The first guess of the penalty on an item's own effect and slopes, in units of `ridge`. At 4, ids take what their
 # features should explain, and a new item starts further from its mean.
 ITEM_PENALTY = 24.0
+# The widths of items grow with the log of the rows for each effect, over this. Without that, twenty articles with click
+# rates of 2% to 8% cost twice the regret. At 1, thousands of films that seldom return are explored in vain.
+ROWS_PER_EFFECT = 4.0
 # An estimated penalty is at least this share of its first guess. Where a user meets a film again and rates it as
 # before, the noise looks tiny, and without the limit new pairs are explored at a cost of a point of hit rate.
 LEAST_PENALTY = 1 / 16

@@ -91,7 +91,8 @@ def new_clipper(clipping: Clipping, actions: int) -> Clipper:
 @inner(forceinline=True)
 def clip(clipper: Clipper, model: ModelPort, scores: ActionScores) -> bool:
     """Change the probabilities, and say whether an action was forced."""
-    step, forced = scores.step, False
+    step = scores.step
+    forced = False
     rate = decayed(clipper.rate, clipper.decay, step)
     if (
         model.least_coverage < rate * model.total_coverage

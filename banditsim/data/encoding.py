@@ -38,7 +38,9 @@ def new_encoder(
 
     Only the first `most_categories` of a feature get a column. That is one number, or one for each feature.
     """
-    start, levels, spare = [], [], []
+    start = []
+    levels = []
+    spare = []
     width = 1
     for feature, gaps, most in zip(features, has_missing, np.broadcast_to(most_categories, len(features)), strict=True):
         count = -1 if feature.categories is None else min(len(feature.categories), int(most))
@@ -95,7 +97,9 @@ def matching_columns(old: Encoder, new: Encoder) -> NDArray[np.int64]:
 @inner(forceinline=True)
 def encode(encoder: Encoder, rows: NDArray[np.float64], row: int) -> None:
     for index in range(len(encoder.start)):
-        cell, column, value = rows[row, index], encoder.start[index], 1.0
+        cell = rows[row, index]
+        column = encoder.start[index]
+        value = 1.0
         if encoder.levels[index] < 0 and cell == cell:
             value = cell - encoder.anchor[index]
         elif 0 <= cell < encoder.levels[index]:

@@ -61,6 +61,12 @@ class Struct(ctypes.Structure):
         """The struct's own bytes, in place."""
         return np.frombuffer(memoryview(self), np.uint8)
 
+    def point_at(self, other: "Struct") -> None:
+        """Take the arrays of a struct that has only some of these array fields. It is quicker than setting each."""
+        for name, array in vars(other).items():
+            setattr(self, f"_{name}", getattr(other, f"_{name}"))
+            vars(self)[name] = array
+
     def fields(self) -> Iterator[tuple[str, Any]]:
         return ((name, getattr(self, name)) for name in self._numba_type_.fields)
 

@@ -119,7 +119,8 @@ def _ridge(stored: Mapping[str, Array], blank: Mapping[str, Array], spec: Any) -
 
 def _fold_ridge(old: Arrays, blank: Mapping[str, Array], columns: _Columns, penalty: float) -> Arrays:
     """A category that loses its column gets an effect: its coefficient less that of the spare column."""
-    folding, kept = columns.folding, columns.is_kept
+    folding = columns.folding
+    kept = columns.is_kept
     old_width, width = folding.shape
     coefficients = old["root"][:, :, 0]
     grams = old["sums"][:, :, 1 : 1 + old_width]
@@ -129,7 +130,8 @@ def _fold_ridge(old: Arrays, blank: Mapping[str, Array], columns: _Columns, pena
     sums[:, :, 0] = (old["sums"][:, :, 0] - explained) @ folding
     sums[:, :, 1 : 1 + width] = folding.T @ grams @ folding
 
-    centre, scale = old["centre"] @ folding, old["scale"][kept]
+    centre = old["centre"] @ folding
+    scale = old["scale"][kept]
     prior = penalty * (np.outer(centre, centre) + np.diag(np.append(0, np.where(scale > 0, scale, 1)[1:] ** 2)))
     inverse_roots = np.linalg.inv(np.linalg.cholesky(sums[:, :, 1 : 1 + width] + prior))
     root[:, :, 0] = coefficients[:, kept]
@@ -243,7 +245,8 @@ def _item_effects(old: Mapping[str, Array], blank: Arrays, columns: _Columns, re
     rest[:, is_spare] = 0.0
 
     # The effects read standardised numbers.
-    centre, inverse_scale = old["centre"][numbers], old["inverse_scale"][numbers]
+    centre = old["centre"][numbers]
+    inverse_scale = old["inverse_scale"][numbers]
     values = rest.copy()
     values[:, 0] += rest[:, numbers] @ centre
     values[:, numbers] *= _inverse(inverse_scale)

@@ -84,6 +84,18 @@ class ModelPort(Struct):
     variance: float
 
 
+@struct
+class _Slots(Struct):
+    """The port's arrays for one number of candidates."""
+
+    items: Integers
+    candidates: Matrix
+    allowed: Integers
+    means: Floats
+    leverages: Floats
+
+
+_KEPT_SIZES = 128
 _KEPT = ("noise", "lowest", "highest", "changes", "since_change")  # the fields of the port that are state
 
 
@@ -122,17 +134,25 @@ class RewardModel:
 
     def _size_port(self, slots: int) -> None:
         self.port.context = np.zeros((1, len(self.spec.features)))
+        self._slots: dict[int, _Slots] = {}
         RewardModel.use_slots(self, slots)  # a subclass follows in `connect`, once it is built
         self.port.items[:] = np.arange(slots)
 
     def use_slots(self, count: int) -> None:
-        """Give the port new arrays for this many candidates, all of them allowed."""
+        """Give the port arrays for this many candidates, all of them allowed. The caller fills in the rest."""
         port = self.port
-        port.items = np.zeros(count, dtype=np.int64)
-        port.candidates = np.zeros((count, len(self.spec.candidate_features or ())))
-        port.allowed = port.items + 1
-        port.means = np.zeros(count)
-        port.leverages = np.zeros(count)
+        if count not in self._slots:
+            if len(self._slots) >= _KEPT_SIZES:
+                self._slots.clear()
+            self._slots[count] = _Slots(
+                items=np.zeros(count, dtype=np.int64),
+                candidates=np.zeros((count, len(self.spec.candidate_features or ()))),
+                allowed=np.zeros(count, dtype=np.int64),
+                means=np.zeros(count),
+                leverages=np.zeros(count),
+            )
+        port.point_at(self._slots[count])
+        port.allowed.fill(1)
         port.predicted = 0
 
     def build(self) -> None:
@@ -230,7 +250,7 @@ class RewardModel:
     def learn_from(self, other: Self) -> None:
         """Take over what a model of the same spec has learnt, sharing nothing that either will change."""
         if type(self).state is RewardModel.state:
-            own = {name: value for name, value in vars(other).items() if name not in ("spec", "port")}
+            own = {name: value for name, value in vars(other).items() if name not in ("spec", "port", "_slots")}
             vars(self).update(copy.deepcopy(own))
         else:
             self.load_state({name: np.array(array) for name, array in other.state().items()})
@@ -326,7 +346,8 @@ class PolicyHistory:
         """
         out = np.zeros(len(probes))
         for index in np.flatnonzero(probes):
-            policy, rows = self.policies[first + index], (starts[index] + np.arange(probes[index])) % len(table)
+            policy = self.policies[first + index]
+            rows = (starts[index] + np.arange(probes[index])) % len(table)
             means = np.where(np.isinf(table[rows]), -np.inf, policy.means(Context(policy.features, contexts[rows])))
             tied = means == means.max(axis=1, keepdims=True)
             out[index] = (np.where(tied, table[rows], 0.0).sum(axis=1) / tied.sum(axis=1)).mean()

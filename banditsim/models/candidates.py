@@ -8,7 +8,7 @@ with a diagonal covariance, and costs as much as W has entries, not the square o
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -16,51 +16,31 @@ from numpy.typing import NDArray
 from scipy import linalg
 
 from banditsim import limits, tuning
-from banditsim.data.encoding import matching_columns
-from banditsim.data.features import Feature
 from banditsim.jit.calls import Hook, call, compiled_hook, python_hook
 from banditsim.jit.compile import inner
 from banditsim.jit.lapack import one_thread
-from banditsim.jit.structs import Floats, Integers, Matrix, Struct, prefixed, struct, within
+from banditsim.jit.structs import Floats, Matrix, Struct, prefixed, struct, within
 from banditsim.models.base import ModelPort, ModelSpec, RewardModel
+from banditsim.models.changes import note_error
 from banditsim.models.effects import EffectsLearner, EffectsState, follow_clock, keep_up, learn_effects
-from banditsim.models.forgetting import Forgetting, fade, memory, new_forgetting, note_error, review
+from banditsim.models.factors import BATCH, PRECISION, Factor, hold_row, new_factor, on_axes, renew_axes, take_waiting
+from banditsim.models.forgetting import Forgetting, fade, look_for_change, memory, new_forgetting
 from banditsim.models.ranges import (
-    RANGE_IN_DEVIATIONS,
-    SAMPLE,
     Ranges,
     admit,
     check_ranges,
-    new_ranges,
-    take_over,
     take_spoilt,
 )
 from banditsim.policies.base import Labels
 from banditsim.policies.candidates import CandidateLinearPolicy
 from banditsim.policies.effects import ITEM, add_term, add_up
-from banditsim.policies.sides import Side, multiply_row, new_side, read_side
+from banditsim.policies.sides import multiply_row, read_side
 from banditsim.storage import Arrays
 
-_BATCH = 256  # rows that wait, at most, before they are added to the sums together
 _GROWTH = 0.25  # of the rows, or of the half-life, from one solve to the next
 _COLUMNS_PER_ROW = 16  # a solve costs the cube of the columns, so a row must come for every so many before the next
-_PRECISION = 1e-10  # a variance below this share of the mean square is rounding error
 _LEAST_PENALTY = 1e-6
 _FAST = {"contract", "reassoc"}
-
-
-@struct
-class Factor(Struct):
-    """One side of the products."""
-
-    derived = ("point",)
-
-    side: Side
-    ranges: Ranges
-    columns: Integers  # the encoded columns that have been other than 0, in the order that the sums have them
-    axes: Matrix  # from the encoded columns to a 1 and the principal components
-    waiting: Matrix  # encoded rows that are not in the sums yet
-    point: Floats  # the row in hand, on the axes
 
 
 @struct
@@ -94,7 +74,9 @@ class CandidateState(Struct):
 
 @inner(fastmath=_FAST)
 def _read_context(state: CandidateState) -> None:
-    context, slopes, slope_variances = state.context, state.slopes, state.slope_variances
+    context = state.context
+    slopes = state.slopes
+    slope_variances = state.slope_variances
     read_side(context.side, state.port.context, 0)
     multiply_row(context.side.encoder, context.axes, context.point)
     for column in range(len(slopes)):
@@ -123,15 +105,27 @@ def _read_candidate(state: CandidateState, slot: int) -> tuple[float, float]:
     return mean, variance
 
 
+@inner(forceinline=True)
+def _widening(state: CandidateState) -> float:
+    """What the variance of the effects is multiplied by, so that items which keep coming back are explored.
+
+    A shrunk effect with its plain variance never overtakes a well-known item that is only nearly the best. The
+    allowance grows with the log of the rows for each effect, as upper confidence bounds do.
+    """
+    rows = state.forgetting.rows - state.forgetting.start
+    return max(math.log((rows + 1) / (tuning.ROWS_PER_EFFECT * (state.effects.table.used + 1))), 1.0)
+
+
 def _predict(state: CandidateState) -> None:
     port = state.port
     _read_context(state)
+    widening = _widening(state)
     for slot in range(len(port.means)):
         if port.allowed[slot]:
             mean, variance = _read_candidate(state, slot)
             effect, effect_variance = add_up(state.effects.table, state.context.side.terms, state.candidate.side.terms)
             port.means[slot] = mean + effect
-            port.leverages[slot] = variance + effect_variance
+            port.leverages[slot] = variance + widening * effect_variance
 
 
 @inner(fastmath=_FAST)
@@ -148,16 +142,12 @@ def _kalman_step(state: CandidateState, error: float, variance: float) -> float:
     return trend
 
 
-@inner()
-def _hold_row(factor: Factor, row: int) -> None:
-    encoder = factor.side.encoder
-    for entry in range(len(encoder.columns)):
-        factor.waiting[row, encoder.columns[entry]] = encoder.values[entry]
-
-
 def _update(state: CandidateState) -> None:
     """A far value is learnt as it is predicted: cut back to near its range, which it does not widen."""
-    port, context, candidate, forgetting = state.port, state.context, state.candidate, state.forgetting
+    port = state.port
+    context = state.context
+    candidate = state.candidate
+    forgetting = state.forgetting
     admit(context.ranges, port.context, 0, forgetting.rows)
     admit(candidate.ranges, port.candidates, port.action, forgetting.rows)
     _read_context(state)
@@ -173,88 +163,19 @@ def _update(state: CandidateState) -> None:
     learn_effects(state.effects, context.side.terms, candidate.side.terms, error, variance)
 
     row = forgetting.rows - state.absorbed
-    _hold_row(context, row)
-    _hold_row(candidate, row)
+    hold_row(context, row)
+    hold_row(candidate, row)
     state.targets[row] = port.reward - effect - state.reward_anchor
     state.weights[row] = 1 / (1 + effect_variance)
     forgetting.rows += 1
-    if forgetting.automatic and note_error(forgetting, 0, error, variance, trend, port.step):
-        review(forgetting, 0, port.noise, state.gram[0, 0] + row + 1, state.fitted_parameters)
+    if forgetting.automatic and note_error(forgetting.detector, 0, error, variance, trend, port.step):
+        look_for_change(forgetting, 0, port.noise, state.gram[0, 0] + row + 1, state.fitted_parameters)
     port.changes = forgetting.changes
     port.since_change = forgetting.rows - forgetting.start
     keep_up(state.effects, port.noise)
     is_spoilt = context.ranges.any_spoilt or candidate.ranges.any_spoilt
     if forgetting.rows >= state.next_absorb or forgetting.due > 0 or is_spoilt:
         call(state.absorb)
-
-
-def _new_factor(features: Sequence[Feature], has_missing: Sequence[bool], earlier: Factor | None = None) -> Factor:
-    """`earlier` is the factor as it stood with fewer features or categories."""
-    side = new_side(features, has_missing)
-    width = side.encoder.width
-    ranges = new_ranges(side.encoder)
-    side.low = ranges.low
-    side.high = ranges.high
-    factor = Factor(side=side, ranges=ranges, columns=np.zeros(1, dtype=np.int64), waiting=np.zeros((_BATCH, width)))
-    factor.axes = np.eye(width, 1)
-    if earlier is not None:
-        take_over(ranges, earlier.ranges)
-        places = matching_columns(earlier.side.encoder, side.encoder)
-        factor.columns = places[earlier.columns]
-        factor.axes = np.zeros((width, earlier.axes.shape[1]))
-        factor.axes[places] = earlier.axes
-        factor.waiting[:, places] = earlier.waiting
-        side.centre[: len(earlier.side.centre)] = earlier.side.centre
-        side.inverse_scale[: len(earlier.side.centre)] = earlier.side.inverse_scale
-    return factor
-
-
-def _take_waiting(factor: Factor, rows: int) -> Matrix:
-    """The waiting rows, in the columns of the sums. Those gain any that the rows are the first to use."""
-    waiting = factor.waiting[:rows]
-    is_new = np.count_nonzero(waiting, axis=0) > 0
-    is_new[factor.columns] = False
-    factor.columns = np.append(factor.columns, np.flatnonzero(is_new))
-    taken = waiting[:, factor.columns]
-    waiting[:] = 0.0
-    return taken
-
-
-def _renew_axes(factor: Factor, gram: Matrix) -> Matrix:
-    """Standardise the columns that have varied, and find their principal axes. Returns the rows of `columns`."""
-    side = factor.side
-    squares = gram / gram[0, 0]
-    centre = squares[0]
-    covariance = squares - np.outer(centre, centre)
-    varied = covariance.diagonal() > _PRECISION * squares.diagonal()
-
-    numbers = np.flatnonzero(side.encoder.levels < 0)
-    starts = side.encoder.start[numbers]
-    centres, deviations = np.zeros((2, side.encoder.width))
-    centres[factor.columns] = centre
-    deviations[factor.columns[varied]] = np.sqrt(covariance.diagonal()[varied])
-    reach = (side.high[numbers] - side.low[numbers]) / RANGE_IN_DEVIATIONS
-    inverse_scales = np.ones(side.encoder.width)
-    inverse_scales[starts] = 1 / np.where(deviations[starts] > 0, np.maximum(deviations[starts], reach), np.inf)
-    side.centre[numbers] = centres[starts]
-    is_settled = factor.ranges.sampled[numbers] >= SAMPLE  # an effect's sums cannot be moved to another scale
-    side.inverse_scale[numbers] = 1 / np.where(is_settled & (deviations[starts] > 0), deviations[starts], np.inf)
-
-    scaling = inverse_scales[factor.columns[varied]]
-    vectors = np.linalg.eigh(covariance[varied][:, varied] * scaling * scaling[:, None]).eigenvectors
-    axes = np.zeros((len(gram), 1 + len(vectors)))
-    axes[varied, 1:] = scaling[:, None] * vectors
-    axes[0] = -centre @ axes
-    axes[0, 0] = 1.0
-    factor.axes = np.zeros((side.encoder.width, axes.shape[1]))
-    factor.axes[factor.columns] = axes
-    return axes
-
-
-def _on_axes(table: Matrix, left: Matrix, right: Matrix) -> Matrix:
-    """Each row of a table, which is a flattened matrix M, as left' M right."""
-    halfway = table.reshape(-1, len(right)) @ right
-    return (left.T @ halfway.reshape(len(table), len(left), -1)).reshape(len(table), -1)
 
 
 class CandidateModel(RewardModel):
@@ -269,16 +190,16 @@ class CandidateModel(RewardModel):
         spec = self.spec
         self.effects = EffectsLearner(0, 0, spec.ridge * tuning.ITEM_PENALTY, spec.fault)
         self.forgetting = new_forgetting(spec.half_life, 1, spec.fault)
-        self.forgetting.is_approximate = 1
+        self.forgetting.detector.is_approximate = 1
         self.linear = CandidateState(
             port=self.port,
             effects=self.effects.state,
             forgetting=self.forgetting,
-            context=_new_factor((), ()),
-            candidate=_new_factor((), ()),
+            context=new_factor((), ()),
+            candidate=new_factor((), ()),
             next_absorb=1,
-            targets=np.zeros(_BATCH),
-            weights=np.zeros(_BATCH),
+            targets=np.zeros(BATCH),
+            weights=np.zeros(BATCH),
             gram=np.zeros((1, 1)),
             moments=np.zeros(1),
             group_variances=np.full(3, 1 / spec.ridge),
@@ -290,10 +211,11 @@ class CandidateModel(RewardModel):
         self._lay_out()
 
     def _lay_out(self) -> None:
-        spec, state = self.spec, self.linear
+        spec = self.spec
+        state = self.linear
         candidate_features = spec.candidate_features or ()
-        context = _new_factor(spec.features, spec.has_missing, state.context)
-        candidate = _new_factor(candidate_features, spec.candidate_has_missing, state.candidate)
+        context = new_factor(spec.features, spec.has_missing, state.context)
+        candidate = new_factor(candidate_features, spec.candidate_has_missing, state.candidate)
         limits.check_limit(
             "Encoded features of the context times those of a candidate",
             context.side.encoder.width * candidate.side.encoder.width,
@@ -324,25 +246,30 @@ class CandidateModel(RewardModel):
 
     def _absorb(self) -> None:
         """Add the waiting rows to the sums, and solve if that is due."""
-        state, shape, rows = self.linear, self._shape(), self.forgetting.rows
+        state = self.linear
+        shape = self._shape()
+        rows = self.forgetting.rows
         is_due = rows >= self._next_solve() or self.forgetting.due > 0
         with one_thread():
             self._add_waiting()
             is_cleared = self._clear_spoilt()
             if is_due or is_cleared or self._shape() != shape:
                 self._solve()
-        state.next_absorb = min(rows + _BATCH, max(self._next_solve(), rows + 1))
+        state.next_absorb = min(rows + BATCH, max(self._next_solve(), rows + 1))
 
     def _next_solve(self) -> int:
-        state, forgetting = self.linear, self.forgetting
+        state = self.linear
+        forgetting = self.forgetting
         gap = _GROWTH * min(state.solved_at - forgetting.start, forgetting.half_life)
         return state.solved_at + max(int(gap), len(state.gram) // _COLUMNS_PER_ROW, 1)
 
     def _add_waiting(self) -> None:
-        state, forgetting, before = self.linear, self.forgetting, self._shape()
+        state = self.linear
+        forgetting = self.forgetting
+        before = self._shape()
         rows = self.forgetting.rows - state.absorbed
-        contexts = _take_waiting(state.context, rows)
-        candidates = _take_waiting(state.candidate, rows)
+        contexts = take_waiting(state.context, rows)
+        candidates = take_waiting(state.candidate, rows)
         if self._shape() != before:
             padding = [(0, now - then) for now, then in zip(self._shape(), before, strict=True)]
             state.moments = np.pad(state.moments.reshape(before), padding).ravel()
@@ -361,8 +288,9 @@ class CandidateModel(RewardModel):
         state.absorbed = self.forgetting.rows
 
     def _clear_spoilt(self) -> bool:
-        """Take a number that had a far value among its first to have been at its median in all rows so far."""
-        state, shape = self.linear, self._shape()
+        """Take a number that had a far value among its first to have been at its new anchor in all rows so far."""
+        state = self.linear
+        shape = self._shape()
         if not (state.context.ranges.any_spoilt or state.candidate.ranges.any_spoilt):
             return False
         context_sound, candidate_sound = (
@@ -375,13 +303,14 @@ class CandidateModel(RewardModel):
         return True
 
     def _solve(self) -> None:
-        state, shape = self.linear, self._shape()
+        state = self.linear
+        shape = self._shape()
         by_side = state.gram.reshape(shape * 2)
-        left = _renew_axes(state.context, by_side[:, 0, :, 0])
-        right = _renew_axes(state.candidate, by_side[0, :, 0, :])
+        left = renew_axes(state.context, by_side[:, 0, :, 0])
+        right = renew_axes(state.candidate, by_side[0, :, 0, :])
         level = state.moments[0] / state.gram[0, 0]
-        moments = _on_axes((state.moments - level * state.gram[0])[None], left, right)[0]
-        precision = _on_axes(_on_axes(state.gram, left, right).T, left, right)
+        moments = on_axes((state.moments - level * state.gram[0])[None], left, right)[0]
+        precision = on_axes(on_axes(state.gram, left, right).T, left, right)
 
         # The groups are the candidate's own coefficients, the context's own, and the products.
         groups = np.full((left.shape[1], right.shape[1]), 2)
@@ -391,7 +320,7 @@ class CandidateModel(RewardModel):
         sizes = np.bincount(grouped, minlength=3)
         penalties = np.append(self.spec.ridge, np.maximum(sizes / state.group_variances, _LEAST_PENALTY)[grouped])
         diagonal = np.diag_indices(len(precision))
-        precision[diagonal] += penalties + _PRECISION * precision[diagonal]
+        precision[diagonal] += penalties + PRECISION * precision[diagonal]
         root = linalg.cholesky(precision.T, lower=True, overwrite_a=True, check_finite=False)
         inverse_root = linalg.lapack.dtrtri(root, lower=True, overwrite_c=True)[0]
         means = inverse_root.T @ (inverse_root @ moments)
@@ -417,7 +346,7 @@ class CandidateModel(RewardModel):
 
     @property
     def parameters(self) -> float:
-        return self.linear.context.side.encoder.width * self.linear.candidate.side.encoder.width
+        return self.linear.means.size + self.effects.state.determined
 
     def state(self) -> Arrays:
         return self.linear.state() | prefixed("effects", self.effects.stored())
@@ -432,7 +361,7 @@ class CandidateModel(RewardModel):
         state.gram = np.zeros((len(state.moments), len(state.moments)))
         state.means, state.solved_means, state.variances = np.zeros((3, rows, columns))
         state.load_state(arrays)
-        if not 0 <= state.absorbed <= self.forgetting.rows < state.next_absorb <= state.absorbed + _BATCH:
+        if not 0 <= state.absorbed <= self.forgetting.rows < state.next_absorb <= state.absorbed + BATCH:
             raise ValueError("its rows do not fit its counts")
         check_ranges(state.context.ranges)
         check_ranges(state.candidate.ranges)
@@ -440,7 +369,8 @@ class CandidateModel(RewardModel):
         self._size_scratch()
 
     def policy(self, labels: Labels | None = None) -> CandidateLinearPolicy:
-        spec, state = self.spec, self.linear
+        spec = self.spec
+        state = self.linear
         return CandidateLinearPolicy.of_model(
             labels or spec.labels,
             sides=(state.context.side, state.candidate.side),

@@ -57,12 +57,16 @@ def least_coverage(coverage: Coverage, ridge: Ridge) -> float:
 @inner()
 def _solve(ridge: Ridge, action: int) -> bool:
     """Solve the Gram matrix of standardised contexts, for one action or for all together."""
-    sums, matrix, centre, scale = ridge.sums, ridge.solver.matrix, ridge.centre, ridge.scale
+    sums = ridge.sums
+    matrix = ridge.solver.matrix
+    centre = ridge.centre
+    scale = ridge.scale
     first, stop = (0, len(sums)) if action == _ALL_ACTIONS else (action, action + 1)
     for j in range(len(matrix)):
         shift = centre[j] if j else 0.0
         for k in range(j + 1):
-            other, entry = centre[k] if k else 0.0, 0.0
+            other = centre[k] if k else 0.0
+            entry = 0.0
             for a in range(first, stop):
                 entry += sums[a, j, k + 1] - other * sums[a, j, 1] - shift * (sums[a, k, 1] - other * sums[a, 0, 1])
             matrix[j, k] = entry / (scale[j] * scale[k]) if scale[j] * scale[k] > 0 else 0.0
@@ -73,13 +77,16 @@ def _solve(ridge: Ridge, action: int) -> bool:
 def _solve_all_contexts(coverage: Coverage, ridge: Ridge) -> bool:
     if not _solve(ridge, _ALL_ACTIONS):
         return False
-    values, unspanned = ridge.solver.eigenvalues, 0
+    values = ridge.solver.eigenvalues
+    unspanned = 0
     while unspanned < len(values) - 1 and values[unspanned] <= _RANK_TOLERANCE * values[len(values) - 1]:
         unspanned += 1
     if unspanned != coverage.unspanned or coverage.scales_of != ridge.refitted_at:
         for action in range(len(coverage.smallest)):
-            coverage.smallest[action], coverage.rows_at_solve[action] = 0.0, 0.0
-    coverage.unspanned, coverage.scales_of = unspanned, ridge.refitted_at
+            coverage.smallest[action] = 0.0
+            coverage.rows_at_solve[action] = 0.0
+    coverage.unspanned = unspanned
+    coverage.scales_of = ridge.refitted_at
     coverage.lower = coverage.upper = values[unspanned]
     coverage.direction[0] = ridge.solver.matrix[unspanned, 0]
     for j in range(1, len(values)):
@@ -104,7 +111,8 @@ def least_covered(coverage: Coverage, ridge: Ridge, means: Floats, rate: float) 
                 action = other
         if action < 0:
             return -1
-        rows, smallest = ridge.sums[action, 0, 1], coverage.smallest[action]
+        rows = ridge.sums[action, 0, 1]
+        smallest = coverage.smallest[action]
         if coverage.scales_of == ridge.refitted_at:
             if not smallest < rate * coverage.upper:
                 return -1

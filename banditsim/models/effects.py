@@ -35,6 +35,7 @@ from banditsim.storage import Arrays
 _LEAST_GAP = 16  # rows between estimates of the penalties, which come each time the rows have grown by half
 _ENTRIES_PER_ROW = 64  # an estimate reads every entry, so a row must come for every so many before the next
 _ESTIMATE_PASSES = 4
+_PRECISE_COUNT = 32  # no effect counts as better known, since the intercept takes up that of the commonest
 _LEAST_WEIGHT = 1e-50
 
 
@@ -48,6 +49,7 @@ class EffectsState(Struct):
     estimated_rows: float  # those that the last estimate of the penalties saw, by the weight that they still have
     new_rows: int  # and how many have come since
     noise: float
+    determined: float  # how many parameters the effects amounted to at that estimate
     clock: float  # the half-lives that the table's weight accounts for
 
 
@@ -135,7 +137,8 @@ class EffectsLearner:
         return sources[:, 0] * self.table.penalties.shape[1] + sources[:, 1]
 
     def _keep_up(self) -> None:
-        state, table = self.state, self.table
+        state = self.state
+        table = self.table
         if table.weight < _LEAST_WEIGHT:
             table.totals[: table.used] *= table.weight
             table.weight = 1.0
@@ -149,7 +152,8 @@ class EffectsLearner:
             if table.used >= limits.EFFECTS:
                 best_known = np.argsort(-totals[:, COUNT] / table.penalties.ravel()[self._groups()], kind="stable")
                 kept = np.sort(best_known[: limits.EFFECTS // 2])
-                keys, totals = keys[kept], totals[kept]
+                keys = keys[kept]
+                totals = totals[kept]
             self._set_entries(keys, totals)
 
     def _estimate_penalties(self) -> None:
@@ -158,19 +162,21 @@ class EffectsLearner:
         The first guess counts as one more effect that is known exactly. The estimate is kept at least one standard
         error above 0, so that an id is explored until the rows have shown that it does not matter.
         """
-        table, groups = self.table, self._groups()
+        table = self.table
+        groups = self._groups()
         counts, sums = table.weight * self._entries()[1].T
         excess = np.square(sums) / self.state.noise - counts
         first = 1 / self._penalty
         variances = 1 / table.penalties.ravel()
         for _ in range(_ESTIMATE_PASSES):
             prior = 1 / np.square(np.maximum(first, variances))
-            weights = 1 / np.square(1 + counts * variances[groups])
+            weights = 1 / np.square(1 + counts * (variances[groups] + 1 / _PRECISE_COUNT))
             information = np.bincount(groups, weights * np.square(counts), len(variances)) + prior
             score = np.bincount(groups, weights * excess, len(variances)) + prior * first
             variances = np.maximum(score / information, 1 / np.sqrt(information))
             variances = np.minimum(variances, first / tuning.LEAST_PENALTY)
         table.penalties[:] = 1 / variances.reshape(table.penalties.shape)
+        self.state.determined = (counts / (counts + 1 / variances[groups])).sum()
 
     def means(self) -> FixedEffects:
         keys, totals = self._entries()
@@ -183,7 +189,9 @@ class EffectsLearner:
         return self.state.state() | table | {"weight": np.asarray(self.table.weight)}
 
     def restore(self, arrays: Mapping[str, NDArray[Any]]) -> None:
-        keys, totals, penalties = arrays["keys"], arrays["totals"], arrays["penalties"]
+        keys = arrays["keys"]
+        totals = arrays["totals"]
+        penalties = arrays["penalties"]
         shapes_fit = keys.shape == totals.shape == (len(keys), 2) and penalties.shape == self.table.penalties.shape
         if not shapes_fit or (keys % SOURCES >= penalties.shape).any():
             raise ValueError("its effects do not fit its features")

@@ -24,11 +24,13 @@ _COMMON = 12.0  # far values, so faded, that show the range to have moved: a run
 class Ranges(Struct):
     """Every array has an entry for each feature. A category counts as a number whose range is settled and infinite."""
 
-    anchor: Floats  # the encoder's own: a number's first value, or its median if that was far
+    anchor: Floats  # the encoder's own: a number's first value, unless its column was cleared
     low: Floats
     high: Floats
     sample: Matrix
     sampled: Integers
+    usual: Floats  # until the sample is full, the value that most rows have, if there is one, by a majority vote
+    votes: Integers
     far: Floats  # how many far values there have been lately
     far_at: Integers  # the row of the last one
     spoilt: Integers  # 1 where a far value was learnt before it could be judged. The model must clear that column
@@ -46,6 +48,8 @@ def new_ranges(encoder: Encoder, *, unbounded: bool = False) -> Ranges:
         high=np.where(infinite, np.inf, 0.0),
         sample=np.zeros((count, SAMPLE)),
         sampled=np.where(infinite, SAMPLE, 0).astype(np.int64),
+        usual=np.zeros(count),
+        votes=np.zeros(count, dtype=np.int64),
         far=np.zeros(count),
         far_at=np.zeros(count, dtype=np.int64),
         spoilt=np.zeros(count, dtype=np.int64),
@@ -71,9 +75,10 @@ def check_ranges(ranges: Ranges) -> None:
 
 
 def take_spoilt(ranges: Ranges) -> Integers:
-    """The features whose columns must be cleared. Each is now anchored at its median."""
+    """The features whose columns must be cleared. Each is now anchored at its usual value, or else its median."""
     features = np.flatnonzero(ranges.spoilt)
-    ranges.anchor[features] = ranges.sample[features, SAMPLE // 2]
+    anchors = np.where(ranges.votes > 1, ranges.usual, ranges.sample[:, SAMPLE // 2]).clip(ranges.low, ranges.high)
+    ranges.anchor[features] = anchors[features]
     ranges.spoilt[:] = 0
     ranges.any_spoilt = 0
     ranges.cleared += len(features)
@@ -119,6 +124,10 @@ def _admit_value(ranges: Ranges, feature: int, cell: float, rows: int) -> bool:
             return False
     ranges.low[feature] = min(ranges.low[feature], cell)
     ranges.high[feature] = max(ranges.high[feature], cell)
+    if sampled < SAMPLE:
+        if ranges.votes[feature] == 0:
+            ranges.usual[feature] = cell
+        ranges.votes[feature] += 1 if cell == ranges.usual[feature] else -1
     if sampled == 0 or (sampled < SAMPLE and cell != ranges.sample[feature, sampled - 1]):
         ranges.sample[feature, sampled] = cell
         ranges.sampled[feature] += 1

@@ -17,7 +17,8 @@ from banditsim.jit.compile import inner, kernel
 from banditsim.jit.lapack import Solver, invert_root, new_solver
 from banditsim.jit.structs import Cube, Floats, Integers, Matrix, Struct, aligned_zeros, struct
 from banditsim.limits import CONTEXT_SIZE
-from banditsim.models.forgetting import Forgetting, fade, memory, note_error, review, set_actions, trend_kept
+from banditsim.models.changes import note_error, set_actions, trend_kept
+from banditsim.models.forgetting import Forgetting, fade, look_for_change, memory
 from banditsim.models.ranges import RANGE_IN_DEVIATIONS, Ranges, new_ranges, take_over
 
 _JITTER = 1e-12  # relative to the diagonal; outweighs rounding in the sums, so that factorising cannot fail
@@ -98,7 +99,7 @@ def extended(old: Ridge, encoder: Encoder, actions: int) -> Ridge:
     new.scale[places] = old.scale
     new.unvaried = int((new.scale == 0).sum())
     take_over(new.ranges, old.ranges)
-    set_actions(new.forgetting, actions)
+    set_actions(new.forgetting.detector, actions)
     if actions > known and new.forgetting.rows:
         solve_from(new, known)
     return new
@@ -113,7 +114,8 @@ def clear_columns(ridge: Ridge, columns: Integers) -> None:
 @inner(forceinline=True)
 def project(ridge: Ridge, first: int, stop: int) -> None:
     """Means and squared widths of these actions for the encoded row. Two at a time, to share the row's loads."""
-    root, encoder = ridge.root, ridge.encoder
+    root = ridge.root
+    encoder = ridge.encoder
     _, width, padded = root.shape
     for one in range(first, stop, 2):
         other = min(one + 1, stop - 1)
@@ -143,7 +145,8 @@ def project(ridge: Ridge, first: int, stop: int) -> None:
 @inner()
 def open_varied(ridge: Ridge) -> None:
     """Let the model use each number once it has varied."""
-    encoder, ranges = ridge.encoder, ridge.ranges
+    encoder = ridge.encoder
+    ranges = ridge.ranges
     for feature in range(len(encoder.start)):
         column = encoder.start[feature]
         length = ranges.high[feature] - ranges.low[feature]
@@ -156,7 +159,8 @@ def open_varied(ridge: Ridge) -> None:
 
 @inner(forceinline=True)
 def _spread_row(ridge: Ridge, reward: float) -> None:
-    encoder, dense = ridge.encoder, ridge.dense
+    encoder = ridge.encoder
+    dense = ridge.dense
     for lane in range(0, len(dense), v.LANES):
         v.store(dense, lane, v.splat(0.0))
     dense[0] = reward
@@ -166,7 +170,9 @@ def _spread_row(ridge: Ridge, reward: float) -> None:
 
 @inner(forceinline=True)
 def _add_to_sums(ridge: Ridge, action: int, reward: float) -> None:
-    encoder, dense, sums = ridge.encoder, ridge.dense, ridge.sums
+    encoder = ridge.encoder
+    dense = ridge.dense
+    sums = ridge.sums
     padded = len(dense)
     for lane in range(0, padded, v.LANES):
         part = v.load(dense, lane)
@@ -178,7 +184,8 @@ def _add_to_sums(ridge: Ridge, action: int, reward: float) -> None:
 
 @inner(forceinline=True)
 def _update_root(ridge: Ridge, action: int, error: float, inflation: float) -> None:
-    root, projections = ridge.root, ridge.projections
+    root = ridge.root
+    projections = ridge.projections
     _, width, padded = root.shape
     start = action * padded
     shrink = v.splat(-1 / (inflation + math.sqrt(inflation)))
@@ -199,7 +206,7 @@ def _update_root(ridge: Ridge, action: int, error: float, inflation: float) -> N
 def _follow_trend(ridge: Ridge, action: int, step_size: float) -> float:
     """How far the action's mean at the row in hand has lately moved. The row's own step then joins the trend."""
     padded = ridge.trends.shape[1]
-    kept = v.splat(trend_kept(ridge.forgetting, action))
+    kept = v.splat(trend_kept(ridge.forgetting.detector, action))
     products = v.splat(0.0)
     for at in range(action * padded, (action + 1) * padded, v.LANES):
         part = v.load(ridge.projections, at)
@@ -228,8 +235,8 @@ def learn(ridge: Ridge, action: int, reward: float, step: int) -> None:
     forgetting.rows += 1
     if forgetting.automatic and not is_first:
         trend = _follow_trend(ridge, action, error / inflation)
-        if note_error(forgetting, action, error, inflation, trend, step):
-            review(forgetting, action, ridge.noise, ridge.sums[action, 0, 1], len(ridge.encoder.columns))
+        if note_error(forgetting.detector, action, error, inflation, trend, step):
+            look_for_change(forgetting, action, ridge.noise, ridge.sums[action, 0, 1], len(ridge.encoder.columns))
 
 
 @inner()
@@ -246,7 +253,8 @@ def _mean_over_actions(ridge: Ridge, column: int, place: int) -> float:
 @inner()
 def _renew_scales(ridge: Ridge) -> None:
     """Measure each column's centre, and each number's scale, over all actions."""
-    encoder, ranges = ridge.encoder, ridge.ranges
+    encoder = ridge.encoder
+    ranges = ridge.ranges
     for column in range(1, encoder.width):
         ridge.centre[column] = _mean_over_actions(ridge, column, 1)
     for feature in range(len(encoder.start)):
@@ -259,8 +267,11 @@ def _renew_scales(ridge: Ridge) -> None:
 
 @inner()
 def _rebuild_root(ridge: Ridge, action: int) -> None:
-    sums, root, matrix = ridge.sums, ridge.root, ridge.solver.matrix
-    centre, scale = ridge.centre, ridge.scale
+    sums = ridge.sums
+    root = ridge.root
+    matrix = ridge.solver.matrix
+    centre = ridge.centre
+    scale = ridge.scale
     width = len(matrix)
     prior_mean = _mean_over_actions(ridge, 0, 0) if ridge.rescale else 0.0
     for j in range(width):
@@ -294,7 +305,8 @@ def solve_from(ridge: Ridge, first: int) -> None:
 @inner()
 def refit(ridge: Ridge) -> None:
     """Forget what is due, renew the prior, and set the time of the next refit."""
-    sums, forgetting = ridge.sums, ridge.forgetting
+    sums = ridge.sums
+    forgetting = ridge.forgetting
     kept = fade(forgetting)
     for at in range(0, sums.size, v.LANES):
         v.store(sums, at, v.multiply(v.load(sums, at), v.splat(kept)))
@@ -314,7 +326,8 @@ def refit(ridge: Ridge) -> None:
 @inner()
 def residual_variance(ridge: Ridge, action: int) -> float:
     """The variance of an action's rewards about today's fit; until it has rows to spare, that of all actions."""
-    sums, root = ridge.sums, ridge.root
+    sums = ridge.sums
+    root = ridge.root
     width = sums.shape[1]
     rows = sums[action, 0, 1]
     if rows < width + 2:

@@ -38,7 +38,8 @@ class RidgeState(Struct):
 
 
 def _predict(state: RidgeState) -> None:
-    ridge, port = state.ridge, state.port
+    ridge = state.ridge
+    port = state.port
     encode(ridge.encoder, port.context, 0)
     regression.project(ridge, 0, len(port.means))
     for action in range(len(port.means)):
@@ -48,7 +49,8 @@ def _predict(state: RidgeState) -> None:
 
 def _update(state: RidgeState) -> None:
     """A row with a far value is not learnt."""
-    ridge, port = state.ridge, state.port
+    ridge = state.ridge
+    port = state.port
     forgetting = ridge.forgetting
     is_believed = admit(ridge.ranges, port.context, 0, forgetting.rows)
     if ridge.ranges.any_spoilt:
@@ -108,12 +110,15 @@ def _predict_with_effects(state: WithEffects) -> None:
 
 
 def _update_with_effects(state: WithEffects) -> None:
-    port, ridge = state.dense.port, state.dense.ridge
-    action, reward, rows = port.action, port.reward, ridge.forgetting.rows
+    port = state.dense.port
+    ridge = state.dense.ridge
+    action = port.action
+    reward = port.reward
+    rows = ridge.forgetting.rows
     is_sparse = read_sparse(ridge.encoder, state.context, port.context, 0)
     start_terms(state.action, action)
     effect, variance = add_up(state.effects.table, state.context, state.action)
-    ridge.forgetting.is_approximate |= is_sparse
+    ridge.forgetting.detector.is_approximate |= is_sparse
     port.reward = reward - effect
     call(state.update)
     port.reward = reward
@@ -138,7 +143,8 @@ class RidgeModel(RewardModel):
 
     def build(self) -> None:
         spec = self.spec
-        actions, encoder = len(spec.actions), _checked_encoder(spec)
+        actions = len(spec.actions)
+        encoder = _checked_encoder(spec)
         self.forgetting = new_forgetting(spec.half_life, actions, spec.fault)
         self.effects = EffectsLearner(len(spec.features), 0, spec.ridge, spec.fault)
         self.linear = RidgeState(
@@ -151,7 +157,8 @@ class RidgeModel(RewardModel):
         )
 
     def connect(self) -> None:
-        port, state = self.port, self.linear
+        port = self.port
+        state = self.linear
         port.predict = compiled_hook(_predict, state)
         port.update = compiled_hook(_update, state)
         port.underexplored = compiled_hook(_underexplored, state)
@@ -175,6 +182,12 @@ class RidgeModel(RewardModel):
     @property
     def ranges(self) -> tuple[Ranges, ...]:
         return (self.linear.ridge.ranges,)
+
+    @property
+    def parameters(self) -> float:
+        levels = self.linear.ridge.encoder.levels
+        free = np.where(levels < 0, 1, levels - 1).clip(0).sum()
+        return float(len(self.spec.actions) * (1 + free) + self.effects.state.determined)
 
     @property
     def rewinds(self) -> bool:
@@ -201,7 +214,8 @@ class RidgeModel(RewardModel):
         self.port.total_coverage = state.coverage.upper
 
     def grow(self, before: ModelSpec) -> None:
-        state, actions = self.linear, len(self.spec.actions)
+        state = self.linear
+        actions = len(self.spec.actions)
         encoder = _checked_encoder(self.spec)
         if encoder.width > state.ridge.encoder.width or actions > len(before.actions):
             state.ridge = regression.extended(state.ridge, encoder, actions)
@@ -210,7 +224,8 @@ class RidgeModel(RewardModel):
             self.effects.widen(len(self.spec.features), 0)
 
     def policy(self, labels: Labels | None = None) -> LinearPolicy:
-        spec, ridge = self.spec, self.linear.ridge
+        spec = self.spec
+        ridge = self.linear.ridge
         return LinearPolicy(
             spec.actions,
             (labels or spec.labels).features,
@@ -245,10 +260,14 @@ def _shortfalls(
 ) -> None:
     encoder = notes.ridge.encoder
     for index in range(len(probes)):
-        coefficients, row, total = notes.snapshots[first + index], starts[index] % len(table), 0.0
+        coefficients = notes.snapshots[first + index]
+        row = starts[index] % len(table)
+        total = 0.0
         for _ in range(probes[index]):
             encode(encoder, contexts, row)
-            top, shortfall, ties = -math.inf, 0.0, 0.0
+            top = -math.inf
+            shortfall = 0.0
+            ties = 0.0
             for action in range(len(coefficients)):
                 mean = linear_mean(encoder, coefficients, action) if table[row, action] < math.inf else math.nan
                 shortfall, ties = (0.0, 0.0) if mean > top else (shortfall, ties)

@@ -63,7 +63,8 @@ class RiverModel(RewardModel):
             self._learnt.append(np.concatenate([(action, reward), context]))
 
     def _predict_slots(self) -> None:
-        port, linear = self.port, self.linear.port
+        port = self.port
+        linear = self.linear.port
         run_hook(linear.predict)
         row = river_row(self.spec.features, self._believed(port.context[0]))
         for slot in np.flatnonzero(port.allowed).tolist():
@@ -72,7 +73,8 @@ class RiverModel(RewardModel):
             port.leverages[slot] = linear.leverages[action]
 
     def _update_slot(self) -> None:
-        port, linear = self.port, self.linear.port
+        port = self.port
+        linear = self.linear.port
         action = int(port.items[port.action])
         (ranges,) = self.linear.ranges
         cleared = ranges.cleared
@@ -116,7 +118,8 @@ class RiverModel(RewardModel):
             setattr(self.port, name, getattr(self.linear.port, name))
 
     def connect(self) -> None:
-        port, fault = self.port, self.spec.fault
+        port = self.port
+        fault = self.spec.fault
         self.linear.port.context = port.context
         port.predict = python_hook(self._predict_slots, fault)
         port.update = python_hook(self._update_slot, fault)

@@ -26,7 +26,8 @@ def _candidates_in(table: Table) -> tuple[Candidates, Sequence[Any]] | None:
         return table.source.candidates.take(table.source_rows), table.source.actions or ()
     if not count_slots(table.names):
         return None
-    reader, own = CandidateReader(), read_metadata(table.source.metadata, table.name)
+    reader = CandidateReader()
+    own = read_metadata(table.source.metadata, table.name)
     columns = CandidateColumns.among(table.names, None if own is None else own.candidate_features)
     return reader.read(table, columns), reader.items.labels
 
@@ -35,7 +36,9 @@ def _chosen(policy: Policy, table: Table, context: Context) -> tuple[pa.Array, l
     """Each row's action, and any warnings about the candidates."""
     found = _candidates_in(table)
     if found is None:
-        columns = {str(action): name for action in policy.actions if (name := f"{AVAILABLE}{action}") in table.names}
+        names = {str(action): f"{AVAILABLE}{action}" for action in policy.actions}
+        present = set(table.names)
+        columns = {action: name for action, name in names.items() if name in present}
         available = offered(table, policy.actions, columns, default=True) if columns else None
         return from_values(policy.actions).take(pa.array(policy.action_index(context, available))), []
     candidates, labels = found
@@ -60,11 +63,13 @@ def with_actions(policy: Policy, table: Table) -> tuple[pa.Table, list[str]]:
     context = as_context(table, policy.features)
     actions, about_candidates = _chosen(policy, table, context)
     warnings = [*policy.warnings, *unseen_categories(context), *about_candidates]
-    if context.features and (blank := np.flatnonzero(np.isnan(context.values).all(axis=1))).size:
+    blank = np.flatnonzero(np.isnan(context.values).all(axis=1))
+    if context.features and len(blank):
         warnings.append(
             f"Every column that the policy uses is missing in {Location(table.name).rows(blank)} of {table.name}."
         )
-    rows, spare = table.to_arrow(), "input:action"
+    rows = table.to_arrow()
+    spare = "input:action"
     if "action" in rows.column_names:
         while spare in rows.column_names:
             spare = f"input:{spare}"

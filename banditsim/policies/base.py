@@ -72,7 +72,8 @@ def offer_mask(available: Any, actions: Sequence[Any], rows: int) -> Mask:
 
 
 def check_offers(allowed: Mask) -> Mask:
-    if len(empty := np.flatnonzero(~allowed.any(axis=1))):
+    empty = np.flatnonzero(~allowed.any(axis=1))
+    if len(empty):
         raise InputError(f"No action is on offer in rows {listing(empty[:21] + 1)}. Leave them out, or offer one.")
     return allowed
 
@@ -221,9 +222,10 @@ class Policy(ABC):
 
 def unseen_categories(context: Context) -> list[str]:
     """A warning for each of a policy's features that has rows outside its categories."""
+    counts = np.count_nonzero(context.values == UNSEEN, axis=0)
     return [
         f"{count:,} of {len(context):,} rows have a category of {feature.name!r} that the policy has never seen. "
         "They count as none of the known ones."
-        for feature, column in zip(context.features, context.values.T, strict=True)
-        if feature.categories is not None and (count := np.count_nonzero(column == UNSEEN))
+        for feature, count in zip(context.features, counts, strict=True)
+        if feature.categories is not None and count
     ]

@@ -20,7 +20,8 @@ Singles = Annotated[NDArray[np.float32], np.float32, 1]
 SingleMatrix = Annotated[NDArray[np.float32], np.float32, 2]
 
 LINEAR, TREES, KERNEL = range(3)  # the members
-NUMBER, MISSING = -1, -2  # what an input is, if not the indicator of a category
+NUMBER = -1
+MISSING = -2  # what an input is, if not the indicator of a category
 
 
 @struct
@@ -99,13 +100,15 @@ def check_within(name: str, indices: Any, first: int, stop: int) -> None:
 
 def new_ensemble(arrays: Mapping[str, Any], actions: int, features: int, corrects_linear: bool = False) -> Ensemble:
     """Copy an ensemble from its `state`. Compiled code checks no index, so anything amiss is a ValueError here."""
-    sizes, parts = {"actions": actions, "members": 3, "sides": 2}, {}
+    sizes = {"actions": actions, "members": 3, "sides": 2}
+    parts = {}
     for name, (dtype, *axes) in _SHAPES.items():
         parts[name] = part = np.array(arrays[name], dtype=dtype, order="C")
         expected = tuple(sizes.setdefault(axis, size) for axis, size in zip(axes, part.shape, strict=False))
         if part.ndim != len(axes) or part.shape != expected or not np.isfinite(part).all():
             raise ValueError(f"{name} has the wrong shape, or a number that is not finite")
-    width, children = sizes["inputs"] + sizes["action inputs"], parts["children"]
+    width = sizes["inputs"] + sizes["action inputs"]
+    children = parts["children"]
     check_within("inputs.feature", parts["inputs.feature"], 0, features)
     check_within("columns", parts["columns"], 0, width)
     check_within("owners", parts["owners"], 0, actions)
@@ -129,9 +132,12 @@ def new_ensemble(arrays: Mapping[str, Any], actions: int, features: int, correct
 
 @inner()
 def read_inputs(inputs: Inputs, cells: Floats, out: Singles) -> None:
-    knots, levels = inputs.knots, inputs.levels
+    knots = inputs.knots
+    levels = inputs.levels
     for column in range(len(inputs.feature)):
-        cell, category, value = cells[inputs.feature[column]], inputs.category[column], 0.0
+        cell = cells[inputs.feature[column]]
+        category = inputs.category[column]
+        value = 0.0
         if category != NUMBER:
             value = 1.0 if (cell != cell if category == MISSING else cell == category) else 0.0
         elif cell == cell:
@@ -162,14 +168,17 @@ def read_action(ensemble: Ensemble, action: int) -> None:
 
 @inner()
 def _tree_means(ensemble: Ensemble, allowed: Integers) -> None:
-    means, outputs, top = ensemble.members[TREES], ensemble.outputs, -math.inf
+    means = ensemble.members[TREES]
+    outputs = ensemble.outputs
+    top = -math.inf
     for action in range(len(means) if outputs == 1 else outputs):
         if allowed[action] or ensemble.exclusive:
             read_action(ensemble, action)
             total = ensemble.base
             for tree in range(action % outputs, len(ensemble.roots), outputs):
                 total += ensemble.leaves[leaf_of(ensemble, tree)]
-            means[action], top = total, max(top, total)
+            means[action] = total
+            top = max(top, total)
     if ensemble.exclusive:
         total = 0.0
         for action in range(outputs):
@@ -188,7 +197,8 @@ def _squared_distances(point: Singles, centres: SingleMatrix, out: Singles) -> N
         for direction in range(len(point)):
             out[centre] += (point[direction] - centres[direction, centre]) ** 2
     for start in range(0, len(out) if last >= 0 else 0, v.SINGLE_LANES):
-        first, squares = min(start, last), v.splat_single(0.0)
+        first = min(start, last)
+        squares = v.splat_single(0.0)
         for direction in range(len(point)):
             gaps = v.subtract(v.splat_single(point[direction]), v.load_singles(centres, (direction, first)))
             squares = v.multiply_add(gaps, gaps, squares)
@@ -197,7 +207,9 @@ def _squared_distances(point: Singles, centres: SingleMatrix, out: Singles) -> N
 
 @inner(fastmath={"contract"})
 def _kernel_means(ensemble: Ensemble) -> None:
-    point, similarity, means = ensemble.point, ensemble.similarity, ensemble.members[KERNEL]
+    point = ensemble.point
+    similarity = ensemble.similarity
+    means = ensemble.members[KERNEL]
     for direction in range(len(point)):
         point[direction] = 0
     for column in range(len(ensemble.projection)):

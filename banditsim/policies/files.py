@@ -95,7 +95,8 @@ def _rebuild(stored: dict[str, Any]) -> Policy:
     policy.action_costs = {
         actions[position(each.action, actions, "action")]: each.cost for each in checked.action_costs
     }
-    if (training := checked.training) is not None:
+    training = checked.training
+    if training is not None:
         fingerprint = Fingerprint(training.rows, training.digest, training.sample, training.chance)
         figures = {name: Interval(**dict(figure)) for name, figure in training.figures.items()}
         settings = training.delta, training.shift, training.level

@@ -67,7 +67,8 @@ def side_of_body(body: Mapping[str, Any], features: Sequence[Feature]) -> Side:
 @inner()
 def read_side(side: Side, table: Matrix, row: int) -> None:
     """Fill in the encoder's row and the terms. A missing cell, and a category with no code, has no term."""
-    encoder, terms = side.encoder, side.terms
+    encoder = side.encoder
+    terms = side.terms
     start_terms(terms, 0)
     for feature in range(len(encoder.levels)):
         cell = table[row, feature]

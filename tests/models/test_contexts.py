@@ -86,6 +86,15 @@ def test_one_absurd_value_does_no_lasting_harm(name, place, absurd):
     assert means == pytest.approx([2.5, 7.5], abs=0.3)
 
 
+@pytest.mark.parametrize("place", [0, 30])
+def test_an_absurd_value_in_a_rare_flag_does_no_lasting_harm(place):
+    flags = 1.0 * (np.arange(2_000) % 50 == 49)[:, None]
+    rewards = flags[:, 0].copy()
+    flags[place] = 1.7e9
+    model = teach(model_for("ridge", flags, 1), flags, np.zeros(2_000, int), rewards)
+    assert [predict(model, [flag])[0, 0] for flag in (0, 1)] == pytest.approx([0, 1], abs=0.05)
+
+
 def test_a_range_that_moves_for_good_is_followed():
     rng = np.random.default_rng(0)
     amounts = np.append(rng.random(200), 1e4 * (1 + rng.random(200)))[:, None]

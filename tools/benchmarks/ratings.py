@@ -66,7 +66,8 @@ def _records(described, names, rows):
 
 def requests(form, steps, seed, *, films=None, in_time_order=False):
     """`films` keeps only so many of the most rated. In time order, a user's requests come in runs."""
-    ratings, random = _ratings(), np.random.default_rng(seed)
+    ratings = _ratings()
+    random = np.random.default_rng(seed)
     if films is not None:
         ratings = ratings[ratings.movieId.isin(ratings.movieId.value_counts().index[:films])]
     is_known = random.random(len(ratings)) < 0.5

@@ -89,7 +89,8 @@ def electricity(folder):
 
 def visits(seed, rows=20):
     """Users stay for some rows, and each has a level and tastes that the context does not show."""
-    stream, random = linear(seed), np.random.default_rng([seed, 1])
+    stream = linear(seed)
+    random = np.random.default_rng([seed, 1])
     users = 0.4 * random.normal(size=(STEPS // rows, 1)) + 0.15 * random.normal(size=(STEPS // rows, 3))
     return Stream(stream.table, stream.means + np.repeat(users, rows, axis=0), 0.5)
 

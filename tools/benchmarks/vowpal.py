@@ -7,7 +7,7 @@ import pandas as pd
 import vowpalwabbit
 
 
-def _word(text):
+def word(text):
     return str(text).replace(" ", "_").replace(":", "_").replace("|", "_")
 
 
@@ -21,7 +21,7 @@ def lines_of(table, *, raw_indicators=True):
     if raw_indicators:
         is_indicator = table.isin((0, 1)).all()
         standardised.loc[:, is_indicator] = table.loc[:, is_indicator]
-    names = [_word(name) for name in table.columns]
+    names = [word(name) for name in table.columns]
     return [" ".join(f"{names[at]}:{row[at]:.5g}" for at in np.flatnonzero(row)) for row in standardised.to_numpy()]
 
 

@@ -21,7 +21,8 @@ from banditsim.jit.structs import Floats, Integers, Matrix, Struct, aligned_zero
 from banditsim.policies.boosted import KERNEL, Ensemble, SingleMatrix, Singles
 
 CENTRES = 511  # with the intercept, whole vectors
-_PILOT_CENTRES, _PILOT_ROWS = 192, 4_096  # of the smaller fits that choose the settings and the distance
+_PILOT_CENTRES = 192
+_PILOT_ROWS = 4_096  # of the smaller fits that choose the settings and the distance
 _PILOTS = 2
 _GRADIENTS = 512
 _DIRECTIONS = 64
@@ -59,7 +60,9 @@ class Solution(NamedTuple):
 
 @kernel(nogil=True, fastmath={"contract"})
 def _to_nearness(products: NDArray[Any], squares: NDArray[Any], other_squares: NDArray[Any]) -> None:
-    one, two, zero = np.float32(1), np.float32(2), np.float32(0)
+    one = np.float32(1)
+    two = np.float32(2)
+    zero = np.float32(0)
     for row in range(len(products)):
         square = squares[row]
         for column in range(products.shape[1]):
@@ -87,17 +90,22 @@ class _Regression:
         spread = math.sqrt((sample.inputs[:_PILOT_ROWS] @ projection).var(axis=0).sum())
         self.projection = (projection / (spread or 1.0)).astype(np.float32)
         chosen = sample.by_surprise[:centres]
-        self.centres, self.owners = sample.inputs[chosen] @ self.projection, sample.actions[chosen]
+        self.centres = sample.inputs[chosen] @ self.projection
+        self.owners = sample.actions[chosen]
         self.prior = _similarity(*[self.centres.astype(np.float64)] * 2)
         # Both sums have the intercept and the target as two more columns. `own` is over each centre's action only.
-        size, self.mean = len(chosen), sample.mean
-        self.all, self.own = np.zeros((size + 2, size + 2)), np.zeros((size, size + 2))
+        size = len(chosen)
+        self.mean = sample.mean
+        self.all = np.zeros((size + 2, size + 2))
+        self.own = np.zeros((size, size + 2))
         for number, action in enumerate(np.unique(sample.actions[:rows])):
-            taken, mine = np.flatnonzero(sample.actions[:rows] == action), np.flatnonzero(self.owners == action)
+            taken = np.flatnonzero(sample.actions[:rows] == action)
+            mine = np.flatnonzero(self.owners == action)
             for block in np.array_split(taken, math.ceil(len(taken) / _BLOCK)):
                 design = np.empty((len(block), size + 2))
                 design[:, :size] = _similarity(sample.inputs[block] @ self.projection, self.centres)
-                design[:, size], design[:, size + 1] = 1.0, sample.targets[block] - self.mean
+                design[:, size] = 1.0
+                design[:, size + 1] = sample.targets[block] - self.mean
                 if sample.weights.min() < 1:
                     design *= np.sqrt(sample.weights[block])[:, None]
                 products = design.T @ design
@@ -108,8 +116,10 @@ class _Regression:
 
     def _products(self, correlation: float) -> tuple[Matrix, Matrix]:
         """Those of the design in which another action's centre counts by `correlation`, and the prior precision."""
-        size, rest = len(self.owners), 1 - correlation
-        products, own = self.all.copy(), self.own[:, :size]
+        size = len(self.owners)
+        rest = 1 - correlation
+        products = self.all.copy()
+        own = self.own[:, :size]
         between = correlation + rest * (self.owners[:, None] == self.owners)
         products[:size] *= correlation
         products[:size] += rest * self.own
@@ -146,7 +156,8 @@ class _Regression:
 
     def along_gradients(self, sample: Sample, solution: Solution) -> NDArray[Any]:
         """A projection that stretches each direction by how fast the fit changes along it."""
-        points, actions = sample.inputs[:_GRADIENTS] @ self.projection, sample.actions[:_GRADIENTS]
+        points = sample.inputs[:_GRADIENTS] @ self.projection
+        actions = sample.actions[:_GRADIENTS]
         near = _nearness(points, self.centres)
         pulls = near * near * near * np.where(actions[:, None] == self.owners, 1, solution.correlation)
         pulls *= self.weights(solution)[:-1]
@@ -164,12 +175,14 @@ def _cholesky(matrix: Matrix) -> Matrix:
 
 def fit_kernel(sample: Sample, actions: int, tick: Tick) -> dict[str, Any]:
     """The kernel's part of an `Ensemble`, the state of its `Posterior`, and its `noise_ratio`."""
-    projection, ratio = np.eye(sample.inputs.shape[1]), _NOISE_RATIOS[2]
+    projection = np.eye(sample.inputs.shape[1])
+    ratio = _NOISE_RATIOS[2]
     for _ in range(_PILOTS):
         pilot = _Regression(sample, projection, _PILOT_CENTRES, _PILOT_ROWS, tick)
         correlation = pilot.solve([*_CORRELATIONS, -1 / max(actions - 1, 1)], [ratio]).correlation
         solution = pilot.solve([correlation], _NOISE_RATIOS)
-        projection, ratio = pilot.along_gradients(sample, solution), solution.noise_ratio
+        projection = pilot.along_gradients(sample, solution)
+        ratio = solution.noise_ratio
     final = _Regression(sample, projection, CENTRES, len(sample.targets), tick)
     solution = final.solve([correlation], [ratio])
     weights = final.weights(solution)
@@ -230,7 +243,8 @@ def add_shifts(posterior: Posterior, weights: Floats) -> None:
     """Move the weights, followed by the intercept, to where later rows have taken them."""
     start = 0
     for centre in range(len(weights)):
-        shifts, total = posterior.shifts[centre - centre % _STRIDE :], 0.0
+        shifts = posterior.shifts[centre - centre % _STRIDE :]
+        total = 0.0
         for at in range(len(shifts)):
             total += posterior.root[np.uint64(start + at)] * shifts[at]
         weights[centre] += total
@@ -240,13 +254,17 @@ def add_shifts(posterior: Posterior, weights: Floats) -> None:
 @inner(fastmath={"contract"})
 def whiten(posterior: Posterior, ensemble: Ensemble) -> None:
     """One pass over the root for the row in hand, which serves every action."""
-    parts, common, root, size = posterior.parts, posterior.common, posterior.root, len(posterior.common)
+    parts = posterior.parts
+    common = posterior.common
+    root = posterior.root
+    size = len(posterior.common)
     for action in range(len(parts)):
         for at in range(size):
             parts[action, at] = 0
     start = 0
     for centre in range(len(ensemble.weights)):
-        value, row = v.splat_single(ensemble.similarity[centre]), ensemble.owners[centre] * size
+        value = v.splat_single(ensemble.similarity[centre])
+        row = ensemble.owners[centre] * size
         for at in range(row + centre - centre % _STRIDE, row + size, _STRIDE):
             v.store(parts, at, v.multiply_add(value, v.load_singles(root, start), v.load_singles(parts, at)))
             start += _STRIDE
@@ -263,7 +281,9 @@ def whiten(posterior: Posterior, ensemble: Ensemble) -> None:
 @inner(fastmath={"contract", "reassoc"})
 def shift_and_leverage(posterior: Posterior, ensemble: Ensemble, action: int) -> tuple[float, float]:
     """How far later rows have moved an action's mean at the row in hand, and that mean's leverage."""
-    own, shift, leverage = np.float32(1 - ensemble.correlation), np.float32(0), np.float32(0)
+    own = np.float32(1 - ensemble.correlation)
+    shift = np.float32(0)
+    leverage = np.float32(0)
     for at in range(len(posterior.common)):
         posterior.whitened[at] = value = posterior.common[at] + own * posterior.parts[action, at]
         shift += value * posterior.shifts[at]
@@ -278,6 +298,7 @@ def update_kernel(posterior: Posterior, ensemble: Ensemble, action: int, target:
         (target - ensemble.members[KERNEL, action]) / (1 + shift_and_leverage(posterior, ensemble, action)[1])
     )
     for at in range(len(posterior.whitened)):
-        value, variance = posterior.whitened[at], posterior.variances[at]
+        value = posterior.whitened[at]
+        variance = posterior.variances[at]
         posterior.shifts[at] += step * value * variance
         posterior.variances[at] = variance / (np.float32(1) + variance * value * value)

@@ -25,7 +25,9 @@ def _levels(column: Floats, knots: Floats) -> Floats:
 
 def fit_inputs(cells: Matrix, is_category: NDArray[np.bool_]) -> Inputs:
     """Each number that varies, and indicators of the commonest categories and missing cells."""
-    features, knots, levels = [], [], []
+    features = []
+    knots = []
+    levels = []
     indicators: list[tuple[int, int, int]] = []  # minus the count of rows, so that the commonest sort first
     for feature, column in enumerate(cells.T):
         known = np.sort(column[~np.isnan(column)])

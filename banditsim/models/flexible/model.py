@@ -95,7 +95,8 @@ class FlexibleModel(RewardModel):
         return 1 if self.flexible.has_candidates else len(self.spec.actions)
 
     def connect(self) -> None:
-        port, state = self.port, self.flexible
+        port = self.port
+        state = self.flexible
         self._share_request()
         state.cells = np.zeros(len(state.sources))
         state.wanted = np.ones(self._actions, dtype=np.int64)
@@ -118,6 +119,10 @@ class FlexibleModel(RewardModel):
         self.linear.port.context = self.port.context
         self.linear.port.items = self.port.items
         self.linear.port.candidates = self.port.candidates
+
+    @property
+    def parameters(self) -> float:
+        return self.linear.parameters
 
     def cached(self) -> list[NDArray[Any]]:
         return [self.port.raw(), *self.linear.cached()]
@@ -180,7 +185,9 @@ class FlexibleModel(RewardModel):
 
     def _plan_refit(self) -> Arrays:
         """All that a refit depends on beside its rows, so that it can run again from a checkpoint."""
-        spec, state, places = self.spec, self.flexible, self._cell_places()
+        spec = self.spec
+        state = self.flexible
+        places = self._cell_places()
         features = (*spec.features, *(spec.candidate_features or ()))
         is_category = np.array([*(feature.categories is not None for feature in features), False])
         lows = np.concatenate([*(ranges.low for ranges in self.linear.ranges), [-np.inf]])
@@ -201,7 +208,8 @@ class FlexibleModel(RewardModel):
         self._refit = Refit(rows, flight["is_category"], int(flight["actions"]), background=self.spec.live)
 
     def _finish_refit(self, refit: Refit) -> None:
-        state, fit = self.flexible, refit.result()
+        state = self.flexible
+        fit = refit.result()
         if fit is not None:
             self._adopt(fit)
             state.behind = int(self._flight["rows"])
@@ -212,7 +220,8 @@ class FlexibleModel(RewardModel):
 
     def _adopt(self, fit: Mapping[str, Any]) -> None:
         """Take a fit into use, for the actions and features that there are now."""
-        state, action_inputs = self.flexible, within("action", fit)
+        state = self.flexible
+        action_inputs = within("action", fit)
         table = action_table(Inputs(**action_inputs), self._actions)[:, : np.shape(fit["action_inputs"])[1]]
         arrays = {**fit, "shares": state.shares, "action_inputs": table}
         ensemble = new_ensemble(arrays, self._actions, len(state.sources), bool(state.has_candidates))
@@ -255,7 +264,8 @@ class FlexibleModel(RewardModel):
         self._refit = other._refit  # both would fit the same rows
 
     def _load(self, arrays: Mapping[str, NDArray[Any]]) -> None:
-        state, fit = self.flexible, within("fit", arrays)
+        state = self.flexible
+        fit = within("fit", arrays)
         rows = np.asarray(arrays["rows"], dtype=np.float64)
         self.linear.restore(within("linear", arrays))
         self.port.least_coverage = state.linear.least_coverage
@@ -278,7 +288,8 @@ class FlexibleModel(RewardModel):
             self._adopt(fit)
 
     def grow(self, before: ModelSpec) -> None:
-        state, spec = self.flexible, self.spec
+        state = self.flexible
+        spec = self.spec
         names = ("actions", "features", "has_missing", "candidate_features", "candidate_has_missing")
         self.linear.extend(**{name: getattr(spec, name) for name in names})
         sources = self._all_sources()
@@ -293,7 +304,8 @@ class FlexibleModel(RewardModel):
             self._adopt(self._fit())
 
     def policy(self, labels: Labels | None = None) -> GreedyPolicy:
-        state, linear = self.flexible, self.linear.policy(labels)
+        state = self.flexible
+        linear = self.linear.policy(labels)
         if not state.fitted:
             return linear
         ensemble = state.ensemble

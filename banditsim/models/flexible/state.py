@@ -124,7 +124,9 @@ def predict(state: FlexibleState) -> None:
 @inner()
 def _restack(state: FlexibleState, action: int, reward: float) -> None:
     """Move the shares towards those with the least recent squared error (Breiman, 1996), a pair at a time."""
-    errors, shares, forgetting = state.errors, state.shares, state.forgetting
+    errors = state.errors
+    shares = state.shares
+    forgetting = state.forgetting
     members = len(shares)
     rate = 1 / (min(_ERROR_WINDOW * (state.count - forgetting.start), state.scored, forgetting.half_life) + 1)
     state.scored += 1
@@ -180,8 +182,11 @@ def _catch_up(state: FlexibleState) -> None:
 
 
 def update(state: FlexibleState) -> None:
-    port, linear, forgetting = state.port, state.linear, state.forgetting
-    slot, reward = port.action, port.reward
+    port = state.port
+    linear = state.linear
+    forgetting = state.forgetting
+    slot = port.action
+    reward = port.reward
     action = 0 if state.has_candidates else slot
     is_predicted = port.predicted and linear.allowed[slot]
     if not is_predicted:
@@ -206,9 +211,9 @@ def update(state: FlexibleState) -> None:
         if state.behind < state.switched:
             _catch_up(state)
 
-    forgetting.watches_outer = state.fitted
-    forgetting.is_approximate |= state.fitted
-    forgetting.outer_error = reward - mean
+    forgetting.detector.watches_outer = state.fitted
+    forgetting.detector.is_approximate |= state.fitted
+    forgetting.detector.outer_error = reward - mean
     linear.action = slot
     linear.reward = reward
     linear.step = port.step
@@ -232,7 +237,8 @@ def _swap_means(port: ModelPort, other: ModelPort) -> None:
 
 def underexplored(state: FlexibleState) -> None:
     """The linear member is asked about the ensemble's means, and keeps its own."""
-    port, linear = state.port, state.linear
+    port = state.port
+    linear = state.linear
     linear.rate = port.rate
     _swap_means(port, linear)
     call(linear.underexplored)

@@ -15,7 +15,8 @@ from banditsim.policies.boosted import TREES, Ensemble, leaf_of, read_action
 
 ROUNDS = 20
 _MOST_OUTPUTS = 32  # more actions than this share their trees
-_RATE, _EXCLUSIVE_RATE = 0.2, 0.5
+_RATE = 0.2
+_EXCLUSIVE_RATE = 0.5
 _PENALTY = 20.0  # rows' worth of shrinkage in a leaf, for each unit of the noise ratio
 _LEAST_CURVATURE = 0.02
 _SETTINGS = {
@@ -41,18 +42,21 @@ def _squared_error(sample: Sample, outputs: int) -> Objective:
     weights = (sample.actions[:, None] % outputs == np.arange(outputs)) * sample.weights[:, None]
     targets = sample.targets[:, None] - sample.mean
     if outputs == 1:
-        weights, targets = weights.ravel(), targets.ravel()
+        weights = weights.ravel()
+        targets = targets.ravel()
     return lambda sums, _: ((sums - targets) * weights, weights)
 
 
 def _one_pays(sample: Sample, outputs: int) -> Objective:
     """The softmax likelihood. A reward names the action that pays; no reward rules out only the one taken."""
     taken = np.asfortranarray(sample.actions[:, None] == np.arange(outputs))
-    possible, weights = taken == (sample.targets[:, None] > 0), sample.weights[:, None]
+    possible = taken == (sample.targets[:, None] > 0)
+    weights = sample.weights[:, None]
 
     def objective(sums: Matrix, _: Any) -> tuple[Matrix, Matrix]:
         odds = np.exp(sums - sums.max(axis=1, keepdims=True))
-        chances, known = odds / odds.sum(axis=1, keepdims=True), odds * possible
+        chances = odds / odds.sum(axis=1, keepdims=True)
+        known = odds * possible
         curvature = np.maximum(chances * (1 - chances), _LEAST_CURVATURE) * (outputs / (outputs - 1))
         return (chances - known / known.sum(axis=1, keepdims=True)) * weights, curvature * weights
 
@@ -66,8 +70,10 @@ def tree_arrays(booster: lightgbm.Booster) -> dict[str, NDArray[Any]]:
     table = {name: np.array(" ".join(found).split(), dtype=np.float64) for name, found in lines.items()}
     nodes = np.array([len(line.split()) for line in lines["threshold"]], dtype=np.int64)
     first_node = np.cumsum(nodes) - nodes
-    first_leaf, tree = first_node + np.arange(len(nodes)), np.repeat(np.arange(len(nodes)), nodes)
-    children, curvatures = np.array([table["left_child"], table["right_child"]]), np.zeros(len(table["leaf_value"]))
+    first_leaf = first_node + np.arange(len(nodes))
+    tree = np.repeat(np.arange(len(nodes)), nodes)
+    children = np.array([table["left_child"], table["right_child"]])
+    curvatures = np.zeros(len(table["leaf_value"]))
     for start, count, line in zip(first_leaf, nodes, lines["leaf_weight"], strict=True):
         curvatures[start : start + count + 1] = line.split() if count else np.inf
     return {
@@ -87,7 +93,8 @@ def fit_trees(sample: Sample, kernel: dict[str, Any], action_inputs: NDArray[np.
     is the others' loss and rewards take two values, exactly one pays.
     """
     shared = kernel["correlation"] > 0 or len(action_inputs) > _MOST_OUTPUTS
-    outputs, table = 1 if shared else len(action_inputs), sample.inputs
+    outputs = 1 if shared else len(action_inputs)
+    table = sample.inputs
     exclusive = outputs > 1 and kernel["correlation"] < 0 and bool(np.isin(sample.targets, (0, 1)).all())
     if shared:
         table = np.hstack([table, action_inputs[sample.actions]])
@@ -121,13 +128,15 @@ def _move_leaves(ensemble: Ensemble, curvatures: Floats, action: int, error: flo
 @inner()
 def update_trees(ensemble: Ensemble, curvatures: Floats, action: int, target: float) -> None:
     """Learn from the row in hand, by the same loss as the fit."""
-    means, outputs = ensemble.members[TREES], ensemble.outputs
+    means = ensemble.members[TREES]
+    outputs = ensemble.outputs
     if 1 < outputs <= action:
         return
     if not ensemble.exclusive:
         _move_leaves(ensemble, curvatures, action, target - means[action], 1.0)
         return
-    paid, rest = min(max(target, 0.0), 1.0), 0.0
+    paid = min(max(target, 0.0), 1.0)
+    rest = 0.0
     for other in range(outputs):
         rest += means[other] if other != action else 0.0
     for other in range(outputs if rest > 0 else 0):
