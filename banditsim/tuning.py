@@ -2,41 +2,59 @@
 
 # --- Intervals and monitors of a running experiment (cases of tools/calibrate_online.py).
 
-# The normal-mixture sequence is tightest at this many scores. Futility on `cosine` stops a fifth later at 3,000.
-TIGHTEST_AT = 300
+# A sequence with no horizon mixes three normal mixtures, each tightest at about eight times these numbers of rows. Any
+# shares are valid; they only say where the bounds are narrow. A policy's value is often judged within a few hundred
+# decisions, and a difference between actions after thousands to millions.
+MIXTURE_ROWS = (40.0, 1_000.0, 40_000.0)
+VALUE_SHARES = (0.8, 0.15, 0.05)
+DIFFERENCE_SHARES = (0.2, 0.6, 0.2)
 # No sequence rests on a sample variance of fewer scores. Below it, skewed rewards pass the tail test by chance.
 LEAST_SCORES = 50
 # The tail test: the mean's skewness towards a side must be below this. Log-normal losses give false successes above it.
 LIGHT_TAIL = 0.1
-# A single look's bound on an unbounded side needs this many rewards other than 0. Rare purchases undercover with fewer.
+# A bound on a side with no limit needs this many rewards other than 0. Rare purchases undercover with fewer.
 LEAST_EVENTS = 10
-# `current` rests on the last three spans, and a span ends when the run has grown by this share.
-CURRENT_SPAN = 1 / 10
-# The share of the headroom by which today's policy may beat those of the stretch. Many actions in a short run.
-POLICY_CHANGE = 0.4
+# A sample understates a long tail, so a mean's skewness s is taken to be larger by this times s^2. Log-normal baskets
+# (sigma 1.9) cover in 85% of runs without it.
+UNSEEN_TAIL = 2.0
+# No sequence rests on fewer units. With sessions of 50 rows, success fires falsely in a quarter of runs without it.
+LEAST_UNITS = 30
+# A contextual agent's inverse propensities are averaged over this many earlier decisions, to weight a difference. Any
+# power of two is valid.
+WEIGHT_MEMORY = 32
+# `Drift` moves each rank against its bets by this many standard errors. An agent favours actions whose rewards were
+# lucky: without it, one run in seven on `anneal` raises a false alarm.
+RANK_ERRORS = 0.5
+
+# --- `ceiling`, the one figure that rests on the reward model.
+
 # Headroom reaches this many standard errors of an action's level, and fewer of whatever varies with the context, which
 # averages out. At 2, UCB stuck on the worse of two rates stops falsely in 9% of runs. With one error of the context's
 # part, futility at twice a rate of 1% takes 7,000 steps.
 HEADROOM_ERRORS, HEADROOM_CONTEXT_ERRORS = 2.5, 0.6
-# `ceiling` allows this times noise * parameters / scores for a wrong model. Real tables stop falsely without it.
-# So does `current`, which covers in 84% of runs on `anneal` without it.
+# It allows this times noise * parameters / scores for a wrong model. Real tables stop falsely without it.
 WRONG_MODEL = 2.5
-# A contextual agent's inverse propensities are averaged over this many earlier decisions, to weight a difference.
-WEIGHT_MEMORY = 32
-# With late rewards, `current` scores only actions with this share of the highest propensity. Nightly updates among many
-# like actions give intervals ten times as wide as the errors without it.
-PLAYABLE = 0.1
-# A sample understates a long tail, so a mean's skewness s is taken to be larger by this times s^2. Log-normal baskets
-# (sigma 1.9) cover in 85% of runs without it.
-UNSEEN_TAIL = 2.0
-# Decisions have shown their late rewards once they are this many mean lags old. With delays of twice the window,
-# futility fires falsely in most runs without it.
-LATE_LAGS = 4.0
-# No sequence rests on fewer units. With sessions of 50 rows, success fires falsely in a quarter of runs without it.
-LEAST_UNITS = 30
-# `Drift` moves each rank against its bets by this many standard errors. An agent favours actions whose rewards were
-# lucky: without it, one run in seven on `anneal` raises a false alarm.
-RANK_ERRORS = 0.5
+# Its sequence is tightest from about this many scores on. Futility on `cosine` stops a fifth later at 3,000.
+CEILING_TIGHTEST_AT = 300
+
+# --- Replaying an agent on a log.
+
+# Rejection sampling is exact where no propensity is below this share of an even one. It then keeps at least that share
+# of the rows that an even log would give.
+REPLAY_LEAST_SHARE = 0.1
+# Elsewhere this share of the rows, those that the agent wants far more than the log did, is always kept.
+REPLAY_QUANTILE = 0.05
+
+# --- The gate.
+
+# Each check fails this share of sound logs.
+FALSE_ALARM_RATE = 0.002
+# Actions that banditsim drew fit their propensities unless the log was changed, so their check can afford to be sure.
+OWN_DRAWS_ALARM_RATE = 1e-6
+# While late rewards still come with lags past a quarter of the run's age, each stands for this many still to come.
+# That carries a steady flow of them on for eight more lengths of the run. With delays of twice the window, futility
+# fires falsely in a quarter of runs without it.
+LATE_PROJECTION = 30
 
 # --- The statistics layer (cells of tools/calibrate_offline.py).
 

@@ -58,7 +58,7 @@ class AgentLink:
 
     scores: ActionScores
     fault: Fault
-    actions: tuple[Any, ...]
+    actions: tuple[Any, ...]  # empty where each decision brings its own candidates
     row: Callable[[], tuple[tuple[Feature, ...], NDArray[np.float64]]]  # the features, and the context in hand
     rule: Hook = field(default_factory=Hook)
     learn: Hook = field(default_factory=Hook)  # optional: called with each reward, as it arrives
@@ -86,6 +86,8 @@ class Agent:
     model: Any = "ridge"
     plain: ClassVar[bool] = False  # built in, and rebuilt from `options` alone
     has_state: ClassVar[bool] = False  # asking it may change it, so a preview asks a copy
+    saves_quickly: ClassVar[bool] = True  # its `state` can be kept before each decision, to take that back
+    needs_actions: ClassVar[bool] = False  # it keeps something for each action, so it cannot take candidates
     fixed_shares: ClassVar[bool] = False  # no monitor may change its probabilities
 
     def __init__(self, **options: Unpack[AgentOptions]) -> None:

@@ -1,5 +1,6 @@
 """A plain A/B/n test."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, Unpack
 
@@ -8,7 +9,7 @@ from numpy.typing import ArrayLike
 
 from banditsim.agents.base import Agent, AgentLink, AgentOptions
 from banditsim.agents.clipping import Clipping
-from banditsim.agents.scores import ActionScores, take_probabilities
+from banditsim.agents.scores import ActionScores, mix
 from banditsim.data.labels import find_label
 from banditsim.errors import InputError, check_number
 from banditsim.jit.calls import compiled_hook
@@ -22,7 +23,16 @@ class _Split(Struct):
 
 
 def _rule(split: _Split) -> None:
-    take_probabilities(split.scores, split.shares)
+    """An even split has no shares of its own, so it also serves candidates."""
+    scores, total = split.scores, 0.0
+    for slot in range(len(scores.means)):
+        share = split.shares[scores.items[slot]] if len(split.shares) else 1.0
+        scores.probabilities[slot] = share if scores.means[slot] > -math.inf else 0.0
+        total += scores.probabilities[slot]
+    if total > 0:
+        mix(scores, 1 / total, 0.0, 0.0)
+    else:
+        mix(scores, 0.0, 0.0, 1.0)
 
 
 class FixedSplit(Agent):
@@ -72,7 +82,8 @@ class FixedSplit(Agent):
         if type(self).probabilities is not FixedSplit.probabilities:
             super().attach(link)
         else:
-            link.rule = compiled_hook(_rule, _Split(scores=link.scores, shares=self._shares_of(link.actions)))
+            shares = np.empty(0) if self.shares is None else self._shares_of(link.actions)
+            link.rule = compiled_hook(_rule, _Split(scores=link.scores, shares=shares))
 
     def options(self) -> dict[str, Any]:
         return {"shares": self.shares, **super().options()}

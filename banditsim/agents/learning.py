@@ -38,7 +38,7 @@ class LearningAgent(Agent):
     ...         self.last = action if reward > 0 else self.last
     """
 
-    has_state = True
+    has_state = needs_actions = True
 
     def choose(self, context: dict[str, Any], available: Sequence[Any]) -> Mapping[Any, float] | ArrayLike:
         """Probabilities, not a draw: a dict from actions, or one for each available action."""
@@ -55,15 +55,23 @@ class LearningAgent(Agent):
 
         def rule() -> None:
             offered = np.flatnonzero(scores.means > -np.inf)
-            answer, table = self.choose(_named(link), [link.actions[at] for at in offered]), np.zeros(len(places))
+            items = scores.items[offered]
+            answer = self.choose(_named(link), [link.actions[at] for at in items])
+            table = np.zeros(len(places))
             try:
                 if isinstance(answer, Mapping):
                     table[[places[action] for action in answer]] = list(answer.values())
                 else:
-                    table[offered] = np.reshape(answer, len(offered))
+                    table[items] = np.reshape(answer, len(offered))
             except (KeyError, TypeError, ValueError, OverflowError):
                 raise self.invalid_answer(f", not {answer!r}") from None
-            self._take(scores, table.tolist())
+            by_slot = np.zeros(len(scores.means))
+            by_slot[offered] = table[items]
+            if not (abs(table.sum() - 1) < 1e-6 and (table >= 0).all()):
+                raise self.invalid_answer(f", not {answer!r}")
+            if not by_slot.any():  # it wants only actions that are not on offer
+                by_slot[offered] = 1.0
+            self._take(scores, by_slot / by_slot.sum())
 
         def learn() -> None:
             self.learn(_named(link), link.actions[scores.action], scores.reward, scores.propensity)
@@ -84,6 +92,8 @@ class RiverBandit(LearningAgent):
     >>> RiverBandit(bandit.UCB(delta=1)).name
     'river UCB'
     """
+
+    saves_quickly = False
 
     def __init__(self, policy: Any, *, pulls: int = 8, **options: Unpack[AgentOptions]) -> None:
         super().__init__(**options)

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from banditsim.jit.compile import inner, kernel
-from banditsim.jit.structs import Floats, Matrix, Struct, struct
+from banditsim.jit.structs import Floats, Integers, Matrix, Struct, struct
 
 
 @struct
@@ -14,6 +14,7 @@ class ActionScores(Struct):
     """One decision's means and widths, and the probabilities that are made from them."""
 
     means: Floats  # minus infinity for an action that is not available
+    items: Integers  # the action that each entry is of, where those on offer change from one decision to the next
     widths: Floats
     probabilities: Floats
     step: float  # counted from 1
@@ -30,8 +31,18 @@ class ActionScores(Struct):
 
 
 def new_scores(actions: int) -> ActionScores:
-    arrays = {name: np.zeros(actions) for name in ("means", "widths", "probabilities")}
-    return ActionScores(**arrays, available=actions, scratch=np.zeros((actions, 5)))
+    scores = ActionScores(available=actions)
+    show(scores, np.zeros(actions), np.arange(actions))
+    return scores
+
+
+def show(scores: ActionScores, means: Floats, items: Integers) -> None:
+    """Have the scores read these arrays, which a model fills."""
+    scores.means = means
+    scores.items = items
+    scores.widths = np.zeros(len(means))
+    scores.probabilities = np.zeros(len(means))
+    scores.scratch = np.zeros((len(means), 5))
 
 
 @inner(forceinline=True)

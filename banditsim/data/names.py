@@ -116,7 +116,7 @@ def unguarded(text: str) -> str:
     return _FORMULA_GUARD.sub("", text)
 
 
-def as_category(value: Any, what: str = "A category") -> str | None:
+def as_category(value: Any, what: str = "The value") -> str | None:
     """A value as the name of a category, or None if it is missing. `label_key` says which names are one category.
 
     >>> [as_category(value) for value in (" Oslo", 3.0, True, "NA", "")]
@@ -128,7 +128,7 @@ def as_category(value: Any, what: str = "A category") -> str | None:
     if isinstance(value, str):
         return _valid(value, what).strip()
     if not isinstance(value, _NUMBERS):
-        raise InputError(f"{what} must be text or a number, not {value!r:.80}.")
+        raise InputError(f"{what} must be a category, given as text or a number, not {value!r:.80}.")
     return f"{value:.15g}" if isinstance(value, float) else str(value)
 
 

@@ -39,18 +39,23 @@ class Offers:
         """For each action, whether one decision has it on offer. None offers all."""
         if available is None:
             return [True] * len(self.actions)
-        cells = self._cells(available)
-        if isinstance(cells, Mapping):
-            mask = self._from_dict(cells)
-        elif isinstance(available, Set):
-            mask = self._from_labels(cells)
-        elif self._is_mask(cells):
-            mask = self._from_flags(cells)
-        else:
-            mask = self._from_labels(cells)
-        if True not in mask:
-            raise InputError("available offers no action. It must list at least one.")
+        mask = [False] * len(self.actions)
+        for place in self.places(available):
+            mask[place] = True
         return mask
+
+    def places(self, available: Any) -> list[int]:
+        """The positions of the actions that one decision has on offer, in no order. Its time grows with those alone."""
+        cells: Any = available if type(available) is list else self._cells(available)
+        if type(cells) is not list:
+            places = self._from_dict(cells)
+        elif self._is_mask(cells) and not isinstance(available, Set):
+            places = self._from_flags(cells)
+        else:
+            places = [*{*map(self._place, cells)}]
+        if not places:
+            raise InputError("available is empty: it offers no action, and must list at least one.")
+        return places
 
     def table(self, available: Any, rows: int) -> NDArray[np.bool_]:
         """A row for each decision and a column for each action, from such a table or from each decision's offer."""
@@ -108,29 +113,23 @@ class Offers:
         )
         return is_shaped and any(isinstance(offer[0], bool) or self._is_mask(list(offer)) for offer in offers)
 
-    def _from_flags(self, flags: Sequence[Any]) -> list[bool]:
+    def _from_flags(self, flags: Sequence[Any]) -> list[int]:
         if len(flags) != len(self.actions):
             raise InputError(
                 f"available looks like a mask with {len(flags):,} entries, but there are {len(self.actions):,} "
                 f"actions: {listing(self.actions)}. List the labels of those on offer, each once."
             )
-        return list(map(bool, flags))
+        return [place for place, flag in enumerate(flags) if flag]
 
-    def _from_labels(self, labels: Sequence[Any]) -> list[bool]:
-        mask = [False] * len(self.actions)
-        for label in labels:
-            mask[self._place(label)] = True
-        return mask
-
-    def _from_dict(self, flags: Mapping[Any, Any]) -> list[bool]:
-        mask = [False] * len(self.actions)
+    def _from_dict(self, flags: Mapping[Any, Any]) -> list[int]:
+        places = {}
         for label, flag in flags.items():
             if isinstance(flag, Mapping):
                 raise _features_refused()
             if not _is_flag(flag):
                 raise InputError(f"{_FORMS}, and has {flag!r:.80} for {label!r:.80}.")
-            mask[self._place(label)] = bool(flag)
-        return mask
+            places[self._place(label)] = flag
+        return [place for place, flag in places.items() if flag]
 
     def _place(self, label: Any) -> int:
         try:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from banditsim.data.design import add_log, failed_checks
+from banditsim.data.design import LogGate, failed_checks
 from banditsim.data.labels import find_label, match_labels
 from banditsim.data.log import Log
 from banditsim.errors import InputError, check_number, listing, near_miss
@@ -17,7 +17,7 @@ from banditsim.offline.adaptive import Stabiliser, row_weights
 from banditsim.offline.target_policy import TargetPolicy, disagreement, importance_weights, predicts
 from banditsim.offline.weights import Overlap, Pairing, PolicyWeights, WeightSums
 from banditsim.policies.base import Policy
-from banditsim.stats.design import DesignCheck, FailedCheck
+from banditsim.stats.plays import FailedCheck
 from banditsim.stats.sample import Spool, weighted_rows
 
 if TYPE_CHECKING:
@@ -115,14 +115,14 @@ def scan_weights(
     first = next(filter(len, scan.chunks()), None)
     if first is None:
         raise InputError("The log has no rows with a reward.")
-    example, failed, check = first.take([0]), failed_checks(first), DesignCheck(first.actions, adaptive=first.adaptive)
+    example, failed, check = first.take([0]), failed_checks(first), LogGate()
     example.backlog = scan.backlog
     del first
     all_sums, stabiliser, apart = [WeightSums() for _ in targets], Stabiliser(), np.zeros(len(targets))
     own, ours, theirs, common = ([Spool(1 / len(targets) / (1 + 3 * paired)) for _ in targets] for _ in range(4))
     for gross in filter(len, _pieces(scan, targets)):
         piece = net_of_costs(gross, action_costs)
-        add_log(check, piece)
+        check.add(gross)
         policies, units = [target.choices(piece) for target in targets], piece.unit_index
         mass = row_weights(piece, policies, stabiliser)
         for choices, sums, spool in zip(policies, all_sums, own, strict=True):
@@ -143,7 +143,7 @@ def scan_weights(
         both = common[at].sample() if sums.unit_mass is None else None
         pairing = Pairing(float(apart[at] / sums.mass), ours[at].sample(), theirs[at].sample(), both)
         found.append(PolicyWeights(target, Overlap(sums, own[at].sample()), None, pairing))
-    return found, example, [each for each in failed if each.name != "counts"] or check.failures()
+    return found, example, [each for each in failed if each.name != "counts"] or check.failed_checks
 
 
 def check_training(source: "Log | LogScan", targets: Iterable[TargetPolicy]) -> list[str]:

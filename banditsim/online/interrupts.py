@@ -4,9 +4,7 @@ import signal
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, TypeVar
-
-Result = TypeVar("Result")
+from typing import Any
 
 
 class Interrupted(KeyboardInterrupt):
@@ -38,28 +36,34 @@ def deferred_interrupts() -> Iterator[threading.Event]:
         signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
-def uninterrupted(function: Callable[..., Result]) -> Callable[..., Result]:
-    """The function, with the first Ctrl-C held back until it has ended."""
+class DeferringLock:
+    """A lock that also holds back the first Ctrl-C, for code that cannot be taken back halfway."""
 
-    def wrapped(*arguments: Any) -> Result:
-        handler = signal.getsignal(signal.SIGINT)
+    def __init__(self, lock: Any) -> None:
+        self._lock = lock
+        self._entered: list[tuple[Any, list[Any]]] = []  # the handler that was replaced, and the signals since
+
+    def __enter__(self) -> None:
+        self._lock.acquire()
+        handler, held = signal.getsignal(signal.SIGINT), list[Any]()
         if not callable(handler) or threading.current_thread() is not threading.main_thread():
-            return function(*arguments)
-        held: list[Any] = []
+            self._entered.append((None, held))
+            return
 
-        def hold(*signal_arguments: Any) -> None:
-            held.append(signal_arguments)
+        def hold(*arguments: Any) -> None:
+            held.append(arguments)
             signal.signal(signal.SIGINT, handler)
 
-        try:
-            signal.signal(signal.SIGINT, hold)
-            return function(*arguments)
-        finally:
-            signal.signal(signal.SIGINT, handler)
-            if held:
-                handler(*held[0])
+        self._entered.append((handler, held))
+        signal.signal(signal.SIGINT, hold)
 
-    return wrapped
+    def __exit__(self, *_: object) -> None:
+        handler, held = self._entered.pop()
+        self._lock.release()
+        if handler is not None:
+            signal.signal(signal.SIGINT, handler)
+        if held:
+            handler(*held[0])
 
 
 def to_the_end(function: Callable[..., None], *arguments: Any) -> None:

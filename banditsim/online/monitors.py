@@ -1,4 +1,7 @@
-"""Monitors decide when an experiment has its answer. The first to fire gives `stopped` its name."""
+"""Monitors decide when an experiment has its answer. The first to fire gives `stopped` its name.
+
+They go on watching after that. A guardrail that breaks takes over from any other verdict.
+"""
 
 import copy
 from dataclasses import dataclass
@@ -10,6 +13,11 @@ from numpy.typing import NDArray
 from banditsim.errors import InputError, check_count, check_number
 
 __all__ = ["Baseline", "Drift", "Futility", "Guardrail", "Monitor", "Precision", "Success", "Winner"]
+
+
+def _check_horizon(horizon: Any) -> None:
+    if horizon is not None:
+        check_number("horizon", check_count("horizon", horizon, at_least=2), at_most=1e12)
 
 
 @dataclass(frozen=True)
@@ -60,17 +68,19 @@ class Baseline:
 
     An agent soon stops playing an action that looks worse, and the comparison would starve. So where banditsim makes
     the decisions, the baseline gets half of them until it is beaten, which decides soonest. With a `share`, it gets
-    that much on top of what the agent gives it, for good.
+    that much on top of what the agent gives it, for good. `horizon` is as for `Winner`.
 
     >>> Baseline("email", margin=0.01)
-    Baseline(action='email', margin=0.01, share=None)
+    Baseline(action='email', margin=0.01, share=None, horizon=None)
     """
 
     action: Any
     margin: float = 0.0
     share: float | None = None
+    horizon: int | None = None
 
     def __post_init__(self) -> None:
+        _check_horizon(self.horizon)
         if self.share is not None:
             check_number("share", self.share, at_least=0, at_most=0.5)
         check_number("margin", self.margin)
@@ -81,22 +91,35 @@ class Winner:
     """Fires as "winner" when one action is surely the best, or surely within `margin` of the best.
 
     With a `control`, a winner must also surely beat that action, and the monitor fires as "no_winner" when no action
-    can beat it by `margin`.
+    can beat it by `margin`. With `best=False` it fires as soon as any action surely beats the control.
 
-    >>> Winner(margin=0.005, control="old page")
-    Winner(margin=0.005, control='old page')
+    `horizon` is the most decisions that the experiment will take. Knowing that, the monitor needs hardly more users
+    than a test with one look at the end, and you may still look as often as you like. If it is reached with no verdict,
+    `stopped` is "horizon". Later decisions do not enter the comparison.
+
+    >>> Winner(control="old page", horizon=20_000)
+    Winner(margin=0.0, control='old page', horizon=20000, best=True)
     """
 
     margin: float = 0.0
     control: Any = None
+    horizon: int | None = None
+    best: bool = True
 
     def __post_init__(self) -> None:
         check_number("margin", self.margin, at_least=0)
+        _check_horizon(self.horizon)
+        if not isinstance(self.best, bool):
+            raise InputError(f"best must be true or false, not {self.best!r}.")
+        if not self.best and self.control is None:
+            raise InputError("best=False stops when any action beats the control, so it needs a control.")
 
 
 @dataclass(frozen=True)
 class Guardrail:
-    """Fires when a second metric's mean is surely `above` or `below` a limit: over all decisions, or one action's.
+    """Fires when a second metric's mean is surely `above` or `below` a limit.
+
+    It watches the mean over all decisions, and the mean that always taking each action would give.
 
     >>> Guardrail("returned", above=0.1)
     Guardrail(metric='returned', above=0.1, below=None)
@@ -148,6 +171,9 @@ class Drift(Monitor):
 
     A river `detector` for numbers, such as ADWIN, takes the place of that test, and has its own rate of false alarms.
     It is shown the reward model's errors after `every` rewards.
+
+    A model that adapts within a few decisions would hide the change from either test. So beside this monitor,
+    `half_life="auto"` does not forget. To adapt and go on, leave the monitor out, and read the result's `changes`.
 
     >>> Drift()
     Drift()
@@ -203,7 +229,7 @@ def _check_detector(detector: Any) -> None:
         raise InputError(f"{name} repeats its test at every row, so it soon stops a run that has no drift. {advice}")
 
 
-# These run in compiled code, and are checked after every settled decision.
+# These are judged at the looks of `stats/looks.py`, by `estimators/rules.py`.
 BUILT_IN: dict[str, Any] = {
     "futility": Futility,
     "success": Success,

@@ -132,7 +132,7 @@ def sequential_runs(
         [runs["stopped"] == "winner", runs["stopped"] == "no_winner"], [runs["winner"], fallback], NO_VERDICT
     )
     values = action_values(world)[1]
-    shipped = runs["true_current"] if world.features else values[np.where(named == NO_VERDICT, fallback, named)]
+    shipped = runs["true_policy"] if world.features else values[np.where(named == NO_VERDICT, fallback, named)]
     regret = runs["regret"] - (world.optimal - values.max()) * runs["steps"]
     return Runs(named, runs["steps"], regret + (values.max() - shipped) * (schedule.horizon - runs["steps"]), shipped)
 

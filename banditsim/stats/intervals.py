@@ -40,12 +40,17 @@ def student_quantile(level: float, df: ArrayLike) -> Floats:
     >>> round(float(student_quantile(0.95, 1)), 2)
     12.71
     """
-    z, df = z_score(level), np.maximum(np.asarray(df, dtype=np.float64), 1.0)
-    if np.all(df >= 1000):  # Fisher's expansion is then exact to nine digits, and spares importing scipy
-        return z * (1 + ((z * z + 1) / 4 + (5 * z**4 + 16 * z * z + 3) / (96 * df)) / df)
-    from scipy.special import stdtrit
+    z = z_score(level)
+    df = np.maximum(np.asarray(df, dtype=np.float64), 1.0)
+    # From 1,000 degrees on, Fisher's expansion is exact to nine digits, and spares importing scipy.
+    critical = np.array(z * (1 + ((z * z + 1) / 4 + (5 * z**4 + 16 * z * z + 3) / (96 * df)) / df))
+    few = df < 1000
+    if few.any():
+        from scipy.special import stdtrit
 
-    return np.asarray(stdtrit(df, 0.5 + level / 2))
+        distinct, places = np.unique(df[few], return_inverse=True)
+        critical[few] = stdtrit(distinct, 0.5 + level / 2)[places]
+    return critical
 
 
 def skew_corrected(critical: Any, skewness: Any) -> Any:

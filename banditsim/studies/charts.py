@@ -71,7 +71,7 @@ def _histories(summaries: Sequence[Summary], estimators: Sequence[str]) -> list[
     of, first = next(iter(groups.items()))
     exploring = [(s.name or "not greedy", s, _recent("exploration")) for s in summaries]
     exploring += [("forced", summaries[0], _recent("forced"))] * alone
-    values = [(s.name or "true value", s, lambda runs: metrics.mean(runs["true_current"])) for s in summaries]
+    values = [(s.name or "true value", s, lambda runs: metrics.mean(runs["true_policy"])) for s in summaries]
     calibration = [
         *(
             _over_time(f"Coverage{name}", "share of runs", lines("coverage", some), _nominal(summaries), is_share=True)

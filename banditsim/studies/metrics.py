@@ -29,7 +29,7 @@ ESTIMATORS = {
     "direct": ("direct", "direct", "true_dream"),
 }
 OWN, OPTIMAL = "own", "optimal"
-PAIRED = {"regret": "regret", "mean_reward": "mean_reward", "policy_value": "true_current", "steps": "steps"}
+PAIRED = {"regret": "regret", "mean_reward": "mean_reward", "policy_value": "true_policy", "steps": "steps"}
 TIDY_COLUMNS = ("step", "subject", "target", "measure", "value", "error", "runs")
 TOO_FEW = 30  # replications, to judge an interval by
 _STEPS_JUDGED = 512  # at which a changing world is asked what it is
@@ -159,7 +159,7 @@ def _mistakes(runs: Columns, setting: Setting, rules: Mapping[str, Any]) -> Iter
     truth = runs["true_dream"]
     if rule := rules.get("futility"):
         yield "futility", "futility", runs["true_optimal"] >= rule.threshold
-        yield "futility_in_hand", "futility", runs["true_current"] >= rule.threshold
+        yield "futility_in_hand", "futility", runs["true_policy"] >= rule.threshold
     if rule := rules.get("success"):
         yield "success", "success", truth <= rule.threshold
     if "precision" in rules:

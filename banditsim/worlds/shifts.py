@@ -2,7 +2,7 @@
 
 import functools
 from abc import abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -265,8 +265,7 @@ class Drift(Derived):
         if draws.start >= self.at + self.over:
             return self._side(self.after, draws)
         moved = draws.uniform(f"drift at {self.at}")[:, 0] < self._progress(draws.steps)
-        sides = self._side(self.after, draws), self._side(self.world, draws)
-        return combine(lambda new, old: np.where(moved if new.ndim == 1 else moved[:, None], new, old), *sides)
+        return _chosen(moved, self._side(self.after, draws), self._side(self.world, draws))
 
     @property
     def has_missing(self) -> tuple[bool, ...]:
@@ -278,6 +277,56 @@ class Drift(Derived):
 
     def mixture(self, steps: Codes) -> Mixture:
         return _blend(self.world, self.after, steps, self._progress(steps))
+
+
+class Succession(Derived):
+    """Worlds that each take over at a step, as when a process assigns a simulation's world. There may be any number."""
+
+    def __init__(self, worlds: Sequence[World], starts: Sequence[int]) -> None:
+        self.worlds = tuple(worlds)
+        self.starts = tuple(starts)
+        changes = f"then from step {starts[-1]:,} {worlds[-1].name}"
+        super().__init__(worlds[0], changes if len(worlds) == 2 else f"{len(worlds) - 2:,} other worlds, {changes}")
+
+    @classmethod
+    def of(cls, before: World, after: World, *, at: int) -> "Succession":
+        worlds, starts = (before.worlds, before.starts) if isinstance(before, cls) else ((before,), (0,))
+        check_same_shape(worlds[0], check_world(after))
+        return cls((*worlds, after), (*starts, at))
+
+    def _places(self, steps: Codes) -> Codes:
+        return np.searchsorted(self.starts, steps, "right") - 1
+
+    def rows(self, draws: Draws) -> Rows:
+        places, rows = self._places(draws.steps), None
+        for place in np.unique(places).tolist():
+            drawn = self.worlds[place].draw(draws)
+            if drawn.available is None:
+                drawn = replace(drawn, available=np.ones(drawn.means.shape, bool))
+            rows = drawn if rows is None else _chosen(places == place, drawn, rows)
+        assert rows is not None
+        return rows
+
+    @property
+    def has_missing(self) -> tuple[bool, ...]:
+        return tuple(map(any, zip(*(world.has_missing for world in self.worlds), strict=True)))
+
+    @functools.cached_property
+    def reference(self) -> Rows:
+        return self.worlds[-1].reference
+
+    def mixture(self, steps: Codes) -> Mixture:
+        numbers = {world: number for number, world in enumerate(dict.fromkeys(self.worlds))}
+        in_force = np.array([numbers[world] for world in self.worlds])[self._places(steps)]
+        parts = ((world.mixture(steps), in_force == number) for world, number in numbers.items())
+        return [(part, share * is_on) for mixture, is_on in parts for part, share in mixture]
+
+
+def _chosen(is_first: Any, first: Rows, second: Rows) -> Rows:
+    """Each row from one or the other."""
+    return combine(
+        lambda one, other: np.where(is_first if one.ndim == 1 else is_first[:, None], one, other), first, second
+    )
 
 
 def _blend(first: World, second: World, steps: Codes, progress: Array) -> Mixture:

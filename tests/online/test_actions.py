@@ -22,10 +22,11 @@ def test_a_difference_is_the_weighted_mean_of_doubly_robust_scores():
     means = np.nan_to_num(
         np.clip(log.predictions, np.fmin.accumulate(seen)[:, None], np.fmax.accumulate(seen)[:, None])
     )
+    means[0] = log.reward[0]
     scores = means.copy()
     scores[rows, log.action_index] += (log.reward - means[rows, log.action_index]) / log.propensity
     for arm in run.arms:
-        weights = 1 / (1 / log.probabilities[:, arm.action] + 1 / log.probabilities[:, arm.versus])
+        weights = (1 / log.probabilities[:, arm.action] + 1 / log.probabilities[:, arm.versus]) ** -0.5
         assert arm.difference.value == pytest.approx(
             np.average(scores[:, arm.action] - scores[:, arm.versus], weights=weights)
         )
@@ -53,7 +54,7 @@ def test_values_are_of_the_whole_population_though_a_contextual_agent_splits_it(
     table = runs(worlds.Cosine(), "ucb", steps=4000, arms=True)
     assert np.mean((table["arm_lower"] < [2, 1]) & (table["arm_upper"] > [2, 1])) >= 0.95
     assert table["arm"].mean(axis=0) == pytest.approx([2, 1], abs=0.05)
-    assert (table["sure_best"] != 1).all()
+    assert not (table["difference_lower"][:, 1] > 0).any()
     assert np.mean((table["personalising_lower"] > 0) & (table["personalising_upper"] > 1.27)) >= 0.95
 
 

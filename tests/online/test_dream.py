@@ -1,11 +1,10 @@
-import math
-
 import numpy as np
 import pytest
 from river import linear_model
-from scipy import stats
+from scipy import optimize, stats
 
 import banditsim as bs
+from banditsim import tuning
 from banditsim.online.simulation.replicate import run_replications
 from tests.driving import AGENTS, TEXTBOOK, teach
 
@@ -61,11 +60,13 @@ def test_dream_equals_a_literal_transcription(agent, exploration):
     latest = scores[first - WARMUP - 1 :]
     assert (last, len(latest) / count) == (200, pytest.approx(0.25, abs=0.05))
     assert run.current.value == pytest.approx(latest.mean())
-    for_a_wrong_model = 2.5 * 0.5 * 6 / count  # with the world's own noise, which the run can only estimate
-    assert math.sqrt(run.current.se**2 - stats.sem(latest) ** 2) == pytest.approx(for_a_wrong_model, rel=0.25)
+    assert run.current.se == pytest.approx(stats.sem(latest))
 
-    mixture = (-2 * math.log(0.05) + math.log(1 - 2 * math.log(0.05))) / 300 * count
-    z = math.sqrt(2 * (mixture + 1) / mixture * math.log(math.sqrt(mixture + 1) / 0.05))
+    def martingale(z):
+        scales = np.array(tuning.MIXTURE_ROWS)
+        return tuning.VALUE_SHARES @ (np.sqrt(scales / (count + scales)) * np.exp(z * z * count / (count + scales) / 2))
+
+    z = optimize.brentq(lambda z: martingale(z) - 1 / 0.05, 1, 10)
     assert _is_textbook(run.sequence, scores, z * (1 + (z * z + 1) / (4 * count - 4)))
     assert run.trace["dream"].to_numpy()[WARMUP:] == pytest.approx(scores.cumsum() / np.arange(1, count + 1))
 

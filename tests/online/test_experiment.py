@@ -32,7 +32,7 @@ from tests.driving import AGENTS, TEXTBOOK, context_at, drive, timeless
         (lambda e: e.decide([1.0, 1e300, 3.0]), "at position 1"),
         (lambda e: e.decide({"x0": 1e300, "x1": 0, "x2": 0}), "'x0', past the limit"),
         (lambda e: e.observe(49, 1e200), "1e\\+200"),
-        (lambda e: e.decide([1, 2, 3], available=[False, False, True]), "not a mask"),
+        (lambda e: e.decide([1, 2, 3], available=[False, True]), "a mask with 2 entries"),
         (lambda e: e.decide(["a", "b", "c"]), "sequence of numbers"),
         (lambda e: e.decide({"age": 3}), "new feature, 'age'"),
         (lambda e: e.decide([1, 2, 3], id=1.5), "An id must be"),
@@ -290,7 +290,7 @@ def test_the_log_keeps_what_each_call_was_given(monkeypatch):
     experiment.observe_batch(batch.id, [3, 4], {"seconds": [None, 1.5]})
     log = experiment.log
     assert [log.units[code] for code in log.unit_index] == [17, 17, None, "u"]
-    assert list(log.time) == [10, 30, 30, 30]
+    assert list(log.time) == [10, 30, 20, 20]
     assert log.available.astype(int).tolist() == [[0, 1, 1], [1, 1, 1], [1, 1, 1], [1, 0, 0]]
     assert np.isfinite(log.predictions).tolist() == log.available.tolist()
     np.testing.assert_array_equal(log.context.values, [[42.17, np.nan], [np.nan] * 2, [1, 0], [np.nan] * 2])

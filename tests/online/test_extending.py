@@ -8,12 +8,11 @@ from river import bandit, proba
 
 import banditsim as bs
 from banditsim import worlds
-from banditsim.jit.structs import Floats, Struct, struct
 from banditsim.models import registry
-from banditsim.online.estimators import base, series
-from banditsim.online.estimators.readings import SIZE, Reading, write_reading
+from banditsim.online.estimators import base
 from banditsim.online.estimators.registry import ESTIMATORS
 from banditsim.online.simulation.replicate import run_replications
+from banditsim.stats.intervals import confidence_bounds
 
 COSINE, CLICKS = worlds.Cosine(), worlds.Clicks([0.1, 0.4])
 
@@ -46,42 +45,19 @@ def test_a_reward_model_takes_one_file_and_one_line(monkeypatch, tmp_path):
     assert (run.truth.current, list(run.policy.predict([[0, 0]]))) == (pytest.approx(0.4), [1])
 
 
-@struct
-class ExploringSums(Struct):
-    derived = ("feed", "reading")
-
-    feed: base.Feed
-    cursor: int
-    reading: Floats
-    series: series.Series
-    outcomes: series.Outcomes
+def _add_exploring(block, running, setting):
+    explored = block.decisions["action"] != block.decisions["greedy"]
+    running.add_mean("exploring.scores", block.scored, 1.0 * (explored & block.scored), block.units)
 
 
-def _update(sums):
-    for row in range(*base.new_rows(sums.feed, sums.cursor)):
-        if base.is_scored(sums.feed, row):
-            explored = 1.0 * (sums.feed.buffer.decisions[row].action != sums.feed.buffer.decisions[row].greedy)
-            series.add(sums.series, 0, 1.0, explored, 0.0, base.unit_group(sums.feed, row))
-            series.note_outcome(sums.outcomes, explored, 0.0)
-    sums.cursor = sums.feed.stop
-    write_reading(sums.reading, 0, sums.feed, sums.series, 0, sums.outcomes, 0.0)
-
-
-class Exploring(base.OnlineEstimator):
-    update = _update
-
-    def build(self):
-        return ExploringSums(
-            reading=np.zeros(SIZE), series=series.new_series(1, self.setting.groups), outcomes=series.new_outcomes()
-        )
-
-    def figures(self, readings, at_stop):
-        return base.named("exploring", Reading.of(readings).interval(self.setting.level, at_stop))
+def _exploring_figures(running, setting):
+    sums = running.sums("exploring.scores")
+    return base.named("exploring", (sums.mean, sums.se, *confidence_bounds(sums, setting.level)))
 
 
 @pytest.mark.parametrize("log", [True, False])
 def test_an_online_estimator_takes_one_file_and_one_line(monkeypatch, log):
-    monkeypatch.setitem(ESTIMATORS, "exploring", Exploring)
+    monkeypatch.setitem(ESTIMATORS, "exploring", base.OnlineEstimator(_add_exploring, _exploring_figures))
     rows = bs.simulate(COSINE, "eg", steps=20_000).log
     shown = bs.simulate(COSINE, "eg", steps=20_000, log=log).to_dict()["estimates"]["exploring"]
     assert shown["value"] == pytest.approx(np.mean(rows.action_index[30:] != rows.greedy_index[30:]))
@@ -90,7 +66,7 @@ def test_an_online_estimator_takes_one_file_and_one_line(monkeypatch, log):
 def test_an_estimator_that_nobody_reads_is_never_built():
     run = bs.simulate(COSINE)
     assert run.dream.covers(COSINE.optimal)
-    assert list(run.engine.estimators.built) == ["dream"]
+    assert set(run.engine.inference.totals) == {"outcomes", "dream"}
 
 
 class AlwaysFirst(bs.Estimator):

@@ -4,6 +4,7 @@ import collections
 import contextlib
 import os
 import random
+import re
 import shutil
 import signal
 import sys
@@ -18,8 +19,7 @@ from numpy.lib.recfunctions import repack_fields
 import banditsim as bs
 from banditsim.errors import StorageError
 from banditsim.models.base import RewardModel
-from banditsim.online.live import engine as engines
-from banditsim.online.live import journal, log_folder
+from banditsim.online.live import calls, journal, log_folder
 
 resource = pytest.importorskip("resource")
 HISTORIES = int(os.environ.get("BANDITSIM_HISTORIES", "1000"))
@@ -34,9 +34,15 @@ def _state(experiment):
     numbers["assigned"] = numbers["assigned"][: len(engine.units)]
     numbers["assigned_probabilities"] = numbers["assigned_probabilities"][: len(engine.units)]
     numbers |= engine.chunk.between(engine.state.settled, engine.state.decided).tables
+    del numbers["in_order"]  # it is written when a row is settled
     numbers["decisions"] = repack_fields(numbers["decisions"])  # without the bytes between fields
-    names = {"actions": engine.actions, "features": engine.features, "metrics": engine.metrics}
-    names |= {"units": list(engine.units), "ids": dict(engine.ids.steps), "late": dict(engine.late)}
+    names = {"actions": engine.actions, "features": engine.schema.features, "metrics": engine.metrics}
+    names |= {
+        "units": list(engine.units.labels),
+        "ids": dict(experiment._live.ids.steps),
+        "late": dict(experiment._live.late),
+    }
+    names["late rewards"] = engine.history.late_count
     return names | {name: np.asarray(a).tobytes() for name, a in numbers.items() if not name.startswith("coverage")}
 
 
@@ -153,6 +159,8 @@ def _try(rng, live, faithful, call, fault, tally):
         happened = _state(live) != before
         tally[type(error).__name__, call[0], happened] += 1
         assert not (happened and isinstance(error, StorageError))
+        if taken := re.search(r"The first (\d+) of", " ".join(getattr(error, "__notes__", ()))):
+            call = (call[0], tuple(column[: int(taken[1])] for column in call[1]), call[2])  # as a user's model may do
     if happened:
         _outcome(faithful, *call)
         assert _state(live) == _state(faithful)
@@ -165,8 +173,8 @@ def clock(monkeypatch):
     now = [1000.0]
     monkeypatch.setattr(time, "time", lambda: now[0])
     monkeypatch.setattr(os, "fsync", lambda _: None)
-    monkeypatch.setattr(engines, "UPKEEP_ROWS", 7)
-    monkeypatch.setattr(engines, "_FIRST_ROWS", 4)
+    monkeypatch.setattr(calls, "UPKEEP_ROWS", 7)
+    monkeypatch.setattr(calls, "FIRST_ROWS", 4)
     monkeypatch.setattr(log_folder, "PART_ROWS", 4)
     return now
 

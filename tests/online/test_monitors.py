@@ -4,6 +4,7 @@ from river import drift
 
 import banditsim as bs
 from banditsim.online.simulation.replicate import run_replications
+from banditsim.stats.looks import looks_between
 from tests.driving import AGENTS
 
 COSINE, watch = bs.worlds.Cosine(), bs.monitors
@@ -19,15 +20,20 @@ def _share_stopped(world, agent=None, runs=300, steps=2000, **options):
 )
 def test_a_monitor_fires_at_the_first_crossing_and_shows_that_bound(options, name, column):
     run, trace = bs.simulate(COSINE, **options), bs.simulate(COSINE).trace
+    trace = trace[trace["step"].isin(looks_between(0, 2_000))]
     crossed = trace[trace[column] < 3.55 if name == "futility" else trace[column] > 3.0].iloc[0]
-    assert (run.stopped, run.steps, run.verdict.bound) == (name, crossed["step"], crossed[column])
+    assert (run.stopped, run.steps, run.verdict.bound) == (
+        name,
+        crossed["step"],
+        pytest.approx(crossed[column], rel=1e-12),
+    )
     assert run.dream == run.sequence
     assert f"Stop: {name} at step {run.steps:,}" in str(run)
 
 
 def test_a_stopped_simulation_reports_the_bound_that_stopped_it_despite_a_backlog():
     run = bs.simulate(COSINE, stop_below=3.55, delay=30, batch=20)
-    assert run.ceiling == run.verdict.bound == run.trace["ceiling"].iloc[-1]
+    assert run.ceiling <= run.verdict.bound == pytest.approx(run.trace["ceiling"].iloc[run.verdict.step - 1])
 
 
 @pytest.mark.parametrize("rules", [{"stop_above": 3.1}, {"stop_below": 3.5, "stop_above": 3.2}])

@@ -16,7 +16,7 @@ from river import linear_model
 
 import banditsim as bs
 from banditsim.errors import StorageError, UnknownIdError
-from banditsim.online.live import engine, journal, log_folder
+from banditsim.online.live import calls, journal, log_folder
 from tests.driving import AGENTS, Softmax, context_at, drive, timeless
 
 ROOT = Path(__file__).parents[2]
@@ -179,12 +179,12 @@ def test_a_copy_of_the_state_uses_its_own_log(tmp_path, monkeypatch, name, reope
 def test_a_journal_does_not_grow_with_age(tmp_path, monkeypatch, log):
     for module, name, value in (
         (journal, "COMPACT_BYTES", 50_000),
-        (engine, "REMEMBERED", 400),
-        (engine, "UPKEEP_ROWS", 200),
+        (calls, "REMEMBERED", 400),
+        (calls, "UPKEEP_ROWS", 200),
         (log_folder, "PART_ROWS", 256),
     ):
         monkeypatch.setattr(module, name, value)
-    monkeypatch.setattr("banditsim.online.engine.engine._DROPPED_CHUNK_BYTES", 1)
+    monkeypatch.setattr("banditsim.online.engine.engine.DROPPED_CHUNK_BYTES", 1)
     path, sizes = tmp_path / "journal", []
     with bs.Experiment(journal=path, log=log and tmp_path / log) as live:
         for step in range(8000):
@@ -202,28 +202,28 @@ def test_a_journal_does_not_grow_with_age(tmp_path, monkeypatch, log):
 
 
 @pytest.mark.parametrize("log", [False, "log"])
-def test_memory_stays_flat_behind_an_unanswered_decision(tmp_path, monkeypatch, log):
-    monkeypatch.setattr(engine, "HELD_BYTES", 2**20)
-    experiment, kept = (bs.Experiment(log=where, seed=0) for where in (log and tmp_path / log, True))
+def test_the_backlog_has_a_limit_and_memory_stays_flat_behind_an_unanswered_decision(tmp_path, log):
+    experiment, kept = (bs.Experiment(log=where, seed=0, backlog=30_000) for where in (log and tmp_path / log, True))
     rows, held = np.random.default_rng(0).normal(size=(10_000, 2)), []
 
     def run(live):
-        live.decide(rows[0])
-        for _ in range(20):
+        for _ in range(30):
+            live.decide(rows[0])
             live.observe_batch(live.decide_batch(rows).id, rows[:, 0])
             held.append(tracemalloc.get_traced_memory()[0])
 
     tracemalloc.start()
     run(experiment)
     tracemalloc.stop()
-    assert held[-1] - held[4] < 1e6  # the rows take 15 MB
+    assert max(held[20:]) - max(held[:15]) < 2e6  # the rows in between take 18 MB
+    assert (experiment.discarded, experiment.pending) == (28, 2)
     run(kept)
     experiment.save(tmp_path / "checkpoint")
     experiment.close()
     with bs.Experiment.load(tmp_path / "checkpoint") as resumed:
         for live in (resumed, kept):
-            live.observe(0, 1.0), live.observe(live.decide(rows[0]).id, 1.0)
-        assert resumed.to_dict() == kept.to_dict() and resumed.scored > 199_000
+            live.observe_batch(live.pending_ids, [1.0] * 2), live.observe(live.decide(rows[0]).id, 1.0)
+        assert resumed.to_dict() == kept.to_dict() and resumed.scored > 299_000
         assert not log or timeless(resumed.log).equals(timeless(kept.log))
 
 

@@ -28,10 +28,8 @@ def test_nightly_updates_do_not_stop_a_good_experiment():
     assert np.mean(runs(THREE_RATES, steps=7000, stop_below=0.17, **SLOW)["stopped"] != "") <= 0.05
 
 
-def test_current_is_of_the_model_that_has_learnt_what_arrived():
-    table = runs(THREE_RATES, count=200, steps=7000, **SLOW)
-    assert coverage(table, "current") >= 0.9
-    assert np.mean(table["current"]) > np.mean(table["dream"]) + 0.02
+def test_current_is_of_the_policies_that_were_used_while_rewards_were_on_their_way():
+    assert coverage(runs(THREE_RATES, count=200, steps=7000, **SLOW), "current") >= 0.92
 
 
 def test_the_order_of_labels_does_not_change_when_a_baseline_is_beaten():
@@ -134,15 +132,15 @@ def test_a_sticky_unit_keeps_its_action_and_its_propensity():
 def test_sticky_units_with_changing_offers_still_have_bounds():
     world = worlds.Restricted(worlds.Returning(worlds.Rates([0.2, 0.3, 0.4]), users=400), [0.7] * 3)
     table = runs(world, "ab", 40, steps=6000, sticky=True, arms=True)
-    assert np.mean((table["arm_lower"] < [0.2, 0.3, 0.4]) & (table["arm_upper"] > [0.2, 0.3, 0.4])) >= 0.95
+    assert np.mean((table["visit_lower"] < [0.2, 0.3, 0.4]) & (table["visit_upper"] > [0.2, 0.3, 0.4])) >= 0.95
     assert np.isfinite(table["difference_lower"]).mean() >= 0.95
 
 
-def test_the_upper_bounds_allow_for_actions_that_sticky_units_cannot_get():
+def test_sticky_units_are_valued_by_the_actions_that_they_can_get():
     world = worlds.Restricted(worlds.Returning(worlds.Rates([0.1, 0.5]), users=200, visits=5, spread=0.3), [1, 0.5])
     table = runs(world, count=60, steps=6000, sticky=True)
     assert min(coverage(table, "dream"), coverage(table, "current")) >= 0.9
-    assert np.mean(table["ceiling"] > table["true_optimal"]) >= 0.9
+    assert np.mean(table["ceiling"] > table["true_optimal"]) >= 0.9  # a new unit could get any
 
 
 def test_the_luck_of_sticky_users_does_not_beat_a_baseline():
@@ -151,22 +149,22 @@ def test_the_luck_of_sticky_users_does_not_beat_a_baseline():
     assert np.mean(table["stopped"] != "") <= 0.1
 
 
-def test_a_small_pool_of_users_does_not_overrate_the_policy():
+def test_dream_is_about_the_traffic_of_a_small_pool_of_users():
     world = worlds.Returning(worlds.Classification.read("river:Phishing"), users=60)
     assert coverage(runs(world, "ts", 60, steps=1500, batch=200), "dream") >= 0.9
 
 
-def test_current_allows_for_the_chance_changes_of_a_wrong_model():
+def test_current_covers_under_a_wrong_model_and_a_long_delay():
     world = worlds.Classification.read("river:Bananas")
-    assert coverage(runs(world, count=300, steps=2700, delay=bs.Delay(620, "fixed")), "current") >= 0.82
+    assert coverage(runs(world, count=300, steps=2700, delay=bs.Delay(620, "fixed")), "current") >= 0.92
 
 
-def test_current_allows_for_neglected_actions_that_a_falling_trend_overrates():
+def test_current_covers_under_a_falling_trend_and_a_long_delay():
     world = worlds.Trend(worlds.Rates([1.25, 1.0, 1.0, 0.95], noise=0.5, features=1), 0.45, over=30_000)
-    assert coverage(runs(world, "ts", 60, steps=30_000, delay=bs.Delay(3300, "fixed"), batch=330), "current") >= 0.8
+    assert coverage(runs(world, "ts", 60, steps=30_000, delay=bs.Delay(3300, "fixed"), batch=330), "current") >= 0.9
 
 
-def test_a_policy_that_knows_its_users_by_their_contexts_is_not_overrated():
+def test_dream_is_about_the_traffic_of_a_policy_that_knows_its_users():
     world = worlds.Returning(worlds.Classification.read("river:ImageSegments"), users=3, visits=15)
     assert coverage(runs(world, "eg", steps=800), "dream") >= 0.9
 

@@ -1,32 +1,19 @@
 import collections
 import decimal
-import json
 import math
 
 import numpy as np
 import pandas as pd
 import pytest
 
+import banditsim as bs
+from banditsim import limits
+from banditsim.data.features import to_records
 from banditsim.errors import InputError, LimitError
-from banditsim.online.engine import schema as schemas
-from banditsim.online.engine.schema import Schema
 
 
-def _read(schema, context, decided=0):
-    """As a live experiment reads: the quick way if that takes it and its numbers pass, else the full way."""
-    row = np.zeros(len(schema.names))
-    if (
-        schema.pack(context, memoryview(row))
-        and ((np.abs(row) <= 1e50) | (np.isnan(row) & schema.may_be_missing)).all()
-    ):
-        return schema, row
-    schema, rows = schema.read(context, decided)
-    return schema, rows[0]
-
-
-def _named(schema, row):
-    pairs = zip(schema.features, row, strict=False)
-    return {f.name: f.categories[int(cell)] if f.categories else cell for f, cell in pairs if cell == cell}
+def _logged(experiment):
+    return to_records(experiment.log.decisions().context)
 
 
 def _visitors(rng, count):
@@ -50,21 +37,20 @@ def _visitors(rng, count):
 
 @pytest.mark.parametrize("form", [dict, collections.OrderedDict, pd.Series])
 def test_any_spelling_of_a_context_is_kept_as_what_it_means(form):
-    schema, rows = Schema(), []
+    experiment = bs.Experiment()
     givens, meanings = zip(*_visitors(np.random.default_rng(0), 400), strict=True)
-    for step, given in enumerate(givens):
-        schema, row = _read(schema, form(given), step)
-        rows.append(row)
-    assert [_named(schema, row) for row in rows] == list(meanings)
+    for given in givens:
+        experiment.decide(form(given))
+    assert _logged(experiment) == list(meanings)
 
 
 @pytest.mark.parametrize("form", [list, pd.DataFrame])
 def test_a_batch_means_what_its_rows_do(form):
-    schema = Schema()
+    experiment = bs.Experiment()
     givens, meanings = zip(*_visitors(np.random.default_rng(1), 400), strict=True)
     for first in range(0, 400, 20):
-        schema, rows = schema.read_many(form(list(givens[first : first + 20])), first)
-        assert [_named(schema, row) for row in rows] == list(meanings[first : first + 20])
+        experiment.decide_batch(form(list(givens[first : first + 20])))
+    assert _logged(experiment) == list(meanings)
 
 
 @pytest.mark.parametrize(
@@ -72,38 +58,67 @@ def test_a_batch_means_what_its_rows_do(form):
     [("42.17", True), ("-3", True), (" 1e3", True), ("02134", False), ("1" * 20, False), ("NA", False)],
 )
 def test_text_is_a_number_unless_it_is_a_word_or_a_code(text, is_number):
-    schema, row = _read(Schema(), {"value": text})
-    assert _named(schema, row) == {"value": float(text) if is_number else text}
+    experiment = bs.Experiment()
+    experiment.decide({"value": text})
+    assert _logged(experiment) == [{"value": float(text) if is_number else text}]
 
 
-def test_every_category_is_kept_and_only_the_first_need_a_new_schema():
-    schema, changes = Schema(), 0
+def test_every_category_is_kept_and_only_the_first_need_a_new_engine(tmp_path):
+    experiment, changes = bs.Experiment(), 0
     for step in range(3000):
-        grown, row = _read(schema, {"user": f"u{step}"}, step)
-        schema, changes = grown, changes + (grown is not schema)
-        assert row[0] == step
-    assert changes == schemas.UNDECLARED_LEVELS
-    assert Schema.from_json(json.loads(json.dumps(schema.to_json()))).features == schema.features
-    assert schema.features[0].categories == tuple(f"u{step}" for step in range(3000))
+        before = experiment.engine
+        experiment.decide({"user": f"u{step}"})
+        changes += experiment.engine is not before
+    assert changes == limits.MODELLED_CATEGORIES
+    experiment.save(tmp_path / "checkpoint")
+    assert _logged(bs.Experiment.load(tmp_path / "checkpoint")) == [{"user": f"u{step}"} for step in range(3000)]
 
 
-def test_categories_can_be_taken_back_and_have_a_limit(monkeypatch):
-    monkeypatch.setattr(schemas, "LOGGED_CATEGORIES", 3)
-    schema = Schema.declared({"city": ["Oslo"]})
-    schema.read_many([{"city": "Rome"}, {"city": "Lima"}], 0)
+def test_a_refused_batch_leaves_no_category_and_categories_have_a_limit(monkeypatch):
+    monkeypatch.setattr(limits, "LIVE_CATEGORIES", 3)
+    experiment = bs.Experiment(features={"city": ["Oslo"]})
     with pytest.raises(LimitError, match="Categories of 'city'"):
-        _read(schema, {"city": "Pune"})
-    schema.undo()
-    assert _read(schema, {"city": "Lima"})[1][0] == 1
-    assert schema.features[0].categories == ("Oslo", "Lima")
+        experiment.decide_batch([{"city": "Rome"}, {"city": "Lima"}, {"city": "Pune"}])
+    experiment.decide({"city": "Lima"})
+    assert experiment.log.context.features[0].categories == ("Oslo", "Lima")
 
 
 def test_features_may_follow_decisions_that_had_no_context():
-    schema, row = _read(Schema(), None)
-    assert len(row) == 0
-    schema, row = _read(schema, {"age": 3}, 5000)
-    assert (schema.has_missing, list(row)) == ((True,), [3])
-    assert np.isnan(_read(schema, None, 5001)[1]).all()
+    experiment = bs.Experiment()
+    for context in (None, {"age": 3}, None):
+        experiment.decide(context)
+    assert _logged(experiment) == [{}, {"age": 3}, {}]
+
+
+def test_whatever_names_are_accepted_can_be_read_back(tmp_path):
+    with bs.Experiment(actions=["a ", "b"], log=tmp_path / "log") as experiment:
+        for name in ("age", "age ", " age\n"):
+            experiment.observe(experiment.decide({name: 30}).id, 1.0, {name.replace("age", "spend"): 2})
+        for call in (lambda: experiment.decide({"age": 1, "age ": 2}), lambda: experiment.add_action(" b")):
+            with pytest.raises(InputError, match=r"twice|already"):
+                call()
+    log = bs.read_log(tmp_path / "log")
+    assert (log.actions, to_records(log.context), list(log.metrics)) == (("a", "b"), [{"age": 30}] * 3, ["spend"])
+
+
+def test_stray_keys_and_free_text_are_refused():
+    experiment = bs.Experiment()
+    experiment.decide({"age": 30})
+    with pytest.raises(LimitError, match="New features in one call"):
+        experiment.decide({f"key {number}": 1 for number in range(900)})
+    with pytest.raises(LimitError, match="free text"):
+        experiment.decide({"comment": "I would like to know when my parcel is going to come"})
+    assert experiment.log.context.names == ["age"]
+
+
+def test_a_first_word_does_not_turn_a_number_into_a_category():
+    experiment = bs.Experiment()
+    for age in ("unknown", 30, "unknown", 41.5):
+        experiment.decide({"age": age})
+    assert _logged(experiment) == [{}, {"age": 30}, {}, {"age": 41.5}]
+    experiment.decide({"height": "tall"})
+    with pytest.raises(InputError, match="first came as the word 'tall'"):
+        experiment.decide({"height": 180})
 
 
 @pytest.mark.parametrize(
@@ -114,7 +129,7 @@ def test_features_may_follow_decisions_that_had_no_context():
         ({"age": float}, {"age": "inf"}, "past the limit"),
         ({"age": float}, {"age": 10**400}, "past the limit"),
         ({"city": ["Oslo"]}, {"city": ["Oslo"]}, "must be a category"),
-        ({"city": ["Oslo"]}, {"city": "\ud800"}, "not valid Unicode"),
+        ({"city": ["Oslo"]}, {"city": "\ud800"}, "valid Unicode"),
         ({"city": ["Oslo"]}, "O", "must be a dict"),
         (None, {"tags": {"a": 1}}, "'tags' must be a number"),
         (None, {"\ud800": 1}, "valid Unicode"),
@@ -125,4 +140,4 @@ def test_features_may_follow_decisions_that_had_no_context():
 )
 def test_a_wrong_context_is_named(features, context, named):
     with pytest.raises(InputError, match=named):
-        _read(Schema.declared(features), context)
+        bs.Experiment(features=features).decide(context)

@@ -48,7 +48,7 @@ def test_the_clock_delivers_rewards_as_a_plain_event_queue_would(timing):
     window = {name: timing.get(name) for name in ("window", "default_reward")}
     experiment, queue = bs.Experiment(bs.Thompson(), actions=3, seed=0, **window), []
     for step in range(steps):
-        action = experiment.decide(block.contexts[step]).action
+        action = experiment.decide(block.requests.contexts[step]).action
         delay = block.delays[step, min(action, block.delays.shape[1] - 1)] if len(block.delays) else 0
         heapq.heappush(queue, (times[step] + delay, step, block.means[step, action] + 0.5 * block.shocks[step, 0]))
         while (step + 1) % timing.get("batch", 1) == 0 and queue and queue[0][0] <= times[step + 1]:
@@ -62,7 +62,7 @@ def test_the_clock_delivers_rewards_as_a_plain_event_queue_would(timing):
 def test_blocks_and_pages_change_nothing(monkeypatch, options):
     usual = bs.simulate(COSINE, bs.Thompson(), steps=3000, **options)
     monkeypatch.setattr(setup, "block_rows", lambda world: 37)
-    monkeypatch.setattr("banditsim.online.engine.engine._KEPT_CHUNK_BYTES", 1)
+    monkeypatch.setattr("banditsim.online.engine.engine.KEPT_CHUNK_BYTES", 1)
     chopped = bs.simulate(COSINE, bs.Thompson(), steps=3000, **options)
     assert _same(usual, chopped)
     assert usual.trace.equals(chopped.trace)
@@ -72,11 +72,16 @@ def test_blocks_and_pages_change_nothing(monkeypatch, options):
 @pytest.mark.parametrize("options", [{}, EVENTFUL, {"stop_above": 2.9, "exploration": "logistic"}])
 def test_a_replication_depends_on_its_number_alone(monkeypatch, options):
     together = run_replications(COSINE, bs.UCB(), range(6), steps=300, looks=[100], **options)
+    for name, column in run_replications(COSINE, bs.UCB(), range(4, 6), steps=300, looks=[100], **options).items():
+        np.testing.assert_array_equal(column, together[name][8:], name)
     monkeypatch.setattr("banditsim.online.simulation.replicate._SHORT_RUN", 0)
     alone = run_replications(COSINE, bs.UCB(), range(4, 6), steps=300, looks=[100], **options)
     for name, column in alone.items():
-        np.testing.assert_array_equal(column, together[name][8:], name)
-    assert together["dream"][1] == bs.simulate(COSINE, bs.UCB(), steps=300, **options).dream.value
+        expected = together[name][8:].tolist()
+        assert column.tolist() == (expected if name == "stopped" else pytest.approx(expected, 1e-12, nan_ok=True)), name
+    assert together["dream"][1] == pytest.approx(
+        bs.simulate(COSINE, bs.UCB(), steps=300, **options).dream.value, rel=1e-12
+    )
     assert len(set(together["dream"][1::2])) == 6
 
 

@@ -4,7 +4,8 @@ import pytest
 
 import banditsim as bs
 from banditsim.data.design import failed_checks
-from banditsim.stats.design import DesignCheck
+from banditsim.stats.design import group_failure
+from banditsim.stats.plays import Plays
 
 
 def trial(rng, rows, *, actions=2, varied=False, visits=1, per_unit=True, whole=False, discrete=False):
@@ -115,7 +116,8 @@ def test_rough_estimates_do_not_make_repeated_contexts_look_dependent(monkeypatc
 
 def test_a_group_is_set_against_the_rest_and_sound_groups_pass():
     def failure(groups, action):
-        return DesignCheck("ab").group_failure("visited", groups, action, np.full(len(action), 0.5))
+        plays = Plays(2, action, np.full(len(action), 0.5), np.full(2, 0.5), None, None)
+        return group_failure(plays, "visited", groups, estimated=False)
 
     counts = [4_870, 5_130, 5_130, 4_870]  # neither group is far enough from a half on its own
     assert failure(np.repeat([0, 0, 1, 1], counts), np.repeat([0, 1, 0, 1], counts)).columns == ("visited",)

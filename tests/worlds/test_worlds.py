@@ -55,7 +55,7 @@ def test_a_policys_true_value_on_a_table_is_its_accuracy():
     labels = np.where(frame["colour"] == "NA", "odd", np.where(frame["size"] > 1e6, "big", "small"))
     frame.loc[::10, "size"] = np.nan
     run = bs.simulate(worlds.Classification(frame, labels), steps=3000)
-    assert run.truth.current == pytest.approx(np.mean(run.policy.predict(frame) == labels))
+    assert run.policy_value == pytest.approx(np.mean(run.policy.predict(frame) == labels), abs=0.005)
     assert run.truth.current > 0.9
     assert run.actions == ("big", "odd", "small")
 

@@ -24,7 +24,7 @@ from banditsim.policies.search.histogram import KEPT_FEATURES
 from banditsim.report.document import BarChart, Chart, Document, Grid, Line, LineChart, Section
 from banditsim.report.result import Result
 from banditsim.stats.crossfit import Rows
-from banditsim.stats.design import FailedCheck
+from banditsim.stats.plays import FailedCheck
 from banditsim.stats.sample import Sample
 from banditsim.stats.sums import Floats
 

@@ -11,7 +11,7 @@ from banditsim.offline.results.diagnostics import cautions
 from banditsim.offline.results.findings import Findings, RobustValue
 from banditsim.report.document import Document
 from banditsim.report.result import Result
-from banditsim.stats.design import FailedCheck
+from banditsim.stats.plays import FailedCheck
 
 if TYPE_CHECKING:
     import pandas as pd

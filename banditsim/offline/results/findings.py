@@ -21,7 +21,7 @@ from banditsim.offline.subgroups import Group
 from banditsim.offline.target_policy import TargetPolicy, rows_on_offer
 from banditsim.offline.weights import PolicyWeights
 from banditsim.stats.crossfit import Rows
-from banditsim.stats.design import FailedCheck
+from banditsim.stats.plays import FailedCheck
 
 
 @dataclass(frozen=True)

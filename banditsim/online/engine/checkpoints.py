@@ -1,25 +1,25 @@
-"""An engine in a checkpoint, as docs/checkpoints.md describes it."""
+"""An engine in a checkpoint, as docs/formats.md describes it."""
 
-from collections.abc import Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 
-from banditsim.data.features import Context, Feature
+from banditsim.data.codebook import CodeBook
 from banditsim.errors import InputError
 from banditsim.jit.structs import prefixed, within
-from banditsim.migration.models import upgrade_model
+from banditsim.migration.checkpoints import upgraded
 from banditsim.online.engine.engine import Engine
 from banditsim.online.engine.exploration import is_river_classifier
-from banditsim.online.engine.migration import restore_version_1
-from banditsim.online.estimators.base import NEVER, STOP_NAMES
-from banditsim.online.records import DECISION, LogChunk
+from banditsim.online.estimators.rules import Stop
+from banditsim.online.records import DECISION, TABLES, DecisionBuffer, LogChunk
+from banditsim.stats.late import LATE
 from banditsim.storage import Arrays, open_container, write_container
 
-VERSION = 2
-_TABLES = ("decisions", "contexts", "probabilities", "predictions", "metrics")
+VERSION = 3
 
 
 def _agent_state(engine: Engine) -> Arrays:
@@ -29,106 +29,128 @@ def _agent_state(engine: Engine) -> Arrays:
     return {name: np.asarray(array) for name, array in state.items()}
 
 
+def books_of(engine: Engine) -> dict[str, CodeBook]:
+    schemas = [schema for schema in (engine.schema, engine.candidate_schema) if schema is not None]
+    books = [engine.units, engine.items, *(book for schema in schemas for book in schema.books.values())]
+    return {book.name: book for book in books}
+
+
 def write(file: IO[bytes], kind: str, engine: Engine, header: dict[str, Any], arrays: Arrays) -> None:
+    """With the log in memory, only the monitors' totals are kept: the others follow from the log."""
     if is_river_classifier(engine.config.exploration):
         raise InputError("A river exploration model cannot be saved. The built-in 'logistic' model can.")
-    chunks, items = [*engine.log.chunks, engine.chunk], engine.action_features
+    inference, history = engine.inference, engine.history
+    engine.watch()
+    if not history.in_memory:
+        inference.catch_up(engine)
+    names = inference.watched() if history.in_memory else list(inference.totals)
+    totals = {name: inference.totals[name] for name in names if name in inference.totals}
+    buffer = engine.chunk
+    chunks = [*(chunk.between(0, buffer.first) for chunk in history.chunks if chunk.first < buffer.first), buffer]
     arrays = arrays | prefixed("step", engine.state.state()) | prefixed("agent", _agent_state(engine))
-    for name, model in (("model", engine.model), ("ordered", engine.ordered)):
-        arrays |= {} if model is None else prefixed(name, model.stored())
-    # Estimators catch up first, so that the file does not depend on who has looked. They are rebuilt from a whole log.
-    if not engine.log.in_memory:
-        engine.estimators.update_all()
-    names = engine.estimators.watched if engine.log.in_memory else sorted(engine.estimators.built)
-    for index, name in enumerate(names):
-        arrays |= prefixed(f"estimator.{index}", engine.estimators.update(name).state())
+    arrays |= prefixed("model", engine.model.stored())
+    if engine.state.has_second_model and engine.ordered is not None:
+        arrays |= prefixed("ordered", engine.ordered.stored())
+    for _, state in totals.values():
+        arrays |= prefixed("totals", state)
+    arrays |= prefixed("first_visits", inference.first_visits.arrays)
     for index, chunk in enumerate(chunks):
         arrays |= prefixed(f"chunk.{index}", chunk.tables)
     described = {
         "chunks": [chunk.first for chunk in chunks],
-        "estimators": names,
-        "estimates_from": engine.estimators.start,
-        "stopped_by": engine.stopped_by,
+        "totals": {name: look for name, (look, _) in totals.items()},
+        "totals_from": inference.start,
+        "judged": inference.judged,
+        "stop": inference.stop and asdict(inference.stop),
+        "retired_after": list(engine.retired_after.items()),
+        "late_count": history.late_count,
         "notes": engine.notes,
         "metrics": engine.metrics,
-        "units": list(engine.units),
-        "units_from": engine.state.feed.units_from,
-        "action_features": items and [[feature.name, feature.categories] for feature in items.features],
+        "labels": {name: book.labels for name, book in books_of(engine).items()},
     }
-    arrays |= {} if items is None else {"action_features": items.values}
-    write_container(file, kind, VERSION, described | header, arrays)
+    write_container(file, kind, VERSION, described | header, arrays | {"late": history.late})
 
 
-def opened(source: Any, name: str | Path, kind: str) -> AbstractContextManager[tuple[dict[str, Any], Arrays]]:
-    return open_container(source, name, kind, VERSION)
-
-
-def steps_in(header: dict[str, Any], arrays: Arrays) -> int:
-    return int(arrays["decided" if header["version"] == 1 else "step.decided"])
-
-
-def action_features_in(header: dict[str, Any], arrays: Arrays) -> Context | None:
-    if header.get("action_features") is None:
-        return None
-    features = tuple(Feature(name, kinds and tuple(kinds)) for name, kinds in header["action_features"])
-    return Context(features, np.array(arrays["action_features"], dtype=np.float64).reshape(-1, len(features)))
+@contextmanager
+def opened(source: Any, name: str | Path, kind: str) -> Iterator[tuple[dict[str, Any], Arrays]]:
+    """A checkpoint of any version, as today's."""
+    with open_container(source, name, kind, VERSION) as (header, arrays):
+        yield upgraded(header, arrays)
 
 
 def restore(engine: Engine, header: dict[str, Any], arrays: Arrays) -> None:
     """Bring a fresh engine of the same config, actions and features to the stored state."""
     state = engine.state
-    if header["version"] == 1:
-        restore_version_1(engine, header, arrays, _adopt_chunks)
-    else:
-        _restore(engine, header, arrays)
-    engine.stopped_by = header["stopped_by"]
-    engine.monitored, engine.looked_at = state.settled, state.observed
-    for chunk in [*engine.log.chunks, engine.chunk] if engine.monitors else ():
-        engine.show_monitors(chunk.between(0, state.settled))
-
-
-def _restore(engine: Engine, header: dict[str, Any], arrays: Arrays) -> None:
-    state, estimators = engine.state, engine.estimators
-    engine.add_metrics(header["metrics"])
-    engine.notes, engine.units = header["notes"], {label: code for code, label in enumerate(header["units"])}
-    state.assigned = np.zeros(len(arrays["step.assigned"]), dtype=np.int64)
-    state.assigned_probabilities = np.zeros((len(state.assigned), len(engine.actions)))
-    if arrays["step.ordered_from"] != NEVER:
-        engine.start_ordered_model()
-    state.load_state(within("step", arrays))
+    engine.reshape(metrics=tuple(header["metrics"]))
+    engine.notes = header["notes"]
+    engine.retired_after = dict(header["retired_after"])
+    books = books_of(engine)
+    for name, labels in header["labels"].items():
+        books[name].extend(0, labels)
+    if any(name.startswith("ordered.") for name in arrays):
+        engine.start_second_model()
+    stored = within("step", arrays)
+    for name, array in stored.items():
+        if array.ndim and "." not in name and (name.startswith("assigned") or not engine.actions):
+            setattr(state, name, np.zeros(array.shape, getattr(state, name).dtype))
+    state.load_state(stored)
     engine.agent.load_state(within("agent", arrays))
     for name, model in (("model", engine.model), ("ordered", engine.ordered)):
         if model is not None:
-            stored = within(name, arrays)
-            if len(stored["port"]) == 4:
-                stored = upgrade_model(stored, model.stored(), model.spec, engine.action_features)
-            model.restore(stored)
-    tables = ((arrays[f"chunk.{index}.{name}"] for name in _TABLES) for index in range(len(header["chunks"])))
+            model.restore(within(name, arrays))
+    tables = ([arrays[f"chunk.{index}.{name}"] for name in TABLES] for index in range(len(header["chunks"])))
     _adopt_chunks(engine, [LogChunk(first, *parts) for first, parts in zip(header["chunks"], tables, strict=True)])
-    state.feed.units_from, estimators.start = header["units_from"], header["estimates_from"]
-    estimators.rebuild()
-    for index, name in enumerate(header["estimators"]):
-        if name in estimators.factories:
-            estimators[name].load_state(within(f"estimator.{index}", arrays))
-            if estimators[name].sums.cursor != state.settled:
-                raise ValueError("its estimates do not fit its decisions")
-    engine.offer(None)
+    _restore_figures(engine, header, arrays)
+    engine.own_monitors.shown = engine.first_held
+    engine.own_monitors.looked_at = state.observed
+    state.pause_at_observed = engine.own_monitors.due_at
+    engine.show_own_monitors()
+    engine.watch()
+
+
+def _restore_figures(engine: Engine, header: dict[str, Any], arrays: Arrays) -> None:
+    inference, history = engine.inference, engine.history
+    late = arrays["late"].astype(LATE)
+    history.late_dropped = header["late_count"] - len(late)
+    history.add_late(history.late_dropped, late)
+    inference.start = header["totals_from"]
+    inference.judged = header["judged"]
+    inference.stop = header["stop"] and Stop(**header["stop"])
+    inference.first_visits.arrays = within("first_visits", arrays)
+    totals = within("totals", arrays)
+    for name, look in header["totals"].items():
+        if name in inference.estimators:
+            prefix = f"{inference.key(name)}."
+            inference.totals[name] = look, {key: array for key, array in totals.items() if key.startswith(prefix)}
+    if not all(engine.first_held <= look <= engine.settled for look, _ in inference.totals.values()):
+        raise ValueError("its figures do not fit its decisions")
 
 
 def _adopt_chunks(engine: Engine, chunks: list[LogChunk]) -> None:
-    """Check all that kernels index with, and then put the chunks in the log and the buffer."""
-    state, last, actions = engine.state, chunks[-1], len(engine.actions)
-    sound = last.first <= state.settled <= state.decided == last.first + len(last) and last.columns == engine.columns
-    sound &= 0 <= state.stopping.fired < len(STOP_NAMES) and state.stopping.action < actions
-    sound &= bool((state.assigned < actions).all()) and (not state.sticky or len(engine.units) <= len(state.assigned))
+    """Check all that kernels index with, and then put the chunks in the history and the buffer."""
+    state, last = engine.state, chunks[-1]
+    actions = len(engine.actions) or len(engine.items)
+    layout = engine.layout if engine.candidate_schema is None else engine.layout._replace(slots=last.layout.slots)
+    sound = [
+        last.first <= state.settled <= state.decided == last.stop,
+        last.layout._replace(has_in_order=False) == layout._replace(has_in_order=False),
+        all(len(getattr(state, name)) >= actions for name in ("played", "learnt", "retired_at", "last_offered")),
+        bool((state.assigned < actions).all()),
+        state.assigned_probabilities.shape == (len(state.assigned), actions * state.sticky),
+        not state.sticky or len(engine.units) <= len(state.assigned),
+    ]
     for chunk in chunks:
-        tables, rows = list(chunk.tables.values()), chunk.decisions
-        sound &= rows.dtype == DECISION and all(len(table) == len(rows) for table in tables)
-        sound &= all(table.dtype == np.float64 and table.ndim == 2 for table in tables[1:])
-        sound &= chunk.predictions.shape == chunk.probabilities.shape and chunk.columns[1] <= actions
-        for name in ("action", "greedy", "ordered_greedy"):
-            sound &= bool(((rows[name] >= 0) & (rows[name] < chunk.columns[1])).all())
-    if not sound:
+        blank = LogChunk.blank(0, 0, chunk.layout)
+        sound += [
+            (table.dtype, table.shape) == (model.dtype, (len(chunk), *model.shape[1:]))
+            for table, model in zip(chunk.tables.values(), blank.tables.values(), strict=True)
+        ]
+        if chunk.decisions.dtype == DECISION:
+            slots = np.array([chunk.decisions["action"], chunk.decisions["greedy"]])
+            sound.append(bool(((slots >= 0) & (slots < chunk.layout.slots)).all() and (chunk.items < actions).all()))
+            sound.append(bool((chunk.decisions["unit"] < len(engine.units)).all()))
+    if not all(sound):
         raise ValueError("its parts do not fit together")
-    state.buffer.show(last)
-    engine.log.chunks = chunks[:-1]
+    engine.history.chunks = chunks[:-1]
+    state.buffer = DecisionBuffer.of(last)
+    engine.move_buffer(last.first, len(last))

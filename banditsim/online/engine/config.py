@@ -8,11 +8,12 @@ from typing import Any, TypedDict, Unpack
 from banditsim.agents.base import Agent, Decay
 from banditsim.agents.loading import BUILT_IN as BUILT_IN_AGENTS
 from banditsim.agents.loading import as_agent, built_in_name, load_agent
+from banditsim.data.labels import find_label
 from banditsim.errors import InputError, check_choice, check_count, check_number
 from banditsim.interval import z_score
 from banditsim.online.engine.exploration import check_exploration, is_river_classifier
 from banditsim.online.estimators.averages import Estimator
-from banditsim.online.monitors import BUILT_IN, Futility, Success, rule_name
+from banditsim.online.monitors import BUILT_IN, Drift, Futility, Success, rule_name
 
 _PLAIN = ("seed", "level", "exploration", "variance", "sequence", "bounds")
 
@@ -28,7 +29,7 @@ class ConfigOptions(TypedDict, total=False):
     bounds: the lowest and highest possible reward. One of them may be None.
     stop_below, stop_above: thresholds for futility and success.
     monitors: any of `banditsim.monitors`, or your own.
-    sticky: keep each unit on its first action.
+    sticky: keep each unit on its first action, and compare actions by each unit's total reward.
     estimators: your own `Estimator`s, to stand beside `dream`.
     """
 
@@ -105,6 +106,20 @@ class Config:
         if not all(isinstance(estimator, Estimator) for estimator in self.estimators):
             raise InputError("Each of estimators must be an instance of a subclass of banditsim.Estimator.")
 
+    def named_actions(self) -> dict[str, Any]:
+        """The labels of the "baseline" and the "control", where monitors have them."""
+        baseline, winner = self.rules.get("baseline"), self.rules.get("winner")
+        labels = {"baseline": baseline and baseline.action, "control": winner and winner.control}
+        return {role: label for role, label in labels.items() if label is not None}
+
+    def check_named(self, actions: Sequence[Any]) -> None:
+        for label in self.named_actions().values():
+            find_label(actions, label)
+
+    @property
+    def stops_on_drift(self) -> bool:
+        return "drift" in self.rules or any(isinstance(monitor, Drift) for monitor in self.monitors)
+
     @property
     def guardrails(self) -> list[Any]:
         return [rule for name, rule in self.rules.items() if name.startswith("guardrail ")]
@@ -131,11 +146,9 @@ class Config:
             raise InputError(f"It was run by {stored['agent']}, and files hold no code. Give it again as agent=.")
         if monitors is None and "your own" in stored["monitors"]:
             raise InputError("It had monitors of your own, and files hold no code. Give them again as monitors=.")
-        if estimators is None and stored.get("estimators"):
+        if estimators is None and stored["estimators"]:
             raise InputError("It had estimators of your own, and files hold no code. Give them again as estimators=.")
-        # Version 1 kept a plain `Drift` among Python's monitors, as the number of rewards between its checks.
-        drift: dict[str, Any] = {"drift": {}} if set(stored["monitors"]) - {"your own"} else {}
-        rules = {name: BUILT_IN[name.split()[0]](**options) for name, options in (stored["rules"] | drift).items()}
+        rules = {name: BUILT_IN[name.split()[0]](**options) for name, options in stored["rules"].items()}
         for monitor in _as_list(monitors):
             name = rule_name(monitor)
             if name is not None and not _same_rule(monitor, rules.get(name)):
@@ -143,7 +156,7 @@ class Config:
         return cls(
             load_agent(stored["agent"], **stored["agent_options"]) if agent is None else as_agent(agent),
             **{name: stored[name] for name in _PLAIN},
-            sticky=stored.get("sticky", False),
+            sticky=stored["sticky"],
             rules=rules,
             monitors=[monitor for monitor in _as_list(monitors) if rule_name(monitor) is None],
             estimators=estimators,

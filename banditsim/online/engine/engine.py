@@ -1,127 +1,177 @@
-"""The step's state with all that Python keeps around it: the agent, models, estimators, monitors, log and lock."""
+"""The step's state with all that Python keeps around it: the agent, the models, the decisions and their figures."""
 
 import copy
 import math
-import threading
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
-from typing import Any, NoReturn
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NoReturn, Self
 
 import numpy as np
 
+from banditsim import limits, tuning
 from banditsim.agents.base import AgentLink
 from banditsim.agents.clipping import Clipping, new_clipper
-from banditsim.agents.scores import new_scores
-from banditsim.data.encoding import columns_with_missing
-from banditsim.data.features import Context, Feature
-from banditsim.data.labels import find_label
+from banditsim.agents.scores import new_scores, show
+from banditsim.data.codebook import CodeBook
+from banditsim.data.features import Context, Floats
+from banditsim.data.labels import match_labels
 from banditsim.data.log import Log
+from banditsim.data.names import label_key
+from banditsim.data.schema import Schema
 from banditsim.errors import InputError
 from banditsim.jit.calls import Fault, Hook
 from banditsim.jit.draws import key_of
 from banditsim.models.base import RewardModel
+from banditsim.models.forgetting import AUTOMATIC
 from banditsim.models.registry import new_model
 from banditsim.online.engine.config import Config
-from banditsim.online.engine.decision_log import DecisionLog, LogLabels
-from banditsim.online.engine.estimates import Estimators
+from banditsim.online.engine.decision_log import LogLabels
 from banditsim.online.engine.exploration import exploration_hooks, new_exploration
-from banditsim.online.engine.step import NOTHING, EngineState
-from banditsim.online.estimators.base import CUSTOM, NEVER, STOP_NAMES, Feed, Figures, LateRewards, Setting, Stopping
-from banditsim.online.monitors import own_copy
-from banditsim.online.records import DECISION, NO_UNIT, DecisionBuffer, LogChunk
-from banditsim.policies.base import Catalogue
+from banditsim.online.engine.history import History
+from banditsim.online.engine.own_monitors import OwnMonitors
+from banditsim.online.engine.state import NOTHING, EngineState
+from banditsim.online.estimators.base import Setting
+from banditsim.online.estimators.block import Block, FirstVisits
+from banditsim.online.estimators.inference import Inference, Reading
+from banditsim.online.estimators.rules import Stop
+from banditsim.online.records import NEVER, NO_UNIT, DecisionBuffer, Layout, LogChunk
+from banditsim.policies.base import Catalogue, Labels
 from banditsim.policies.linear import GreedyPolicy
+from banditsim.stats.looks import stretch_start
+from banditsim.stats.running import padded
 
-_KEPT_CHUNK_BYTES = 2**27  # large enough for the system's huge pages, which halve the cost of fresh memory
-_DROPPED_CHUNK_BYTES = 2**20
+KEPT_CHUNK_BYTES = 2**27  # large enough for the system's huge pages, which halve the cost of fresh memory
+DROPPED_CHUNK_BYTES = 2**20
+_BY_ACTION = {"played": 0, "learnt": 0, "retired_at": NEVER, "last_offered": 0}
 
 
 def agent_key(seed: int, replication: int = 0) -> int:
     return key_of("agent", seed, replication)
 
 
-def _padded(array: Any, shape: tuple[int, ...], fill: float = 0) -> Any:
-    out = np.full(shape, fill, dtype=array.dtype)
-    out[tuple(map(slice, array.shape))] = array
-    return out
+def unit_key(label: Any) -> Any:
+    """17 and "17" are one unit, since a form or a database may turn either into the other."""
+    if type(label) is str and label.isascii() and label.removeprefix("-").isdecimal() and str(int(label)) == label:
+        return int(label)
+    return label
 
 
 class Engine:
-    """`features` describe the log. `levels` caps, by name, how many of a feature's categories the model is shown.
+    """An engine that `chooses` makes its own decisions; any other follows a log.
 
-    An engine that `chooses` makes its own decisions; any other follows a log. `wanted` names the estimators that may be
-    read when no log is kept in memory; by default, all.
+    With a `candidate_schema`, each decision has its own list of items. Those of a `catalogue` are `actions` with one
+    row of features each. Without `actions` they come and go, and are not compared one by one. `wanted` names the
+    estimators that may be read when no log is kept in memory; by default, all.
     """
 
     def __init__(
         self,
         config: Config,
         actions: Sequence[Any],
-        features: Sequence[Feature],
-        has_missing: Sequence[bool],
+        schema: Schema,
         *,
+        candidate_schema: Schema | None = None,
+        catalogue: Floats | None = None,
         log: bool = True,
-        levels: Mapping[str, int] | None = None,
-        action_features: Context | None = None,
         metrics: Sequence[str] = (),
         chooses: bool = True,
         live: bool = False,
         wanted: Sequence[str] | None = None,
-        fault: Fault | None = None,
     ) -> None:
-        if config.variance == "published" and log is not True:
-            raise InputError("The published variance looks back over all contexts, so it needs the log in memory.")
-        self.config, self.chooses, self.agent = config, chooses, copy.deepcopy(config.agent)
-        self.log, self.lock = DecisionLog(log), threading.RLock()
-        self.features, self.has_missing, self.levels = tuple(features), tuple(has_missing), dict(levels or {})
+        if config.variance == "published" and (not log or not len(actions)):
+            raise InputError(
+                "The published variance looks back over all contexts, so it needs the log in memory, and fixed actions."
+            )
+        self.config = config
+        self.chooses = chooses
+        self.agent = copy.deepcopy(config.agent)
+        if config.stops_on_drift and self.agent.half_life == AUTOMATIC:
+            self.agent.half_life = None
+        self.actions = tuple(actions)
+        self.schema = schema
+        self.candidate_schema = candidate_schema
+        self.catalogue = catalogue
         self.metrics = tuple(dict.fromkeys([*(rule.metric for rule in config.guardrails), *metrics]))
-        self.units: dict[Any, int] = {}  # each label's code; empty where the codes are their own labels
-        self.monitors = [own_copy(monitor) for monitor in config.monitors]
-        self.monitored = self.looked_at = 0  # settled steps and rewards that they have seen
-        self.stopped_by, self.notes = "", list[str]()
+        self.units = CodeBook("unit", unit_key)
+        self.items = CodeBook("item", label_key)  # of candidates that come and go
+        self.history = History(log)
+        self.own_monitors = OwnMonitors(config.monitors)
+        self.retired_after: dict[int, int] = {}  # the decisions settled when each action was retired
+        self.notes: list[str] = []
+        self.ids: Callable[[int, int], Any] | None = None  # gives the callers' own ids of some steps
+        self.of_log: dict[str, bool] = {}  # what `Setting` is told of a log that is followed
+        self.gaps: Any = None  # the steps that such a log lacks before each row
+        self._check_actions()
+        if chooses:
+            config.check_named(self.actions)
 
-        agent, fault = self.agent, Fault() if fault is None else fault
-        self.action_features = action_features
+        fault = Fault()
         self.model = new_model(
-            agent.model,
-            **{"actions": tuple(actions), **_described(action_features), "live": live, "fault": fault},
-            **{"features": _modelled(features, self.levels), "has_missing": self.has_missing, "keeps_log": log is True},
-            **{"ridge": agent.ridge, "rescale": agent.rescale, "half_life": agent.half_life},
+            self.agent.model,
+            actions=self.actions,
+            ridge=self.agent.ridge,
+            rescale=self.agent.rescale,
+            half_life=self.agent.half_life,
+            live=live,
+            keeps_log=log,
+            fault=fault,
+            **self._columns(),
         )
+        if candidate_schema is not None:
+            self.model.use_slots(1)
         self.ordered: RewardModel | None = None
-        self.state = state = self._new_state(fault)
+        self.state = self._new_state(fault)
         self._exploration_hook = exploration_hooks(config.exploration)
-        self._link_actions(self._attached(self.actions))
-        self._link_models(None)
-        state.buffer.show(LogChunk.blank(0, 0, *self.columns))
-        self.estimators = Estimators(state, self.log, self._setting, config, wanted)
+        self._link(None)
+        self.state.buffer = DecisionBuffer.of(LogChunk.blank(0, 0, self.layout))
+        published = config.variance == "published"
+        self.inference = Inference(config.rules, config.estimators, published=published, wanted=wanted)
+
+    def _check_actions(self) -> None:
+        config, count = self.config, len(self.actions)
+        if self.candidate_schema is None:
+            limits.check_limit("Actions", count, limits.ACTIONS, "Group similar actions, or give them features.")
+        if "winner" in config.rules:
+            limits.check_limit("Actions for a Winner monitor", count, limits.COMPARED_ACTIONS, "Group similar actions.")
+        if self.compared_actions:
+            return
+        needs = [f"the {name} monitor" for name in ("winner", "baseline") if name in config.rules]
+        needs += ["sticky"] * config.sticky + [self.agent.name] * self.agent.needs_actions * (not count)
+        if needs:
+            raise InputError(
+                f"Candidates that come and go are not compared one by one, and {needs[0]} needs a list of at most "
+                f"{limits.ACTIONS:,} actions. Give those as actions=, or leave it out."
+            )
+
+    def _columns(self) -> dict[str, Any]:
+        candidates = self.candidate_schema
+        return {
+            "features": self.schema.modelled,
+            "has_missing": self.schema.has_missing,
+            "candidate_features": candidates and candidates.modelled,
+            "candidate_has_missing": () if candidates is None else candidates.has_missing,
+        }
 
     def _new_state(self, fault: Fault) -> EngineState:
-        config, rule = self.config, self.config.rules.get("baseline")
-        shared = {"buffer": DecisionBuffer(), "stopping": Stopping(), "late": LateRewards(sums=np.zeros((1, 2)))}
-        described = self.action_features
-        low, high = config.bounds or (-math.inf, math.inf)
-        feed = Feed(**shared, error=1 - config.level, low=low, high=high, units_from=NEVER)
-        feed.betting_only, feed.exact = config.sequence == "finite", config.exploration == "exact"
-        feed.sticky = config.sticky and self.chooses
-        favoured = rule is not None and self.chooses and not self.agent.fixed_shares
+        config, baseline = self.config, self.config.rules.get("baseline")
+        clipping = Clipping.of(self.agent.clipping)
+        explores = self.chooses and not self.agent.fixed_shares
+        futility = config.rules.get("futility") if explores and clipping.floor and self.actions else None
         return EngineState(
-            **shared,
-            **{
-                name: np.zeros(0, dtype=np.int64)
-                for name in ("played", "learnt", "retired_at", "last_offered", "assigned")
-            },
+            **{name: np.zeros(0, dtype=np.int64) for name in (*_BY_ACTION, "assigned")},
             assigned_probabilities=np.zeros((0, 0)),
-            feed=feed,
+            buffer=DecisionBuffer.of(LogChunk.blank(0, 0, Layout(0, 0, 0))),
+            clipper=new_clipper(clipping, 1),
             fault=fault,
             rescale=self.agent.rescale,
-            baseline=find_label(self.actions, rule.action) if rule and favoured else NOTHING,
-            share=math.nan if rule is None or rule.share is None else rule.share,
-            sticky=feed.sticky,
-            next_look=min((monitor.every for monitor in self.monitors), default=NEVER),
+            baseline=self.named().get("baseline", NOTHING) if explores else NOTHING,
+            share=math.nan if baseline is None or baseline.share is None else baseline.share,
+            futility=-math.inf if futility is None else futility.threshold,
+            sticky=config.sticky and self.chooses,
+            pause_at_settled=NEVER,
+            pause_at_observed=self.own_monitors.due_at,
             key=agent_key(config.seed),
-            warmup=Clipping.of(self.agent.clipping).warmup_for(len(self.actions) if described is None else 1),
-            ordered_from=NEVER,
+            warmup=clipping.warmup_for(len(self.actions) if self.candidate_schema is None else 1),
+            first_rewarded=NEVER,
             last_full_offer=NOTHING,
             unit=NO_UNIT,
             time=math.nan,
@@ -130,253 +180,254 @@ class Engine:
     def __reduce__(self) -> NoReturn:
         raise TypeError("A run or experiment cannot be pickled or copied. Use its save(), to_dict(), log or policy.")
 
-    def _attached(self, actions: tuple[Any, ...]) -> tuple[AgentLink, Any]:
-        link = AgentLink(
-            new_scores(len(actions)), self.state.fault, actions, lambda: (self.features, self.model.port.context[0])
-        )
-        clipper = new_clipper(Clipping.of(self.agent.clipping), len(actions))
+    def _link(self, exploration: Any) -> None:
+        """Connect the step to the agent and the models, and size whatever has an entry for each action."""
+        state, model, schema = self.state, self.model, self.schema
+        scores = new_scores(0)
+        show(scores, model.port.means, model.port.items)
+        link = AgentLink(scores, state.fault, self.actions, lambda: (schema.features, model.port.context[0]))
         if self.chooses:
             self.agent.attach(link)
-        return link, clipper
-
-    def _link_actions(self, attached: tuple[AgentLink, Any]) -> None:
-        """Size whatever has an entry for each action."""
-        state, (link, clipper), count, known = self.state, attached, len(self.actions), len(self.state.played)
-        clipper.forced = state.clipper.forced if known else 0
-        state.scores, state.rule, state.learn, state.clipper = link.scores, link.rule, link.learn, clipper
-        state.played = state.feed.played = _padded(state.played, (count,))
-        state.learnt = _padded(state.learnt, (count,))
-        state.retired_at = state.feed.retired_at = _padded(state.retired_at, (count,), NEVER)
-        state.last_offered = _padded(state.last_offered, (count,), state.decided)
-        state.assigned_probabilities = _padded(state.assigned_probabilities, (len(state.assigned), count))
-        state.late.sums = np.insert(state.late.sums, [known] * (count - known), 0.0, axis=0)
-
-    def _link_models(self, exploration: Any) -> None:
-        state, model = self.state, self.model
-        self._fill_slots()
+        clipper = new_clipper(
+            Clipping.of(self.agent.clipping), len(self.actions) if self.candidate_schema is None else 1
+        )
+        clipper.forced = state.clipper.forced
         if self.config.variance == "published":
             model.offer_residual_variance()
-        state.model, state.ordered = model.port, (self.ordered or model).port
-        state.published, state.predicted = model.port.residual_variance.address != 0, NOTHING
-        state.scores.means, state.feed.parameters = model.port.means, model.parameters
+        state.scores = scores
+        state.rule = link.rule
+        state.learn = link.learn
+        state.clipper = clipper
+        state.model = model.port
+        state.ordered = (self.ordered or model).port
+        state.has_second_model = self.ordered is not None
+        state.published = self.config.variance == "published" and model.port.residual_variance.address != 0
+        state.predicted = NOTHING
         state.exploration = new_exploration(self.config.exploration, model.port, model.spec, exploration)
-        state.explore = self._exploration_hook(state.exploration, model.spec) if not state.feed.exact else Hook()
-        self.offer(None)
+        is_exact = self.config.exploration == "exact"
+        state.explore = Hook() if is_exact else self._exploration_hook(state.exploration, model.spec)
+        self.make_room_for_actions(len(self.actions))
 
-    def _fill_slots(self) -> None:
-        for model in (self.model, self.ordered):
-            if model is not None and self.action_features is not None:
-                table = self.action_features.values[: len(self.actions)]
-                if len(model.port.items) != len(table):
-                    model.use_slots(len(table))
-                model.port.items[:], model.port.candidates[:] = np.arange(len(table)), table
-
-    def greedy_policy(self) -> GreedyPolicy:
-        policy = self.model.policy(replace(self.model.spec.labels, features=self.features))
-        if self.action_features is not None:
-            policy.catalogue = Catalogue(self.actions, self.action_features)
-        return policy
-
-    def _setting(self, feed: Feed) -> Setting:
-        return Setting(
-            feed=feed,
-            fault=self.state.fault,
-            level=self.config.level,
-            actions=self.actions,
-            metrics=self.metrics,
-            rules=self.config.rules,
-            to_log=self.to_log,
-        )
-
-    @property
-    def actions(self) -> tuple[Any, ...]:
-        return self.model.spec.actions
-
-    @property
-    def columns(self) -> tuple[int, int, int]:
-        return len(self.features), len(self.actions), len(self.metrics)
-
-    def offer(self, mask: Sequence[int] | None) -> None:
-        """Allow these actions from now on, or all. A retired one never is."""
+    def make_room_for_actions(self, count: int) -> None:
         state = self.state
-        state.model.allowed[:] = (
-            (state.retired_at == NEVER) if mask is None else (state.retired_at == NEVER) & np.array(mask, bool)
-        )
-        state.scores.available = state.model.allowed.sum()
-        state.offered = int(np.count_nonzero(state.retired_at == NEVER))
+        for name, fill in (_BY_ACTION | {"last_offered": state.decided}).items():
+            if len(getattr(state, name)) < count:
+                setattr(state, name, padded(getattr(state, name), (count if self.actions else 2 * count,), fill))
+        state.assigned_probabilities = padded(state.assigned_probabilities, (0, len(self.actions) * state.sticky))
 
-    def start_ordered_model(self) -> None:
-        """Call it before the first decision that is made while an earlier one waits for its reward."""
-        if self.ordered is None:
+    def make_room_for_units(self, count: int) -> None:
+        state = self.state
+        if state.sticky and count > len(state.assigned):
+            state.assigned_probabilities = padded(state.assigned_probabilities, (2 * count,))
+            state.assigned = padded(state.assigned, (2 * count,), NOTHING)
+
+    def use_slots(self, count: int) -> None:
+        """Get ready for decisions with this many candidates."""
+        if count > self.state.buffer.items.shape[1]:
+            buffer = self.state.buffer.chunk
+            self.move_buffer(self.state.settled, buffer.stop - self.state.settled, count)
+        if count != len(self.state.scores.means) or self.state.scores.means is not self.model.port.means:
+            self.state.predicted = NOTHING
+            self.model.use_slots(count)
+            show(self.state.scores, self.model.port.means, self.model.port.items)
+
+    def branch(self) -> Self:
+        """An engine whose shape can be changed, and which can then take this one's place, or be thrown away.
+
+        It has its own agent, models and counters. It shares the decisions, their labels and their figures.
+        """
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        twin.agent = copy.copy(self.agent)
+        twin.model = self.model.copy()
+        twin.ordered = self.ordered and self.ordered.copy()
+        twin.retired_after = dict(self.retired_after)
+        twin.state = EngineState(**dict(self.state.fields()))
+        twin.state.retired_at = self.state.retired_at.copy()
+        twin._link(self.state.exploration)
+        twin._fit_second_model()
+        return twin
+
+    def reshape(self, **changes: Any) -> None:
+        """Take on a grown `schema`, `candidate_schema`, `actions`, `catalogue` or `metrics`."""
+        vars(self).update(changes)
+        self._check_actions()
+        spec, columns = self.model.spec, self._columns()
+        if self.actions != spec.actions or tuple(columns.values()) != spec.columns:
+            for model in (self.model, self.ordered):
+                if model is not None:
+                    model.extend(actions=self.actions, **columns)
+        self._link(self.state.exploration)
+        buffer = self.state.buffer.chunk
+        if buffer.layout != self.layout:
+            self.move_buffer(buffer.first, len(buffer))
+
+    def start_second_model(self) -> None:
+        """Call it before a warm start, or before the first decision that is made while an earlier one waits."""
+        if not self.state.has_second_model:
             self.ordered = self.model.copy()
-            self._fill_slots()
-            self.state.ordered, self.state.ordered_from = self.ordered.port, self.state.settled
+            buffer = self.state.buffer.chunk
+            self.move_buffer(self.state.settled, buffer.stop - self.state.settled)
+            self.state.ordered = self.ordered.port
+            self.state.has_second_model = 1
 
-    def relink(self) -> None:
-        """Connect the step to the agent and the models that there are now."""
-        self._link_actions(self._attached(self.actions))
-        self._link_models(self.state.exploration)
-
-    def use_model(self, model: RewardModel) -> None:
-        self.model = model
-        model.port.predicted = 0
-        self._link_models(self.state.exploration)
-
-    def _extend_models(self, **changes: Any) -> None:
-        for model in (self.model, self.ordered):
-            if model is not None:
-                model.extend(**changes)
-
-    def widen(self, features: Sequence[Feature], has_missing: Sequence[bool], levels: Mapping[str, int]) -> None:
-        """Take on features, categories or missing cells that no earlier context had."""
-        modelled, spec = (_modelled(features, levels), tuple(has_missing)), self.model.spec
-        if modelled != (spec.features, spec.has_missing):
-            self._extend_models(features=modelled[0], has_missing=modelled[1])
-            self._link_models(self.state.exploration)
-        self.features, self.has_missing, self.levels = tuple(features), tuple(has_missing), dict(levels)
-        self._fit_buffer()
-
-    def add_action(self, label: Any, action_features: Context | None = None) -> None:
-        """`action_features` is the whole table, with the new action's row last."""
-        actions = (*self.actions, label)
-        self.estimators.check_actions(len(actions))
-        attached = self._attached(actions)
-        try:
-            self._extend_models(actions=actions, **_described(action_features))
-            self.action_features = action_features
-        except BaseException:
-            self.relink()
-            raise
-        self._link_actions(attached)
-        self._link_models(self.state.exploration)
-        self._fit_buffer()
-        self.estimators.rebuild()
+    def _fit_second_model(self) -> None:
+        slots = self.state.buffer.items.shape[1]
+        if self.ordered is not None and slots and slots != len(self.ordered.port.means):
+            self.ordered.use_slots(slots)
 
     def retire_action(self, action: int) -> None:
-        if self.state.retired_at[action] == NEVER:
-            if self.state.offered == 1:
-                raise InputError(f"{self.actions[action]!r} is the last action, and cannot be retired.")
-            self.state.retired_at[action] = self.state.decided
-            self.offer(None)
-
-    def add_metrics(self, names: Sequence[str]) -> None:
-        self.metrics = tuple(dict.fromkeys([*self.metrics, *names]))
-        self._fit_buffer()
-
-    def use_units(self, count: int = 0) -> None:
-        """Call it before a decision that has a unit. Sticky units must have codes below `count`."""
-        state = self.state
-        if state.feed.units_from == NEVER:
-            state.feed.units_from = state.decided
-            self.estimators.rebuild()
-        if state.sticky and count > len(state.assigned):
-            state.assigned = _padded(state.assigned, (2 * count,), NOTHING)
-            state.assigned_probabilities = _padded(state.assigned_probabilities, (2 * count, len(self.actions)))
-
-    def unit_codes(self, labels: Sequence[Any]) -> list[int]:
-        """Codes count from 0 in the order of first appearance. None has no unit."""
-        units = self.units
-        codes = [NO_UNIT if label is None else units.setdefault(label, len(units)) for label in labels]
-        if units:
-            self.use_units(len(units))
-        return codes
+        """It is safe to repeat."""
+        self.retired_after.setdefault(action, self.state.settled)
+        self.state.retired_at[action] = self.state.decided
 
     @property
-    def row_bytes(self) -> int:
-        features, actions, metrics = self.columns
-        return DECISION.itemsize + 8 * (features + 2 * actions + metrics)
+    def layout(self) -> Layout:
+        candidates = self.candidate_schema
+        slots = len(self.actions) if candidates is None else len(self.model.port.means)
+        if candidates is not None:
+            slots = max(slots, self.state.buffer.items.shape[1])
+        features = None if candidates is None else len(candidates.names)
+        return Layout(len(self.schema.names), slots, len(self.metrics), features, self.ordered is not None)
 
     @property
     def chunk_rows(self) -> int:
-        return max((_KEPT_CHUNK_BYTES if self.log.in_memory else _DROPPED_CHUNK_BYTES) // self.row_bytes, 256)
+        return max((KEPT_CHUNK_BYTES if self.history.in_memory else DROPPED_CHUNK_BYTES) // self.layout.row_bytes, 256)
 
     @property
     def chunk(self) -> LogChunk:
         """The buffer's rows that are in use."""
         return self.state.buffer.chunk.between(0, self.state.decided)
 
-    def _fit_buffer(self) -> None:
-        if (whole := self.state.buffer.chunk).columns != self.columns:
-            self.rewrite_buffer(whole.first, len(whole))
+    def rows(self, start: int, stop: int) -> LogChunk:
+        return self.history.rows(start, stop, self.chunk, self.layout)
 
-    def rewrite_buffer(self, first: int, rows: int) -> None:
-        fresh = LogChunk.blank(first, rows, *self.columns)
-        fresh.paste(self.chunk.between(first, self.state.decided))
-        self.state.buffer.show(fresh)
+    @property
+    def first_held(self) -> int:
+        return self.history.chunks[0].first if self.history.chunks else self.state.buffer.first
+
+    def move_buffer(self, first: int, rows: int, slots: int = 0) -> None:
+        """Give the buffer room for so many rows from step `first` on. The earlier ones join the history."""
+        held, leaving = self.chunk.between(first, NEVER), self.chunk.between(0, first)
+        layout = self.layout
+        if self.candidate_schema is not None:  # one request with very many candidates does not widen all later rows
+            used = np.flatnonzero((held.items >= 0).any(axis=0))
+            layout = layout._replace(slots=max(slots, len(self.model.port.means), int(used.max(initial=0)) + 1))
+            rows = max(min(rows, len(held) + KEPT_CHUNK_BYTES // layout.row_bytes), len(held))
+        fresh = LogChunk.blank(first, rows, layout)
+        fresh.paste(held)
+        if len(leaving):
+            is_small = 2 * len(leaving) < len(self.state.buffer.decisions)  # a view would keep the whole buffer alive
+            earlier = [chunk for chunk in self.history.chunks if chunk.first < leaving.first]
+            self.history.chunks = [*earlier, leaving.copy() if is_small else leaving]
+        self.state.buffer = DecisionBuffer.of(fresh)
+        self._fit_second_model()
 
     def make_room(self, wanted: int, at_least: int = 1) -> int:
-        """Return the buffer's free rows. If too few, move what is settled to the log and make room for `wanted`."""
-        state, buffer = self.state, self.state.buffer
-        if state.decided + at_least > buffer.first + len(buffer.decisions):
-            self._feed_monitors()
-            if state.settled > buffer.first and self.log.in_memory:
-                self.log.chunks.append(self.chunk.between(buffer.first, state.settled))
-            elif state.settled > buffer.first:
-                self.estimators.update_all()
+        """Return the buffer's free rows. If too few, move what is settled out of it, and make room for `wanted`."""
+        state = self.state
+        if state.decided + at_least > state.buffer.chunk.stop:
             held = state.decided - state.settled
-            self.rewrite_buffer(state.settled, held + max(min(wanted, self.chunk_rows), held, at_least))
-        return buffer.first + len(buffer.decisions) - state.decided
+            self.move_buffer(state.settled, held + max(min(wanted, self.chunk_rows), held // 4, at_least))
+        return state.buffer.chunk.stop - state.decided
 
-    def to_log(self, chunk: LogChunk) -> Log:
-        return self.labels().to_log(chunk)
+    def drop_rows(self, needed_from: int = NEVER) -> None:
+        """With no log in memory, bring all figures up to date, and let go of the rows that nothing needs any more."""
+        if not self.history.in_memory and self.history.chunks:
+            self.show_own_monitors()
+            self.history.drop_before(min(self.inference.catch_up(self) - tuning.WEIGHT_MEMORY, needed_from))
 
-    def labels(self) -> LogLabels:
-        return LogLabels(self.actions, self.features, self.metrics, self.units, self.action_features)
+    @property
+    def settled(self) -> int:
+        return self.state.settled
 
     @property
     def pending(self) -> int:
         return self.state.decided - self.state.observed - self.state.discarded
 
     @property
-    def mean_reward(self) -> float | None:
-        return self.state.reward_sum / self.state.settled_rewards if self.state.settled_rewards else None
+    def has_units(self) -> bool:
+        return len(self.units) > 0
 
     @property
-    def stopped(self) -> str | None:
-        fired = self.state.stopping.fired
-        return (STOP_NAMES[fired] or self.stopped_by) if fired else None
+    def compared_actions(self) -> int:
+        return len(self.actions) if len(self.actions) <= limits.ACTIONS else 0
 
-    def chunks(self) -> Iterator[LogChunk]:
-        """Every decision so far."""
-        if not self.log.in_memory and self.state.buffer.first:
-            raise InputError("This needs the earlier decisions, and they were not kept in memory (log=True).")
-        yield from self.log.chunks
-        yield self.chunk
+    def named(self) -> dict[str, int]:
+        """The places of the baseline and the control. In a log that is still growing, they may not have appeared."""
+        places = {
+            role: int(match_labels(self.actions, [label])[0]) for role, label in self.config.named_actions().items()
+        }
+        return {role: place for role, place in places.items() if place >= 0}
 
-    def retired(self) -> list[int]:
-        """Actions that were retired, or were never on offer in the stretch that `current` speaks of."""
-        state = self.state
-        gone = state.retired_at != NEVER
-        if state.last_full_offer < state.decided - 1:
-            first = self.estimators.figures("current")["current_from"] - 1
-            gone = gone | (np.maximum(state.last_offered, state.last_full_offer) < first)
-        return [] if gone.all() else np.flatnonzero(gone).tolist()
+    def setting(self) -> Setting:
+        config, state = self.config, self.state
+        low, high = config.bounds or (-math.inf, math.inf)
+        return Setting(
+            actions=self.compared_actions,
+            level=config.level,
+            low=low,
+            high=high,
+            finite=config.sequence == "finite",
+            sticky=config.sticky,
+            exact=config.exploration == "exact",
+            rescale=self.agent.rescale,
+            warmup=state.warmup,
+            origin=state.origin,
+            first_rewarded=state.first_rewarded,
+            parameters=(self.ordered or self.model).parameters,
+            rules=config.rules,
+            named=self.named(),
+            retired_after=self.retired_after,
+            metrics=self.metrics,
+            to_log=self.to_log,
+            **self.of_log,
+        )
 
-    def action_figures(self) -> Figures:
-        """The comparison of the actions. One that is no longer offered is no winner and no rival, until it returns."""
-        gone, retired_at = self.retired(), self.state.retired_at
-        figures, kept = self.estimators.figures("actions"), retired_at.copy()  # which also brings the sums up to date
-        try:
-            retired_at[gone] = np.minimum(kept[gone], self.state.decided)
-            if (retired_at != kept).any():
-                figures = self.estimators.figures("actions")
-            return figures | {"retired": retired_at != NEVER}
-        finally:
-            retired_at[:] = kept
+    def block(self, start: int, stop: int, setting: Setting, first_visits: FirstVisits, is_last: bool = False) -> Block:
+        """A late reward counts from the first look after it came, and at once in a block that `is_last`."""
+        return Block(
+            self.rows(start, stop),
+            setting,
+            first_visits,
+            earlier=lambda: self.rows(max(start - tuning.WEIGHT_MEMORY, self.first_held), start),
+            late=self.history.late_between(start, stop + is_last),
+            gaps=None if self.gaps is None else self.gaps[start:stop],
+        )
 
-    def policy(self) -> GreedyPolicy:
-        policy = self.greedy_policy()
-        policy.retired = tuple(self.actions[action] for action in self.retired())
-        return policy
+    def reading(self, names: Iterable[str]) -> Reading:
+        version = (self.settled, self.history.late_count, self.actions, len(self.retired_after), self.state.warmup)
+        return self.inference.reading(self, names, version)
 
-    def model_variance(self) -> float | None:
-        """The second term of the published variance: that of today's highest mean over past contexts."""
-        if self.config.variance != "published" or not self.state.scored:
-            return None
-        policy, features = self.greedy_policy(), len(self.features)
-        rows = (chunk.between(self.state.warmup, self.state.settled).contexts for chunk in self.chunks())
-        tables = (Context(self.features, _padded(table, (len(table), features), np.nan)) for table in rows)
-        return float(np.concatenate([policy.means(table).max(axis=1) for table in tables]).var())
+    def watch(self, *, until_stop: bool = False) -> None:
+        """Judge the built-in monitors. A baseline that is beaten no longer needs half of the decisions."""
+        self.inference.watch(self, until_stop=until_stop)
+        stop = self.inference.stop
+        if stop is not None and math.isnan(self.state.share):
+            self.state.baseline = NOTHING
+
+    def show_own_monitors(self) -> None:
+        if self.own_monitors and self.inference.stop is None:
+            self.own_monitors.show(self.rows(self.own_monitors.shown, self.settled), self.state.warmup)
+
+    def consult_own_monitors(self, status: Any) -> str | None:
+        """Run those of Python's monitors that are due, and give the name of one that fires."""
+        state, fired = self.state, None
+        if state.observed >= state.pause_at_observed:
+            self.watch()
+            try:
+                if self.inference.stop is None:
+                    self.show_own_monitors()
+                    fired = self.own_monitors.first_to_fire(state.observed, status)
+            finally:
+                state.pause_at_observed = self.own_monitors.due_at if self.inference.stop is None else NEVER
+        return fired
+
+    def stop(self, name: str | None) -> None:
+        """In the name of one of Python's monitors or processes, unless a monitor has fired."""
+        if name is not None:
+            self.watch()
+            self.inference.stop = self.inference.stop or Stop(name, self.state.decided)
 
     def raise_failure(self) -> None:
         """Raise whatever a user's agent or model raised inside the last kernel call."""
@@ -385,48 +436,59 @@ class Engine:
         if invalid:
             raise self.agent.invalid_answer()
 
-    def _feed_monitors(self) -> None:
+    def design(self) -> dict[str, Any]:
+        """What a monitor of the log needs in order to find the same figures."""
+        agent, stored = self.agent, self.config.to_json()
+        model = {"ridge": agent.ridge, "rescale": agent.rescale, "half_life": agent.half_life}
+        return {
+            "warmup": self.state.warmup,
+            "sticky": self.config.sticky,
+            "bounds": stored["bounds"],
+            "model": model | ({"model": agent.model} if isinstance(agent.model, str) else {}),
+            "levels": self.schema.levels,
+            "candidate_levels": self.candidate_schema and self.candidate_schema.levels,
+            "has_actions": bool(self.actions),
+            "retired": [[self.actions[action], settled] for action, settled in self.retired_after.items()],
+        }
+
+    def late_of(self, start: int, stop: int) -> Any:
+        """The late rewards that a log keeps with these rows: each with the next row to settle, or else the last."""
+        return self.history.late_between(start, stop + (start < stop == self.state.decided))
+
+    def to_log(self, chunk: LogChunk, *, is_part: bool = False) -> Log:
+        labels = LogLabels(
+            actions=self.actions or self.items.labels,
+            schema=self.schema,
+            candidate_schema=self.candidate_schema,
+            catalogue=self.catalogue,
+            metrics=self.metrics,
+            units=self.units.labels,
+            design=self.design() if self.chooses else None,
+            ids=self.ids,
+        )
+        late = self.late_of(chunk.first, chunk.stop)
+        return labels.to_log(chunk, late, is_part=is_part)
+
+    def retired(self) -> list[int]:
+        """Actions that were retired, or were never on offer in the stretch that `current` speaks of."""
         state = self.state
-        if self.monitors and not state.stopping.fired:
-            self.show_monitors(self.chunk.between(self.monitored, state.settled))
-        self.monitored = state.settled
+        gone = (state.retired_at != NEVER)[: len(self.actions)]
+        gone |= np.maximum(state.last_offered[: len(gone)], state.last_full_offer) < stretch_start(state.settled)
+        return [] if gone.all() else np.flatnonzero(gone).tolist()
 
-    def show_monitors(self, chunk: LogChunk) -> None:
-        rows = chunk.between(self.state.warmup, NEVER).decisions
-        rows = rows[(rows["action"] == rows["ordered_greedy"]) & (rows["status"] % 2 == 1) & (rows["noise"] > 0)]
-        for monitor in self.monitors:
-            monitor.take_residuals((rows["reward"] - rows["ordered_mean"]) / rows["noise"])
+    def policy(self) -> GreedyPolicy:
+        candidates = None if self.candidate_schema is None else self.candidate_schema.features
+        policy = self.model.policy(Labels(self.actions or tuple(self.items.labels), self.schema.features, candidates))
+        if self.catalogue is not None and candidates is not None:
+            policy.catalogue = Catalogue(self.actions, Context(candidates, self.catalogue))
+        policy.retired = tuple(self.actions[action] for action in self.retired())
+        return policy
 
-    def consult_monitors(self, status: Any) -> None:
-        """Run those of Python's monitors that are due."""
-        state, observed = self.state, self.state.observed
-        if observed < state.next_look:
-            return
-        self._feed_monitors()
-        before, self.looked_at = self.looked_at, observed
-        state.next_look = min((observed // monitor.every + 1) * monitor.every for monitor in self.monitors)
-        for monitor in self.monitors:
-            if (
-                observed // monitor.every > before // monitor.every
-                and not state.stopping.fired
-                and monitor.check(status)
-            ):
-                self.stop(monitor.name)
-        if state.stopping.fired:
-            state.next_look = NEVER
-
-    def stop(self, name: str) -> None:
-        stopping = self.state.stopping
-        if not stopping.fired:
-            stopping.fired, stopping.bound, stopping.threshold, self.stopped_by = CUSTOM, math.nan, math.nan, name
-            stopping.decided, stopping.settled = self.state.decided, self.state.settled
-
-
-def _described(table: Context | None) -> dict[str, Any]:
-    if table is None:
-        return {}
-    return {"candidate_features": table.features, "candidate_has_missing": columns_with_missing(table)}
-
-
-def _modelled(features: Sequence[Feature], levels: Mapping[str, int]) -> tuple[Feature, ...]:
-    return tuple(Feature(f.name, f.categories and f.categories[: levels.get(f.name)]) for f in features)
+    def model_variance(self) -> float:
+        """The second term of the published variance: that of today's highest mean over past contexts."""
+        contexts = self.rows(min(self.state.warmup, self.settled), self.settled).contexts
+        return (
+            float(self.policy().means(Context(self.schema.features, contexts)).max(axis=1).var())
+            if len(contexts)
+            else 0.0
+        )

@@ -1,159 +1,193 @@
-"""Kernels that take in rows which someone else decided: to monitor them, to start from them, or to replay on them."""
+"""Rows that someone else decided, as the step takes them: to monitor them, to start from them, or to replay on them."""
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from banditsim import limits
 from banditsim.data.encoding import check_size
+from banditsim.data.features import Floats
 from banditsim.data.labels import relabel
 from banditsim.data.log import Log
+from banditsim.data.logs.base import DEFAULTED, PENDING
+from banditsim.errors import InputError
+from banditsim.jit import structs
 from banditsim.jit.compile import inner, kernel
-from banditsim.jit.draws import uniform_at
-from banditsim.jit.structs import Floats, Integers, Matrix, Struct, struct
+from banditsim.jit.structs import Integers, Matrix, Struct, struct
 from banditsim.online.engine.engine import Engine
-from banditsim.online.engine.step import EngineState, Mask, choose, failed, observe, offer, predict, record, teach
-from banditsim.online.records import NO_UNIT
-
-_BY_ROW = ("contexts", "actions", "rewards", "propensities", "probabilities", "available", "units", "times", "metrics")
+from banditsim.online.engine.state import EngineState, Requests, failed, must_pause
+from banditsim.online.engine.step import enter, load_context, observe, offer, predict, record, settle, teach
 
 
 @struct
-class LogArrays(Struct):
-    """What a log does not have is empty."""
+class LogRows(Struct):
+    """Actions are slots. What a log does not have is empty."""
 
-    contexts: Matrix
+    requests: Requests
     actions: Integers
-    rewards: Floats  # NaN is pending
-    propensities: Floats
+    greedy: Integers
+    statuses: Integers
+    waited: Integers
+    rewards: structs.Floats
+    propensities: structs.Floats
     probabilities: Matrix
-    available: Mask
-    units: Integers
-    times: Floats
+    times: structs.Floats
     metrics: Matrix
-    latest: Floats  # each action's propensity when it was last played
-    key: int  # the rest serves rejection sampling
-    least_propensity: float
-    ratio_sum: float
-    ratio_squares: float
+    latest: structs.Floats  # each slot's propensity when it was last played
 
 
-def log_arrays(log: Log, contexts: Matrix, metrics: Sequence[str] = ()) -> LogArrays:
-    check_size("The log's outcome", log.reward, limits.REWARD_SIZE)
-    check_size("The log's context", contexts, limits.CONTEXT_SIZE)
-
-    def column(values: object, dtype: type, dimensions: int) -> object:
-        return np.empty((0,) * dimensions, dtype) if values is None else np.ascontiguousarray(values, dtype)
-
-    table = np.column_stack([log.metric(name) for name in metrics]) if metrics else None
-    return LogArrays(
-        contexts=np.ascontiguousarray(contexts),
-        actions=log.action_index.astype(np.int64),
-        rewards=np.array(log.reward, dtype=np.float64),
-        propensities=np.full(len(log), np.nan) if log.propensity is None else np.array(log.propensity, np.float64),
-        probabilities=column(log.probabilities, np.float64, 2),
-        available=column(log.available, np.bool_, 2),
-        units=column(log.unit_index, np.int64, 1),
-        times=column(log.time, np.float64, 1),
-        metrics=column(table, np.float64, 2),
-    )
+def listed_items(catalogue: Floats, available: Any, rows: int) -> tuple[Any, Floats]:
+    """The items of a catalogue that a table of offers allows, side by side in each row, and their features."""
+    if available is None:
+        items = np.tile(np.arange(len(catalogue), dtype=np.int32), (rows, 1))
+    else:
+        counts = available.sum(axis=1)
+        filled = np.arange(counts.max(initial=1)) < counts[:, None]
+        items = np.full(filled.shape, -1, np.int32)
+        items[filled] = np.nonzero(available)[1]
+    return items, catalogue[items]
 
 
-def interleaved(parts: Sequence[LogArrays], order: Integers) -> LogArrays:
-    tables = {name: np.concatenate([getattr(part, name) for part in parts]) for name in _BY_ROW}
-    return LogArrays(
-        **{name: table[order] if len(table) == len(order) else table[:0] for name, table in tables.items()}
+def log_rows(
+    engine: Engine, log: Log, contexts: Floats, candidates: Any = None, metrics: Sequence[str] = ()
+) -> LogRows:
+    """`log` has all its rows in order, and the engine's actions. `candidates` are their items and features, if any."""
+
+    def column(values: object, dtype: type, dimensions: int = 1) -> object:
+        return np.empty((0,) * dimensions, dtype) if values is None else np.array(values, dtype, order="C")
+
+    items, values = candidates or (None, None)
+    if log.candidates is not None and items is not None:
+        log = log.by_position()
+    actions: Any = log.action_index
+    greedy = log.greedy_index
+    available, probabilities = (log.available, log.probabilities) if items is None else (None, log.probabilities)
+    if log.candidates is None and items is not None:
+        actions, greedy = (
+            None if each is None else (items == each[:, None]).argmax(axis=1) for each in (actions, greedy)
+        )
+        if probabilities is not None:
+            probabilities = np.where(items >= 0, np.take_along_axis(probabilities, items, axis=1), 0.0)
+    if values is not None:
+        check_size("The log's candidates", values, limits.CONTEXT_SIZE)
+    units = None
+    if log.unit_index is not None and log.units is not None:
+        present, first = np.unique(log.unit_index, return_index=True)
+        named = [code for code in present[np.argsort(first)].tolist() if log.units[code] is not None]
+        codes = np.full(len(log.units), -1)
+        codes[named] = engine.units.codes_of(log.units[code] for code in named)
+        units = codes[log.unit_index]
+        engine.make_room_for_units(len(engine.units))
+    return LogRows(
+        requests=Requests.of(contexts, available, items, values, units),
+        actions=column(actions, np.int64),
+        greedy=column(greedy, np.int64),
+        statuses=column(log.status, np.int64),
+        waited=column(None if log.waited is None else np.nan_to_num(log.waited), np.int64),
+        rewards=column(log.reward, np.float64),
+        propensities=column(np.full(len(log), np.nan) if log.propensity is None else log.propensity, np.float64),
+        probabilities=column(probabilities, np.float64, 2),
+        times=column(log.time, np.float64),
+        metrics=column(np.column_stack([log.metric(name) for name in metrics]) if metrics else None, np.float64, 2),
+        latest=np.zeros(len(engine.actions) if items is None else items.shape[1]),
     )
 
 
 @inner(forceinline=True)
-def _predict_row(state: EngineState, rows: LogArrays, row: int) -> None:
-    if len(rows.available):
-        offer(state, rows.available, row)
-    state.unit = rows.units[row] if len(rows.units) else NO_UNIT
+def predict_row(state: EngineState, rows: LogRows, row: int) -> None:
+    offer(state, rows.requests, row)
     state.time = rows.times[row] if len(rows.times) else math.nan
-    predict(state, rows.contexts, row)
+    predict(state, rows.requests, row)
 
 
 @inner()
-def _take_row(state: EngineState, rows: LogArrays, row: int, silence: float) -> None:
-    """Record and observe a row. One without a reward gets `silence`: a default, NaN to wait, or infinity to discard."""
+def take_row(state: EngineState, rows: LogRows, row: int) -> None:
+    """Record the row that was just predicted, with the probabilities in hand, and observe its reward."""
     buffer, step = state.buffer, state.decided
     record(state, rows.actions[row])
-    if state.decided == step:
-        return
     decision = buffer.decisions[step - buffer.first]
-    if decision.greedy_propensity != decision.greedy_propensity:
+    if math.isnan(decision.greedy_propensity):
         left, latest = 1 - rows.propensities[row], rows.latest[decision.greedy]
         decision.greedy_propensity = min(left, latest) if latest > 0 else left / max(state.scores.available - 1, 1)
     rows.latest[decision.action] = rows.propensities[row]
+    enter(state, state.scores.available < len(state.played))
+    if state.decided == step:
+        return
     for column in range(rows.metrics.shape[1] if len(rows.metrics) else 0):
         buffer.metrics[step - buffer.first, column] = rows.metrics[row, column]
-    missing = rows.rewards[row] != rows.rewards[row]
-    if not missing or silence == silence:
-        observe(state, step, (silence if silence < math.inf else math.nan) if missing else rows.rewards[row], missing)
+    decision.waited = rows.waited[row] if len(rows.waited) else 0
+    if not len(rows.statuses) or rows.statuses[row] != PENDING:
+        observe(state, step, rows.rewards[row], len(rows.statuses) > 0 and rows.statuses[row] == DEFAULTED)
+        settle(state)
 
 
 @kernel()
-def follow_rows(state: EngineState, rows: LogArrays, first: int, stop: int, silence: float) -> int:
-    """Take rows in, up to a monitor's turn. Returns the next row."""
+def follow_rows(state: EngineState, rows: LogRows, first: int, stop: int) -> int:
+    """Take rows in, up to a monitor's turn. Returns the next row. Where the rows give the greedy action, it stands."""
     probabilities = state.scores.probabilities
     for row in range(first, stop):
-        if state.observed >= state.next_look or failed(state):
+        if must_pause(state):
             return row
-        _predict_row(state, rows, row)
+        predict_row(state, rows, row)
         if failed(state):
             return row
-        for action in range(len(probabilities)):
-            unknown = math.nan if state.model.allowed[action] else 0.0
-            played = rows.propensities[row] if action == rows.actions[row] else unknown
-            probabilities[action] = rows.probabilities[row, action] if len(rows.probabilities) else played
-        if state.scores.available == 2 and not len(rows.probabilities):  # the other action had the rest
-            for action in range(len(probabilities)):
-                if probabilities[action] != probabilities[action]:
-                    probabilities[action] = 1 - rows.propensities[row]
-        _take_row(state, rows, row, silence)
+        for slot in range(len(probabilities)):
+            if len(rows.probabilities):
+                probabilities[slot] = rows.probabilities[row, slot]
+            elif slot == rows.actions[row]:
+                probabilities[slot] = rows.propensities[row]
+            elif not state.model.allowed[slot]:
+                probabilities[slot] = 0.0
+            else:  # of two actions, the other had the rest
+                probabilities[slot] = 1 - rows.propensities[row] if state.scores.available == 2 else math.nan
+        if len(rows.greedy) and rows.greedy[row] >= 0 and state.model.allowed[rows.greedy[row]]:
+            state.scores.greedy = rows.greedy[row]
+        take_row(state, rows, row)
     return stop
 
 
 @kernel()
-def _learn_rows(state: EngineState, rows: LogArrays) -> None:
+def _learn_rows(state: EngineState, rows: LogRows) -> None:
     for row in range(len(rows.actions)):
-        for column in range(rows.contexts.shape[1]):
-            state.model.context[0, column] = rows.contexts[row, column]
-        teach(state, rows.actions[row], rows.rewards[row], rows.propensities[row], False)
+        if len(rows.requests.items):
+            offer(state, rows.requests, row)
+        load_context(state.model, rows.requests.contexts, row)
+        teach(state, row - len(rows.actions), rows.actions[row], rows.rewards[row], rows.propensities[row], False)
         if failed(state):
             return
 
 
-def warm_start(engine: Engine, log: Log, contexts: Matrix) -> None:
-    """Teach the agent and the model a log's rows, before any decision. The contexts have the engine's columns."""
-    rows, state = log_arrays(log, contexts), engine.state
-    rows.actions[:] = relabel(engine.actions, log.action_index, log.actions)
+def warm_start(engine: Engine, log: Log, contexts: Floats, described: Floats | None = None) -> None:
+    """Teach the agent, and the model that decides, a log's rows before any decision.
+
+    The contexts have the engine's columns. `described` has the features of each row's item, where items come and go.
+    """
+    engine.start_second_model()
+    log.check_sizes(limits.REWARD_SIZE, limits.CONTEXT_SIZE)
+    if engine.actions:
+        actions = relabel(engine.actions, log.action_index, log.actions)
+        described = None if engine.catalogue is None else engine.catalogue[actions]
+    elif described is None:
+        raise InputError("An experiment with no actions of its own needs a warm start whose log has candidates.")
+    else:
+        actions = np.array(engine.items.codes_of(log.actions))[log.action_index]
+        engine.make_room_for_actions(len(engine.items))
+    requests = Requests.of(contexts)
+    if described is not None:
+        requests = Requests.of(contexts, None, actions[:, None], described[:, None])
+        actions = np.zeros_like(actions)
+        engine.use_slots(1)
+    rows = LogRows(
+        requests=requests,
+        actions=np.array(actions, np.int64),
+        rewards=np.array(log.reward, np.float64),
+        propensities=np.full(len(log), np.nan) if log.propensity is None else np.array(log.propensity, np.float64),
+    )
+    state = engine.state
     _learn_rows(state, rows)
     engine.raise_failure()
-    state.head_start, state.warmup = len(log), max(state.warmup - len(log), 0)
-    state.feed.warmup = state.warmup
-
-
-@kernel()
-def sample_rows(state: EngineState, rows: LogArrays, first: int, last_step: int) -> int:
-    """Keep each row with a probability in proportion to the agent's propensity of its action over the logged one.
-
-    The rows that are kept are then distributed as if the agent had chosen. Returns the next row.
-    """
-    for row in range(first, len(rows.actions)):
-        if state.decided >= last_step or state.stopping.fired or state.observed >= state.next_look or failed(state):
-            return row
-        _predict_row(state, rows, row)
-        if not failed(state):
-            choose(state)
-        if failed(state):
-            return row
-        ratio = state.scores.probabilities[rows.actions[row]] / rows.propensities[row]
-        rows.ratio_sum += ratio
-        rows.ratio_squares += ratio * ratio
-        if uniform_at(rows.key, row) < ratio * rows.least_propensity:
-            _take_row(state, rows, row, math.nan)
-    return len(rows.actions)
+    state.head_start = len(log)
+    state.warmup = max(state.warmup - len(log), 0)
+    state.changed_at = 0

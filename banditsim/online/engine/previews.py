@@ -1,50 +1,72 @@
 """Asking an engine about a context, with no decision."""
 
-from dataclasses import replace
+import contextlib
+import copy
+from collections.abc import Iterator
 from typing import Any
 
-from banditsim.online.engine import live_kernels as kernels
+import numpy as np
+
+from banditsim.jit.compile import kernel
+from banditsim.online.engine.choosing import choose
 from banditsim.online.engine.engine import Engine
-from banditsim.online.engine.schema import Schema
-from banditsim.online.records import NO_UNIT
+from banditsim.online.engine.requests import Batch, Staging
+from banditsim.online.engine.state import NOTHING, EngineState, Requests, failed
+from banditsim.online.engine.step import offer, predict
 
 
-def _twin(engine: Engine, schema: Schema) -> Engine:
-    """A copy of all that decides, with the schema's features."""
-    baseline = {name: rule for name, rule in engine.config.rules.items() if name == "baseline"}
-    config = replace(engine.config, agent=engine.agent, rules=baseline, monitors=[], estimators=[], variance="sample")
-    shape: dict[str, Any] = {
-        "levels": engine.levels,
-        "action_features": engine.action_features,
-        "chooses": engine.chooses,
-    }
-    shape["fault"] = engine.state.fault  # which the copy of the model reports to
-    twin = Engine(config, engine.actions, engine.features, engine.has_missing, log=False, **shape)
-    twin.state.assigned = engine.state.assigned.copy()
-    twin.state.assigned_probabilities = engine.state.assigned_probabilities.copy()
-    twin.state.load_state(engine.state.state())
-    twin.use_model(engine.model.copy())
-    twin.state.decided = 0
-    twin.widen(schema.features, schema.has_missing, schema.levels)
-    twin.state.decided = engine.state.decided
-    return twin
+@kernel()
+def _look(state: EngineState, requests: Requests, chooses: bool) -> None:
+    offer(state, requests, 0)
+    predict(state, requests, 0)
+    if chooses and not failed(state):
+        choose(state)
+    state.predicted = NOTHING
 
 
-def look(engine: Engine, schema: Schema, context: Any, mask: Any, mode: int, unit: int = NO_UNIT) -> Engine:
-    """An engine that has just predicted this context. Whatever later steps depend on is left as it was."""
-    cached = engine.model.cached()
-    before = [array.copy() for array in cached]
+@contextlib.contextmanager
+def keeping_cache(engine: Engine) -> Iterator[None]:
+    """Choosing lets clipping bring the model's eigenvalues up to date, which would change later choices."""
+    cached = [(array, array.copy()) for array in engine.model.cached()]
     try:
-        grown, rows = schema.read(context, engine.state.decided)
-        if grown is not schema or (mode == kernels.PREVIEW and engine.agent.has_state):
-            engine = _twin(engine, grown)
-        requests = kernels.Requests.blank(kernels.LiveState(engine=engine.state), 1)
-        requests.contexts[:], requests.choices[0, kernels.UNIT] = rows, unit
-        requests.masks[:] = True if mask is None else mask
-        kernels.decide(requests, mode, True, unit, 0.0)
-        engine.raise_failure()
+        yield
     finally:
-        schema.undo()
-        for array, saved in zip(cached, before, strict=True):
-            array[:] = saved
+        for array, before in cached:
+            array[:] = before
+
+
+def look(
+    engine: Engine,
+    context: Any,
+    available: Any = None,
+    unit: Any = None,
+    candidates: Any = None,
+    *,
+    chooses: bool = False,
+) -> Engine:
+    """A branch of the engine, or the engine itself, that has just predicted this context. Nothing has changed."""
+    batch = Batch(
+        [context], 1, None if available is None else [available], [unit], None if candidates is None else [candidates]
+    )
+    staging = Staging()
+    staged = staging.write(engine, batch)
+    if staged is None or not staged.is_usable() or (chooses and engine.agent.has_state):
+        original, engine = engine, engine.branch()
+        engine.agent = copy.deepcopy(original.agent)
+        engine.reshape(**staging.covering(original, batch))
+        staged = staging.write(engine, batch)
+    assert staged is not None
+    staged.make_room(engine)
+    with keeping_cache(engine):
+        _look(engine.state, staged.requests, chooses)
+    engine.raise_failure()
     return engine
+
+
+def by_action(engine: Engine, by_slot: Any, absent: float) -> Any:
+    """What the last preview gave each slot, with an entry for each of a catalogue's items."""
+    if engine.catalogue is None:
+        return by_slot.copy()
+    table, port = np.full(len(engine.actions), absent), engine.model.port
+    table[port.items[port.allowed > 0]] = by_slot[port.allowed > 0]
+    return table

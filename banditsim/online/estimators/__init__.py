@@ -1,1 +1,1 @@
-"""Online estimators. Each reads settled decisions in order, keeps its own sums, and may stop the experiment."""
+"""The online figures: NumPy functions from blocks of settled decisions to scores, their sums, and intervals."""

@@ -1,322 +1,241 @@
-"""Each action's value, and the difference between every two, valid at any look.
+"""What always taking each action is worth, where it was on offer.
 
-A difference is a weighted mean of the two actions' doubly robust scores, with one weight a row for both:
-1 / (1/p_a + 1/p_b). A trend in the base rate then cancels, and rows that could hardly have played one of the two count
-for little (Hadad, Hirshberg, Zhan, Wager and Athey, 2021). The weight may depend only on the past, or it would favour
-some contexts. So where there are contexts, each 1/p is its average over the latest decisions.
+An action's value is the mean of its doubly robust scores. In a sticky experiment the unit is what was randomised, so
+the value is the mean of a unit's total reward, weighted by the probability of its first draw.
 """
 
-import math
-from typing import Any
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from banditsim import limits, tuning
-from banditsim.data.labels import find_label
-from banditsim.jit.compile import inner
-from banditsim.jit.structs import Floats, Integers, Matrix, Struct, struct
-from banditsim.online.estimators.base import (
-    NEVER,
-    NO_WINNER,
-    WINNER,
-    Feed,
-    Figures,
-    OnlineEstimator,
-    fire,
-    late_change,
-    named,
-    new_rows,
-    ordered_propensity,
-    unit_group,
-)
-from banditsim.online.estimators.contrasts import (
-    Contrast,
-    action_score,
-    contrast_of,
-    contrast_radius,
-    modelled_mean,
-    usable_tolerance,
-)
-from banditsim.online.estimators.dream import greedy_score
-from banditsim.online.estimators.readings import SIZE, Reading, write_reading
-from banditsim.online.estimators.sequences import is_supported
-from banditsim.online.estimators.series import (
-    WWH,
-    Outcomes,
-    Series,
-    add,
-    mean_of,
-    new_outcomes,
-    new_series,
-    note_outcome,
-    note_residual,
-)
-from banditsim.online.records import has_reward
-
-_SCORE, _INVERSE, _FOR_WEIGHT = range(3)
-_WINNER, _LEADER, _RUNNER_UP, _HEAD = range(4)
-# For each action: its value; its difference from the leader and from the reference; the greedy policy's from it.
-_FROM_LEADER, _FROM_REFERENCE, _GREEDY_GAIN, _EVIDENCE, _WIDTH = SIZE, SIZE + 4, SIZE + 8, SIZE + 12, SIZE + 13
+from banditsim import tuning
+from banditsim.online.estimators.base import OnlineEstimator, Setting, no_figures
+from banditsim.online.estimators.block import Block, Mask
+from banditsim.online.estimators.outcomes import Tails
+from banditsim.online.records import NEVER
+from banditsim.stats.intervals import student_quantile
+from banditsim.stats.looks import stretch_start
+from banditsim.stats.overlap import weights_stray
+from banditsim.stats.running import Running, padded
+from banditsim.stats.sequences import horizon_critical, mixture_critical, radius, studentised
+from banditsim.stats.sums import Floats, Sums
 
 
-@struct
-class ActionSums(Struct):
-    """The greedy policy is compared like an action. It has the first place in `pairs` and `inverses`."""
+class Scores(NamedTuple):
+    """One policy's part in each row, or a table with one for each action."""
 
-    derived = ("feed", "reading", "margin", "control", "offered", "terms")
-
-    feed: Feed
-    cursor: int
-    reading: Floats
-    has_context: int  # some row had one
-    margin: float  # NaN without a `Winner` monitor
-    control: int
-    values: Series
-    weights: Series
-    pairs: Series  # empty past the limit on compared actions
-    outcomes: Outcomes
-    inverses: Floats  # the running averages of 1/p
-    partly_offered: int  # some row lacked some action
-    offered: Integers  # scratch
-    terms: Matrix
+    counted: Mask  # the row has a reward, and the policy was possible when its unit was drawn
+    scores: Floats  # of a later visit of a sticky unit: the importance-weighted reward, which adds to the unit's total
+    weights: Floats
+    inverses: Floats
+    means: Floats
 
 
-@inner(forceinline=True)
-def _pair(later: int, earlier: int) -> int:
-    return later * (later - 1) // 2 + earlier
+def _kept_in_range(block: Block, running: Running, setting: Setting, name: str) -> Floats:
+    """An outlying context throws a modelled mean far past any reward, and that only adds variance."""
+    if not setting.rescale:
+        return block.means
+    lowest, highest = block.range_before(running, name)
+    return np.where(lowest <= highest, np.minimum(np.maximum(block.means, lowest), highest), 0.0)
 
 
-@inner(forceinline=True)
-def _enter(sums: ActionSums, count: int, place: int, score: float, inverse: float, guess: float, exact: bool) -> None:
-    average = sums.inverses[place] if sums.inverses[place] > 0 else float(sums.feed.buffer.predictions.shape[1])
-    sums.offered[count], sums.terms[count, _SCORE], sums.terms[count, _INVERSE] = place, score, inverse
-    sums.terms[count, _FOR_WEIGHT] = (inverse if inverse > 0 else math.inf) if exact else average
-    sums.inverses[place] = average + (guess - average) / tuning.WEIGHT_MEMORY if guess > 0 else average
+def doubly_robust(block: Block, counted: Mask, means: Floats, weights: Floats, inverses: Floats) -> Scores:
+    scores = means + weights * (block.reward - means)
+    if block.is_first is not None:
+        scores = np.where(block.is_first, scores, weights * (block.reward + block.setting.origin) * block.rewarded)
+        scores = np.where(block.is_first & ~block.rewarded, -block.setting.origin, scores)
+    return Scores(counted, scores, weights, inverses, means)
 
 
-@inner()
-def _add_row(sums: ActionSums, row: int) -> None:
-    feed, outcomes, buffer = sums.feed, sums.outcomes, sums.feed.buffer
-    decision, group, actions = buffer.decisions[row], unit_group(feed, row), buffer.predictions.shape[1]
-    for column in range(0 if sums.has_context else buffer.contexts.shape[1]):
-        sums.has_context |= buffer.contexts[row, column] == buffer.contexts[row, column]
-    exact = not sums.has_context
-    for action in range(actions):
-        exact &= buffer.probabilities[row, action] >= 0
-        if buffer.predictions[row, action] == -math.inf and feed.retired_at[action] > buffer.first + row:
-            sums.partly_offered = 1
-    exact &= not sums.partly_offered
-    count, greedy = 0, decision.ordered_greedy
-    if sums.has_context and buffer.first + row >= feed.warmup:
-        score, _, heaviness = greedy_score(decision, greedy, decision.ordered_mean, ordered_propensity(feed, row))
-        _enter(sums, count, 0, score, heaviness + 1, heaviness + 1, False)
-        count += 1
-    for action in range(actions):
-        if buffer.predictions[row, action] != -math.inf:
-            score, weight, inverse = action_score(feed, row, action, outcomes)
-            add(sums.values, action, 1.0, score, inverse, group)
-            add(sums.weights, action, 1.0, weight, inverse - 1, group)
-            _enter(
-                sums,
-                count,
-                action + 1,
-                score,
-                inverse,
-                1 / buffer.probabilities[row, action] if inverse > 0 else 0.0,
-                exact,
-            )
-            count += 1
-    terms = sums.terms
-    for one in range(count if len(sums.pairs.sums) else 0):
-        for other in range(one):
-            weight, place = 1 / (terms[one, _FOR_WEIGHT] + terms[other, _FOR_WEIGHT]), sums.offered[one]
-            difference, heaviness = (
-                terms[one, _SCORE] - terms[other, _SCORE],
-                terms[one, _INVERSE] + terms[other, _INVERSE],
-            )
-            if sums.offered[other] == 0 and place == greedy + 1:
-                difference = heaviness = 0.0
-            if weight > 0:
-                add(sums.pairs, _pair(place, sums.offered[other]), weight, difference, heaviness, group)
-    note_residual(
-        outcomes, decision.reward - modelled_mean(feed, row, decision.action, outcomes) if outcomes.count else 0.0
-    )
-    note_outcome(outcomes, decision.reward, 0.0)
+def action_scores(block: Block, running: Running, setting: Setting, name: str, horizon: int) -> Scores:
+    """A sticky unit counts even if its first reward was discarded, since it was drawn."""
+    rows = block.rewarded if block.is_first is None else block.rewarded | (block.units >= 0)  # type: ignore[operator]
+    counted = block.eligible & rows & (block.steps < horizon)
+    return doubly_robust(block, counted, _kept_in_range(block, running, setting, name), block.weights, block.inverses)
 
 
-@inner()
-def _lead(sums: ActionSums, one: int, other: int) -> float:
-    """The estimated difference of two actions; NaN if they were never on offer together."""
-    if not len(sums.pairs.sums):
-        return mean_of(sums.values, one) - mean_of(sums.values, other)
-    mean = mean_of(sums.pairs, _pair(max(one, other) + 1, min(one, other) + 1))
-    return mean if one > other else -mean
+def add_later_visits(block: Block, running: Running, name: str) -> None:
+    """Keep the mean reward that sticky units bring after their first visit."""
+    running.add(f"{name} draws", block.rewarded if block.is_first is None else block.is_first)
+    if block.is_first is not None:
+        running.add(f"{name} later rewards", np.nan_to_num(block.outcome) * ~block.is_first)
 
 
-@inner()
-def _difference(sums: ActionSums, one: int, other: int) -> tuple[float, float, float, float]:
-    """The contrast of two actions, either of which may be -1 for the greedy policy."""
-    if one == other or not len(sums.pairs.sums):
-        return math.nan, math.nan, math.nan, math.nan
-    mean, variance, df, scores = contrast_of(
-        sums.feed, sums.pairs, _pair(max(one, other) + 1, min(one, other) + 1), sums.outcomes
-    )
-    if sums.has_context or sums.partly_offered:  # exact weights already leave out the rows that lack support
-        for action in (one, other):
-            variance = variance if action < 0 or is_supported(sums.weights, action, True) else math.nan
-    return mean if one > other else -mean, variance, df, scores
+def unit_sums(running: Running, name: str, origin: Any = 0.0) -> Sums:
+    """The sums of a mean over units. Their later rewards are measured from the mean of all such, as by a model.
+
+    That takes c times the importance weights' excess off each total. The excess has mean 0, so only variance goes.
+    """
+    if f"{name} group excess" not in running:
+        return running.sums(name, origin)
+    usual = running[f"{name} later rewards"] / running[f"{name} draws"]
+    excess = padded(running[f"{name} group excess"], running[f"{name} rows"].shape[1:-1])
+    return running.sums(name, origin, usual * excess)
 
 
-@inner()
-def _leader(sums: ActionSums, without: int, least_played: float) -> int:
-    leader = -1
-    for action in range(len(sums.values.sums)):
-        live = action != without and sums.feed.retired_at[action] == NEVER and sums.values.sums[action, 0] > 0
-        if live and sums.feed.played[action] >= least_played and (leader < 0 or _lead(sums, action, leader) > 0):
-            leader = action
-    return leader
+def any_look_critical(running: Running, horizon: int, since: Any, rows: Any, df: Any, error: Any) -> Floats:
+    """For a comparison that began after `since` decisions, and is worth so many rows of an even split."""
+    if horizon == NEVER:
+        return studentised(mixture_critical(rows, error, tuning.DIFFERENCE_SHARES), df)
+    return studentised(horizon_critical((running.ends - since) / np.maximum(horizon - since, 1.0), error), df)
 
 
-@inner()
-def _least_lead(sums: ActionSums, action: int, margin: float, error: float) -> float:
-    """The lowest bound on an action's lead over a rival, or NaN as soon as one is not above -margin."""
-    feed, least, margin = sums.feed, math.inf, usable_tolerance(sums.feed, sums.outcomes, margin)
-    for rival in range(len(sums.values.sums)):
-        if rival != action and feed.retired_at[rival] == NEVER:
-            mean, variance, df, scores = _difference(sums, action, rival)
-            if not mean + margin > math.sqrt(variance):
-                return math.nan
-            bound = mean - contrast_radius(variance, df, scores, feed.error, min(2 * error, 1.0))
-            if not bound - late_change(feed, rival, 1.0) - late_change(feed, action, -1.0) > -margin:
-                return math.nan
-            least = min(least, bound)
-    return least if least < math.inf else math.nan
+def _add(block: Block, running: Running, setting: Setting) -> None:
+    if not setting.actions:
+        return
+    scores = action_scores(block, running, setting, "values", setting.horizon("winner"))
+    drawn = scores.counted if block.is_first is None else scores.counted & block.is_first
+    running.add_mean("values.scores", drawn, scores.scores * scores.counted, block.units)
+    add_later_visits(block, running, "values.scores")
+    if block.is_first is not None and block.units is not None:
+        excess = running.group_segments(drawn * (scores.weights - 1), block.units)
+        running.add_segments("values.scores group excess", excess)
+    running.add("values.weights", scores.weights * drawn)
+    running.add("values.inverses", scores.inverses * drawn)
+    running.add_largest("values.negated first offer", np.where(block.offered, -1.0 * block.steps, np.nan))
+    running.add_largest("values.last offer", np.where(block.offered, 1.0 * block.steps, np.nan))
+
+    played = block.played & scores.counted
+    running.add_mean("values.observed", played & block.rewarded, played * block.reward)
+    running.add("values.events", played & (np.abs(block.outcome) > 0))
+    running.add("values.units", played & drawn)
+    steadiness = drawn / np.sqrt(block.typical_inverses)
+    running.add("values.steady", steadiness)
+    running.add("values.steady weights", steadiness * scores.weights)
+    running.add("values.steady inverses", steadiness * steadiness * np.maximum(scores.inverses - 1, 0.0))
+    in_time = block.rewarded & (block.steps < setting.horizon("winner"))
+    weights = in_time * block.visit_weights / np.sqrt(block.typical_inverses)
+    running.add_mean("values.visits", weights, weights * block.reward, block.units)
+
+    recency = block.rewarded * (block.steps + 1.0)  # so that the residuals of the untrained model fade
+    running.add("values.recency", recency)
+    running.add("values.squared residuals", recency * block.residual * block.residual)
 
 
-@inner()
-def _winner(sums: ActionSums, margin: float) -> tuple[int, float]:
-    """Any action could be named wrongly, and each only by seeming to beat the best: so the error is split K ways."""
-    leader = _leader(sums, -1, 0.0)
-    bound = _least_lead(sums, leader, margin, sums.feed.error / len(sums.values.sums)) if leader >= 0 else math.nan
-    return leader if bound == bound else -1, bound
+VALUES = OnlineEstimator(_add, no_figures, needs=("outcomes",))
 
 
-@inner()
-def _watch(sums: ActionSums) -> None:
-    feed = sums.feed
-    if sums.control >= 0:
-        bound = _least_lead(sums, sums.control, sums.margin, feed.error / len(sums.values.sums))
-        if bound == bound:
-            fire(feed, NO_WINNER, -bound, sums.margin)
-            return
-    winner, bound = _winner(sums, sums.margin)
-    if sums.control >= 0 and winner >= 0:  # a change must also surely beat the control
-        mean, variance, df, scores = _difference(sums, winner, sums.control)
-        error = 2 * feed.error / len(sums.values.sums)
-        winner = winner if mean > contrast_radius(variance, df, scores, feed.error, min(error, 1.0)) else -1
-    if winner >= 0 and not feed.stopping.fired:
-        fire(feed, WINNER, bound, 0.0 - sums.margin)
-        feed.stopping.action = winner
+@dataclass(frozen=True)
+class ActionValues:
+    """Arrays have the actions along their first axis."""
 
+    running: Running
+    setting: Setting
 
-@inner()
-def _read(sums: ActionSums) -> None:
-    """An action that was hardly played often seems best by chance, and would make a poor reference for the others."""
-    out, winner, most = sums.reading, _winner(sums, 0.0)[0], 0
-    for action in range(len(sums.values.sums)):
-        most = max(most, sums.feed.played[action] if sums.feed.retired_at[action] == NEVER else 0)
-    leader = winner if winner >= 0 else _leader(sums, -1, tuning.PLAYABLE * most)
-    runner_up = _leader(sums, leader, tuning.PLAYABLE * most)
-    runner_up = runner_up if runner_up >= 0 else _leader(sums, leader, 0.0)
-    out[_WINNER], out[_LEADER], out[_RUNNER_UP] = winner, leader, runner_up
-    for action in range(len(sums.values.sums)):
-        at = _HEAD + action * _WIDTH
-        write_reading(out, at, sums.feed, sums.values, action, sums.outcomes, 1.0)
-        if not is_supported(sums.weights, action, True):
-            out[at + 1] = math.nan
-        out[at + _EVIDENCE] = sums.values.sums[action, WWH] / 4
-        reference = sums.control if sums.control >= 0 else runner_up if action == leader else leader
-        for place, pair in enumerate(((action, leader), (action, reference), (-1, action))):
-            known = leader >= 0 and (place != 1 or reference >= 0) and (place != 0 or not sums.partly_offered)
-            for column, number in enumerate(_difference(sums, pair[0], pair[1] if known else pair[0])):
-                out[at + SIZE + 4 * place + column] = number
+    @cached_property
+    def tails(self) -> Tails:
+        return Tails.of_rewards(self.running, self.setting)
 
+    @cached_property
+    def sums(self) -> Sums:
+        return unit_sums(self.running, "values.scores", self.setting.origin)
 
-def _update(sums: ActionSums) -> None:
-    feed = sums.feed
-    for row in range(*new_rows(feed, sums.cursor)):
-        if has_reward(feed.buffer.decisions[np.uint64(row)]):
-            _add_row(sums, row)
-    sums.cursor = feed.stop
-    if feed.watching:
-        _watch(sums)
-    if feed.reading:
-        _read(sums)
+    @property
+    def is_by_unit(self) -> bool:
+        return "values.scores group excess" in self.running
 
+    @cached_property
+    def residual_variance(self) -> Floats:
+        """Pooled over the actions, which is each one's own if they are alike."""
+        return np.nan_to_num(self.running["values.squared residuals"] / self.running["values.recency"])
 
-class Actions(OnlineEstimator):
-    update = _update
+    @property
+    def events(self) -> Floats:
+        """Each action's rewards other than 0."""
+        return self.running["values.events"]
 
-    def build(self) -> Struct:
-        setting, count, rule = self.setting, len(self.setting.actions), self.setting.rules.get("winner")
-        control = getattr(rule, "control", None)
-        self.control = -1 if control is None else find_label(setting.actions, control)
-        return ActionSums(
-            reading=np.zeros(_HEAD + count * _WIDTH),
-            margin=setting.threshold("winner", "margin"),
-            control=self.control,
-            values=new_series(count, setting.groups),
-            weights=new_series(count, setting.groups),
-            pairs=new_series(count * (count + 1) // 2 * (count <= limits.COMPARED_ACTIONS), setting.groups),
-            outcomes=new_outcomes(),
-            inverses=np.zeros(count + 1),
-            offered=np.zeros(count + 1, dtype=np.int64),
-            terms=np.zeros((count + 1, 3)),
+    @property
+    def first_offer(self) -> Floats:
+        return -self.running["values.negated first offer"]
+
+    @property
+    def mean_reward(self) -> Floats:
+        """Of one decision, over all actions."""
+        visits = self.running.sums("values.observed")
+        return self.setting.origin + np.nansum(visits.mean * visits.count, axis=0) / visits.count.sum(axis=0)
+
+    @cached_property
+    def contends(self) -> Mask:
+        """An action that is retired, or was never on offer in the latest stretch, is no winner and no rival."""
+        contends = self.running["values.last offer"] >= stretch_start(self.running.ends)
+        for action, settled in self.setting.retired_after.items():
+            contends[action] &= self.running.ends <= settled
+        return contends
+
+    @cached_property
+    def supported(self) -> Mask:
+        """Whether the importance weights average 1, as they do if the action always had a chance of being played."""
+        draws = self.sums.weight
+        variance = np.maximum(self.running["values.inverses"] - draws, 0.0)
+        return ~weights_stray(self.running["values.weights"] / draws, np.sqrt(variance) / draws)
+
+    @cached_property
+    def comparable(self) -> Mask:
+        """The same with the weights of a difference, which leave out the rows that could not have played the action."""
+        total = self.running["values.steady"]
+        se = np.sqrt(self.running["values.steady inverses"]) / total
+        return ~weights_stray(self.running["values.steady weights"] / total, se)
+
+    @cached_property
+    def variance(self) -> Floats:
+        """The larger of the observed one, and the one that the propensities imply."""
+        implied = self.running["values.inverses"] * self.residual_variance / self.sums.weight**2
+        return np.where(self.supported, np.maximum(self.sums.variance, implied), np.nan)
+
+    @property
+    def limits(self) -> tuple[Any, Any]:
+        """A unit's total has no limit but 0."""
+        low, high = self.tails.limits
+        return (np.where(low >= 0, 0.0, -np.inf), np.where(high <= 0, 0.0, np.inf)) if self.is_by_unit else (low, high)
+
+    def interval(self) -> tuple[Floats, Floats, Floats, Floats]:
+        """Each action's value, its standard error, and bounds that hold at any look."""
+        rows = self.running["values.inverses"] / 2
+        unseen = self.running["values.inverses"] / self.sums.weight**2
+        bounds = [self._bound(self.sums, self.variance, sign, rows, unseen) for sign in (-1, 1)]
+        value, lower, upper = np.clip([self.sums.mean, *bounds], *self.limits)
+        return value, np.sqrt(self.variance), lower, upper
+
+    def per_visit(self) -> tuple[Floats, Floats, Floats, Floats]:
+        """The mean reward of one visit under each action: the weighted rewards over the weighted visits."""
+        sums = self.running.sums("values.visits", self.setting.origin)
+        visits = np.maximum(self.running.sums("values.observed").count, 1.0)
+        bounds = [self._bound(sums, sums.variance, sign, 2 * visits, 1 / visits) for sign in (-1, 1)]
+        value, lower, upper = np.clip([sums.mean, *bounds], *self.tails.limits)
+        return value, sums.se, lower, upper
+
+    def _bound(self, sums: Sums, variance: Floats, sign: int, rows: Floats, weight_of_one: Floats) -> Floats:
+        horizon = self.setting.horizon("winner")
+        critical = any_look_critical(self.running, horizon, self.first_offer, rows, sums.df, self.setting.error / 2)
+        unseen = weight_of_one * self.tails.distance(self.mean_reward, sign)
+        bound = sums.mean + sign * radius(variance, sign * sums.third_cumulant, critical, unseen)
+        has_tail = np.isfinite(self.tails.limit(sign)) | (
+            self.tails.is_light(sign) & (self.events >= tuning.LEAST_EVENTS)
         )
+        return np.where(has_tail & has_enough_units(sums), bound, np.nan)
 
-    def figures(self, readings: Floats, at_stop: Any) -> Figures:
-        """Those that are by action have one more axis, the last."""
-        level, table = self.setting.level, readings[..., _HEAD:].reshape(*readings.shape[:-1], -1, _WIDTH)
-        leader, runner_up = (readings[..., [at]].astype(np.int64) for at in (_LEADER, _RUNNER_UP))
+    @property
+    def observed(self) -> Floats:
+        """The plain mean of each action's rewards, or of its units' totals."""
+        sums = self.running.sums("values.observed", self.setting.origin)
+        return sums.mean * sums.count / self.running["values.units"] if self.is_by_unit else sums.mean
 
-        def contrast(at: int) -> Any:
-            return np.array(Contrast(*np.moveaxis(table[..., at : at + 4], -1, 0)).interval(level))
+    def highest_upper_bound(self) -> Floats:
+        """The most that always taking one of the contenders could be worth for a visit, at one look.
 
-        def of(actions: Any, columns: Any) -> Any:
-            return np.take_along_axis(columns, np.broadcast_to(actions, (4, *np.shape(actions))), axis=-1)
-
-        own = Reading.of(table)
-        values = np.array(own.interval(level, True, table[..., _EVIDENCE]))
-        places = np.arange(table.shape[-2])
-        reference = np.where(places == leader, runner_up, leader)
-        reference = reference if self.control < 0 else np.full_like(reference, self.control)
-        differences = contrast(_FROM_REFERENCE)
-        if not len(self.sums.pairs.sums):
-            value, se, lower, upper = of(reference, values)
-            differences = _sum_of(values, np.array([-value, se, -upper, -lower]))
-        # An action that was dropped early is better known through its difference from the leader.
-        indirect = _sum_of(of(leader, values), contrast(_FROM_LEADER))
-        indirect[[0, 2, 3]] = np.clip(indirect[[0, 2, 3]], own.low, own.high)
-        values = np.where(indirect[1] < values[1], indirect, values)
-        gains = contrast(_GREEDY_GAIN)
-        gains[[0, 2, 3]] = np.clip(gains[[0, 2, 3]], own.low - own.high, own.high - own.low)
-        gains = gains[..., self.setting.feed.retired_at == NEVER]
-        best = of(np.nan_to_num(gains[0], nan=np.inf).argmin(axis=-1)[..., None], gains)[..., 0]
-        personalising = (best[0], best[1], gains[2].min(axis=-1), np.fmin.reduce(gains[3], axis=-1))
-        span = own.high - own.low
-        differences[[0, 2, 3]] = np.clip(differences[[0, 2, 3]], -span, span)
-        return {
-            **named("arm", values),
-            **named("difference", differences),
-            **named("personalising", personalising),
-            "reference": np.where(reference == places, -1, reference),
-            "leader": leader[..., 0],
-            "winner": readings[..., _WINNER].astype(np.int64),
-        }
+        An action's weighted mean is unbiased, but has no precision where it was seldom played. An agent plays it
+        where it does best, so its plain mean errs upwards. The lower of their two bounds counts.
+        """
+        bounds = []
+        for name in ("values.visits", "values.observed"):
+            sums = self.running.sums(name, self.setting.origin)
+            unseen = self.tails.distance(sums.mean, 1) / self.running.sums("values.observed").count
+            critical = student_quantile(1 - 2 * min(self.setting.error, 0.49), sums.df)
+            bounds.append(sums.mean + radius(sums.variance, sums.third_cumulant, critical, unseen))
+        return np.fmax.reduce(np.where(self.contends, np.fmin(*bounds), np.nan), axis=0, initial=-np.inf)
 
 
-def _sum_of(one: Any, other: Any) -> Any:
-    """The interval of a sum whose errors are not positively correlated (Zou and Donner, 2008)."""
-    value = one[0] + other[0]
-    below, above = (np.hypot(one[side] - one[0], other[side] - other[0]) for side in (2, 3))
-    return np.array([value, np.hypot(one[1], other[1]), value - below, value + above])
+def has_enough_units(sums: Sums) -> Any:
+    return not sums.clustered or sums.effective_rows >= tuning.LEAST_UNITS

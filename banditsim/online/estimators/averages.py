@@ -1,80 +1,37 @@
 """Plain averages of one number a decision: the simpler estimates that `dream` is compared with, and users' own."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from banditsim.errors import InputError
-from banditsim.jit.calls import Hook, python_hook
-from banditsim.jit.compile import inner, kernel
-from banditsim.jit.structs import Floats, Struct, struct
-from banditsim.online.estimators.base import (
-    Feed,
-    Figures,
-    OnlineEstimator,
-    Setting,
-    is_scored,
-    named,
-    new_rows,
-    unit_group,
-)
-from banditsim.online.estimators.dream import greedy_score
-from banditsim.online.estimators.readings import SIZE, Reading, write_reading
-from banditsim.online.estimators.series import Outcomes, Series, add, new_outcomes, new_series, note_outcome
+from banditsim.online.estimators.base import Figures, OnlineEstimator, Setting, named
+from banditsim.online.estimators.block import Block
+from banditsim.online.estimators.outcomes import Tails, add_outcomes
+from banditsim.online.estimators.values import Value, add_value, at_stop
+from banditsim.stats.running import Running
 
 _BASELINES = ("reward", "ipw", "direct")
 
 
-@struct
-class AverageSums(Struct):
-    derived = ("feed", "reading")
-
-    feed: Feed
-    cursor: int
-    reading: Floats
-    series: Series
-    outcomes: Outcomes
-
-
-def _new_sums(count: int, setting: Setting) -> AverageSums:
-    return AverageSums(
-        reading=np.zeros(count * SIZE), series=new_series(count, setting.groups), outcomes=new_outcomes()
-    )
-
-
-@inner()
-def _finish(sums: AverageSums) -> None:
-    sums.cursor = sums.feed.stop
-    for index in range(len(sums.series.sums) if sums.feed.reading else 0):
-        write_reading(sums.reading, index * SIZE, sums.feed, sums.series, index, sums.outcomes, 0.0)
-
-
-def _update_baselines(sums: AverageSums) -> None:
-    feed = sums.feed
-    for row in range(*new_rows(feed, sums.cursor)):
-        if is_scored(feed, row):
-            decision, group = feed.buffer.decisions[np.uint64(row)], unit_group(feed, row)
-            weight = greedy_score(decision, decision.greedy, decision.mean, decision.greedy_propensity)[1]
-            for index, score in enumerate((decision.reward, weight * decision.reward, decision.mean)):
-                add(sums.series, index, 1.0, score, 0.0, group)
-            note_outcome(sums.outcomes, decision.reward, 0.0)
-    _finish(sums)
-
-
-class Baselines(OnlineEstimator):
+def _add_baselines(block: Block, running: Running, setting: Setting) -> None:
     """The mean reward after the warm-up, inverse weighting, and the model alone."""
+    weighted = block.greedy.weight * (block.reward + setting.origin) - setting.origin
+    add_value(running, "baselines.scores", block, block.scored, np.array([block.reward, weighted, block.greedy.mean]))
 
-    update = _update_baselines
 
-    def build(self) -> Struct:
-        return _new_sums(len(_BASELINES), self.setting)
+def _baseline_figures(running: Running, setting: Setting) -> Figures:
+    value = Value(running, "baselines.scores", setting, Tails.of_rewards(running, setting))
+    columns = value.interval(at_stop(running, setting))
+    figures: Figures = {}
+    for place, name in enumerate(_BASELINES):
+        figures |= named(name, (column[place] for column in columns))
+    return figures
 
-    def figures(self, readings: Floats, at_stop: Any) -> Figures:
-        figures: Figures = {}
-        for index, name in enumerate(_BASELINES):
-            figures |= named(name, Reading.of(readings, index * SIZE).interval(self.setting.level, at_stop))
-        return figures
+
+BASELINES = OnlineEstimator(_add_baselines, _baseline_figures, needs=("outcomes", "dream"))
 
 
 class Estimator:
@@ -99,45 +56,40 @@ class Estimator:
         return f"{type(self).__name__}()"
 
 
-@kernel()
-def _add_scores(sums: AverageSums, scores: Floats) -> None:
-    taken = 0
-    for row in range(*new_rows(sums.feed, sums.cursor)):
-        if is_scored(sums.feed, row):
-            add(sums.series, 0, 1.0, scores[taken], 0.0, unit_group(sums.feed, row))
-            note_outcome(sums.outcomes, scores[taken], 0.0)
-            taken += 1
-    _finish(sums)
+def _checked_scores(given: Estimator, log: Any) -> Any:
+    answer = given.scores(log)
+    try:
+        scores = np.array(answer, dtype=np.float64).reshape(len(log))
+    except (TypeError, ValueError):
+        scores = np.full(1, np.nan)
+    if not np.isfinite(scores).all():
+        raise InputError(f"{given.name}.scores must return one finite number for each of {len(log):,} rows.")
+    return scores
 
 
-class OwnAverage(OnlineEstimator):
-    """A user's `Estimator`."""
+def own_average(key: str, given: Estimator) -> OnlineEstimator:
+    """A user's `Estimator`, with its totals under `key`."""
 
-    def __init__(self, given: Estimator, setting: Setting) -> None:
-        self.given = given
-        super().__init__(setting)
+    def add(block: Block, running: Running, setting: Setting) -> None:
+        scores = np.full(block.scored.shape, np.nan)
+        if block.scored.any():
+            scores[block.scored] = _checked_scores(
+                given, setting.to_log(block.chunk.between(setting.warmup, block.chunk.stop))
+            )
+        add_outcomes(running, f"{key}.outcomes", scores, block.scored, np.nan_to_num(scores))
+        add_value(running, f"{key}.scores", block, block.scored, scores)
 
-    def build(self) -> Struct:
-        return _new_sums(1, self.setting)
+    def figures(running: Running, setting: Setting) -> Figures:
+        tails = _Unlimited(running, f"{key}.outcomes")
+        value = Value(running, f"{key}.scores", replace(setting, origin=0.0), tails)
+        return named(given.name, value.interval(at_stop(running, setting)))
 
-    def connect(self) -> Hook:
-        return python_hook(self._take_in, self.setting.fault)
+    return OnlineEstimator(add, figures)
 
-    def _take_in(self) -> None:
-        feed, scores = self.setting.feed, np.empty(0)
-        log = self.setting.to_log(feed.buffer.chunk.between(max(self.sums.cursor, feed.warmup), feed.stop))
-        if len(log):
-            answer = self.given.scores(log)
-            try:
-                scores = np.array(answer, dtype=np.float64).reshape(len(log))
-            except (TypeError, ValueError):
-                scores = np.full(1, np.nan)
-            if not np.isfinite(scores).all():
-                raise InputError(
-                    f"{self.given.name}.scores must return one finite number for each of {len(log):,} rows."
-                )
-        _add_scores(self.sums, scores)
 
-    def figures(self, readings: Floats, at_stop: Any) -> Figures:
-        reading = Reading.of(readings)._replace(low=-np.inf, high=np.inf)  # scores need not keep to the rewards' range
-        return named(self.given.name, reading.interval(self.setting.level, at_stop))
+class _Unlimited(Tails):
+    """Scores that have kept one sign so far need not go on doing so."""
+
+    @property
+    def limits(self) -> tuple[Any, Any]:
+        return -np.inf, np.inf

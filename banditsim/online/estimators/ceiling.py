@@ -1,122 +1,84 @@
-"""`ceiling`: an upper bound, at any look, on what more learning could reach."""
+"""`ceiling`: an upper bound, at any look, on what more learning could reach. It rests on the reward model.
 
-import math
-from typing import Any
+Each greedy score gets the model's lead of its best action over the greedy one, and the headroom: how far another
+action could plausibly exceed the best. Scores are weighted by their step, so that those of the untrained model fade,
+and the upper confidence sequence of their mean is taken. Its radius and the mean headroom add in squares, and a term
+for a wrong model, in proportion to its parameters over the scores, comes on top. The model is the in-order one, which
+never learns a warm start. The ceiling is never below the upper bound of always taking one action, which needs no model.
+"""
 
 import numpy as np
 
 from banditsim import tuning
-from banditsim.jit.compile import inner
-from banditsim.jit.structs import Floats, Struct, struct
-from banditsim.online.estimators.base import (
-    FUTILITY,
-    Feed,
-    Figures,
-    OnlineEstimator,
-    fire,
-    late_change,
-    new_rows,
-    ordered_propensity,
-    unit_group,
-)
-from banditsim.online.estimators.dream import SCORES, WEIGHTS, greedy_score, known_propensity, note_reward
-from banditsim.online.estimators.sequences import Bets, is_supported, new_bets, place_bets, sequence_bound
-from banditsim.online.estimators.series import (
-    COUNT,
-    Outcomes,
-    Series,
-    W,
-    add,
-    known_range,
-    mean_of,
-    new_outcomes,
-    new_series,
-    note_residual,
-)
-from banditsim.online.records import has_reward
+from banditsim.online.estimators.actions import ActionValues
+from banditsim.online.estimators.base import Figures, OnlineEstimator, Setting
+from banditsim.online.estimators.block import Block, masked, pick
+from banditsim.online.estimators.dream import residual_variance, support
+from banditsim.online.estimators.outcomes import Tails
+from banditsim.online.estimators.values import Value, add_greedy_bets, add_value, greedy_scores
+from banditsim.stats.running import Running, padded
+from banditsim.stats.sums import Floats
+
+_NOMINAL_STEP = 4_096  # at which the bets have their usual stakes
 
 
-@struct
-class CeilingSums(Struct):
-    """Each score gets its headroom, and is weighted by its number, so that the untrained model's are forgotten."""
-
-    derived = ("feed", "reading", "futility")
-
-    feed: Feed
-    cursor: int
-    reading: Floats
-    futility: float
-    series: Series
-    outcomes: Outcomes
-    bets: Bets
-    headroom: float
-    staleness: float  # the part of it that the model expects, and that is no error
-    noise: float
+def _learnt_before(block: Block, running: Running) -> Floats:
+    """How many rewards of each slot the model had learnt before each row."""
+    slots = np.arange(block.in_order.shape[-1]).reshape(-1, *[1] * block.rewarded.ndim)
+    learnt = (slots == block.decisions["action"]) & block.rewarded
+    earlier = padded(running.before.get("ceiling.learnt", np.zeros((*learnt.shape[:-1], 1))), learnt.shape[:-1])
+    running.add("ceiling.learnt", learnt)
+    return earlier[: len(learnt)] + (learnt.cumsum(axis=-1, dtype=np.int32) - learnt)
 
 
-@inner()
-def _ceiling(sums: CeilingSums, needed: float) -> float:
-    feed, series = sums.feed, sums.series
-    count, high = series.sums[SCORES, COUNT], known_range(sums.outcomes, feed.low, feed.high)[1]
-    headroom = sums.headroom / series.sums[SCORES, W]
-    scores = count * (count / tuning.TIGHTEST_AT) ** 2  # weights t / t* add up in squares to t^3 / 3 t*^2
-    side = (1.0, feed.error, high, scores, needed + headroom)
-    bound = sequence_bound(feed, series, sums.bets, SCORES, sums.outcomes, side)
-    if bound < high:  # the scores' error and the model's are independent, and add in squares
-        radius, error = max(bound - mean_of(series, SCORES), 0.0), headroom - sums.staleness / series.sums[SCORES, W]
-        bound += math.sqrt(radius * radius + error * error) - radius - error
-        bound += tuning.WRONG_MODEL * sums.noise * feed.parameters / count
-    if not bound >= needed and not is_supported(series, WEIGHTS, feed.exact != 0):
-        return math.nan
-    return high if bound > high else bound
+def _lead_and_headroom(block: Block, running: Running, setting: Setting) -> tuple[Floats, Floats, Floats]:
+    """Also the noise's standard deviation."""
+    means = np.ascontiguousarray(np.moveaxis(block.in_order, -1, 0))
+    leverages = np.moveaxis(block.chunk.leverages, -1, 0).astype(np.float64, order="C")
+    level = np.minimum(leverages, 1 / _learnt_before(block, running))
+    allowances = tuning.HEADROOM_ERRORS**2 * level + tuning.HEADROOM_CONTEXT_ERRORS**2 * (leverages - level)
+    noise = np.sqrt(block.decisions["noise"], dtype=np.float64)
+    span = setting.high - setting.low
+    if span < np.inf:  # while no reward has differed, the next could: count half of one
+        noise = np.where(noise > 0, noise, span / np.sqrt(2.0 * block.steps + 2))
+    top = means.max(axis=0)
+    is_best = means == top
+    reaches = means - top + noise * np.sqrt(allowances + (allowances * is_best).max(axis=0))
+    is_rival = ~is_best | (is_best.sum(axis=0) > 1)
+    headroom = np.maximum(np.where(is_rival, reaches, 0.0).max(axis=0), 0.0)
+    lead = top - pick(means, block.greedy.slot)
+    if setting.rescale:  # an outlying context throws a mean far past any reward
+        lowest, highest = block.range_before(running, "ceiling")
+        most = np.maximum(highest - lowest, 0.0) if span == np.inf else span
+        lead, headroom = np.minimum(lead, most), np.minimum(headroom, most)
+    return masked(lead, block.scored), masked(headroom, block.scored), noise
 
 
-def _update(sums: CeilingSums) -> None:
-    feed, series, outcomes = sums.feed, sums.series, sums.outcomes
-    for row in range(*new_rows(feed, sums.cursor)):
-        decision = feed.buffer.decisions[np.uint64(row)]
-        if not has_reward(decision):
-            continue
-        if feed.buffer.first + row >= feed.warmup:
-            greedy, mean, headroom = decision.ordered_greedy, decision.ordered_mean, np.float64(decision.headroom)
-            propensity, group, number = (
-                ordered_propensity(feed, row),
-                unit_group(feed, row),
-                series.sums[SCORES, COUNT] + 1,
-            )
-            score, weight, heaviness = greedy_score(decision, greedy, mean, propensity)
-            limits = known_range(outcomes, feed.low, feed.high)
-            if limits[1] < math.inf:
-                centre = mean_of(series, SCORES) - sums.headroom / series.sums[SCORES, W]
-                terms = (decision.reward, mean, centre, headroom, known_propensity(feed, row, greedy, propensity))
-                place_bets(sums.bets, SCORES, outcomes, limits, terms, weight, number)
-            add(series, SCORES, number, score + headroom, heaviness, group)
-            add(series, WEIGHTS, 1.0, weight, heaviness, group)
-            if weight > 0:
-                note_residual(outcomes, decision.reward - mean)
-            sums.headroom, sums.noise = sums.headroom + number * headroom, decision.noise
-            sums.staleness += number * decision.staleness
-        note_reward(outcomes, feed, row)
-    sums.cursor = feed.stop
-    if feed.watching and min(mean_of(series, SCORES), feed.high) < sums.futility:
-        bound = _ceiling(sums, sums.futility)
-        if bound < sums.futility and bound + late_change(feed, -1, 1.0) < sums.futility:
-            fire(feed, FUTILITY, bound, sums.futility)
-    if feed.reading:
-        sums.reading[0] = _ceiling(sums, math.nan)
+def _add(block: Block, running: Running, setting: Setting) -> None:
+    lead, headroom, noise = _lead_and_headroom(block, running, setting)
+    counted, scores, inflation = greedy_scores(block)
+    place = np.maximum(block.steps + 1.0 - setting.warmup, 0.0)
+    weights = counted * place
+    add_value(running, "ceiling.scores", block, weights, scores + lead + headroom, inflation)
+    running.add("ceiling.headroom", weights * headroom)
+    running.add("ceiling.noise", weights * masked(noise, block.scored))
+    add_greedy_bets(running, "ceiling.bets", block, setting, 1, place / _NOMINAL_STEP, lead + headroom)
 
 
-class Ceiling(OnlineEstimator):
-    update = _update
+def _figures(running: Running, setting: Setting) -> Figures:
+    tails = Tails.of_rewards(running, setting)
+    value = Value(running, "ceiling.scores", setting, tails, residual_variance(running))
+    count = value.count
+    rows = count * (count / tuning.CEILING_TIGHTEST_AT) ** 2  # weights t add up in squares to t^3 / 3
+    bound = value.sequence_bound("ceiling.bets", 1, setting.error, rows)
+    radius = np.maximum(bound - value.sums.mean, 0.0)
+    headroom = running["ceiling.headroom"] / value.sums.weight
+    wrong_model = tuning.WRONG_MODEL * running["ceiling.noise"] / value.sums.weight * setting.parameters / count
+    ceiling = bound + np.hypot(radius, headroom) - radius - headroom + wrong_model
+    ceiling = np.where(bound < tails.limit(1), ceiling, bound)
+    if setting.actions:
+        ceiling = np.maximum(ceiling, ActionValues(running, setting).highest_upper_bound())
+    return {"ceiling": np.where(support(running, setting)[1], np.minimum(ceiling, tails.limit(1)), np.nan)}
 
-    def build(self) -> Struct:
-        return CeilingSums(
-            reading=np.zeros(1),
-            futility=self.setting.threshold("futility"),
-            series=new_series(2, self.setting.groups),
-            outcomes=new_outcomes(),
-            bets=new_bets(1),
-        )
 
-    def figures(self, readings: Floats, at_stop: Any) -> Figures:
-        return {"ceiling": readings[..., 0]}
+CEILING = OnlineEstimator(_add, _figures, needs=("outcomes", "dream", "values"))

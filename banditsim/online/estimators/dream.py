@@ -1,189 +1,134 @@
-"""`dream`: the average value of the greedy policies used so far (Shen, Cai and Song, 2024), and its sequence.
+"""The value of the greedy policies that were used: over the whole run, at any look, and over the latest stretch.
 
-A decision's score is m + 1{greedy action played} (reward - m) / p, with the greedy action's modelled mean m and its
-propensity p as they stood at the decision. Its expectation is the value of that moment's greedy policy.
+`dream` is the mean of the greedy action's doubly robust scores after the warm-up. It covers the average true value of
+the greedy policies at the moments when they were used, by the martingale central limit theorem (Shen, Cai and Song,
+Doubly Robust Interval Estimation for Optimal Policy Evaluation in Online Learning). That holds under any delay or
+drift. `current` is the same mean over the latest stretch, and `sequence` bounds the first at every look at once.
 """
 
-import math
 from typing import Any
 
 import numpy as np
 
-from banditsim.jit.compile import inner
-from banditsim.jit.structs import Floats, Struct, struct
-from banditsim.online.estimators.base import (
-    PRECISION,
-    SUCCESS,
-    Feed,
-    Figures,
-    OnlineEstimator,
-    fire,
-    late_change,
-    named,
-    new_rows,
-    unit_group,
-)
-from banditsim.online.estimators.readings import OPTIMISM, SIZE, Reading, write_reading
-from banditsim.online.estimators.sequences import Bets, is_supported, new_bets, place_bets, value_bound
-from banditsim.online.estimators.series import (
-    COUNT,
-    Outcomes,
-    Series,
-    add,
-    known_range,
-    mean_of,
-    new_outcomes,
-    new_series,
-    note_outcome,
-    note_residual,
-)
-from banditsim.online.estimators.visits import Optimism, new_optimism, note_visit, optimism_of
-from banditsim.online.records import has_reward
-
-SCORES, WEIGHTS = range(2)
-_LOWER, _UPPER, _SUPPORT, _SUPPORTED, _MATCHED, _FOREGONE, _PUBLISHED = range(SIZE, SIZE + 7)
+from banditsim.online.estimators.base import Figures, OnlineEstimator, Setting, named, no_scores
+from banditsim.online.estimators.block import Block, Mask, masked
+from banditsim.online.estimators.outcomes import Tails
+from banditsim.online.estimators.values import Value, add_greedy_bets, add_value, at_stop, greedy_scores
+from banditsim.stats.looks import is_stretch_start, stretch_start
+from banditsim.stats.overlap import weights_stray
+from banditsim.stats.running import Running, padded
+from banditsim.stats.sums import Floats
 
 
-@inner(forceinline=True)
-def greedy_score(decision: Any, greedy: int, mean: float, propensity: float) -> tuple[float, float, float]:
-    """A doubly robust score, its importance weight, and the variance that the weight gives to a residual."""
-    inverse = 1 / propensity if propensity > 0 else 1.0
-    weight = inverse if decision.action == greedy else 0.0
-    return mean + weight * (decision.reward - mean), weight, inverse - 1
+def _add_dream(block: Block, running: Running, setting: Setting) -> None:
+    greedy = block.greedy
+    add_value(running, "dream.scores", block, *greedy_scores(block))
+    drawn = block.scored if block.is_first is None else block.scored & block.is_first
+    excess = masked(greedy.weight - 1, drawn)
+    running.add("dream.drawn", drawn)
+    running.add("dream.excess weight", excess)
+    running.add("dream.squared excess weight", excess * excess)
+    matched = block.scored & (greedy.weight > 0)
+    recency = matched * (block.steps + 1.0)  # so that the residuals of the untrained model fade
+    running.add("dream.matched", matched)
+    running.add("dream.recency", recency)
+    running.add("dream.squared residuals", recency * block.residual * block.residual)
 
 
-@inner(forceinline=True)
-def known_propensity(feed: Feed, row: int, action: int, propensity: float) -> float:
-    """The propensity if it was known before the draw, or else 0: a log may give only that of the action played."""
-    probabilities = feed.buffer.probabilities
-    others = probabilities[row, action] + probabilities[row, action - 1]
-    return propensity if others == others or not feed.exact else 0.0
+def residual_variance(running: Running) -> Floats:
+    return np.nan_to_num(running["dream.squared residuals"] / running["dream.recency"])
 
 
-@inner(forceinline=True)
-def note_reward(outcomes: Outcomes, feed: Feed, row: int) -> None:
-    """Every reward tells of the tail. That of another action is first moved to where the greedy one's would lie."""
-    decision, predictions, shift = feed.buffer.decisions[np.uint64(row)], feed.buffer.predictions, 0.0
-    if decision.action != decision.greedy:
-        gap = predictions[row, decision.greedy] - predictions[row, decision.action]
-        shift = min(gap, outcomes.highest - decision.reward) if gap > 0 and outcomes.highest > decision.reward else 0.0
-    note_outcome(outcomes, decision.reward, shift)
+def support(running: Running, setting: Setting) -> tuple[Floats, Mask]:
+    """The mean importance weight, and whether it is about 1, as it is if the greedy action always had a chance."""
+    drawn = running["dream.drawn"]
+    excess = running["dream.excess weight"] / drawn
+    scatter = running["dream.squared excess weight"] - drawn * excess * excess
+    se = np.sqrt(np.maximum(scatter, running["dream.scores inflation"]) / (drawn * (drawn - 1)))
+    mean = 1 + excess
+    return mean, ~weights_stray(mean if setting.exact else np.minimum(mean, 1.0), se)
 
 
-@struct
-class DreamSums(Struct):
-    derived = ("feed", "reading", "success", "precision")
-
-    feed: Feed
-    cursor: int
-    reading: Floats
-    success: float
-    precision: float
-    series: Series
-    outcomes: Outcomes
-    bets: Bets
-    optimism: Optimism
-    foregone: float  # the modelled leads of greedy actions that sticky units could not get, and that are not scored
-    published: float  # the first term of the published variance
+def dream_value(running: Running, setting: Setting, published_variance: Any = None) -> Value:
+    tails = Tails.of_rewards(running, setting)
+    return Value(running, "dream.scores", setting, tails, residual_variance(running), published_variance)
 
 
-@inner()
-def _bound(sums: DreamSums, sign: float, needed: float) -> float:
-    bound = value_bound(sums.feed, sums.series, sums.bets, sums.outcomes, sign, needed)
-    if sign < 0 and sums.optimism.returns:
-        bound = max(
-            bound - optimism_of(sums.optimism, sums.feed),
-            known_range(sums.outcomes, sums.feed.low, sums.feed.high)[0],
-        )
-    if sign > 0 and sums.foregone > 0:
-        high = known_range(sums.outcomes, sums.feed.low, sums.feed.high)[1]
-        bound = min(bound + sums.foregone / sums.series.sums[SCORES, COUNT], high)
-    hopeless = sign * bound >= sign * needed
-    return bound if hopeless or is_supported(sums.series, WEIGHTS, sums.feed.exact != 0) else math.nan
+def _dream_figures(running: Running, setting: Setting) -> Figures:
+    mean_weight, supported = support(running, setting)
+    figures = named("dream", dream_value(running, setting).interval())
+    return figures | {"support": mean_weight, "supported": supported, "matched": running["dream.matched"]}
 
 
-@inner(forceinline=True)
-def _watch(sums: DreamSums) -> None:
-    """A bound lies beyond its mean, so most steps are settled by comparing the mean."""
-    feed = sums.feed
-    if mean_of(sums.series, SCORES) > sums.success:
-        bound = _bound(sums, -1.0, sums.success)
-        if bound > sums.success and bound - late_change(feed, -1, -1.0) > sums.success:
-            fire(feed, SUCCESS, bound, sums.success)
-    if sums.precision > 0:
-        radius = (_bound(sums, 1.0, math.nan) - _bound(sums, -1.0, math.nan)) / 2
-        if radius <= sums.precision:
-            fire(feed, PRECISION, radius, sums.precision)
+DREAM = OnlineEstimator(_add_dream, _dream_figures, needs=("outcomes",))
 
 
-def _update(sums: DreamSums) -> None:
-    feed, series, outcomes = sums.feed, sums.series, sums.outcomes
-    for row in range(*new_rows(feed, sums.cursor)):
-        decision = feed.buffer.decisions[np.uint64(row)]
-        if not has_reward(decision):
-            continue
-        if feed.buffer.first + row >= feed.warmup:
-            propensity, group = decision.greedy_propensity, unit_group(feed, row)
-            score, weight, heaviness = greedy_score(decision, decision.greedy, decision.mean, propensity)
-            limits = known_range(outcomes, feed.low, feed.high)
-            if limits[0] > -math.inf or limits[1] < math.inf:
-                known = known_propensity(feed, row, decision.greedy, propensity)
-                terms = (decision.reward, decision.mean, mean_of(series, SCORES), 0.0, known)
-                place_bets(sums.bets, SCORES, outcomes, limits, terms, weight, 0.0)
-            add(series, SCORES, 1.0, score, heaviness, group)
-            add(series, WEIGHTS, 1.0, weight, heaviness, group)
-            if group >= 0:
-                note_visit(sums.optimism, decision, group, decision.mean, score, weight)
-                sums.foregone += decision.staleness if feed.sticky else 0.0
-            if weight > 0:
-                note_residual(outcomes, decision.reward - decision.mean)
-            sums.published += decision.variance * (heaviness + 1)
-        note_reward(outcomes, feed, row)
-    sums.cursor = feed.stop
-    if feed.watching:
-        _watch(sums)
-    if feed.reading:
-        out = sums.reading
-        write_reading(out, 0, feed, series, SCORES, outcomes, 1.0)
-        out[OPTIMISM] = optimism_of(sums.optimism, sums.feed)
-        out[_LOWER], out[_UPPER] = _bound(sums, -1.0, math.nan), _bound(sums, 1.0, math.nan)
-        out[_SUPPORT], out[_SUPPORTED] = (
-            mean_of(series, WEIGHTS),
-            is_supported(series, WEIGHTS, feed.exact != 0),
-        )
-        out[_MATCHED], out[_PUBLISHED] = outcomes.residuals, sums.published
-        out[_FOREGONE] = sums.foregone / max(series.sums[SCORES, COUNT], 1.0)
+def _add_published(block: Block, running: Running, setting: Setting) -> None:
+    running.add("published.variance", masked(block.decisions["greedy_noise"] * block.greedy.inverse, block.scored))
 
 
-class Dream(OnlineEstimator):
-    update = _update
+def published_figures(running: Running, setting: Setting, model_variance: Any) -> Figures:
+    """`dream` with the paper's variance: the mean of the greedy action's noise over p, plus `model_variance`."""
+    count = dream_value(running, setting).count
+    variance = (running["published.variance"] / count + model_variance) / count
+    return named("dream", dream_value(running, setting, variance).interval())
 
-    def build(self) -> Struct:
-        setting = self.setting
-        return DreamSums(
-            reading=np.zeros(_PUBLISHED + 1),
-            success=setting.threshold("success"),
-            precision=setting.threshold("precision", "radius"),
-            series=new_series(2, setting.groups),
-            outcomes=new_outcomes(),
-            bets=new_bets(1),
-            optimism=new_optimism(setting.groups),
-        )
 
-    def figures(self, readings: Floats, at_stop: Any, model_variance: Any = None) -> Figures:
-        """`model_variance`, the second term of the published variance, switches to that formula."""
-        reading, lower, upper = Reading.of(readings), readings[..., _LOWER], readings[..., _UPPER]
-        if model_variance is not None:
-            with np.errstate(all="ignore"):
-                variance = (readings[..., _PUBLISHED] / reading.count + model_variance) / reading.count
-            reading = reading._replace(variance=variance, skewness=0.0)
-        value, se, *bounds = reading.interval(self.setting.level)
-        bounds[1] = np.minimum(bounds[1] + readings[..., _FOREGONE], reading.high)
-        shown = np.where(at_stop, [lower, upper], bounds)  # at a stop, the very bounds that the monitors saw
-        return named("dream", (value, se, *shown)) | {
-            "sequence_lower": lower,
-            "sequence_upper": upper,
-            "support": readings[..., _SUPPORT],
-            "supported": readings[..., _SUPPORTED],
-            "matched": readings[..., _MATCHED],
-        }
+PUBLISHED = OnlineEstimator(_add_published, _dream_figures, needs=("outcomes", "dream"))
+
+
+def _add_sequence(block: Block, running: Running, setting: Setting) -> None:
+    for sign in (-1, 1):
+        add_greedy_bets(running, "sequence.bets", block, setting, sign)
+
+
+def _sequence_figures(running: Running, setting: Setting) -> Figures:
+    value = dream_value(running, setting)
+    supported = support(running, setting)[1]
+    lower, upper = (value.sequence_bound("sequence.bets", sign, setting.error / 2) for sign in (-1, 1))
+    # Bets and the plain mean weight the rows a little differently, and part where rewards change abruptly.
+    bounds = (np.minimum(lower, value.mean), np.maximum(upper, value.mean))
+    return named("sequence", (value.mean, np.sqrt(value.variance), *np.where(supported, bounds, np.nan)))
+
+
+SEQUENCE = OnlineEstimator(_add_sequence, _sequence_figures, needs=("outcomes", "dream"))
+
+
+def _add_current(block: Block, running: Running, setting: Setting) -> None:
+    """The stretch's totals are those of the whole run, less the ones that stood when the stretch began."""
+    whole = "current.whole"
+    add_value(running, whole, block, *greedy_scores(block))
+    earlier_starts = running.kept("current.starts")
+    earlier_starts = np.array([running.first]) if earlier_starts is None else earlier_starts
+    counts = np.concatenate([earlier_starts, running.ends])
+    begins = counts.searchsorted(stretch_start(running.ends))
+    may_begin = (counts >= counts[begins[-1]]) & (is_stretch_start(counts) | (counts == counts[begins[-1]]))
+    for name in [name for name in {**running.before, **running.totals} if name.startswith(whole)]:
+        part = name.removeprefix(whole)
+        totals = np.broadcast_to(running[name], (*running[name].shape[:-1], len(running.ends)))
+        earlier = running.kept(f"current.start{part}")
+        if earlier is None:
+            earlier = np.zeros((*totals.shape[:-1], len(earlier_starts)))
+        history = np.concatenate([padded(earlier, totals.shape[:-1]), totals], axis=-1)
+        running.totals[f"current.scores{part}"] = totals - history[..., begins]
+        running.keep(f"current.start{part}", history[..., may_begin])
+    running.keep("current.starts", counts[may_begin])
+    running.totals["current.from"] = np.maximum(counts[begins], setting.warmup) + 1.0
+
+
+def _current_figures(running: Running, setting: Setting) -> Figures:
+    value = Value(running, "current.scores", setting, Tails.of_rewards(running, setting), residual_variance(running))
+    first = np.where(value.count > 0, running["current.from"], np.nan)
+    return named("current", value.interval(at_stop(running, setting))) | {"current_from": first}
+
+
+CURRENT = OnlineEstimator(_add_current, _current_figures, needs=("outcomes", "dream"))
+
+
+def _lately_figures(running: Running, setting: Setting) -> Figures:
+    """`current` with the radius of a sequence, for judging whether later rows contradict a verdict."""
+    value = Value(running, "current.scores", setting, Tails.of_rewards(running, setting), residual_variance(running))
+    return named("lately", value.interval(any_look=True))
+
+
+LATELY = OnlineEstimator(no_scores, _lately_figures, needs=("outcomes", "dream", "current"))

@@ -1,22 +1,20 @@
-"""The estimators that every experiment has, by name."""
+"""Every online estimator by name. Another joins by one line here."""
 
-from collections.abc import Callable
+from banditsim.online.estimators import actions, averages, ceiling, checks, dream, gains, outcomes, pairs, table
+from banditsim.online.estimators.base import OnlineEstimator
 
-from banditsim.online.estimators.actions import Actions
-from banditsim.online.estimators.averages import Baselines
-from banditsim.online.estimators.base import OnlineEstimator, Setting
-from banditsim.online.estimators.ceiling import Ceiling
-from banditsim.online.estimators.current import Current
-from banditsim.online.estimators.dream import Dream
-
-Factory = Callable[[Setting], OnlineEstimator]
-
-# A result shows any further one among its `estimates`, by the figures that bear its name.
-ESTIMATORS: dict[str, Factory] = {
-    "dream": Dream,
-    "current": Current,
-    "ceiling": Ceiling,
-    "baselines": Baselines,
-    "actions": Actions,
+ESTIMATORS: dict[str, OnlineEstimator] = {
+    "outcomes": outcomes.OUTCOMES,
+    "gate": checks.GATE,
+    "dream": dream.DREAM,
+    "sequence": dream.SEQUENCE,
+    "current": dream.CURRENT,
+    "lately": dream.LATELY,
+    "baselines": averages.BASELINES,
+    "values": actions.VALUES,
+    "pairs": pairs.PAIRS,
+    "actions": table.ACTIONS,
+    "personalising": gains.PERSONALISING,
+    "ceiling": ceiling.CEILING,
 }
-BUILT_IN = ("dream", "current", "ceiling", "baselines", "actions")
+BUILT_IN = frozenset(ESTIMATORS)

@@ -1,208 +1,303 @@
-"""How each call of a live experiment happens whole or not at all. The caller holds the lock.
+"""The one path of every live call, single or batched: validate without changing anything, append the event, apply it.
 
-An everyday call takes the quick way: it notes ids and writes the journal, and then one kernel makes all its changes.
-If that kernel has not run when something goes wrong, the notes and the line are taken back. Any other call, and any
-that the kernel turns down, takes the general way, under a `Savepoint`.
+The caller holds the experiment's lock. Upkeep, which changes no figure, comes first whenever a kernel asks for it.
 """
 
 import math
-import os
-import struct
-from binascii import b2a_base64
-from collections.abc import Callable
+import time
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
-from banditsim.data.labels import label_array
-from banditsim.errors import StorageError
-from banditsim.jit.calls import entry_point
-from banditsim.online.engine import live_kernels as kernels
-from banditsim.online.engine.live_kernels import (
-    CHECK,
-    FAILED,
-    METRICS,
-    WINDOW_DUE,
-    LiveState,
-    Requests,
-)
-from banditsim.online.estimators.base import NEVER
+from banditsim import limits
+from banditsim.data.labels import find_label
+from banditsim.data.names import plain
+from banditsim.errors import DuplicateError, InputError, StorageError
+from banditsim.jit.structs import Matrix
+from banditsim.online.engine.engine import Engine
+from banditsim.online.engine.requests import Batch, Staged, Staging
 from banditsim.online.interrupts import to_the_end
-from banditsim.online.live.engine import LiveEngine, Savepoint
-from banditsim.online.live.journal import Journal, encode
+from banditsim.online.live import kernels, repeats
+from banditsim.online.live.decisions import check_features, checked_label, checked_metrics, encoded, number
+from banditsim.online.live.events import TAKEN, Change, Changed, Decided, Event, Expired, Live, Rewarded, changed
+from banditsim.online.live.kernels import FAILED, IRREGULAR, METRICS, NOT_READY, REWARD, STEP
+from banditsim.online.live.progress import Progress
+from banditsim.online.live.store import Store
+from banditsim.online.records import NEVER
+from banditsim.stats.late import NO_LATE
 
-NO_ROWS = np.empty((0, METRICS))
-
-
-def as_text(memory: Any) -> str:
-    return b2a_base64(memory, newline=False).decode()
+REMEMBERED = 100_000  # answered decisions that a retry, a repeat or a late reward can still name, with no log in memory
+REMEMBERED_BYTES = 100_000_000  # fewer are remembered where they are very wide
+UPKEEP_ROWS = 4_096
+FIRST_ROWS = 256
 
 
 class Calls:
-    def __init__(self, engine: LiveEngine, live: LiveState) -> None:
-        self.engine, self.state, self.ids, self.live = engine, engine.state, engine.ids, live
-        self.journal: Journal | None = None
-        self.refusal, self.pid = "", os.getpid()  # why no call may change it any more
-        self._quick = False  # whether it is open, and all that the quick way uses is up to date
-        self._link()
-        self._decide = entry_point(kernels.decide, self._request, 0, False, 0, 0.0)
-        self._observe = entry_point(kernels.observe, live, NO_ROWS, 0, 0.0)
+    def __init__(self, live: Live, store: Store, progress: Progress) -> None:
+        self.live = live
+        self.store = store
+        self.progress = progress
+        self.staging = Staging()
+        self._one_reward = np.zeros((1, METRICS))
+        agent = live.engine.agent
+        # Choosing may change such an agent, and the decision may then be refused by a full disk or the user's model.
+        self._keeps_agent = agent.has_state and agent.saves_quickly and not isinstance(agent.model, str)
 
-    def _link(self) -> None:
-        """Size the quick way's rows for today's features, actions and metrics."""
-        engine, actions = self.engine, self.engine.actions
-        self._shape: tuple[Any, ...] = (None, None, None)  # until all is done
-        self.places = {label: place for place, label in enumerate(actions)}
-        self._labels, self._probabilities, self._pack = actions, self.state.scores.probabilities, engine.schema.pack
-        self._label_array = label_array(actions)
-        self._request = request = Requests.blank(self.live, 1)
-        request.may_be_missing = engine.schema.may_be_missing.astype(np.int64)
-        self._context, self._memory, self._added = memoryview(request.contexts[0]), request.memory, engine.schema.added
-        self._mask, self._no_action = memoryview(self._memory)[-len(actions) :], bytes(len(actions))
-        self._reward = np.zeros((1, METRICS + len(engine.metrics)))
-        self._reward_view, self._pack_reward = self._reward.data, struct.Struct(f"{self._reward.size}d").pack_into
-        self._no_metrics = dict.fromkeys(engine.metrics, math.nan)
-        self._shape = engine.schema, self._probabilities, engine.metrics
+    def keep_agent_for_journal(self) -> None:
+        agent = self.live.engine.agent
+        self._keeps_agent = agent.has_state and agent.saves_quickly
 
-    def prepare(self) -> None:
-        """Make sure that this process may write, and do the upkeep that changes no figure."""
-        engine, journal, self._quick = self.engine, self.journal, False
-        if self.refusal:
-            raise StorageError(self.refusal)
-        if engine.folder is not None and engine.folder.lock is None:
-            engine.folder.claim(engine.chunk)
-        if journal is not None and journal.size >= journal.compact_at:
-            journal.compact()
+    def commit(self, event: Event) -> bool:
+        """Append the event and apply it. If either is cut short, the journal keeps just the part that was applied."""
+        store = self.store
+        size = store.size
+        try:
+            if size:
+                store.append(event.encoded(), self.live)
+            return event.apply(self.live)
+        except BaseException:
+            to_the_end(self._finish, event, size)
+            raise
 
-    def _relink_if_needed(self) -> None:
-        engine, (schema, probabilities, metrics) = self.engine, self._shape
-        if (
-            schema is not engine.schema
-            or probabilities is not self.state.scores.probabilities
-            or metrics != engine.metrics
-        ):
-            self._link()
+    def _finish(self, event: Event, size: int) -> None:
+        standing = event.finish(self.live)
+        if size and standing is not event:
+            self.store.cut(size)
+            if standing is not None:
+                self.store.append(standing.encoded(), self.live)
 
-    def _resume_quick_way(self) -> None:
-        engine = self.engine
-        self._relink_if_needed()
-        # An agent with a state of its own is changed before the call is sure, and only a savepoint takes that back.
-        self._quick = not (engine.agent.has_state and (self.journal is not None or engine.has_plugin_model))
+    def decide(self, batch: Batch, keys: Sequence[str | None] | None) -> Staged:
+        """Make decisions that have not been made before. Their choices are in what is returned."""
+        engine, changes, now = self.live.engine, (), time.time()
+        if batch.candidates is not None and self.live.may_take_candidates and not engine.state.decided:
+            engine, changes = self._branch(engine, changes, ["candidates"], now)
+        kept = self._agent_state(now) if self._keeps_agent else None
+        try:
+            staged = self.staging.write(engine, batch)
+            outcome = IRREGULAR if staged is None else self.propose(engine, staged, now)
+            if outcome == IRREGULAR:
+                schemas = self.staging.covering(engine, batch)
+                change = ["features", {name: schema.to_json() for name, schema in schemas.items()}]
+                engine, changes = self._branch(engine, changes, change, now, batch.rows)
+                staged = self.staging.write(engine, batch)
+                assert staged is not None
+                self.propose(engine, staged, now)
+            assert staged is not None
+            self.commit(Decided(engine, changes, staged, keys, staged.new_labels() if staged.new else None, now))
+        except BaseException:
+            if kept is not None and self.live.engine.state.decided == kept[0]:
+                self.live.engine.agent.load_state(kept[1])
+            raise
+        return staged
 
-    def stop_writing(self, reason: str) -> None:
-        self._quick, self.refusal = False, reason
+    def _agent_state(self, now: float) -> tuple[int, dict[str, Any]]:
+        """After the windows that are due have closed, since the agent learns from their defaults."""
+        self.make_ready(0, now)
+        engine = self.live.engine
+        return engine.state.decided, {name: np.array(array) for name, array in engine.agent.state().items()}
 
-    def check_writable(self) -> None:
-        if self.refusal:
-            raise StorageError(self.refusal)
-        for holder in (self.journal, self.engine.folder):
-            if holder is not None and holder.lock is not None:
-                holder.lock.check()
+    def _branch(
+        self, engine: Engine, changes: Sequence[Change], change: Change, now: float, rows: int = 0
+    ) -> tuple[Engine, Any]:
+        self.make_ready(rows, now)
+        return changed(engine, change)[0], (*changes, change)
 
-    def after_fork(self) -> None:
-        """In the child. Its copy goes on as an experiment of its own, unless it shares files with the parent's."""
-        engine = self.engine
-        self.ids.branch_off(self.state.decided)
-        if self.journal is not None or engine.mapping is not None or (engine.folder and engine.folder.lock):
-            self.stop_writing(
-                f"This experiment belongs to process {self.pid}, from which this one was forked, and only one process "
-                "may write its files. To share an experiment among workers, use `banditsim serve`."
-            )
-            if engine.folder is not None:
-                engine.folder.release()
-        else:
-            self.pid = os.getpid()
+    def propose(self, engine: Engine, staged: Staged, now: float, keeps_choices: bool = False) -> int:
+        if staged.new or staged.item_rows:
+            staged.make_room(engine)
+        while (
+            outcome := kernels.propose(engine.state, self.live.rules, staged.proposal, now, keeps_choices)
+        ) == NOT_READY:
+            if engine is self.live.engine:
+                self.make_ready(staged.count, now, is_recovering=keeps_choices)
+            self._make_room(engine, staged.count)
+        if outcome == FAILED:
+            engine.raise_failure()
+        return outcome
 
-    def close(self) -> None:
-        """Write what the log's folder lacks, and let go of it and of the journal."""
-        engine = self.engine
-        if os.getpid() == self.pid:
-            with engine.lock:
-                engine.write_log("all")
-                self.stop_writing(
-                    "The experiment was closed. Go on from its checkpoint or journal with load or recover."
+    def observe(self, ids: Sequence[Any], rewards: Any, metrics: Any, allow_repeat: bool, status: Any) -> int:
+        """Take rewards, or with None for `rewards` discard the decisions. Returns how many were taken in time."""
+        live, changes, late = self.live, (), NO_LATE
+        engine, now = live.engine, time.time() if live.rules.by_clock else 0.0
+        if metrics is not None:
+            metrics = [each if each is None else checked_metrics(each) for each in metrics]
+            names = tuple(dict.fromkeys([*engine.metrics, *(name for each in metrics for name in each or ())]))
+            if names != engine.metrics:
+                limits.check_limit("Metrics", len(names), limits.METRICS, "Report fewer.")
+                engine, changes = self._branch(engine, changes, ["metrics", names], now)
+        rows = self._reward_rows(engine, ids, rewards, metrics)
+        while (outcome := kernels.check_rewards(engine.state, live.rules, rows, now, rewards is None)) == NOT_READY:
+            self.make_ready(0, now)
+            engine = changed(live.engine, changes[0])[0] if changes else live.engine
+        if outcome == IRREGULAR:
+            rows, late = repeats.sorted_out(live, rows, ids, rewards is None, allow_repeat, now)
+            if not len(rows) and not len(late):
+                return 0
+        if self.commit(Rewarded(engine, changes, rows, late)):
+            self._consult_own_monitors(status)
+        return len(rows)
+
+    def _reward_rows(self, engine: Engine, ids: Sequence[Any], rewards: Any, metrics: Any) -> Matrix:
+        names, known = engine.metrics, self.live.ids
+        width = METRICS + len(names)
+        rows = self._one_reward
+        if len(ids) != 1 or width != rows.shape[1]:
+            rows = np.empty((len(ids), width))
+            self._one_reward = rows if len(ids) == 1 else self._one_reward
+        cells: Any = rows.data
+        row = 0
+        for id in ids:
+            if type(id) is known.number_type:
+                cells[row, STEP] = id
+            else:
+                cells[row, STEP] = (
+                    known.steps[id]
+                    if type(id) is str and id in known.steps
+                    else known.step_of(id, engine.state.decided)
                 )
-                self.release()
+            reward = math.nan if rewards is None else rewards[row]
+            cells[row, REWARD] = (
+                reward if type(reward) is float else number(f"The reward of decision {plain(id)!r}", reward)
+            )
+            for column in range(METRICS, width):
+                cells[row, column] = ((metrics and metrics[row]) or {}).get(names[column - METRICS], math.nan)
+            row += 1  # noqa: SIM113 (enumerate is slower)
+        return rows
 
-    def release(self) -> None:
-        if self.engine.folder is not None:
-            self.engine.folder.release()
-        if self.journal is not None:
-            self.journal.close()
-
-    def _whole(self, change: Callable[[Savepoint], None]) -> None:
-        """Make a change, or none."""
-        savepoint, size, first = Savepoint(self.engine), self._journal_size(), self.state.decided
-        self._quick, live = False, self.live.raw().copy()
-
-        def take_back() -> None:
-            self.live.raw()[:] = live
-            self._take_back_units()
-            savepoint.restore()
-            self._take_back(first, size)
-
+    def _consult_own_monitors(self, status: Any) -> None:
         try:
-            change(savepoint)
-            self._resume_quick_way()
-        except BaseException:
-            self._quick = False
-            to_the_end(take_back)
-            raise
-
-    def _journal_size(self) -> int:
-        return 0 if self.journal is None else self.journal.size
-
-    def _write(self, *events: Any) -> None:
-        if self.journal is not None:
-            self.journal.append(encode([event for event in events if event]).encode())
-
-    def _take_back_units(self) -> None:
-        while len(self.engine.units) > self.live.units:
-            self.engine.units.popitem()
-
-    def _take_back(self, first: int, journal_size: int) -> None:
-        """What Python noted for decisions from this step on, which were not made."""
-        self.engine.schema.undo()
-        self.ids.take_back(first)
-        self._take_back_units()
-        if self.journal is not None and not self.refusal:
-            self.journal.cut(journal_size)
-
-    def _close_windows(self, now: float) -> None:
-        if self._observe(self.live, NO_ROWS, CHECK, now) == WINDOW_DUE:
-            self._expire()
-
-    def _expire(self) -> None:
-        """Give the defaults that are due. Only a clock's need a line: a count's follow from the decisions."""
-        live, size = self.live, self._journal_size()
-        closed = live.closed
-        try:
-            if self.journal is not None and live.by_clock:
-                self.journal.append(b'[["expire",%d]]' % live.due)
-            if self._observe(live, NO_ROWS, kernels.EXPIRE, 0.0) == FAILED:
-                self._raise_failure("This happened while a window was closed.")
-        except BaseException:
-            if self.journal is not None and live.closed == closed:
-                to_the_end(self.journal.cut, size)
-            raise
-
-    def _expire_after_deciding(self) -> None:
-        """The decision stands. If a user's code fails on a default, the next call tries again, and raises first."""
-        if self.engine.has_window and not self.live.by_clock:
-            with suppress(Exception):
-                to_the_end(self._close_windows, 0.0)
-
-    def _raise_failure(self, note: str) -> None:
-        """Of a user's code on a reward. If it came only while later rows were scored, that gets a second try."""
-        state = self.state
-        try:
-            self.engine.raise_failure()
+            name = self.live.engine.consult_own_monitors(status)
         except BaseException as error:
-            if state.settled < state.decided and self.engine.chunk.between(state.settled, NEVER).decisions["status"][0]:
-                error.add_note(note)
-                self.live.due = self.live.closed
-                self._observe(self.live, NO_ROWS, kernels.EXPIRE, 0.0)
-                with suppress(Exception):
-                    self.engine.raise_failure()
+            error.add_note(TAKEN)
             raise
+        if name is not None:
+            with suppress(StorageError):  # the reward stands, and the monitor can fire again at its next look
+                self.commit(Changed(self.live, ["stop", name]))
+
+    def add_action(self, label: Any, features: Any, allow_repeat: bool) -> None:
+        engine, label = self.live.engine, checked_label(label)
+        self.make_ready(0)
+        if not engine.actions:
+            raise InputError(
+                "This experiment has no actions of its own. Give a new item among a decision's candidates."
+            )
+        place = next(
+            (place for place, known in enumerate(engine.actions) if known == label or str(known) == str(label)), None
+        )
+        if place is None or features is not None:
+            check_features(engine.candidate_schema, features)
+        described = None if engine.candidate_schema is None or features is None else _described(engine, features)
+        if place is None:
+            self.commit(Changed(self.live, ["add", label, described and described[0]]))
+        elif place in engine.retired_after:
+            raise DuplicateError(
+                f"The action {label!r} was retired for good. Add it under a new name; for a pause, use available=."
+            )
+        elif described and not _is_same_row(engine.catalogue[place], described[1]):  # type: ignore[index]
+            raise DuplicateError(f"There is already an action {label!r}, with other features. Choose a new name.")
+        elif not allow_repeat:
+            raise DuplicateError(f"There is already an action {label!r}.")
+
+    def retire_action(self, label: Any, allow_repeat: bool) -> None:
+        self.make_ready(0)
+        engine = self.live.engine
+        place = find_label(engine.actions, label)
+        if place in engine.retired_after:
+            if not allow_repeat:
+                raise DuplicateError(f"The action {label!r} is already retired.")
+        elif len(engine.retired_after) + 1 == len(engine.actions):
+            raise InputError(f"{engine.actions[place]!r} is the last action, and cannot be retired.")
+        else:
+            self.commit(Changed(self.live, ["retire", place]))
+
+    def set_window(self, window: Any, default_reward: float | None) -> None:
+        wanted = self.live.checked_window(window, default_reward)
+        if wanted != self.live.window:
+            if self.live.window["length"] is not None:
+                raise InputError(
+                    "The experiment has a window already, and its figures speak of rewards within that one."
+                )
+            self.make_ready(0)
+            self.commit(Changed(self.live, ["window", wanted]))
+            self.make_ready(0)
+
+    def make_ready(self, rows: int, now: float | None = None, *, is_recovering: bool = False) -> None:
+        """Do whatever must come before so many more decisions. Only the closing of windows is an event."""
+        live, rules = self.live, self.live.rules
+        now = time.time() if now is None else now
+        live.limit_backlog()
+        if not is_recovering:
+            self.store.prepare(live)
+            until = kernels.due_until(live.engine.state, rules, now)
+            if until > live.engine.settled:
+                self.commit(Expired(live.engine, until))
+        engine = live.engine
+        if rules.upkeep_at < engine.state.decided + rows:
+            if not engine.history.in_memory:
+                self._drop_rows(now, is_recovering)
+            rules.upkeep_at = NEVER if engine.history.in_memory else engine.state.decided + max(rows, UPKEEP_ROWS)
+        self._make_room(engine, rows)
+
+    def _make_room(self, engine: Engine, rows: int) -> None:
+        state = engine.state
+        if state.settled < state.decided + rows - 1 and rows:
+            engine.start_second_model()
+        engine.make_room(max(state.decided, FIRST_ROWS), rows)
+        if state.baseline >= 0 and math.isnan(state.share):  # the next choice depends on whether it has been beaten
+            engine.watch()
+        state.pause_at_settled = engine.inference.due if state.baseline >= 0 and math.isnan(state.share) else NEVER
+        self.live.rules.upkeep_at = max(self.live.rules.upkeep_at, state.decided + rows)
+
+    def _drop_rows(self, now: float, is_recovering: bool) -> None:
+        """Bring the figures and the log's folder up to date, and forget what no call can name any more."""
+        live, engine = self.live, self.live.engine
+        self.progress.note(engine)
+        if not is_recovering:
+            self.store.write_log(engine, "none")
+        engine.drop_rows(min(self.store.needed_from, self._remembered_from(now)))
+        if engine.first_held > self.progress.forgotten:
+            live.ids.forget(engine.first_held)
+            live.late = {step: reward for step, reward in live.late.items() if step >= engine.first_held}
+            self.progress.forgotten = engine.first_held
+
+    def _remembered_from(self, now: float) -> int:
+        """The first step that a retry, a repeat or a late reward may still name."""
+        live, engine, rules = self.live, self.live.engine, self.live.rules
+        if rules.window == math.inf and live.ids.listed_from == NEVER:
+            return NEVER
+        open_from = engine.settled
+        if rules.by_clock:
+            start = now - rules.window
+            open_from = next(
+                (chunk.first for chunk in engine.history.chunks if chunk.decisions["time"][-1] > start), open_from
+            )
+        elif rules.window < math.inf:
+            open_from = engine.state.decided - math.ceil(rules.window)
+        open_from = max(min(open_from, engine.settled), engine.state.decided - rules.backlog)
+        return open_from - min(REMEMBERED, REMEMBERED_BYTES // engine.layout.row_bytes)
+
+    def flush(self, partial: str) -> None:
+        """Close the windows that have ended, and bring the log's folder up to date, if this experiment writes there."""
+        if self.store.is_writing:
+            self.make_ready(0)
+            self.store.write_log(self.live.engine, partial)
+            if not self.live.engine.history.in_memory:
+                self.progress.note(self.live.engine)
+
+
+def _described(engine: Engine, features: Any) -> tuple[dict[str, Any], Any]:
+    """An action's features as plain values, and as its row of the catalogue."""
+    assert engine.candidate_schema is not None
+    schema, table, new = encoded(engine.candidate_schema, [features], has_rows=True)
+    values: dict[str, Any] = {}
+    for name, cell in zip(schema.names, table[0].tolist(), strict=True):
+        book = schema.books.get(name)
+        labels = book is not None and [*book.labels, *(label for _, label in new.get(book, {}).values())]
+        values[name] = None if math.isnan(cell) else labels[int(cell)] if labels else cell
+    return values, table[0]
+
+
+def _is_same_row(known: Any, given: Any) -> bool:
+    return np.array_equal(np.pad(known, (0, len(given) - len(known)), constant_values=np.nan), given, equal_nan=True)

@@ -1,7 +1,6 @@
 """A live experiment: ask for decisions, report rewards, and look at the intervals as often as you like."""
 
 import logging
-import math
 import os
 import secrets
 import weakref
@@ -13,35 +12,44 @@ from typing import Any, Self, Unpack
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from banditsim.agents.loading import built_in_name
 from banditsim.data.log import Log
+from banditsim.data.logs.base import PENDING
+from banditsim.data.schema import Schema
 from banditsim.errors import InputError, StorageError
-from banditsim.online.engine import live_kernels as kernels
 from banditsim.online.engine import previews
 from banditsim.online.engine.config import Config, ConfigOptions
-from banditsim.online.engine.schema import Schema
-from banditsim.online.estimators.base import NEVER
-from banditsim.online.interrupts import uninterrupted
-from banditsim.online.live import log_folder, persistence
-from banditsim.online.live.decisions import Decision, Decisions, action_labels, action_table
-from banditsim.online.live.engine import LiveEngine
-from banditsim.online.live.ids import unit_label
-from banditsim.online.live.runner import Runner, new_live_state
-from banditsim.online.records import NO_UNIT, PENDING
+from banditsim.online.engine.engine import Engine
+from banditsim.online.engine.exploration import is_river_classifier
+from banditsim.online.engine.requests import ACTION, GREEDY, PROBABILITIES, Batch
+from banditsim.online.interrupts import DeferringLock
+from banditsim.online.live import batches, log_folder, persistence, repeats
+from banditsim.online.live.calls import Calls
+from banditsim.online.live.decisions import Decision, Decisions, action_labels, catalogue_of, metric_rows, one_each
+from banditsim.online.live.events import Live, changed
+from banditsim.online.live.ids import id_key
+from banditsim.online.live.progress import Progress
+from banditsim.online.live.store import Store
+from banditsim.online.live.warm_start import read_warm_start, warm_start_from
 from banditsim.online.results import charts
 from banditsim.online.results.status import Status
 from banditsim.outputs import atomic
 from banditsim.report.document import Chart
 
-_RUNNERS: weakref.WeakSet[Runner] = weakref.WeakSet()
+_OPEN: weakref.WeakSet[Calls] = weakref.WeakSet()
+_new_tuple = tuple.__new__  # three times as quick as calling a named tuple's class
 
 
 class Experiment(Status):
     """Safe to call from several threads. A call happens whole or not at all, in memory and on disk.
 
-    actions: labels, how many there are, or a dict from labels to their features, which then share one model.
+    actions: labels, how many there are, or a dict from labels to their features, which then share one model. With
+        none, each decision brings its `candidates`; if the first brings none, there are the two actions 0 and 1.
     features: a count, names, or a dict from names to `float` or a list of categories. By default, what contexts bring.
     window: how long a reward may take: a number of later decisions, or a timedelta. After that the decision gets
         `default_reward` or, without one, is discarded.
+    backlog: the most decisions that may come after one that waits, by default 500,000 or the window if that is more.
+        Past it, that one is treated as if its window had closed.
     log: True keeps the log in memory, a folder keeps it on disk, and False keeps none.
     journal: a new file that gets every call before it returns, for `recover`. With `sync`, it outlives a power cut too,
         and not only the process.
@@ -55,16 +63,15 @@ class Experiment(Status):
     True
     """
 
-    engine: LiveEngine
-
     def __init__(
         self,
         agent: Any = None,
-        actions: int | Sequence[Any] | Mapping[Any, Any] = 2,
+        actions: int | Sequence[Any] | Mapping[Any, Any] | None = None,
         *,
         features: Any = None,
         window: float | timedelta | None = None,
         default_reward: float | None = None,
+        backlog: int | None = None,
         log: bool | str | Path = True,
         journal: str | Path | None = None,
         sync: bool = False,
@@ -75,60 +82,103 @@ class Experiment(Status):
             options["seed"] = secrets.randbits(48)
         if not isinstance(log, bool | str | os.PathLike | None) or log == "":
             raise InputError(f"log must be true, false or a folder, not {log!r:.80}.")
-        labels, config = action_labels(actions), Config.of(agent, **options)
-        engine = LiveEngine(config, labels, Schema.declared(features), log is True, action_table(actions))
-        live = new_live_state(engine, window, default_reward)
-        if warm_start is not None:
-            persistence.warm_start(engine, warm_start)
-        runner = Runner(engine, live)
+        earlier = None if warm_start is None else read_warm_start(warm_start)
+        candidate_schema: Schema | None
+        if actions is None and earlier is not None and earlier.candidates is not None:
+            labels, candidate_schema, catalogue = (), Schema(subject="candidate"), None
+        else:
+            labels = action_labels(2 if actions is None else actions)
+            candidate_schema, catalogue = catalogue_of(actions)
+        shape: dict[str, Any] = {"candidate_schema": candidate_schema, "catalogue": catalogue, "log": log is True}
+        engine = Engine(Config.of(agent, **options), labels, Schema.declared(features), live=True, **shape)
+        live = Live(engine, backlog)
+        live.use_window(live.checked_window(window, default_reward))
+        live.may_take_candidates = actions is None and earlier is None
+        if earlier is not None:
+            warm_start_from(engine, earlier)
+        store = Store()
         if not isinstance(log, bool | None):
-            rows = min(max(log_folder.PART_BYTES // engine.row_bytes, 256), log_folder.PART_ROWS)
-            engine.folder = log_folder.LogFolder(log, rows)
-            engine.folder.claim(engine.chunk, new=True)
-            engine.scratch_folder = engine.folder.path
-        self._take_over(runner, journal, sync)
+            rows = min(max(log_folder.PART_BYTES // engine.layout.row_bytes, 256), log_folder.PART_ROWS)
+            store.folder = log_folder.LogFolder(log, rows)
+            store.folder.claim(0, new=True)
+        self._take_over(Calls(live, store, Progress()), journal, sync)
 
-    def _take_over(self, runner: Runner, new_journal: str | Path | None = None, sync: bool = False) -> Self:
-        engine = runner.engine
+    def _take_over(self, calls: Calls, new_journal: str | Path | None = None, sync: bool = False) -> Self:
+        super().__init__()
         try:
-            if not engine.log.in_memory:
-                engine.estimators.update_all()  # compiles now what a call would otherwise wait for
             if new_journal is not None:
-                persistence.start_journal(runner, new_journal, sync=sync)
+                persistence.start_journal(calls, new_journal, sync=sync)
         except BaseException:
-            runner.release()
+            calls.store.release()
             raise
-        self._runner, self.engine, self._lock = runner, engine, engine.lock
+        self._calls = calls
+        self._live = calls.live
+        config = calls.live.engine.config
+        is_compiled = (
+            built_in_name(config.agent)
+            and config.agent.model == "ridge"
+            and not is_river_classifier(config.exploration)
+        )
         # Python that runs inside a kernel cannot be taken back halfway, so Ctrl-C waits for it.
-        self._guarded = (lambda call: call) if engine.is_compiled else uninterrupted
-        self._decide, self._observe = self._guarded(runner.decide), self._guarded(runner.observe)
-        _RUNNERS.add(runner)
-        if engine.folder is not None or runner.journal is not None:
-            weakref.finalize(self, _close_unattended, runner)
+        self._changing = self._lock if is_compiled else DeferringLock(self._lock)
+        _OPEN.add(calls)
+        if calls.store.folder is not None or calls.store.journal is not None:
+            weakref.finalize(self, _close_unattended, calls, self._lock)
         return self
 
-    def decide(
-        self, context: Any = None, available: Sequence[Any] | None = None, *, unit: Any = None, id: Any = None
-    ) -> Decision:
-        """Choose an action for a dict of named values or a sequence of numbers, from all actions or those listed.
+    @property
+    def engine(self) -> Engine:  # type: ignore[override]
+        return self._live.engine
 
+    def decide(
+        self, context: Any = None, available: Any = None, *, unit: Any = None, id: Any = None, candidates: Any = None
+    ) -> Decision:
+        """Choose an action for a dict of named values or a sequence of numbers.
+
+        available: the actions to choose among, as a list of labels or a mask. By default, all.
+        candidates: for an experiment with no actions of its own, a dict from the id of each item on offer to its
+            features. Both may differ on every call.
         unit: who the decision is for, if they may come back. The intervals then allow for that.
         id: your own name for the decision. A repeated one gets its first decision again, so a retry is safe.
         """
-        with self._lock:
-            return self._decide(context, available, unit, id)
+        with self._changing:
+            live, keys = self._live, None
+            if id is not None:
+                keys = [id_key(id)]
+                if keys[0] in live.ids.steps:
+                    repeats.check_retry(live.engine, id, live.ids.steps[keys[0]], available, unit, candidates)
+                    return repeats.earlier_decision(live.engine, id, live.ids.steps[keys[0]])
+            batch = (
+                (context,),
+                1,
+                None if available is None else (available,),
+                None if unit is None else (unit,),
+                None if candidates is None else (candidates,),
+            )
+            staged = self._calls.decide(_new_tuple(Batch, batch), keys)
+            engine, choice = live.engine, staged.first_choice
+            name = live.ids.number_type(engine.state.decided - 1) if id is None else id
+            if staged.item_rows:
+                return batches.among_candidates(engine, staged, name)
+            action, labels = int(choice[ACTION]), engine.actions
+            made = (
+                name,
+                labels[action],
+                choice[PROBABILITIES + action],
+                staged.first_probabilities.copy(),
+                labels[int(choice[GREEDY])],
+            )
+            return _new_tuple(Decision, made)
 
     def decide_batch(
-        self,
-        contexts: Any,
-        available: Sequence[Sequence[Any] | None] | None = None,
-        *,
-        units: Any = None,
-        ids: Any = None,
+        self, contexts: Any, available: Any = None, *, units: Any = None, ids: Any = None, candidates: Any = None
     ) -> Decisions:
-        """`decide` for each row of an array, a data frame or a list; or so many times, with no context."""
-        with self._lock:
-            return self._guarded(self._runner.decide_batch)(contexts, available, units, ids)
+        """`decide` for each row of an array, a data frame or a list; or so many times, with no context.
+
+        Each other argument has an entry for each row.
+        """
+        with self._changing:
+            return batches.decide(self._calls, contexts, available, units, ids, candidates)
 
     def observe(
         self, id: Any, reward: float, metrics: Mapping[str, float | None] | None = None, *, allow_repeat: bool = False
@@ -138,37 +188,60 @@ class Experiment(Status):
         metrics: other outcomes of the decision, for guardrails and the log.
         allow_repeat: let an exact repeat give False, and not `DuplicateError`.
         """
-        with self._lock:
-            return self._observe(id, reward, metrics, allow_repeat, self)
+        with self._changing:
+            return (
+                self._calls.observe((id,), (reward,), None if metrics is None else (metrics,), allow_repeat, self) > 0
+            )
 
     def observe_batch(self, ids: Any, rewards: ArrayLike, metrics: Any = None, *, allow_repeat: bool = False) -> int:
         """`observe` for each pair. If any is refused, none is taken. Returns how many were taken in time.
 
         metrics: a dict of columns, a data frame, or a dict for each row.
+        If a model or an agent of your own raises an error, the earlier rows stay taken, and the error says how many.
         """
-        with self._lock:
-            return self._guarded(self._runner.observe_rows)(ids, rewards, metrics, kernels.ON_TIME, allow_repeat, self)
+        ids = list(ids) if hasattr(ids, "__next__") else ids
+        count = len(ids) if hasattr(ids, "__len__") and getattr(ids, "ndim", 1) != 0 else 0
+        rows = (one_each("ids", ids, count), one_each("rewards", rewards, count))
+        with self._changing:
+            return self._calls.observe(
+                *rows, None if metrics is None else metric_rows(metrics, count), allow_repeat, self
+            )
 
     def discard(self, id: Any, *, allow_repeat: bool = False) -> None:
         """Give up on a decision's reward, so that it no longer holds the intervals back."""
-        with self._lock:
-            self._guarded(self._runner.observe_rows)([id], [math.nan], None, kernels.DISCARD, allow_repeat, self)
+        with self._changing:
+            self._calls.observe((id,), None, None, allow_repeat, self)
 
     def add_action(self, action: Any, features: Any = None, *, allow_repeat: bool = False) -> None:
         """Put a new action on offer. It needs features if the others have them."""
-        with self._lock:
-            self._runner.add_action(action, features, allow_repeat)
+        with self._changing:
+            self._calls.add_action(action, features, allow_repeat)
 
     def retire_action(self, action: Any, *, allow_repeat: bool = False) -> None:
         """Stop choosing an action for good, in `policy` too. Its pending decisions still take their rewards."""
-        with self._lock:
-            self._runner.retire_action(action, allow_repeat)
+        with self._changing:
+            self._calls.retire_action(action, allow_repeat)
+
+    def set_window(self, window: float | timedelta, default_reward: float | None = None) -> None:
+        """Give a window to an experiment that has none. It also applies to the decisions that are already waiting."""
+        with self._changing:
+            self._calls.set_window(window, default_reward)
+
+    @property
+    def window(self) -> float | timedelta | None:
+        """How long a reward may take: a number of later decisions, or a time."""
+        window = self._live.window
+        return timedelta(seconds=window["length"]) if window["by_clock"] else window["length"]
+
+    @property
+    def default_reward(self) -> float | None:
+        return self._live.window["default_reward"]
 
     @property
     def on_offer(self) -> tuple[Any, ...]:
         """The actions that are not retired."""
         with self._lock:
-            return tuple(self.actions[at] for at in np.flatnonzero(self.engine.state.retired_at == NEVER))
+            return tuple(action for place, action in enumerate(self.actions) if place not in self.engine.retired_after)
 
     @property
     def seed(self) -> int:
@@ -179,59 +252,58 @@ class Experiment(Status):
     def pending_ids(self) -> list[Any]:
         """The decisions that wait for a reward, oldest first. Ids of your own are given as text."""
         with self._lock:
-            chunk, ids = self.engine.chunk, self.engine.ids
+            chunk, ids = self.engine.chunk, self._live.ids
             steps = (chunk.first + np.flatnonzero(chunk.decisions["status"] == PENDING)).tolist()
-            self.engine.release_memory()
             own = {step: key for key, step in ids.steps.items() if type(key) is str}
             return [own[step] if step in own else ids.number_type(step) for step in steps]
 
     def probabilities(
-        self, context: Any = None, available: Sequence[Any] | None = None, *, unit: Any = None
+        self, context: Any = None, available: Any = None, *, unit: Any = None, candidates: Any = None
     ) -> NDArray[np.float64]:
         """The probabilities that `decide` would draw from now. Nothing changes."""
-        with self._lock:
-            engine, mask = self.engine, self._runner.mask(available)
-            code = engine.units.get(unit_label(engine.units, unit), NO_UNIT)
-            return previews.look(
-                engine, engine.schema, context, mask, kernels.PREVIEW, code
-            ).state.scores.probabilities.copy()
+        with self._changing:
+            self.engine.watch()
+            engine = previews.look(self._engine_for(candidates), context, available, unit, candidates, chooses=True)
+            return previews.by_action(engine, engine.state.scores.probabilities, 0.0)
 
-    def _context_schema(self) -> Schema:
-        return self.engine.schema
+    def _engine_for(self, candidates: Any) -> Engine:
+        is_first = candidates is not None and self._live.may_take_candidates and not self.steps
+        return changed(self.engine, ["candidates"])[0] if is_first else self.engine
 
     def _charts(self) -> list[Chart]:
         with self._lock:
-            engine, others = self.engine, super()._charts()
-            if engine.log.in_memory or not engine.state.buffer.first:
+            others = super()._charts()
+            if not self.engine.first_held:
                 return others
-            return [charts.intervals_over_time(self, engine.history_trace()), *others]
+            return [charts.intervals_over_time(self, self._calls.progress.trace(self.engine)), *others]
 
     @property
     def log(self) -> Log:
         with self._lock:
-            engine = self.engine
-            if engine.folder is None or not (engine.state.buffer.first or engine.folder.complete):
+            store = self._calls.store
+            if store.folder is None or not self.engine.first_held:
                 return super().log
-            return engine.folder.read(engine.chunk, engine.part_to_log)
+            store.write_log(self.engine, "all")
+            return store.folder.read(self.engine)
 
     def flush(self, *, thorough: bool = True) -> None:
         """Close the windows that have ended, and write the latest decisions and rewards to the log's folder.
 
         Unless `thorough`, a part in the middle of a long backlog waits until it has all its rewards.
         """
-        with self._lock:
-            self._guarded(self._runner.flush)("all" if thorough else "ends")
+        with self._changing:
+            self._calls.flush("all" if thorough else "ends")
 
     def check_writable(self) -> None:
-        """Raise `StorageError` if the experiment is closed, or has lost its journal or folder."""
+        """Raise `StorageError` if the experiment is closed, has lost its journal or folder, or its disk is full."""
         with self._lock:
-            self._runner.check_writable()
+            self._calls.store.check(self._live)
 
     def save(self, path: str | Path) -> None:
         """Write a checkpoint, atomically. It replaces an earlier checkpoint, but no other kind of file."""
         with self._lock, atomic(path, overwrite=persistence.may_replace(path)) as scratch, scratch.open("wb") as file:
-            self.engine.write_log("all")
-            persistence.write(self._runner, file, path)
+            self._calls.store.write_log(self.engine, "all")
+            persistence.write(self._calls, file, path)
 
     @classmethod
     def load(
@@ -251,9 +323,9 @@ class Experiment(Status):
             call that changes something, so a checkpoint can be read beside the experiment that wrote it.
         journal: start a new one.
         """
-        runner = persistence.read(path, path, agent=agent, monitors=monitors, estimators=estimators, log=log)
-        runner.ids.branch_off(runner.state.decided)
-        return cls.__new__(cls)._take_over(runner, journal, sync)
+        calls = persistence.read(path, path, agent=agent, monitors=monitors, estimators=estimators, log=log)
+        calls.live.ids.branch_off(calls.live.engine.state.decided)
+        return cls.__new__(cls)._take_over(calls, journal, sync)
 
     @classmethod
     def recover(
@@ -278,7 +350,8 @@ class Experiment(Status):
 
     def close(self) -> None:
         """Flush the log, and let go of its folder and the journal. The experiment can still be read."""
-        self._runner.close()
+        with self._lock:
+            self._calls.store.close(self._live)
 
     def __enter__(self) -> Self:
         return self
@@ -287,18 +360,20 @@ class Experiment(Status):
         self.close()
 
 
-def _close_unattended(runner: Runner) -> None:
+def _close_unattended(calls: Calls, lock: Any) -> None:
     """When nothing refers to the experiment any more, or the process exits."""
     try:
-        runner.close()
+        if os.getpid() == calls.store.pid:
+            with lock:
+                calls.store.close(calls.live)
     except StorageError as error:
-        runner.release()
+        calls.store.release()
         logging.getLogger("banditsim").warning("Warning: the log lacks its latest rows. %s", error)
 
 
 def _after_fork() -> None:
-    for runner in _RUNNERS:
-        runner.after_fork()
+    for calls in _OPEN:
+        calls.store.after_fork(calls.live)
 
 
 if hasattr(os, "register_at_fork"):

@@ -1,21 +1,18 @@
-"""How callers name decisions and units."""
+"""How callers name decisions."""
 
 import itertools
 import secrets
 import weakref
+from collections.abc import Sequence
 from typing import Any, ClassVar
-from uuid import UUID
 
 import numpy as np
 from numpy.typing import NDArray
 
-from banditsim import limits
-from banditsim.data.labels import is_missing, plain
+from banditsim.data.names import plain
 from banditsim.errors import InputError, UnknownIdError
-from banditsim.online.estimators.base import NEVER
-
-ID_CHARACTERS = 256  # of an id or a unit
-_LONGEST_NUMBER = 10**40
+from banditsim.online.engine.requests import checked_id
+from banditsim.online.records import NEVER
 
 
 class DecisionNumber(int):
@@ -63,48 +60,16 @@ class DecisionNumbers(np.ndarray):
         return repr(np.asarray(self))
 
 
-def is_text(value: Any) -> bool:
-    """Whether it is text that a file can hold, and not blank."""
-    if not isinstance(value, str) or not value.strip():
-        return False
-    return value.isascii() or not any("\ud800" <= letter <= "\udfff" for letter in value)
-
-
-def label_of(what: str, given: Any) -> str | int:
-    """An id or a unit as text or a whole number."""
-    if type(given) is int and abs(given) < _LONGEST_NUMBER:
-        return given
-    label = str(given) if isinstance(given, UUID) else plain(given)
-    if isinstance(label, float) and abs(label) < 2**53 and label.is_integer():
-        label = int(label)
-    if isinstance(label, int) and not isinstance(label, bool) and abs(label) < _LONGEST_NUMBER:
-        return int(label)
-    if not is_text(label):
-        shown = "so long a number" if type(label) is int else f"{given!a:.80}"
-        raise InputError(f"{what} must be text or a whole number, not {shown}.")
-    limits.check_limit(f"Characters in {what.lower()}", len(label), ID_CHARACTERS, "Use a hash of it.")
-    return label
-
-
 def id_key(id: Any) -> str:
     """17 and "17" are one id, since a form or a database may turn either into the other."""
-    if type(id) is str and id.isascii() and id.strip() and len(id) <= ID_CHARACTERS:
-        return id
-    return str(label_of("An id", id))
+    return str(_label(id))
 
 
-def unit_label(units: dict[Any, int], unit: Any) -> str | int | None:
-    """A unit as `units` lists it, if it does in either spelling. None for no unit."""
-    if type(unit) is str and unit.isascii() and unit[:1].isalpha() and len(unit) <= ID_CHARACTERS:
-        return unit
-    if type(unit) is not int and is_missing(plain(unit)):
-        return None
-    label = other = label_of("A unit", unit)
-    if isinstance(label, int):
-        other = str(label)
-    elif label.isascii() and label.removeprefix("-").isdecimal() and str(int(label)) == label:
-        other = int(label)
-    return other if other in units else label
+def _label(id: Any) -> str | int:
+    label = checked_id(id, "An id")
+    if label is None:
+        raise InputError(f"An id must be text or a whole number that names one decision, not {id!a:.80}.")
+    return label
 
 
 class Ids:
@@ -131,17 +96,13 @@ class Ids:
         numbers.number_type = self.number_type
         return numbers
 
-    def add(self, first: int, keys: list[str | None]) -> None:
-        if first < self.listed_from and keys.count(None) < len(keys):
+    def add(self, first: int, keys: Sequence[str | None]) -> None:
+        """It is safe to repeat."""
+        if first < self.listed_from and any(keys):
             self.listed_from = first
         if first >= self.listed_from:
-            self.steps.update((step if key is None else key, step) for step, key in enumerate(keys, first))
-
-    def take_back(self, first: int) -> None:
-        while self.steps and next(reversed(self.steps.values())) >= first:
-            self.steps.popitem()
-        if self.listed_from >= first:
-            self.listed_from = NEVER
+            for step, key in enumerate(keys, first):
+                self.steps[step if key is None else key] = step
 
     def step_of(self, id: Any, decided: int) -> int:
         if isinstance(id, DecisionNumber):
@@ -149,7 +110,7 @@ class Ids:
                 raise UnknownIdError(f"The id {id} is from another experiment.")
             own, numbered = None, int(id) if id < decided else None
         else:
-            own = self.steps.get(str(label := label_of("An id", id)))
+            own = self.steps.get(str(label := _label(id)))
             is_number = isinstance(label, int) and (
                 0 <= label < decided and (label < self.listed_from or label in self.steps)
             )
@@ -161,17 +122,6 @@ class Ids:
             raise UnknownIdError(f"There is no decision with id {plain(id)!r}{', or it is too old' * forgotten}.")
         return step
 
-    def steps_of(self, ids: Any, decided: int) -> NDArray[np.int64]:
-        """Numbers of this experiment's are not checked here, since the kernel does that."""
-        kinds = {getattr(ids, "number_type", int)} if isinstance(ids, np.ndarray) else set(map(type, ids))
-        if kinds <= {self.number_type, int if self.listed_from == NEVER else None}:
-            steps = np.asarray(ids)
-            if steps.dtype.kind == "i" and steps.ndim == 1:
-                return steps
-        find, items = self.steps.get, ids.tolist() if isinstance(ids, np.ndarray) else ids
-        pairs = ((find(id) if type(id) is str else None, id) for id in items)
-        return np.array([self.step_of(id, decided) if step is None else step for step, id in pairs], dtype=np.int64)
-
     def between(self, first: int, stop: int) -> NDArray[Any] | None:
         """The callers' own ids of these steps, with None for the others. None if there is none at all."""
         column = np.full(max(stop - first, 0), None)
@@ -180,12 +130,10 @@ class Ids:
         column[list(own)] = list(own.values())
         return column if own else None
 
-    def forget(self, before: int, is_needed: Any) -> None:
-        """Drop ids of steps before this one, but for those that `is_needed` marks in an array of steps."""
-        keys, steps = list(self.steps), np.fromiter(self.steps.values(), np.int64, len(self.steps))
-        old = steps[: steps.searchsorted(before)]
-        for at in np.flatnonzero(~is_needed(old)).tolist():
-            del self.steps[keys[at]]
+    def forget(self, before: int) -> None:
+        """Drop the ids of the steps before this one."""
+        for key, _ in list(itertools.takewhile(lambda entry: entry[1] < before, self.steps.items())):
+            del self.steps[key]
 
     def to_json(self) -> dict[str, Any]:
         described = {"experiment": self.number_type.experiment, "earlier": self.earlier, "keys": list(self.steps)}

@@ -16,7 +16,7 @@ from banditsim.online.interrupts import to_the_end
 from banditsim.outputs import atomic, make_folder
 from banditsim.storage import WriterLock, check_version
 
-VERSION = 2
+VERSION = 3
 COMPACT_BYTES = 4_000_000  # of calls, after which they are folded into a new checkpoint
 _FORMAT = "banditsim journal"
 _CHUNK_BYTES = 2**20
@@ -83,7 +83,8 @@ class Journal:
 
     def rewrite(self, write_checkpoint: Callable[[IO[bytes]], None]) -> None:
         """Replace the file, atomically, by one that holds only a checkpoint."""
-        self.lock.check()
+        if self._file is not None:
+            self.check()
         scratch_name = f".{self.path.name}.partial"  # always the same, so that kills leave no heap of them
         try:
             with atomic(self.path, scratch_name=scratch_name) as scratch, scratch.open("wb") as file:
@@ -106,7 +107,8 @@ class Journal:
                     self._file.close()
                 self.resume(self._rewritten[1], self._rewritten[1])
             self._rewritten = None
-            self._file.truncate(self.size)
+            if os.fstat(self._file.fileno()).st_size > self.size:
+                self._file.truncate(self.size)
         except OSError as error:
             raise self._cannot_write(error) from error
         self._in_doubt = False
@@ -131,6 +133,24 @@ class Journal:
         self._in_doubt, self.size = True, self.size if size is None else size
         with suppress(StorageError, ValueError):  # the latter if the file is closed
             self._settle_doubt()
+
+    def check(self) -> None:
+        """Raise if the file is no longer the one that is being written, or has lost lines."""
+        self.lock.check()
+        if self._in_doubt:
+            self._settle_doubt()
+        try:
+            there = self.path.stat()
+        except OSError as error:
+            raise self._cannot_write(error) from error
+        if not os.path.samestat(there, os.fstat(self._file.fileno())) or there.st_size < self.size:
+            raise StorageError(f"Cannot write the journal {self.path}: it was replaced or cut short while in use.")
+
+    def flush_to_disk(self) -> None:
+        try:
+            os.fsync(self._file.fileno())
+        except OSError as error:
+            raise self._cannot_write(error) from error
 
     def _cannot_write(self, error: OSError) -> StorageError:
         return StorageError(f"Cannot write the journal {self.path}: {error.strerror or error}. Nothing was changed.")
@@ -160,9 +180,8 @@ class JournalReader:
         self._first_call = value
 
     def calls(self) -> Iterator[list[list[Any]]]:
-        """The events of each call. Version 1 had one event a line."""
-        for value in itertools.chain([] if self._first_call is None else [self._first_call], self._values):
-            yield [value] if self.version == 1 else value
+        """The events of each call."""
+        return itertools.chain([] if self._first_call is None else [self._first_call], self._values)
 
     def _read(self, file: IO[bytes]) -> Iterator[Any]:
         for self.line, line in enumerate(file, 1):

@@ -1,28 +1,27 @@
-"""How a live experiment goes into a checkpoint or journal, and comes back from those or from an earlier log."""
+"""How a live experiment goes into a snapshot, and comes back from one and from the events since."""
 
 import base64
-import math
 import os
-from datetime import timedelta
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 
-from banditsim.data.log import Log
-from banditsim.data.logs.reading import read_log
+from banditsim.data.schema import Schema
 from banditsim.errors import InputError, StorageError
-from banditsim.jit.structs import prefixed, within
-from banditsim.online.engine import checkpoints, log_kernels
-from banditsim.online.engine import live_kernels as kernels
+from banditsim.migration.journals import upgraded_calls
+from banditsim.online.engine import checkpoints
 from banditsim.online.engine.config import Config
-from banditsim.online.engine.schema import Schema
-from banditsim.online.live.engine import HISTORY_COLUMNS, LiveEngine
+from banditsim.online.engine.engine import Engine
+from banditsim.online.live import kernels
+from banditsim.online.live.calls import Calls
+from banditsim.online.live.events import Changed, Decided, Expired, Live, Rewarded
 from banditsim.online.live.journal import VERSION, Journal, JournalReader
-from banditsim.online.live.log_folder import PART_ROWS, LogFolder
-from banditsim.online.live.runner import Runner, new_live_state
-from banditsim.online.records import NO_UNIT, LogChunk
-from banditsim.storage import Arrays, is_container
+from banditsim.online.live.log_folder import LogFolder
+from banditsim.online.live.progress import COLUMNS, Progress
+from banditsim.online.live.store import Store
+from banditsim.stats.late import LATE
+from banditsim.storage import is_container
 
 _KIND = "live experiment"
 
@@ -34,103 +33,79 @@ def may_replace(path: str | Path) -> bool:
     return True
 
 
-class _Releasing:
-    """A file that gives back the pages of a mapped buffer as they are written."""
-
-    def __init__(self, file: IO[bytes], engine: LiveEngine) -> None:
-        self._file, self._engine = file, engine
-
-    def write(self, data: Any) -> int:
-        self._engine.release_memory()
-        return self._file.write(data)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._file, name)
-
-
-def write(runner: Runner, file: IO[bytes], path: str | Path) -> None:
+def write(calls: Calls, file: IO[bytes], path: str | Path) -> None:
     """`path` is where the file will lie, from which it finds the log's folder."""
-    engine, live, folder, path = runner.engine, runner.live, runner.engine.folder, Path(path).resolve()
+    live, folder, path = calls.live, calls.store.folder, Path(path).resolve()
+    engine = live.engine
     header = {
         "design": engine.config.to_json(),
         "actions": engine.actions,
+        "may_take_candidates": live.may_take_candidates,
         "schema": engine.schema.to_json(),
-        "log": engine.log.in_memory if folder is None else str(folder.path),
+        "candidate_schema": engine.candidate_schema and engine.candidate_schema.to_json(),
+        "log_in_memory": engine.history.in_memory,
         "folder": folder
         and {
+            "path": str(folder.path),
             "relative": os.path.relpath(folder.path, path.parent) if folder.path.anchor == path.anchor else None,
             "named_in": str(path),
-            **{"part_rows": folder.part_rows, "origin": folder.origin, "complete": sorted(folder.complete)},
+            "part_rows": folder.part_rows,
+            "complete_until": folder.complete_until,
         },
-        "window": {
-            "length": live.window if engine.has_window else None,
-            "by_clock": bool(live.by_clock),
-            "default_reward": None if math.isnan(live.default_reward) else live.default_reward,
-            "closed": live.closed,
-        },
-        "latest_time": live.latest_time,
-        "ids": engine.ids.to_json(),
-        "recent": [chunk.first for chunk in engine.recent],
+        "window": live.window,
+        "backlog": live.backlog,
+        "ids": live.ids.to_json(),
     }
     arrays = {
-        "id_steps": np.fromiter(engine.ids.steps.values(), np.int64, len(engine.ids.steps)),
-        "late": np.array(list(engine.late.items()), dtype=np.float64).reshape(-1, 2),
-        "history": engine.history,
+        "id_steps": np.fromiter(live.ids.steps.values(), np.int64, len(live.ids.steps)),
+        "late_steps": np.array(list(live.late.items()), dtype=np.float64).reshape(-1, 2),
+        "progress": calls.progress.points,
     }
-    for index, chunk in enumerate(engine.recent):
-        arrays |= prefixed(f"recent.{index}", chunk.tables)
-    checkpoints.write(_Releasing(file, engine), _KIND, engine, header, arrays)  # type: ignore[arg-type]
+    if engine.catalogue is not None:
+        arrays["catalogue"] = engine.catalogue
+    checkpoints.write(file, _KIND, engine, header, arrays)
 
 
-def read(source: Any, path: str | Path, *, log: str | Path | None, **code: Any) -> Runner:
+def read(source: Any, path: str | Path, *, log: str | Path | None, **code: Any) -> Calls:
     with checkpoints.opened(source, path, _KIND) as (header, arrays):
-        config, schema = Config.from_json(header["design"], **code), Schema.from_json(header["schema"])
-        table = checkpoints.action_features_in(header, arrays)
-        engine = LiveEngine(config, header["actions"], schema, header["log"] is True, table)
+        catalogue = np.array(arrays["catalogue"], np.float64) if "catalogue" in arrays else None
+        candidates = Schema(subject="candidate" if catalogue is None else "action")
+        engine = Engine(
+            Config.from_json(header["design"], **code),
+            header["actions"],
+            Schema().from_json(header["schema"]),
+            candidate_schema=header["candidate_schema"] and candidates.from_json(header["candidate_schema"]),
+            catalogue=catalogue,
+            log=header["log_in_memory"],
+            live=True,
+        )
+        if catalogue is not None and catalogue.shape != (len(engine.actions), engine.layout.candidate_features):
+            raise ValueError("its catalogue does not fit its actions")
+        live, progress = Live(engine, header["backlog"]), Progress()
+        live.ids.load(header["ids"], arrays["id_steps"])
         checkpoints.restore(engine, header, arrays)
-        if isinstance(header["log"], str):
-            engine.folder = _find_folder(engine, header, Path(path).resolve(), log)
-            engine.scratch_folder = engine.folder.path
-        elif log is not None:
+        live.use_window(header["window"])
+        live.may_take_candidates = header["may_take_candidates"]
+        live.late = {int(step): reward for step, reward in arrays["late_steps"].tolist()}
+        progress.points = arrays["progress"].reshape(-1, len(COLUMNS))
+        if header["folder"] is None and log is not None:
             raise InputError("Its log was not on disk, so log= has nothing to find.")
-        window = header["window"]
-        length = timedelta(seconds=window["length"]) if window["by_clock"] else window["length"]
-        live = new_live_state(engine, length, window["default_reward"])
-        live.closed, live.units = min(window["closed"], engine.state.decided), len(engine.units)
-        if header["version"] > 1:
-            live.latest_time = header["latest_time"]
-            _restore_memory(engine, header, arrays)
-        elif window["by_clock"]:
-            waiting = engine.chunk.between(live.closed, engine.state.decided).decisions
-            waiting["time"] = arrays["times"][len(arrays["times"]) - len(waiting) :]
-        return Runner(engine, live)
+        folder = header["folder"] and _find_folder(header["folder"], Path(path).resolve(), log)
+        return Calls(live, Store(folder), progress)
 
 
-def _restore_memory(engine: LiveEngine, header: dict[str, Any], arrays: Arrays) -> None:
-    engine.ids.load(header["ids"], arrays["id_steps"])
-    engine.late = {int(step): reward for step, reward in arrays["late"].tolist()}
-    engine.history = arrays["history"].reshape(-1, len(HISTORY_COLUMNS))
-    engine.recent = [LogChunk(first, **within(f"recent.{at}", arrays)) for at, first in enumerate(header["recent"])]
-    for actions in (chunk.decisions["action"] for chunk in engine.recent):
-        if not ((actions >= 0) & (actions < len(engine.actions))).all():  # a kernel indexes with them
-            raise ValueError("its parts do not fit together")
-
-
-def _find_folder(engine: LiveEngine, header: dict[str, Any], path: Path, given: str | Path | None) -> LogFolder:
+def _find_folder(stored: dict[str, Any], path: Path, given: str | Path | None) -> LogFolder:
     """The folder that lies where it did relative to the file, so that a copy of both uses its own."""
-    first, stored, original = engine.state.buffer.first, header.get("folder"), Path(header["log"])
-    if stored is None:  # version 1 knew only the full path
-        stored = {"relative": original.name, "named_in": path, "part_rows": PART_ROWS, "origin": first, "complete": []}
-        if not any((path.parent / original.name).glob("steps-*.parquet")):
-            stored["relative"] = None
+    original = Path(stored["path"])
     beside = original if stored["relative"] is None else path.parent / stored["relative"]
-    folder = LogFolder(given or (beside if beside.is_dir() else original), stored["part_rows"], stored["origin"])
-    folder.complete = set(stored["complete"])
+    folder = LogFolder(
+        given or (beside if beside.is_dir() else original), stored["part_rows"], stored["complete_until"]
+    )
     if not folder.path.is_dir():
-        if first or folder.complete:
+        if folder.complete_until:
             raise StorageError(f"The log of {path} was in {folder.path}, which is gone. Give its new place as log=.")
         folder.path = Path(given or beside).resolve()  # the file still has every row
-    elif given is None and folder.path == original and _is_copy(path, Path(stored["named_in"])):
+    elif given is None and folder.path == original and _is_copy(path, Path(stored["named_in"] or path)):
         folder.refusal = (
             f"{path} is a copy of {stored['named_in']}, and going on from it would rewrite that experiment's log. Copy "
             f"{original} too, or say which folder to write to with log=."
@@ -142,128 +117,110 @@ def _is_copy(path: Path, named_in: Path) -> bool:
     return named_in.exists() and not named_in.samefile(path)
 
 
-def start_journal(runner: Runner, path: str | Path, *, sync: bool) -> None:
+def start_journal(calls: Calls, path: str | Path, *, sync: bool) -> None:
     journal = Journal(path, sync=sync)
     try:
         if journal.path.exists():
             raise StorageError(f"{path} already exists. Go on from it with Experiment.recover, or choose another name.")
-        journal.rewrite(lambda file: write(runner, file, path))
+        journal.rewrite(lambda file: write(calls, file, path))
     except BaseException:
         journal.close()
         raise
-    _keep(runner, journal)
+    _keep(calls, journal)
 
 
-def _keep(runner: Runner, journal: Journal) -> None:
-    engine = runner.engine
-    runner.journal, engine.scratch_folder = journal, engine.scratch_folder or journal.path.parent
-    journal.write_checkpoint = lambda file: write(runner, file, journal.path)
-    if engine.agent.has_state and not engine.agent.state():  # only the calls themselves can rebuild such an agent
-        journal.write_checkpoint = None
+def _keep(calls: Calls, journal: Journal) -> None:
+    agent = calls.live.engine.agent
+    calls.store.journal = journal
+    calls.keep_agent_for_journal()
+    if not agent.has_state or agent.state():  # otherwise only the calls themselves can rebuild the agent
+        journal.write_checkpoint = lambda file: write(calls, file, journal.path)
 
 
-def recover(path: str | Path, *, sync: bool, read_only: bool, **options: Any) -> Runner:
+def recover(path: str | Path, *, sync: bool, read_only: bool, **options: Any) -> Calls:
     if not os.path.isfile(path):
         raise StorageError(f"Cannot read the journal {path}: there is no such file.")
-    journal, runner = None if read_only else Journal(path, sync=sync), None
+    journal = None if read_only else Journal(path, sync=sync)
+    calls = None
     try:
         with open(path, "rb") as file:
             reader = JournalReader(path, file)
-            runner = read(reader.checkpoint, path, **options)
+            calls = read(reader.checkpoint, path, **options)
             reader.checkpoint.close()
-            _replay(runner, reader)
+            _replay(calls, reader)
         if journal is None:
-            runner.stop_writing(f"This is a view of {path}, opened with read_only=True.")
-            return runner
+            calls.store.stop_writing(calls.live, f"This is a view of {path}, opened with read_only=True.")
+            return calls
+        _check_log_is_not_ahead(calls, path)
         journal.resume(reader.size, reader.checkpoint_size)
-        runner.prepare()
-        _keep(runner, journal)
+        calls.store.prepare(calls.live)
+        _keep(calls, journal)
         if reader.version < VERSION:
-            journal.rewrite(lambda file: write(runner, file, path))
-        return runner
+            journal.rewrite(lambda file: write(calls, file, path))
+        return calls
     except BaseException as error:
-        for holder in (journal and journal.close, runner and runner.release):
-            if holder:
-                holder()
+        if journal is not None:
+            journal.close()
+        if calls is not None:
+            calls.store.release()
         if isinstance(error, OSError):
             raise StorageError(f"Cannot read {path}: {error.strerror or error}.") from error
         raise
 
 
-def _replay(runner: Runner, reader: JournalReader) -> None:
+def _check_log_is_not_ahead(calls: Calls, path: str | Path) -> None:
+    folder, decided = calls.store.folder, calls.live.engine.state.decided
+    if folder is not None and not folder.refusal and (logged := folder.last_step()) > decided:
+        raise StorageError(
+            f"{path} has {decided:,} decisions, but its log has {logged:,}, so the journal was cut short or replaced "
+            f"by an older one. Put the latest journal back. Or, to go on without the other decisions, move "
+            f"{folder.later_parts()[0].name} and any later parts out of {folder.path}."
+        )
+
+
+def _replay(calls: Calls, reader: JournalReader) -> None:
     """A journal's actions and probabilities stand, whatever today's agent would choose."""
-    for events in reader.calls():
-        try:
-            for kind, *event in events:
-                _REPLAYS[kind](runner, *event)
-        except InputError:
-            raise
-        except (ValueError, TypeError, LookupError, AssertionError) as error:
-            raise StorageError(f"{reader.path} is damaged at line {reader.line:,}: {error!r}.") from error
+    try:
+        for events in upgraded_calls(reader.version, reader.calls(), calls):
+            for kind, *values in events:
+                if kind == "decisions":
+                    _replay_decisions(calls, *values)
+                elif kind == "rewards":
+                    _replay_rewards(calls, *values)
+                elif kind == "expire":
+                    calls.live.limit_backlog()
+                    Expired(calls.live.engine, min(int(values[0]), calls.live.engine.state.decided)).apply(calls.live)
+                else:
+                    Changed(calls.live, [kind, *values]).apply(calls.live)
+    except InputError:
+        raise
+    except (ValueError, TypeError, LookupError, AssertionError) as error:
+        raise StorageError(f"{reader.path} is damaged at line {reader.line:,}: {error!r}.") from error
+    calls.live.rules.upkeep_at = -1
 
 
-def _replay_rows(runner: Runner, first: int, requests: kernels.Requests, masked: bool, ids: Any = None) -> None:
-    state, (action, _, unit, *_) = runner.state, requests.choices.T
-    in_range = (action >= 0) & (action < len(state.played)) & (unit >= NO_UNIT) & (unit < len(runner.engine.units))
-    if first != state.decided or not in_range.all():
+def _replay_decisions(
+    calls: Calls, first: int, count: int, slots: int, now: float, text: str, keys: Any, labels: Any
+) -> None:
+    engine = calls.live.engine
+    staged = calls.staging.blank(engine, count, slots if engine.candidate_schema else len(engine.actions))
+    staged.memory.data[:] = base64.b64decode(text)
+    units, items = (len(book) + len((labels or {}).get(book.name, (0, ()))[1]) for book in (engine.units, engine.items))
+    items += len(engine.actions)
+    if first != engine.state.decided or not kernels.are_in_range(staged.proposal, units, items):
         raise ValueError("a decision is out of place")
-    runner.make_room(len(action))
-    runner.record(requests, kernels.REPLAY, masked, ids)
+    staged.new = {}
+    engine.make_room_for_units(units)
+    engine.make_room_for_actions(items)
+    if calls.propose(engine, staged, now, keeps_choices=True) != kernels.DONE:
+        raise ValueError("a context does not fit the features")
+    Decided(engine, (), staged, keys, labels, now).apply(calls.live)
 
 
-def _replay_decisions(runner: Runner, first: int, masked: int, text: str, ids: Any, new_units: list[Any]) -> None:
-    memory, units = base64.b64decode(text), runner.engine.units
-    requests = runner.requests_for(len(memory))
-    memoryview(requests.memory)[:] = memory
-    for label in new_units:
-        units[label] = len(units)
-    _replay_rows(runner, first, requests, bool(masked), ids)
-    runner.replay_expiry(None)
-
-
-def _replay_rewards(runner: Runner, text: str) -> None:
-    rows = np.frombuffer(bytearray(base64.b64decode(text))).reshape(-1, kernels.METRICS + len(runner.engine.metrics))
-    if not rows[:, kernels.KIND].max() < len(runner.engine.actions):
-        raise ValueError("a late reward has no action")
-    runner.take(rows)
-
-
-def _replay_categories(runner: Runner, added: list[Any]) -> None:
-    for place, code, label in added:
-        if runner.engine.schema.add_category(place, label) != code:
-            raise ValueError("a category is out of place")
-    runner.engine.schema.added.clear()
-
-
-def _replay_decision_v1(runner: Runner, step: int, action: int, chances: Any, forced: int, *rest: Any) -> None:
-    (context, mask, time), requests = rest, kernels.Requests.blank(runner.live, 1)
-    requests.contexts[0], requests.masks[0] = context, True if mask is None else mask
-    requests.choices[0] = action, forced, NO_UNIT, math.nan if time is None else time, *chances
-    _replay_rows(runner, step, requests, mask is not None)
-
-
-def _replay_reward_v1(runner: Runner, step: int, reward: float | None) -> None:
-    kind, no_metrics = kernels.DISCARD if reward is None else kernels.ON_TIME, [None] * len(runner.engine.metrics)
-    runner.take(np.array([[step, reward, kind, *no_metrics]], dtype=np.float64))
-
-
-_REPLAYS: dict[str, Any] = {
-    "decisions": _replay_decisions,
-    "rewards": _replay_rewards,
-    "categories": _replay_categories,
-    "features": lambda runner, schema: runner.engine.adopt(Schema.from_json(schema)),
-    "metrics": lambda runner, names: runner.engine.add_metrics(names),
-    "expire": Runner.replay_expiry,
-    "actions": Runner.apply_to_actions,
-    "stop": lambda runner, name: runner.engine.stop(name),
-    "decision": _replay_decision_v1,
-    "reward": _replay_reward_v1,
-}
-
-
-def warm_start(engine: LiveEngine, log: Log) -> None:
-    log = read_log(log, need_propensity=False)
-    schema, contexts = engine.schema.adopt(log.require_context("A warm start"), 0)
-    schema.added.clear()
-    engine.adopt(schema)
-    log_kernels.warm_start(engine, log, contexts)
+def _replay_rewards(calls: Calls, text: str, late: list[list[Any]]) -> None:
+    engine = calls.live.engine
+    rows = np.frombuffer(bytearray(base64.b64decode(text))).reshape(-1, kernels.METRICS + len(engine.metrics))
+    if not kernels.are_pending(engine.state, rows):
+        raise ValueError("a reward has no pending decision")
+    event = Rewarded(engine, (), rows, np.array(list(map(tuple, late)), LATE)) if late else Rewarded(engine, (), rows)
+    event.apply(calls.live)

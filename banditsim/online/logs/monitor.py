@@ -1,8 +1,6 @@
 """DREAM intervals and a verdict for an experiment that another system runs, from its log."""
 
 import math
-from dataclasses import replace
-from itertools import zip_longest
 from typing import Any, Unpack
 
 import numpy as np
@@ -11,24 +9,26 @@ from numpy.typing import NDArray
 from banditsim import limits
 from banditsim.agents.base import Agent
 from banditsim.agents.clipping import Clipping
-from banditsim.data.design import failed_checks
-from banditsim.data.encoding import columns_with_missing
+from banditsim.data import design
 from banditsim.data.features import Context
 from banditsim.data.labels import match_labels
 from banditsim.data.log import Log
+from banditsim.data.logs.base import DEFAULTED, DISCARDED, PENDING
 from banditsim.data.logs.reading import read_log
+from banditsim.data.schema import Schema
 from banditsim.errors import InputError, check_count, check_number
 from banditsim.jit.draws import key_of
 from banditsim.jit.lapack import one_thread
 from banditsim.online.engine.config import Config, ConfigOptions, check_bounds
 from banditsim.online.engine.engine import Engine
-from banditsim.online.engine.log_kernels import LogArrays, follow_rows, interleaved, log_arrays
+from banditsim.online.engine.log_kernels import LogRows, follow_rows, listed_items, log_rows
 from banditsim.online.results.status import Status
-from banditsim.stats.design import FailedCheck
+from banditsim.stats.late import late_from_texts
+from banditsim.stats.running import padded
 
 _SORTED_ROWS = 20
 _THIN_SHARE = 0.02  # of rows that took the greedy action
-_REPEATED_CHECK = 1e-4  # the p-value at which a design check fails when it is run again and again on a growing log
+_REPEATED_CHECK = 1e-4  # the p-value at which a check of the context fails when it is run again on a growing log
 
 
 class _Follower(Agent):
@@ -37,11 +37,62 @@ class _Follower(Agent):
     name = "reward model"
 
 
-def context_of(log: Log, purpose: str) -> Context:
+def context_of(log: Log, purpose: str, *, needed: bool = True) -> Context:
     """A log that has no column to spare has no context, and nobody needs asking."""
-    if log.context is None and not log.spare_columns:
+    if log.context is None and not (log.spare_columns and needed):
         return Context((), np.empty((len(log), 0)))
     return log.require_context(purpose)
+
+
+def _schema_of(table: Context, levels: Any, earlier: Schema | None, **options: Any) -> Schema:
+    """A feature that has had a missing cell keeps its column for that."""
+    before = () if earlier is None else earlier.has_missing
+    before = (*before, *[earlier is not None] * (len(table.features) - len(before)))
+    gaps = zip(table.features, before, (bool(np.isnan(column).any()) for column in table.values.T), strict=True)
+    has_missing = [feature.categories is None and (old or new) for feature, old, new in gaps]
+    return Schema.of(table.features, has_missing, levels, closed=True, **options)
+
+
+def shape_of(log: Log, context: Context, engine: Engine | None = None) -> dict[str, Any]:
+    """What an engine is told of a log's columns. They continue those of an `engine` that has taken earlier rows."""
+    stored = log.design or {}
+    shape: dict[str, Any] = {
+        "schema": _schema_of(context, stored.get("levels"), None if engine is None else engine.schema)
+    }
+    items = log.action_features
+    if log.candidates is not None:
+        items = Context(log.candidates.features, log.candidates.values[log.candidates.offered])
+    if items is not None:
+        earlier = None if engine is None else engine.candidate_schema
+        shape["candidate_schema"] = _schema_of(items, stored.get("candidate_levels"), earlier, subject="candidate")
+        is_catalogue = (
+            has_actions(log) and log.action_features is not None and log.action_features.features == items.features
+        )
+        shape["catalogue"] = log.action_features.values if is_catalogue and log.action_features else None
+    return shape
+
+
+def has_actions(log: Log) -> bool:
+    """Whether a log's actions are a list that can be compared one by one, and not candidates that come and go."""
+    return log.candidates is None or (
+        (log.design or {}).get("has_actions", True) and len(log.actions) <= limits.ACTIONS
+    )
+
+
+def rows_of(engine: Engine, log: Log, context: Context) -> LogRows:
+    """A log's rows for an engine of its shape."""
+    candidates = None
+    if log.candidates is not None:
+        items = log.candidates.items
+        if not engine.actions:
+            items = np.append(engine.items.codes_of(log.actions), -1)[items]
+            engine.make_room_for_actions(len(engine.items))
+        candidates = (items, log.candidates.values)
+    elif engine.catalogue is not None:
+        candidates = listed_items(engine.catalogue, log.available, len(log))
+    if candidates is not None:
+        engine.use_slots(candidates[0].shape[1])
+    return log_rows(engine, log, context.values, candidates, engine.metrics)
 
 
 def in_cost_terms(options: dict[str, Any], is_cost: bool) -> dict[str, Any]:
@@ -58,6 +109,7 @@ def in_cost_terms(options: dict[str, Any], is_cost: bool) -> dict[str, Any]:
 
 def check_log(log: Log, config: Config) -> None:
     log.check_sizes(limits.REWARD_SIZE, limits.CONTEXT_SIZE)
+    log.check_sizes(limits.REWARD_SIZE, limits.CONTEXT_SIZE)
     if config.bounds and len(log) and not config.bounds[0] <= log.reward.min() <= log.reward.max() <= config.bounds[1]:
         outcomes = -log.reward if log.is_cost else log.reward
         raise InputError(f"The log's outcomes run from {outcomes.min():g} to {outcomes.max():g}, outside the bounds.")
@@ -69,18 +121,11 @@ def sampled_by_weight(log: Log, seed: int) -> Log:
         return log
     luck = np.random.default_rng(key_of("weights", seed)).random(len(log))
     kept = log.take(np.flatnonzero(luck * log.weight.max() < log.weight))
-    kept.weight, kept.pending_rows = None, log.pending_rows
+    kept.weight = None
+    kept.pending_rows = log.pending_rows
+    kept.missing_outcome = "drop"  # the steps that are left out are so by chance
     kept.notes += (f"To honour the row weights, {len(kept):,} of {len(log):,} rows were drawn in proportion to them.",)
     return kept
-
-
-def _with_pending(log: Log, metrics: list[str]) -> LogArrays:
-    """All rows, with those that have no reward back in their places."""
-    parts = [part for part in (log, log.pending_rows) if part is not None]
-    rows = [log_arrays(part, context_of(part, "Monitoring").values, metrics) for part in parts]
-    if len(rows) == 1:
-        return rows[0]
-    return interleaved(rows, np.argsort(np.concatenate([part.step for part in parts]), kind="stable"))
 
 
 def _is_sorted(outcomes: NDArray[np.float64]) -> bool:
@@ -103,12 +148,16 @@ def _refuse_sorted(log: Log) -> None:
 class LogMonitor(Status):
     """Follows a log in order, and scores the greedy policy of a reward model fitted to the rows before each one.
 
+    A log that banditsim wrote says how its experiment was set up, and which action was greedy in each row. Those are
+    the defaults, so the monitor finds the experiment's own figures. Name a `model` to value another model's policy.
+
     model: as an agent's.
     warmup: first rows, which only train the model. By default 30, or 5 for each action if that is more.
     half_life: forget old rows in the model.
     default_reward, discard_pending: what to do with rows that have no reward. By default they hold back later rows.
     growing: more rows will come through `extend`, so a baseline or control need not have appeared yet.
-    The other options are those of `ConfigOptions`. Without propensities, `exploration` must name a model.
+    The other options are those of `ConfigOptions`. Without propensities, `exploration` must name a model. `sticky` is
+    by default whether the log's units keep their actions.
     """
 
     title = "Monitor"
@@ -117,24 +166,45 @@ class LogMonitor(Status):
         self,
         log: Log,
         *,
-        model: Any = "ridge",
+        model: Any = None,
         warmup: int | None = None,
-        half_life: float | None = None,
+        half_life: float | str | None = "",
         default_reward: float | None = None,
         discard_pending: bool = False,
         growing: bool = False,
         **options: Unpack[ConfigOptions],
     ) -> None:
+        super().__init__()
         if growing and log.weight is not None:
             raise InputError("Row weights need the whole log, so they cannot be used while following one.")
         log = sampled_by_weight(log, check_count("seed", options.get("seed", 0), at_least=0))
-        self.sign, self._notes, self._growing = -1 if log.is_cost else 1, log.notes, growing
+        self.sign = -1 if log.is_cost else 1
+        self._notes = log.notes
+        self._growing = growing
         if len(log) > 2 * _SORTED_ROWS and _is_sorted(log.reward):
             self._notes += (
                 "The outcomes only ever move one way. If the file was sorted by them, no figure here holds.",
             )
-        follower = _Follower(model=model, half_life=half_life, clipping=Clipping(warmup=warmup))
-        self._config = config = Config.of(follower, **in_cost_terms(dict(options), log.is_cost))
+        stored = log.design or {}
+        given = ({} if model is None else {"model": model}) | ({} if half_life == "" else {"half_life": half_life})
+        self._keeps_greedy = bool(stored) and all(stored["model"].get(name) == value for name, value in given.items())
+        clipping = Clipping(warmup=stored.get("warmup") if warmup is None else warmup)
+        follower = _Follower(**stored.get("model", {}) | given, clipping=clipping)
+        chosen = in_cost_terms(dict(options), log.is_cost)
+        chosen["bounds"] = chosen.get("bounds") or stored.get("bounds") or _capped(log)
+        chosen.setdefault("sticky", design.is_sticky(log))
+        self._config = Config.of(follower, **chosen)
+        self._check_options(log, default_reward, discard_pending)
+        self._default_reward = None if default_reward is None else self.sign * default_reward
+        self._discard_pending = discard_pending
+        _refuse_sorted(log)
+        self._pieces: list[Log] = []
+        self._checked_rows = 0
+        self._start(log)
+        self.extend(log)
+
+    def _check_options(self, log: Log, default_reward: float | None, discard_pending: bool) -> None:
+        config = self._config
         if log.propensity is None and (config.exploration == "exact" or config.rules.keys() & {"baseline", "winner"}):
             raise InputError(
                 "The log has no propensities. Name them, or an exploration model and no baseline or winner."
@@ -143,136 +213,148 @@ class LogMonitor(Status):
             raise InputError("The published variance needs an exploration model, such as exploration='share'.")
         if default_reward is not None and discard_pending:
             raise InputError("Rows without a reward can get a default or be discarded, not both.")
-        self._silence = math.inf if discard_pending else math.nan
         if default_reward is not None:
-            self._silence = self.sign * check_number("default_reward", default_reward)
-            if config.bounds and not config.bounds[0] <= self._silence <= config.bounds[1]:
+            low, high = config.bounds or (-math.inf, math.inf)
+            if not low <= self.sign * check_number("default_reward", default_reward) <= high:
                 raise InputError(f"default_reward is {default_reward:g}, outside the bounds.")
-        _refuse_sorted(log)
-        self.failed_checks: list[FailedCheck] = []
-        self._pieces: list[LogArrays] = []
-        self._checked_rows = 0
-        self._start(log)
-        self.extend(log)
+        if not self._growing:
+            config.check_named(log.actions)
+
+    def _context(self, log: Log) -> Context:
+        """Comparing actions needs no context. A policy's value does, so there the user must say which columns."""
+        only_compares = "winner" in self._config.rules and not self._config.rules.keys() & {
+            "success",
+            "futility",
+            "baseline",
+            "precision",
+        }
+        return context_of(log, "Monitoring", needed=not only_compares)
 
     def _start(self, log: Log) -> None:
-        features, rules = context_of(log, "Monitoring").features, dict(self._config.rules)
-        for name, action in self._named_actions().items() if self._growing else ():
-            if match_labels(log.actions, [action])[0] < 0:
-                del rules[name]
-        config = replace(self._config, rules=rules)
-        self.engine = Engine(
-            config, log.actions, features, [False] * len(features), action_features=log.action_features, chooses=False
-        )
-        self._latest = np.zeros(len(log.actions))
-
-    def _named_actions(self) -> dict[str, Any]:
-        named = {
-            name: getattr(self._config.rules.get(name), key, None)
-            for name, key in (("baseline", "action"), ("winner", "control"))
+        actions = log.actions if has_actions(log) else ()
+        self.engine = Engine(self._config, actions, **shape_of(log, self._context(log)), chooses=False)
+        self.engine.of_log = {
+            "is_tested": False,
+            "own_draws": log.design is not None,
+            "by_chance": log.missing_outcome is not None,
+            "estimated": log.propensity_estimated,
         }
-        return {name: action for name, action in named.items() if action is not None}
+        self.engine.gaps = np.zeros(0, np.int64)
+        self._last_step: int | None = None
+        self._latest = np.zeros(0)
 
     def extend(self, log: Log) -> None:
         """Take in the next rows. Their actions and categories must continue the lists of the earlier ones."""
         check_log(log, self._config)
-        rows = _with_pending(log, [rule.metric for rule in self._config.guardrails])
-        size = (self.steps + len(rows.actions)) * self.engine.row_bytes
+        size = (self.steps + len(log)) * self.engine.layout.row_bytes
         limits.check_limit("Bytes in the monitored log", size, limits.LOG_BYTES, "Use fewer context columns or rows.")
-        self._pieces.append(rows)
-        again = log.actions != self.actions  # a new action changes every earlier greedy choice
-        if again:
-            self._start(log)
-            for piece in self._pieces[:-1]:
-                _add_actions(piece, len(log.actions))
-        engine, features = self.engine, context_of(log, "Monitoring").features
-        for piece in self._pieces if again else [rows]:
-            piece.contexts = _widened(piece.contexts, len(features), np.nan)
-            gaps = zip_longest(
-                engine.has_missing, columns_with_missing(Context(features, piece.contexts)), fillvalue=self.steps > 0
-            )
-            engine.widen(features, [old or new for old, new in gaps], {})
-            if len(piece.units):
-                engine.use_units()
-            self._follow(piece)
-        self._check_design(log)
+        self._pieces.append(self._answered(log.decisions()))
+        with self._lock:
+            pieces = self._pieces[-1:]
+            if self.actions and log.actions != self.actions:  # a new action changes every earlier greedy choice
+                self._start(log)
+                pieces = [_with_shape_of(log, piece) for piece in self._pieces]
+            for piece in pieces:
+                self._follow(piece)
+            self._check_context()
 
-    def _follow(self, rows: LogArrays) -> None:
-        engine, row, count, rows.latest = self.engine, 0, len(rows.actions), self._latest
+    def _answered(self, rows: Log) -> Log:
+        """With what the user has said of the rows that have no reward."""
+        assert rows.status is not None
+        is_pending = rows.status == PENDING
+        if self._default_reward is not None:
+            rows.reward = np.where(is_pending, self._default_reward, rows.reward)
+        if self._default_reward is not None or self._discard_pending:
+            rows.status = np.where(is_pending, DISCARDED if self._discard_pending else DEFAULTED, rows.status)
+        return rows
+
+    def _follow(self, log: Log) -> None:
+        engine, context = self.engine, self._context(log)
+        if self.steps:
+            engine.reshape(**shape_of(log, context, engine))
+        rows = rows_of(engine, log, context)
+        if not self._keeps_greedy:
+            rows.greedy = np.empty(0, np.int64)
+        if not len(rows.probabilities) and log.propensity is not None and engine.candidate_schema is None:
+            table = design.probability_table(log)
+            if table is not None and table.ndim == 1:
+                rows.probabilities = np.tile(table, (len(log), 1))
+        rows.latest[: len(self._latest)] = self._latest[: len(rows.latest)]
+        self._latest = rows.latest
+        self._note_for_gate(log)
+        row = 0
         with one_thread():
-            while row < count:
-                room = engine.make_room(max(count - row, 4096))
-                row = follow_rows(engine.state, rows, row, min(row + room, count), self._silence)
-                engine.offer(None)
+            while row < len(log):
+                room = engine.make_room(max(len(log) - row, 4096))
+                row = follow_rows(engine.state, rows, row, min(row + room, len(log)))
                 engine.raise_failure()
-                engine.consult_monitors(self)
+                engine.stop(engine.consult_own_monitors(self))
 
-    def _check_design(self, log: Log) -> None:
+    def _note_for_gate(self, log: Log) -> None:
+        engine, first = self.engine, self.steps
+        gaps = design.step_gaps(log, self._last_step)
+        engine.gaps = np.append(engine.gaps, np.zeros(len(log), np.int64) if gaps is None else gaps)
+        self._last_step = self._last_step if gaps is None or log.step is None else int(log.step[-1])
+        if log.late is not None and log.step is not None:
+            late = late_from_texts(log.late, log.step, engine.actions, first)
+            is_new = ~np.isin(late["step"], engine.history.late["step"])  # the last row's move on to the next
+            engine.history.add_late(engine.history.late_count, late[is_new])
+        for label, settled in (log.design or {}).get("retired", ()):
+            if (place := int(match_labels(engine.actions, [label])[0])) >= 0:
+                engine.retired_after.setdefault(place, settled)
+
+    def _check_context(self) -> None:
         """On a growing log: each time it has doubled, and before a verdict is given."""
-        rows = self.engine.state.observed
-        if (
-            rows
-            and log.propensity is not None
-            and not self.failed_checks
-            and (rows >= 2 * self._checked_rows or self.engine.stopped)
-        ):
-            whole, self._checked_rows = self.log if self._pieces[1:] else log, rows
-            whole.adaptive, whole.propensity_estimated = log.adaptive, log.propensity_estimated
-            self.failed_checks = [
-                check for check in failed_checks(whole) if not self._growing or check.p_value < _REPEATED_CHECK
-            ]
-
-    def _gives_bounds(self, estimator: str) -> bool:
-        if estimator.startswith("guardrail"):  # it makes no use of propensities
-            return True
-        return not self.failed_checks and (estimator == "actions" or self.supported)
-
-    @property
-    def stopped(self) -> str | None:
-        return None if self.failed_checks and self.engine.stopped != "guardrail" else self.engine.stopped
-
-    def _verdict(self) -> list[str]:
-        if self.failed_checks and self.stopped is None:
-            return [
-                "No verdict: the log fails a check of its design.",
-                *(check.message for check in self.failed_checks),
-            ]
-        return super()._verdict()
-
-    def to_dict(self) -> dict[str, Any]:
-        return super().to_dict() | {"failed_checks": [check.to_dict() for check in self.failed_checks]}
+        self.engine.watch()
+        rows, first = self.engine.state.observed, self._pieces[0]
+        if rows and not self.context_failures and (rows >= 2 * self._checked_rows or self.engine.inference.stop):
+            self._checked_rows = rows
+            whole = first
+            if len(self._pieces) > 1 and first.propensity is not None and first.design is None:
+                whole = self.log
+                whole.adaptive, whole.propensity_estimated = first.adaptive, first.propensity_estimated
+            found = design.context_failures(whole, self._config.sticky)
+            self.context_failures = [check for check in found if not self._growing or check.p_value < _REPEATED_CHECK]
 
     @property
     def warnings(self) -> list[str]:
-        sentences, matched = [*self._notes, *super().warnings], int(self.engine.estimators.figures("dream")["matched"])
+        sentences, matched = [*self._notes, *super().warnings], int(self.figures("dream")["matched"].item())
         if self._config.exploration != "exact":
             sentences.append(
                 "The chance of a greedy decision is modelled, not logged. The intervals hold if that model or the "
                 "reward model is right, and only if the context holds all that the log's system acted on."
             )
-        for name in self._config.rules.keys() - self.engine.config.rules.keys():
-            role = "baseline action" if name == "baseline" else "control"
-            sentences.append(f"The {role} {self._named_actions()[name]} has not appeared in the log.")
+        for role, label in self._config.named_actions().items():
+            if role not in self.engine.named():
+                sentences.append(
+                    f"The {'baseline action' if role == 'baseline' else role} {label} has not appeared in the log."
+                )
         if self.supported and self.scored >= 50 and matched < _THIN_SHARE * self.scored:
             sentences.append(f"Only {matched:,} of {self.scored:,} scored rows took the greedy action.")
         return sentences
 
 
-def _widened(table: NDArray[Any], columns: int, fill: float) -> NDArray[Any]:
-    return (
-        np.pad(table, ((0, 0), (0, columns - table.shape[1])), constant_values=fill)
-        if columns > table.shape[1]
-        else table
-    )
+def _capped(log: Log) -> tuple[float | None, float | None] | None:
+    """A cap is a known limit. It lies below where costs were negated."""
+    return None if log.cap is None else (-log.cap, None) if log.is_cost else (None, log.cap)
 
 
-def _add_actions(rows: LogArrays, actions: int) -> None:
+def _with_shape_of(latest: Log, earlier: Log) -> Log:
     """Earlier rows that list every probability, or what was available, did not have the new actions on offer."""
-    if len(rows.probabilities) and not len(rows.available):
-        rows.available = np.ones(rows.probabilities.shape, bool)
-    for name in ("probabilities", "available"):
-        if len(table := getattr(rows, name)):
-            setattr(rows, name, _widened(table, actions, 0))
+    log, shape = earlier.take(slice(None)), (len(earlier), len(latest.actions))
+    if log.candidates is None:
+        if log.probabilities is not None and log.available is None:
+            log.available = np.ones(log.probabilities.shape, bool)
+        log.probabilities, log.available = (
+            table if table is None else padded(table, shape) for table in (log.probabilities, log.available)
+        )
+        log.action_features = latest.action_features
+    log.actions = latest.actions
+    if log.context is not None and latest.context is not None:
+        log.context = Context(
+            latest.context.features, padded(log.context.values, (len(log), len(latest.context.features)), np.nan)
+        )
+    return log
 
 
 def monitor_log(log: Any, **options: Any) -> LogMonitor:

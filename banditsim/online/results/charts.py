@@ -28,7 +28,7 @@ def intervals_over_time(status: Estimates, trace: Figures) -> LineChart:
         "mean reward" if status.sign > 0 else "mean cost",
         lines,
         levels={name: status.sign * rules[name].threshold for name in ("futility", "success") if name in rules},
-        marks={f"stop: {status.stopped}": status.engine.state.stopping.settled} if status.stopped else {},
+        marks={f"stop: {status.stopped}": stop.step} if (stop := status.verdict) else {},
     )
 
 
@@ -44,13 +44,14 @@ def history(status: Estimates) -> list[Chart]:
     engine, state = status.engine, status.engine.state
     if not status.steps:
         return []
-    order = np.argsort(-state.played, kind="stable")
-    labels, shares = [str(engine.actions[at]) for at in order], state.played[order] / max(state.played.sum(), 1)
+    order = np.argsort(-state.played, kind="stable")[: min(len(engine.actions or engine.items), _MOST_BARS)]
+    labels = [str((engine.actions or engine.items.labels)[at]) for at in order]
+    shares = state.played[order] / max(state.played.sum(), 1)
     by_action = [*action_values(status), BarChart("Actions played", "share of steps", labels, shares)]
-    if state.buffer.first and not engine.log.in_memory:
+    if engine.first_held:
         return by_action
     span, totals = max(-(-status.steps // _SPANS), _SHORTEST_SPAN), np.zeros((3, _SPANS))
-    for chunk in engine.chunks():
+    for chunk in (*engine.history.chunks, engine.chunk):
         rows, spans = chunk.decisions, np.arange(chunk.first, chunk.first + len(chunk)) // span
         for total, weights in zip(totals, (None, rows["action"] != rows["greedy"], rows["forced"]), strict=True):
             total += np.bincount(spans, weights, _SPANS)
@@ -59,6 +60,8 @@ def history(status: Estimates) -> list[Chart]:
     if engine.chooses:
         lines.append(Line("forced", steps.cumsum(), forced / steps))
     looks = np.linspace(state.warmup + 1, max(state.settled, state.warmup + 1), _POINTS)
-    trace = status.trace_at(np.unique(np.append(looks, max(state.stopping.settled, looks[0])).astype(np.int64)))
+    trace = status.trace_at(
+        np.unique(np.append(looks, max(status.verdict.step if status.verdict else 0, looks[0])).astype(np.int64))
+    )
     exploration = LineChart("Exploration", "step", f"share of each {span:,} steps", lines)
     return [intervals_over_time(status, trace), exploration, *by_action]

@@ -1,8 +1,10 @@
 """An experiment's figures. Simulated runs, live experiments and monitored logs are all read through this."""
 
+import itertools
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass
+import threading
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -11,67 +13,39 @@ from numpy.typing import NDArray
 from banditsim.data.log import Log
 from banditsim.interval import Interval, defined
 from banditsim.jit.calls import run_hook
-from banditsim.online.engine import live_kernels, previews
-from banditsim.online.engine.decision_log import join
+from banditsim.online.engine import previews
 from banditsim.online.engine.engine import Engine
-from banditsim.online.engine.schema import Schema
-from banditsim.online.estimators import base
-from banditsim.online.estimators.base import Figures
+from banditsim.online.estimators.base import PARTS, Figures
 from banditsim.online.estimators.registry import BUILT_IN, ESTIMATORS
+from banditsim.online.estimators.rules import WATCHED_BY, Rules, Stop
+from banditsim.online.results.arms import Arm, arms_of, interval_of
+from banditsim.online.results.figures import agreeing_with, shown_figures
 from banditsim.policies.linear import GreedyPolicy
+from banditsim.stats.looks import stretch_start
+from banditsim.stats.plays import FailedCheck
 
 if TYPE_CHECKING:
     import pandas as pd
 
-_PARTS = ("", "_se", "_lower", "_upper")
-_TRACED = ("dream", "current", "ceiling", "baselines")
 TRACE_COLUMNS = (
-    *(f"{name}{part}" for name in ("dream", "current") for part in _PARTS),
+    *(f"{name}{part}" for name in ("dream", "current") for part in PARTS),
     *("sequence_lower", "sequence_upper", "ceiling", "mean_reward"),
 )
+_TRACED = ("dream", "sequence", "current", "ceiling", "baselines")
 # Figures that are in the outcome's own units. For costs each is negated, and its bounds change places.
-_OUTCOMES = ("dream", "current", "sequence", "ceiling", "reward", "ipw", "direct", "arm", "difference")
-
-
-@dataclass(frozen=True)
-class Stop:
-    """The first monitor that fired: after how many decisions, and which bound passed which threshold."""
-
-    monitor: str
-    step: int
-    bound: float | None
-    threshold: float | None
-    action: Any = None  # the winner, or the action among whose decisions a guardrail was broken
-    metric: str | None = None
-
-
-@dataclass(frozen=True)
-class Arm:
-    """What always taking one action is worth where it was on offer, and how it compares. Bounds hold at any look."""
-
-    action: Any
-    count: int
-    value: float | None
-    se: float | None
-    lower: float | None
-    upper: float | None
-    difference: Interval  # its value less that of `versus`
-    versus: Any  # the control; or else the leader, and for the leader the runner-up
-    retired: bool
-
-    @property
-    def interval(self) -> Interval:
-        return Interval(self.value, self.se, self.lower, self.upper)
-
-    def to_dict(self) -> dict[str, Any]:
-        return vars(self) | {"difference": self.difference.to_dict()}
-
-    def __getitem__(self, key: str) -> Any:
-        return self.to_dict()[key]
-
-
-def _interval(figures: Figures, name: str, at: Any = ()) -> Interval:
-    return Interval(*(np.asarray(figures[name + part])[at].item() for part in _PARTS))
+_OUTCOMES = (
+    "dream",
+    "current",
+    "sequence",
+    "ceiling",
+    "reward",
+    "ipw",
+    "direct",
+    "arm",
+    "difference",
+    "observed",
+    "visit",
+)
 
 
 class Estimates:
@@ -79,6 +53,11 @@ class Estimates:
 
     sign = 1  # -1 where the outcomes are costs, which the engine sees negated
     engine: Engine
+    ends_at_stop = False
+    context_failures: Sequence[FailedCheck] = ()  # of a log that someone else wrote
+
+    def __init__(self) -> None:
+        self._lock: Any = threading.RLock()
 
     def _in_own_units(self, figures: Figures) -> Figures:
         if self.sign > 0:
@@ -90,24 +69,41 @@ class Estimates:
                     mirrored[name + part] = 0.0 - figures[name + source]
         return mirrored
 
-    def _figures(self, estimator: str) -> Figures:
+    def _with_gate(self, names: Sequence[str]) -> list[str]:
+        """The gate has nothing to find while every decision is our own, and has had its reward in time."""
         engine = self.engine
-        with engine.lock:
-            options = {"model_variance": engine.model_variance()} if estimator == "dream" else {}
-            found = (
-                engine.action_figures() if estimator == "actions" else engine.estimators.figures(estimator, **options)
-            )
-            figures = self._in_own_units(found)
-            if not self._gives_bounds(estimator):
-                unknown = [name for name in figures if name.endswith((*_PARTS[1:], "ceiling"))]
-                figures |= {name: np.full(np.shape(figures[name]), np.nan) for name in unknown}
-            return figures
+        is_plain = engine.chooses and not (engine.state.discarded or engine.state.defaulted)
+        return [*names] if is_plain else ["outcomes", "gate", *names]
 
-    def _gives_bounds(self, estimator: str) -> bool:
-        return True
+    def figures(self, *names: str) -> Figures:
+        """Those of some estimators, each with a last axis of length 1."""
+        with self._lock:
+            engine = self.engine
+            engine.watch()
+            is_published = "dream" in names and engine.config.variance == "published"
+            more = ["published"] * is_published + ["sequence"] * (
+                "dream" in names and engine.inference.stop is not None
+            )
+            reading = engine.reading(self._with_gate([*names, *more]))
+            variance = engine.model_variance() if is_published else None
+            figures = shown_figures(reading, names, variance, bool(self.context_failures))
+            stop = engine.inference.stop
+            return self._in_own_units(figures if stop is None else agreeing_with(stop, figures, reading))
+
+    def _rules(self, *names: str) -> Rules:
+        return self.engine.reading(self._with_gate(["outcomes", *names])).rules
+
+    def _interval(self, estimator: str, name: str = "") -> Interval:
+        return interval_of(self.figures(estimator), name or estimator)
+
+    @property
+    def acting_engine(self) -> Engine:
+        """The one whose model decides. Only a replay has another beside it, which scores."""
+        return self.engine
 
     @property
     def actions(self) -> tuple[Any, ...]:
+        """There are none where each decision brings its own candidates."""
         return self.engine.actions
 
     @property
@@ -116,12 +112,13 @@ class Estimates:
 
     @property
     def steps(self) -> int:
-        return self.engine.state.decided
+        with self._lock:
+            return self.engine.state.decided
 
     @property
     def pending(self) -> int:
         """Decisions that wait for their reward."""
-        with self.engine.lock:
+        with self._lock:
             return self.engine.pending
 
     @property
@@ -135,176 +132,246 @@ class Estimates:
         return self.engine.state.clipper.forced
 
     @property
+    def discarded(self) -> int:
+        """Decisions that were given up without a reward."""
+        return self.engine.state.discarded
+
+    @property
     def late(self) -> int:
         """Rewards that came after their window. No figure includes them, and no monitor fires if they could undo it."""
-        return self.engine.state.late.count
+        return self.engine.history.late_count
+
+    @property
+    def changes(self) -> dict[str, int | None]:
+        """How often the reward model has detected a change in the world, and after how many decisions it last did."""
+        with self._lock:
+            engine = self.acting_engine
+            count = engine.model.port.changes
+            return {"count": count, "last_step": engine.state.changed_at if count else None}
+
+    @property
+    def population(self) -> str:
+        """Whom the figures are about.
+
+        "decisions": no units were named, so each decision counts as a new user. "units": each unit keeps its action, so
+        the figures hold for new units. "traffic": units draw afresh at each visit, so the figures hold for this mix of
+        new and returning units, from whom the model may have learnt tastes that no new unit has.
+        """
+        return "decisions" if not self.engine.has_units else "units" if self.engine.config.sticky else "traffic"
 
     @property
     def mean_reward(self) -> float | None:
         """Over all decisions before the oldest pending one."""
-        with self.engine.lock:
-            mean = self.engine.mean_reward
-        return None if mean is None else self.sign * mean
+        with self._lock:
+            state = self.engine.state
+            return self.sign * state.reward_sum / state.settled_rewards if state.settled_rewards else None
 
     @property
     def dream(self) -> Interval:
         """The average value of the greedy policies used so far."""
-        return _interval(self._figures("dream"), "dream")
+        return self._interval("dream")
 
     @property
     def current(self) -> Interval:
-        """The value of the greedy policy as it stands now, over the latest of the `stretches`."""
-        return _interval(self._figures("current"), "current")
+        """The average value of the greedy policies used in the latest of the `stretches`."""
+        return self._interval("current")
 
     @property
     def ceiling(self) -> float | None:
-        """The most that more learning could reach, at any look. A calibrated heuristic if the model is wrong."""
-        return defined(float(self._figures("ceiling")["ceiling"]))
+        """The most that more learning could reach, at any look. It is the one figure that rests on the reward model."""
+        return defined(self.figures("ceiling")["ceiling"].item())
 
     @property
     def sequence(self) -> Interval:
         """`dream` with bounds that hold at every step at once."""
-        figures = self._figures("dream")
-        return Interval(*(float(figures[name]) for name in ("dream", "dream_se", "sequence_lower", "sequence_upper")))
+        return self._interval("sequence")
 
     @property
     def stretches(self) -> dict[str, tuple[int, int] | None]:
         """The first and last decision, counted from 1, that each figure speaks of."""
-        engine, state = self.engine, self.engine.state
-        with engine.lock:
-            start, latest = (
-                engine.estimators.start,
-                defined(float(engine.estimators.figures("current")["current_from"])),
-            )
-            firsts = {"current": latest, "dream": state.warmup + 1, "arms": start + 1, "mean_reward": 1}
-            firsts |= dict.fromkeys(("sequence", "ceiling"), max(state.warmup, start) + 1)
-            return {
-                name: (int(at), state.settled) if at and at <= state.settled else None for name, at in firsts.items()
+        with self._lock:
+            engine, settled = self.engine, self.engine.settled
+            start, warmup = engine.inference.start, engine.state.warmup
+            firsts = {
+                "current": max(int(stretch_start(settled)), start, warmup),
+                "dream": warmup,
+                "arms": 0,
+                "mean_reward": 0,
             }
+            firsts |= dict.fromkeys(("sequence", "ceiling"), max(warmup, start))
+            lasts = dict.fromkeys(firsts, settled) | {"arms": min(settled, engine.setting().horizon("winner"))}
+            return {name: (first + 1, lasts[name]) if first < lasts[name] else None for name, first in firsts.items()}
 
     @property
     def baselines(self) -> dict[str, Interval]:
         """Simpler estimates, for comparison: the mean reward after warm-up, inverse weighting, and the model alone."""
-        figures = self._figures("baselines")
-        return {
-            "mean_reward": _interval(figures, "reward"),
-            **{name: _interval(figures, name) for name in ("ipw", "direct")},
-        }
+        figures = self.figures("baselines")
+        names = {"mean_reward": "reward", "ipw": "ipw", "direct": "direct"}
+        return {name: interval_of(figures, figure) for name, figure in names.items()}
 
     @property
     def estimates(self) -> dict[str, Interval]:
         """Those of your own estimators, by name."""
-        names = [
-            *(name for name in ESTIMATORS if name not in BUILT_IN),
-            *(own.name for own in self.engine.config.estimators),
-        ]
-        return {name: _interval(self._figures(name), name) for name in names}
+        added = [name for name in ESTIMATORS if name not in BUILT_IN]
+        return {name: self._interval(name) for name in (*added, *(own.name for own in self.engine.config.estimators))}
 
     @property
     def gain(self) -> Interval | None:
-        """How far the greedy policies beat the action of a `Baseline` monitor, where it was on offer."""
-        return _interval(self._figures("gain"), "gain") if "baseline" in self.engine.config.rules else None
+        """How far the greedy policies beat the action of a `Baseline` monitor, where it was on offer, at any look."""
+        return self._interval("gain") if "baseline" in self.engine.config.rules else None
+
+    @property
+    def control(self) -> Any:
+        """The control of a `Winner` monitor, or None."""
+        place = self.engine.named().get("control")
+        return None if place is None else self.actions[place]
 
     @property
     def arms(self) -> list[Arm]:
         """A row for each action: how often it was played, what it is worth, and how it compares."""
-        with self.engine.lock:
-            figures, state, actions = self._figures("actions"), self.engine.state, self.actions
-            return [
-                Arm(
-                    action,
-                    int(state.played[at]),
-                    **_interval(figures, "arm", at).to_dict(),
-                    difference=_interval(figures, "difference", at),
-                    versus=actions[versus] if (versus := figures["reference"][at]) >= 0 else None,
-                    retired=bool(figures["retired"][at]),
-                )
-                for at, action in enumerate(actions)
-            ]
+        with self._lock:
+            return arms_of(self.engine, self.figures("actions") if self.engine.compared_actions else {})
+
+    @property
+    def beats_control(self) -> list[Any]:
+        """The actions that surely beat the control of a `Winner` monitor, at any look."""
+        with self._lock, np.errstate(all="ignore"):
+            if self.control is None or len(self.actions) < 2 or self.context_failures:
+                return []
+            beats = self._rules("pairs").beats_control()[:, -1]
+            named = self.winner if self.stopped == "winner" else None
+            return [action for action, is_sure in zip(self.actions, beats, strict=True) if is_sure or action == named]
 
     @property
     def winner(self) -> Any:
-        """The action that a `Winner` monitor named, or else the one that is surely the best, at any look; or None."""
-        with self.engine.lock:
-            stopping = self.engine.state.stopping
-            if not self._gives_bounds("actions") or stopping.fired == base.NO_WINNER:
+        """The action that a `Winner` monitor named, or else the one that is surely the best, at any look; or None.
+
+        An action that breaks a guardrail is no winner, and nor is one that later rows have shown to be worse.
+        """
+        with self._lock, np.errstate(all="ignore"):
+            stop = self.standing_stop
+            if stop is not None and stop.monitor == "winner":
+                return None if self.contradicted else self.actions[stop.action]
+            if self.context_failures or not self.engine.compared_actions or (stop and stop.monitor == "no_winner"):
                 return None
-            action = stopping.action if stopping.fired == base.WINNER else int(self._figures("actions")["winner"])
-            return self.actions[action] if action >= 0 else None
+            rules = self._rules("pairs")
+            best = np.flatnonzero(rules.surely_best()).tolist() if "pair" in rules.figures("pairs") else []
+            if not best or (stop is not None and stop.monitor == "guardrail" and stop.action in (None, best[0])):
+                return None
+            return self.actions[best[0]]
 
     @property
     def personalising(self) -> Interval | None:
         """How far the greedy policies beat the best single action, at any look. None without a context."""
-        return _interval(self._figures("actions"), "personalising") if self.engine.features else None
+        return self._interval("personalising") if self.engine.schema.names and self.engine.compared_actions else None
 
     @property
     def guardrails(self) -> dict[str, dict[str, Any]]:
-        """For each guardrail's metric: its limits, and its mean over all decisions and among each action's."""
+        """For each guardrail's metric: its limits, its mean over all decisions, and under always taking each action."""
         table = {}
-        with self.engine.lock:
+        with self._lock:
             for rule in self.engine.config.guardrails:
-                figures = self._figures(f"guardrail {rule.metric}")
-                overall, *others = (_interval(figures, "metric", at) for at in range(len(self.actions) + 1))
-                by_action = dict(zip(self.actions, others, strict=True))
+                figures = self.figures(f"guardrail {rule.metric}")
+                overall, *others = (interval_of(figures, "metric", place) for place in range(len(figures["metric"])))
+                by_action = dict(zip(self.actions, others, strict=False))
                 table[rule.metric] = {"above": rule.above, "below": rule.below, "mean": overall, "by_action": by_action}
         return table
 
     @property
     def support(self) -> float | None:
         """The mean importance weight: about 1 if the greedy action always had a chance of being played."""
-        with self.engine.lock:
-            return defined(float(self.engine.estimators.figures("dream")["support"]))
+        return defined(self.figures("dream")["support"].item())
 
     @property
     def supported(self) -> bool:
-        with self.engine.lock:
-            return bool(self.engine.estimators.figures("dream")["supported"])
+        return bool(self.figures("dream")["supported"].item())
+
+    @property
+    def failed_checks(self) -> list[FailedCheck]:
+        """The checks of the design that the decisions fail. There is then no verdict, and no bound."""
+        with self._lock, np.errstate(all="ignore"):
+            labels = self.actions if self.engine.compared_actions else ()
+            found = self._rules().gate.failed_checks(labels)
+            strongest = min([*found, *self.context_failures], key=lambda check: check.p_value, default=None)
+            return [] if strongest is None else [strongest]
+
+    @property
+    def gate_cautions(self) -> list[str]:
+        """Sentences on the rewards that are late or missing."""
+        with self._lock:
+            return self._rules().gate.cautions()
+
+    def _behind(self, stop: Stop) -> list[str]:
+        """The estimators that a verdict rests on."""
+        monitor = stop.monitor.removeprefix("no_")
+        return [WATCHED_BY[monitor]] if monitor in WATCHED_BY and stop.bound is not None else []
+
+    @property
+    def standing_stop(self) -> Stop | None:
+        """The engine's stop, unless the gate has since withdrawn it."""
+        with self._lock:
+            self.engine.watch()
+            stop = self.engine.inference.stop
+            if stop is None or not self._with_gate([]):
+                return stop
+            with np.errstate(all="ignore"):
+                return (
+                    None if self._rules(*self._behind(stop)).is_withdrawn(stop, bool(self.context_failures)) else stop
+                )
 
     @property
     def stopped(self) -> str | None:
-        """The name of the first monitor that fired."""
-        return self.engine.stopped
+        """The name of the first monitor that fired, or "guardrail" once one has broken.
+
+        It is None again if the decisions come to fail a check, or if late or missing rewards now reverse the verdict.
+        """
+        stop = self.standing_stop
+        return None if stop is None else stop.monitor
+
+    @property
+    def contradicted(self) -> bool:
+        """Whether the decisions since the stop point the other way."""
+        with self._lock, np.errstate(all="ignore"):
+            stop = self.standing_stop
+            if stop is None or stop.step >= self.engine.settled or not self._behind(stop):
+                return False
+            return self._rules(*self._behind(stop), "lately").is_contradicted(stop)
 
     @property
     def verdict(self) -> Stop | None:
-        with self.engine.lock:
-            name, stopping = self.stopped, self.engine.state.stopping
-            if name is None:
-                return None
-            sign = self.sign if stopping.fired in (base.FUTILITY, base.SUCCESS) else 1
-            has_action = stopping.fired in (base.WINNER, base.GUARDRAIL) and stopping.action >= 0
-            return Stop(
-                name,
-                stopping.decided,
-                defined(sign * stopping.bound),
-                defined(sign * stopping.threshold),
-                self.actions[stopping.action] if has_action else None,
-                self.engine.metrics[stopping.metric] if stopping.fired == base.GUARDRAIL else None,
-            )
+        stop = self.standing_stop
+        if stop is None:
+            return None
+        if stop.monitor in ("futility", "success") and stop.bound is not None and stop.threshold is not None:
+            return replace(stop, bound=self.sign * stop.bound, threshold=self.sign * stop.threshold)
+        return stop if stop.action is None else replace(stop, action=self.actions[stop.action])
 
     @property
     def policy(self) -> GreedyPolicy:
         """A copy of the greedy policy as it stands now. It never takes an action that is no longer offered."""
-        with self.engine.lock:
-            return self.engine.policy()
+        with self._lock:
+            return self.acting_engine.policy()
 
     @property
     def log(self) -> Log:
         """The decisions so far, ready for `evaluate` and `learn_tree`."""
-        engine = self.engine
-        with engine.lock:
-            return engine.to_log(join(list(engine.chunks()), engine.columns))
+        with self._lock:
+            return self.engine.to_log(self.engine.rows(0, self.engine.state.decided))
 
     def trace_parts(self, steps: NDArray[np.int64] | None = None) -> Iterator[Figures]:
         """The trace a piece at a time. It is not stored: the log is scored again, by the same code. Hold the lock."""
-        for figures in self.engine.estimators.trace(_TRACED, self.engine.chunks(), steps):
-            figures = self._in_own_units(figures)
-            figures["mean_reward"] = figures["reward"]
-            yield {name: figures[name] for name in ("step", *TRACE_COLUMNS)}
+        engine, settled = self.engine, self.engine.settled
+        steps = np.arange(1, settled + 1) if steps is None else steps
+        readings = engine.inference.trace(engine, _TRACED, steps[steps < settled])
+        last = [(engine.reading(_TRACED), np.array([True]))] if settled and settled in steps else []
+        for reading, shown in itertools.chain(readings, last):  # the last row has the very figures that are shown
+            figures = self._in_own_units(shown_figures(reading, _TRACED))
+            figures |= {"step": reading.running.ends, "mean_reward": figures["reward"]}
+            yield {name: np.broadcast_to(figures[name], shown.shape)[shown] for name in ("step", *TRACE_COLUMNS)}
 
     def trace_at(self, steps: NDArray[np.int64] | None = None) -> Figures:
         """The trace's columns at the given steps (rising, counted from 1), or at all."""
-        with self.engine.lock:
+        with self._lock:
             parts = list(self.trace_parts(steps))
         return {name: np.concatenate([part.pop(name) for part in parts]) for name in list(parts[0])}
 
@@ -315,27 +382,27 @@ class Estimates:
 
         return pd.DataFrame(self.trace_at(), copy=False)
 
-    def _context_schema(self) -> Schema:
-        return Schema(self.engine.features, self.engine.has_missing, self.engine.levels, closed=True)
+    def _engine_for(self, candidates: Any) -> Engine:
+        return self.acting_engine
 
-    def _predicted(self, context: Any) -> Engine:
-        return previews.look(self.engine, self._context_schema(), context, None, live_kernels.PREDICT)
+    def means(self, context: Any = None, *, candidates: Any = None) -> NDArray[np.float64]:
+        """The modelled mean reward of each action, or of each candidate, at one context."""
+        with self._lock:
+            engine = previews.look(self._engine_for(candidates), context, candidates=candidates)
+            return self.sign * previews.by_action(engine, engine.model.port.means, -np.inf)
 
-    def means(self, context: Any = None) -> NDArray[np.float64]:
-        """The modelled mean reward of each action at one context."""
-        with self.engine.lock:
-            return self.sign * self._predicted(context).model.port.means
-
-    def mean_intervals(self, context: Any = None) -> dict[Any, Interval]:
+    def mean_intervals(self, context: Any = None, *, candidates: Any = None) -> dict[Any, Interval]:
         """Each action's mean reward at one context. The intervals hold only if the reward model is right."""
-        with self.engine.lock:
-            model, intervals = self._predicted(context).model, {}
-            model.offer_residual_variance()
-            port = model.port
-            for port.action, action in enumerate(self.actions):
+        with self._lock:
+            engine = previews.look(self._engine_for(candidates), context, candidates=candidates)
+            engine.model.offer_residual_variance()
+            port = engine.model.port
+            intervals = dict.fromkeys(self.actions, Interval())
+            for slot, label in enumerate(candidates or (self.actions[item] for item in port.items.tolist())):
+                port.action = slot
                 port.variance = port.noise
                 if port.residual_variance.address:
                     run_hook(port.residual_variance)
-                se = math.sqrt(port.variance * port.leverages[port.action]) or math.nan
-                intervals[action] = Interval.wald(self.sign * port.means[port.action], se, self.level)
+                se = math.sqrt(port.variance * port.leverages[slot]) or math.nan
+                intervals[label] = Interval.wald(self.sign * port.means[slot], se, self.level)
             return intervals

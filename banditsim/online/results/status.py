@@ -19,8 +19,14 @@ RUN_FILES = ("summary.json", "report.html", "log.parquet", "trace.parquet", "pol
 class Status(Estimates, Result):
     title = "Experiment"
 
+    def _read_all(self) -> None:
+        """Estimators that are read together share their pass over the rows."""
+        names = ["sequence", "current", "ceiling", "baselines", "actions", *self.engine.inference.guardrails]
+        self.engine.reading(self._with_gate(names + ["personalising"] * bool(self.engine.schema.names)))
+
     def to_dict(self) -> dict[str, Any]:
-        with self.engine.lock:
+        with self._lock:
+            self._read_all()
             verdict, gain, personalising, own = self.verdict, self.gain, self.personalising, self.estimates
             guardrails = {
                 metric: table
@@ -29,9 +35,10 @@ class Status(Estimates, Result):
                 for metric, table in self.guardrails.items()
             }
             return {
-                **{name: getattr(self, name) for name in ("steps", "pending", "scored", "forced", "late")},
+                **{name: getattr(self, name) for name in ("steps", "pending", "scored", "forced", "late", "discarded")},
                 "actions": list(self.actions),
-                "context": [feature.name for feature in self.engine.features],
+                "context": list(self.engine.schema.names),
+                "population": self.population,
                 "mean_reward": self.mean_reward,
                 "dream": self.dream.to_dict(),
                 "current": self.current.to_dict(),
@@ -43,10 +50,14 @@ class Status(Estimates, Result):
                 **({} if gain is None else {"gain": gain.to_dict()}),
                 "arms": [arm.to_dict() for arm in self.arms],
                 "winner": self.winner,
+                **({} if self.control is None else {"beats_control": self.beats_control}),
                 "personalising": personalising and personalising.to_dict(),
                 **({"guardrails": guardrails} if guardrails else {}),
                 "supported": self.supported,
+                "changes": self.changes,
+                "failed_checks": [check.to_dict() for check in self.failed_checks],
                 "stopped": self.stopped,
+                "contradicted": self.contradicted,
                 "verdict": verdict
                 and {k: v for k, v in vars(verdict).items() if v is not None or k in ("bound", "threshold")},
                 "warnings": self.warnings,
@@ -61,7 +72,7 @@ class Status(Estimates, Result):
 
     @property
     def warnings(self) -> list[str]:
-        with self.engine.lock:
+        with self._lock:
             return wording.warnings(self)
 
     def settings(self) -> dict[str, object]:
@@ -71,21 +82,22 @@ class Status(Estimates, Result):
         return [wording.estimates(self), *wording.arms(self), *wording.guardrails(self), wording.counts(self)]
 
     def _charts(self) -> list[Chart]:
-        with self.engine.lock:
+        with self._lock:
             return charts.history(self)
 
     def _verdict(self) -> list[str]:
         return wording.verdict(self)
 
     def document(self) -> Document:
-        with self.engine.lock:
+        with self._lock:
+            self._read_all()
             return Document(self.title, self._verdict(), self.warnings, self._sections(), self._charts, self.settings())
 
     def write_files(self, folder: str | Path, *, overwrite: bool = False) -> None:
         """Write the summary, the report, the greedy policy and, if they were kept in memory, the log and the trace."""
         summary, report, log, trace, policy_file = paths = [Path(folder) / name for name in RUN_FILES]
         check_outputs(paths, overwrite=overwrite)
-        if self.engine.log.in_memory:
+        if self.engine.history.in_memory:
             self.log.save(log, overwrite=True)
             self._save_trace(trace)
         if not isinstance(policy := self.policy, ModelPolicy):
@@ -99,7 +111,7 @@ class Status(Estimates, Result):
 
         schema = pa.schema([("step", pa.int64()), *((name, pa.float64()) for name in TRACE_COLUMNS)])
         options = {"use_dictionary": False, "compression": "none", "write_statistics": ["step"]}
-        with self.engine.lock, atomic(path) as scratch, pq.ParquetWriter(scratch, schema, **options) as writer:
+        with self._lock, atomic(path) as scratch, pq.ParquetWriter(scratch, schema, **options) as writer:
             for part in self.trace_parts():
                 writer.write_table(
                     pa.table({name: pa.array(column, from_pandas=True) for name, column in part.items()})

@@ -1,11 +1,11 @@
 """An experiment's figures in words and tables."""
 
 from banditsim import tuning
-from banditsim.data.labels import find_label
 from banditsim.errors import listing
 from banditsim.interval import Interval, format_number
-from banditsim.online.estimators.base import NEVER
-from banditsim.online.results.estimates import Estimates, Stop
+from banditsim.online.estimators.rules import Stop
+from banditsim.online.records import NEVER
+from banditsim.online.results.estimates import Estimates
 from banditsim.report.document import Grid, Section
 
 _QUIET_BACKLOG = 20, 0.2, 5_000  # held-back rewards are worth a warning past both the first two, or past the third
@@ -27,9 +27,30 @@ def _apart(bound: float | None, threshold: float | None) -> tuple[str, str]:
     return format_number(bound, gap), f"{threshold:.12g}" if threshold is not None else "n/a"
 
 
+def _ruled_out(status: Estimates) -> list[str]:
+    """The largest lift that each action could still have over the control, or the leader over the runner-up."""
+    sentences = []
+    arms = [arm for arm in status.arms if arm.versus is not None] if "winner" in status.engine.config.rules else []
+    arms.sort(key=lambda arm: -status.sign * (arm.difference.value or 0.0))
+    for arm in arms[: _MOST_ARMS if status.control is not None else 1]:
+        bound, lift = ((each.upper if status.sign > 0 else each.lower) for each in (arm.difference, arm.lift))
+        if bound is not None:
+            size = format_number(abs(bound)) if lift is None else f"{abs(lift):.1%} ({format_number(abs(bound))})"
+            is_worse = status.sign * bound < 0
+            finding = f"is worse than {arm.versus}" if is_worse else f"beats {arm.versus} by more than {size}"
+            sentences.append(
+                f"The action {arm.action} {finding}." if is_worse else f"It is ruled out that {arm.action} {finding}."
+            )
+    if (gain := status.gain) is not None and gain.upper is not None:
+        sentences.append(f"A gain of more than {format_number(gain.upper)} over the baseline is ruled out.")
+    return sentences
+
+
 def _why_stopped(status: Estimates, stop: Stop) -> str:
     (bound, threshold), rules = _apart(stop.bound, stop.threshold), status.engine.config.rules
     most, least = ("at most", "at least") if status.sign > 0 else ("a cost of at least", "a cost of at most")
+    if stop.monitor == "horizon" and stop.step >= max(status.engine.inference.horizons, default=NEVER):
+        return " ".join(["The last decision has come with no verdict.", *_ruled_out(status)])
     if stop.bound is None:
         return f"The monitor {stop.monitor} fired."
     match stop.monitor:
@@ -42,6 +63,8 @@ def _why_stopped(status: Estimates, stop: Stop) -> str:
         case "baseline":
             beaten = f"had beaten always taking {rules['baseline'].action}"
             return f"The greedy policies {beaten} by at least {bound}; the margin was {threshold}."
+        case "winner" if not rules["winner"].best:
+            return f"The action {stop.action} surely beats the control, {status.control}."
         case "winner" if stop.bound < 0:
             return f"The action {stop.action} is the best, or within {format_number(-stop.bound)} of it."
         case "winner":
@@ -49,9 +72,9 @@ def _why_stopped(status: Estimates, stop: Stop) -> str:
         case "no_winner":
             return f"No action can beat {rules['winner'].control} by the margin of {threshold}."
         case "guardrail":
-            among = "all decisions" if stop.action is None else f"the decisions for {stop.action}"
+            among = "Over all decisions" if stop.action is None else f"Under always taking {stop.action}"
             side = "at least" if stop.bound > (stop.threshold or 0.0) else "at most"
-            return f"Among {among}, the mean of {stop.metric} is {side} {bound}, past its limit of {threshold}."
+            return f"{among}, the mean of {stop.metric} is {side} {bound}, past its limit of {threshold}."
     return "Rewards are no longer distributed as they were for the same action and a like context."
 
 
@@ -72,7 +95,7 @@ def _value(status: Estimates) -> str:
     if not status.supported and not status.engine.chooses:
         return "This log cannot tell what the greedy policy is worth."
     if current.lower is None and current.upper is None and (dream := status.dream).width is not None:
-        return f"The greedy policies so far averaged {dream}. Today's has no interval yet."
+        return f"The greedy policies so far averaged {dream}. The latest have no interval yet."
     if current.lower is None and current.upper is None:
         return f"There is no interval yet: {status.scored:,} of {status.steps:,} decisions are scored."
     lower, upper = (format_number(bound, current.se) for bound in (current.lower, current.upper))
@@ -80,7 +103,7 @@ def _value(status: Estimates) -> str:
     if current.width is None:
         bounds = f"lower bound {lower}" if current.upper is None else f"upper bound {upper}"
     return (
-        f"The policy learnt in {status.steps:,} steps {'is worth' if status.sign > 0 else 'costs'} "
+        f"The greedy policies used lately {'are worth' if status.sign > 0 else 'cost'} "
         f"{format_number(current.value, current.se)} a decision{' within the window' * bool(status.late)} "
         f"({level} {bounds}), over decisions {_stretch(status.stretches['current'])}."
     )
@@ -92,16 +115,40 @@ def _best_action(status: Estimates) -> list[str]:
         sentences.append(f"The best single action is {winner}.")
     elif winner is None and "winner" in status.engine.config.rules and status.stopped is None:
         sentences.append("No action is surely the best yet.")
+    if status.beats_control:
+        sentences.append(f"These actions surely beat the control, {status.control}: {listing(status.beats_control)}.")
     if gain is not None and gain.lower is not None and gain.lower > 0:
-        sentences.append(f"Personalising beats the best single action, by {gain}.")
+        whom = (
+            "On this traffic, returning users included, personalising"
+            if status.population == "traffic"
+            else "Personalising"
+        )
+        sentences.append(f"{whom} beats the best single action, by {gain}.")
+    if status.population == "traffic":
+        sentences.append(
+            "Every figure is about this traffic, returning users included. The model may have learnt their own tastes, "
+            "so new users could get less."
+        )
+    if (changes := status.changes)["count"]:
+        sentences.append(
+            f"The model detected a change in the rewards after {changes['last_step']:,} decisions, and relearnt."
+        )
     return sentences
 
 
 def verdict(status: Estimates) -> list[str]:
     stop, engine, findings = status.verdict, status.engine, [_value(status), *_best_action(status)]
+    if status.failed_checks and stop is None:
+        return ["No verdict: the log fails a check of its design.", *(check.message for check in status.failed_checks)]
+    if stop is None and (earlier := engine.inference.stop) is not None:
+        reason = "Rewards that came late, or never, could reverse it."
+        return [f"No verdict: the stop for {earlier.monitor} at step {earlier.step:,} is withdrawn.", reason, *findings]
+    if stop is not None and status.contradicted:
+        headline = f"Do not rely on the stop at step {stop.step:,}: later rows contradict it."
+        return [headline, f"That verdict was: {_why_stopped(status, stop)}", *findings]
     if stop is not None:
         return [f"Stop: {stop.monitor.replace('_', ' ')} at step {stop.step:,}.", _why_stopped(status, stop), *findings]
-    if engine.config.rules or engine.monitors:
+    if engine.config.rules or engine.own_monitors:
         return ["Continue: no monitor has fired.", *_why_running(status), *findings]
     return findings
 
@@ -115,7 +162,7 @@ def _withheld(status: Estimates) -> list[str]:
         return [
             f"No monitor can fire before {tuning.LEAST_SCORES} decisions are scored, unless bounds are declared."
         ] * bool(rules)
-    if status.engine.state.feed.units_from != NEVER and len(sides) == 2 and sequence.se:
+    if status.engine.has_units and len(sides) == 2 and sequence.se:
         return [f"No bound holds at any look before there are {tuning.LEAST_UNITS} units of like size."]
     cause = "have not varied" if not sequence.se else "have a long tail, and its largest values may not have come yet"
     return [
@@ -133,10 +180,9 @@ def _idle_monitors(status: Estimates) -> list[str]:
             sentences.append(
                 f"No reward has come with the metric {metric!r}, so its guardrail cannot fire. Others: {others}."
             )
-    for name, key in (("baseline", "action"), ("winner", "control")):
-        action = getattr(engine.config.rules.get(name), key, None)
-        if action is not None and engine.state.retired_at[find_label(status.actions, action)] != NEVER:
-            sentences.append(f"The {name} monitor compares with {action}, which is no longer offered.")
+    for role, place in engine.named().items():
+        if place in engine.retired_after:
+            sentences.append(f"The {role} is {status.actions[place]}, which is no longer offered.")
     return sentences
 
 
@@ -144,7 +190,7 @@ def warnings(status: Estimates) -> list[str]:
     engine, state = status.engine, status.engine.state
     sentences, (least, share, most) = list(engine.notes), _QUIET_BACKLOG
     held = state.decided - state.settled - status.pending
-    if not (state.stopping.final and status.stopped) and held > min(max(least, share * state.decided), most):
+    if not (status.ends_at_stop and status.stopped) and held > min(max(least, share * state.decided), most):
         hint = "Give such rows a --default-reward if silence means something, or else --discard-pending."
         if engine.chooses:
             hint = "Set a window, with a default reward if silence means something, or discard the decision."
@@ -152,16 +198,7 @@ def warnings(status: Estimates) -> list[str]:
             f"Decision {state.settled} (counted from 0), the oldest that is pending, holds {held:,} later rewards "
             f"out of the intervals, because scores enter in the order of decision. {hint}"
         )
-    if status.late:
-        sentences.append(
-            f"Rewards that came after their window: {status.late:,}. Every figure speaks of rewards within the window, "
-            "and no monitor fires while the late ones could undo its verdict. A longer window would count them."
-        )
-    if state.discarded:
-        sentences.append(
-            f"Decisions discarded without a reward: {state.discarded:,}. The intervals hold only if their rewards "
-            "were like the rest. If silence means failure, give a default reward instead."
-        )
+    sentences += status.gate_cautions
     if not status.supported:
         sentences.append(
             f"The log cannot support the greedy policy: its weights average {status.support:.2f}, not 1, so for part "
@@ -175,13 +212,13 @@ def _cells(interval: Interval) -> list[str]:
 
 
 def estimates(status: Estimates) -> Section:
-    ceiling, stretches, state = status.ceiling, status.stretches, status.engine.state
+    ceiling, stretches = status.ceiling, status.stretches
     reach = ["", "", format_number(ceiling)] if status.sign > 0 else ["", format_number(ceiling), ""]
     rows = [
-        ["current", *_cells(status.current), _stretch(stretches["current"]), "today's greedy policy"],
+        ["current", *_cells(status.current), _stretch(stretches["current"]), "the greedy policies used lately"],
         ["dream", *_cells(status.dream), _stretch(stretches["dream"]), "the greedy policies so far"],
         ["sequence", *_cells(status.sequence), _stretch(stretches["sequence"]), "dream, at any look"],
-        ["ceiling", *reach, _stretch(stretches["ceiling"]), "the best in the model's reach"],
+        ["ceiling", *reach, _stretch(stretches["ceiling"]), "the best in reach, if the model is right"],
     ]
     if (gain := status.gain) is not None:
         rows.append(["gain", *_cells(gain), _stretch(stretches["sequence"]), "over the baseline action"])
@@ -189,7 +226,9 @@ def estimates(status: Estimates) -> Section:
         [name, *_cells(own), _stretch(stretches["sequence"]), "your own"] for name, own in status.estimates.items()
     ]
     notes = []
-    if status.stopped and state.stopping.settled == state.settled:
+    if status.engine.inference.stopped_at(status.engine) in range(
+        stretches["current"][0] if stretches["current"] else 0, status.steps + 1
+    ):
         notes.append("A stop comes when the estimates have strayed, so all intervals are widened to hold at one.")
     grid = Grid(["estimate", "value", "lower", "upper", "decisions", "of what"], rows)
     return Section(f"Mean {_outcome(status)}, at {status.level * 100:g}%", grid, notes=notes)
@@ -207,6 +246,7 @@ def arms(status: Estimates) -> list[Section]:
         [
             f"{arm.action}{' (retired)' * arm.retired}",
             arm.count,
+            format_number(arm.observed),
             *_cells(arm.interval),
             *(("", "") if arm.versus is None else (str(arm.difference), str(arm.versus))),
         ]
@@ -215,6 +255,9 @@ def arms(status: Estimates) -> list[Section]:
     notes = [
         f"Always taking each action where it was on offer, over decisions {_stretch(stretch)}. These hold at any look."
     ]
+    if table[0].per_visit is not None:
+        visits = "; ".join(f"{arm.action} {arm.per_visit}" for arm in shown)
+        notes.append(f"Units keep their action, so values are of a unit's total. For one visit they are: {visits}.")
     if len(table) > len(shown):
         notes.append(
             f"The other {len(table) - len(shown):,} actions, which were played less, are in arms and the JSON."
@@ -223,7 +266,9 @@ def arms(status: Estimates) -> list[Section]:
         notes.append(f"Personalising is not shown to beat the best single action: it gains {gain}.")
     return [
         Section(
-            "Actions", Grid(["action", "count", "value", "lower", "upper", "difference", "from"], rows), notes=notes
+            "Actions",
+            Grid(["action", "count", "observed", "value", "lower", "upper", "difference", "from"], rows),
+            notes=notes,
         )
     ]
 
@@ -253,5 +298,5 @@ def counts(status: Estimates) -> Section:
         **({"late": status.late} if status.late else {}),
         f"mean {_outcome(status)}": status.mean_reward,
     }
-    notes = [f"Context: {listing(feature.name for feature in engine.features) or 'none'}."]
+    notes = [f"Context: {listing(engine.schema.names) or 'none'}."]
     return Section("Decisions", Grid(list(figures), [list(figures.values())]), notes=notes)

@@ -20,9 +20,14 @@ class Run(Status):
     """A simulated experiment, with what only a simulation can know: its regret and the true values."""
 
     interrupted = False
+    ends_at_stop = True
 
     def __init__(self, oracle: Oracle, world: World, timing: Timing) -> None:
-        self.engine, self._oracle, self.world, self._timing = oracle.engine, oracle, world, timing
+        super().__init__()
+        self.engine = oracle.engine
+        self.world = world
+        self._oracle = oracle
+        self._timing = timing
         self.title = f"{self.engine.agent.name} on {world.name}"
 
     @property
@@ -32,8 +37,14 @@ class Run(Status):
 
     @functools.cached_property
     def truth(self) -> Truth:
-        with self.engine.lock:
-            return self._oracle.measure(self.world, float(self._figures("current")["current_from"]))
+        with self._lock:
+            return self._oracle.measure(self.world)
+
+    @functools.cached_property
+    def policy_value(self) -> float:
+        """The true value of `policy`, the one that the run ended with."""
+        with self._lock:
+            return self._oracle.policy_value(self.world)
 
     def save(self, folder: str | Path, *, overwrite: bool = False) -> None:
         """Write the files of `--out`."""
@@ -41,13 +52,6 @@ class Run(Status):
 
     def to_dict(self) -> dict[str, Any]:
         return super().to_dict() | {"regret": self.regret, "truth": vars(self.truth), "interrupted": self.interrupted}
-
-    @property
-    def warnings(self) -> list[str]:
-        sentences = super().warnings
-        if self.world.most_steps is not None:
-            sentences.append("In file order, current speaks of the latest rows, and its true value of the whole table.")
-        return sentences
 
     def settings(self) -> dict[str, object]:
         return self.world.settings() | {"steps": self.steps} | super().settings() | self._timing.settings()
@@ -67,8 +71,8 @@ class Run(Status):
 
     def _charts(self) -> list[Chart]:
         clock, charts = self._oracle.clock, super()._charts()
-        if charts and isinstance(charts[0], LineChart):
-            charts[0] = replace(charts[0], levels={**charts[0].levels, "true value at the end": self.truth.current})
+        if charts and isinstance(charts[0], LineChart) and self.truth.current is not None:
+            charts[0] = replace(charts[0], levels={**charts[0].levels, "true value lately": self.truth.current})
         steps = np.append(clock.snapshot_steps[: clock.taken], self.steps)
         regret = np.append(clock.snapshot_totals[: clock.taken, REGRET], self.regret)
         charts.insert(1, LineChart("Regret", "step", "mean reward lost so far", [Line("regret", steps, regret)]))

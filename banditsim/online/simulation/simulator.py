@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 import time
 from collections.abc import Callable, Generator, Sequence
 from pathlib import Path
@@ -13,13 +14,16 @@ from banditsim import limits
 from banditsim.errors import InputError
 from banditsim.jit.draws import Draws
 from banditsim.jit.lapack import one_thread
+from banditsim.jit.rewind import Rewind
 from banditsim.online.engine.config import Config
 from banditsim.online.engine.engine import agent_key
+from banditsim.online.estimators.rules import last_horizon
 from banditsim.online.interrupts import Interrupted, deferred_interrupts
+from banditsim.online.records import NEVER
 from banditsim.online.results.status import Status
 from banditsim.online.simulation import setup
 from banditsim.online.simulation.checkpoints import resume_simulation, save_simulation, with_stored_defaults
-from banditsim.online.simulation.event_loop import Block, deliver_due, run_block
+from banditsim.online.simulation.event_loop import WorldBlock, deliver_due, run_block
 from banditsim.online.simulation.processes import Events, Every
 from banditsim.online.simulation.run import Run
 from banditsim.online.simulation.setup import SimulationOptions
@@ -27,11 +31,13 @@ from banditsim.online.simulation.truth import Oracle
 from banditsim.online.timing import Timing
 from banditsim.outputs import check_outputs, strict_json
 from banditsim.worlds.base import World
-from banditsim.worlds.shifts import Drift
+from banditsim.worlds.shifts import Succession
 
 Process = Callable[["Simulation"], Events]
 
 CHECKPOINT_SECONDS = 60.0
+_FIRST_SLICE = 256
+_LEAST_AHEAD = 2_048  # steps that a run with monitors takes before they are first judged
 _SLICE_SECONDS = 0.1  # the longest that a kernel call should keep progress and Ctrl-C waiting
 
 
@@ -53,22 +59,23 @@ class Simulation(Status):
         replication: int = 0,
         **engine: Any,
     ) -> None:
+        super().__init__()
         self.engine = setup.new_engine(world, config, timing, log=log, **engine)
         if log:
             hint = "Take fewer steps, or keep no log (--no-log, log=False): the intervals do not need it."
             limits.check_limit(
-                f"Bytes in the log of {steps:,} steps", steps * self.engine.row_bytes, limits.LOG_BYTES, hint
+                f"Bytes in the log of {steps:,} steps", steps * self.engine.layout.row_bytes, limits.LOG_BYTES, hint
             )
-        self.engine.state.key, self._key = (
-            agent_key(config.seed, replication),
-            setup.world_key(config.seed, replication),
-        )
-        self._world, self._timing, self._last_step = world, timing, steps
-        self.oracle = Oracle(self.engine, setup.new_clock(timing, steps))
+        self.engine.state.key = agent_key(config.seed, replication)
+        self._key = setup.world_key(config.seed, replication)
+        self._world = world
+        self._timing = timing
+        self._last_step = steps
+        self.oracle = Oracle(self.engine, setup.new_clock(timing, steps), self._key)
         self._warm = _digest(*self.engine.model.stored().values()) if self.engine.state.head_start else None
-        self._block: Block | None = None
+        self._block: WorldBlock | None = None
         self._block_start = self._block_stop = 0
-        self._slice = 256
+        self._slice = _FIRST_SLICE
         self.env = simpy.Environment()
 
     @property
@@ -78,7 +85,8 @@ class Simulation(Status):
 
     @world.setter
     def world(self, world: World) -> None:
-        self._world, self._block_stop = Drift(self._world, world, at=self.steps), self.steps
+        self._world = Succession.of(self._world, world, at=self.steps)
+        self._block_stop = self.steps
 
     def stop(self, name: str = "process") -> None:
         self.engine.stop(name)
@@ -87,7 +95,7 @@ class Simulation(Status):
         return Run(self.oracle, self._world, self._timing)
 
     def finished(self, step: int) -> bool:
-        return self.steps >= step or self.stopped is not None
+        return self.steps >= step or self.engine.inference.stop is not None
 
     def start(self, processes: Sequence[Process]) -> None:
         """Start the refreshes, if there are any, and these processes."""
@@ -112,39 +120,76 @@ class Simulation(Status):
                 return
 
     def _advance(self, last_step: int, until: float) -> None:
-        """Make one kernel call: up to a step or a time, the end of a block or of the buffer, or a monitor's turn."""
-        engine, clock, step = self.engine, self.oracle.clock, self.steps
+        """Run the kernel up to a step or a time, the end of a block or of the buffer, or a monitor's turn."""
+        engine, step = self.engine, self.steps
         if self._block is None or step >= self._block_stop:
-            self._block_start, self._block_stop = step, min(step + setup.block_rows(self._world), self._last_step)
-            self._block = setup.draw_block(
-                self._world, self._timing, Draws([self._key], step, self._block_stop), engine
-            )
-            setup.make_heap_room(clock, self._timing, self._block_stop - step)
-            engine.offer(None)
-        stop = min(last_step, self._block_stop, step + self._slice, step + engine.make_room(self._last_step - step))
-        started = time.monotonic()
-        run_block(engine.state, clock, self._block, step - self._block_start, int(stop) - self._block_start, until)
-        pace = (self.steps - step) / (time.monotonic() - started + 1e-6)
-        self._slice = max(int(pace * _SLICE_SECONDS), 16)
+            self._block_start = step
+            self._block_stop = min(step + setup.block_rows(self._world), self._last_step)
+            draws = Draws([self._key], step, self._block_stop)
+            self._block = setup.draw_block(self._world, self._timing, draws, engine)
+            setup.make_heap_room(self.oracle.clock, self._timing, len(draws))
+        room = engine.make_room(self._last_step - step)
+        engine.drop_rows()
+        stop = int(min(last_step, self._block_stop, step + room))
+        verdict_at = engine.inference.next_verdict_at()
+        if verdict_at <= stop and setup.can_rewind(engine):
+            self._run_ahead(min(stop, step + max(3 * step, _LEAST_AHEAD)), until)
+        else:
+            started = time.monotonic()
+            self._run(min(stop, step + self._slice), until, verdict_at)
+            pace = (self.steps - step) / (time.monotonic() - started + 1e-6)
+            self._slice = max(int(pace * _SLICE_SECONDS), 16)
+        engine.watch()
+        if self.steps == last_horizon(engine.config.rules) and engine.inference.stop is None:
+            self._deliver(math.inf)  # the last user has come, and the experiment waits for the last reward
+        engine.stop(engine.consult_own_monitors(self))
+
+    def _run(self, stop: int, until: float, pause_at: int) -> None:
+        state, offset = self.engine.state, self._block_start
+        assert self._block is not None
+        state.pause_at_settled = pause_at
+        run_block(state, self.oracle.clock, self._block, self.steps - offset, stop - offset, until)
         self._after_kernel()
 
+    def _run_ahead(self, stop: int, until: float) -> None:
+        """Judging many looks at once is far quicker. If a monitor fired at one, go back and run only that far."""
+        engine, clock = self.engine, self.oracle.clock
+        rewind = Rewind([engine.state, clock], setup.OVERWRITTEN)
+        changing = (engine.chunk.between(engine.settled, NEVER).decisions, clock.heap[: clock.waiting])
+        before = [array.copy() for array in changing]
+        late_count = engine.history.late_count
+        self._run(stop, until, NEVER)
+        engine.watch(until_stop=True)
+        if engine.inference.stop is not None:
+            rewind()
+            for array, earlier in zip(changing, before, strict=True):
+                array[:] = earlier
+            engine.history.late_count = late_count
+            self._run(stop, until, engine.inference.stop.step)
+
+    def _deliver(self, until: float) -> None:
+        deliver_due(self.engine.state, self.oracle.clock, until)
+        self._after_kernel()
+        self.engine.watch()
+
     def _refresh(self) -> None:
-        if self.stopped is None:
+        if self.engine.inference.stop is None:
             self.oracle.clock.refreshed = self.env.now
-            deliver_due(self.engine.state, self.oracle.clock, float(self.env.now))
-            self._after_kernel()
+            self._deliver(float(self.env.now))
+            self.engine.stop(self.engine.consult_own_monitors(self))
 
     def _after_kernel(self) -> None:
-        if self._block is not None and len(self._block.available):
-            self.engine.offer(None)
+        clock, history = self.oracle.clock, self.engine.history
+        if clock.arrived:
+            history.add_late(history.late_count, clock.late[: clock.arrived])
+            clock.arrived = 0
         self.engine.raise_failure()
-        self.engine.consult_monitors(self)
 
     def identity(self) -> dict[str, Any]:
         """What a checkpoint must agree on. The first rows stand for a world's data and formulas."""
         rows = self._world.draw(Draws([0], 0, min(self._world.most_steps or 512, 512)))
         settings = self._world.settings() | self.engine.config.settings() | self._timing.settings()
-        settings |= {"data": _digest(*rows), "log": self.engine.log.in_memory}
+        settings |= {"data": _digest(*rows), "log": self.engine.history.in_memory}
         return json.loads(strict_json(settings | ({"warm_start": self._warm} if self._warm else {})))
 
 
@@ -163,8 +208,9 @@ def simulate(
     progress: Callable[[float], None] | None = None,
     **options: Unpack[SimulationOptions],
 ) -> Run:
-    """Run an agent (by default UCB) in a world for `steps` (by default 2,000), or until a monitor fires.
+    """Run an agent (by default UCB) in a world, for some steps or until a monitor fires.
 
+    steps: by default a monitor's horizon, or else 2,000.
     log: keep every decision, for `run.log`, `run.trace` and charts. Without it, memory stays flat.
     processes: SimPy generator functions, each given the `Simulation`. Decision n arrives at time n - 1.
     checkpoint: a file that is saved every minute, on Ctrl-C and at the end. With `resume`, the run goes on from it;
@@ -180,7 +226,7 @@ def simulate(
     True
     """
     config, timing = setup.plan(world, agent, **options)
-    last_step = setup.check_steps(world, steps)
+    last_step = setup.check_steps(world, steps, config)
     if checkpoint is None and (resume or checkpoint_every is not None):
         raise InputError(f"{'resume' if resume else 'checkpoint_every'} needs the checkpoint's file.")
     if checkpoint is not None and processes:

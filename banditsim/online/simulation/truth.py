@@ -5,18 +5,22 @@ estimate, and would make every interval look as if it covered.
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from banditsim.jit.calls import run_hook
+from banditsim.jit.draws import Draws
 from banditsim.jit.structs import Floats, Integers, Matrix
 from banditsim.online.engine.engine import Engine
-from banditsim.online.simulation.event_loop import GREEDY_MEAN, Clock
-from banditsim.online.simulation.setup import snapshot_steps
+from banditsim.online.estimators.block import FirstVisits
+from banditsim.online.simulation.event_loop import BEST_MEAN, GREEDY_MEAN, Clock
+from banditsim.online.simulation.setup import block_rows, snapshot_steps
+from banditsim.stats.looks import stretch_start
 from banditsim.worlds.base import World
 
-_LEAST_FINAL_STEPS = 256
 _SHARE_POINTS = 256
+_LEAST_FINAL_STEPS = 256  # the latest policy is measured as closely as if it had stood for so many steps
 
 Parts = list[tuple[World, Floats]]
 
@@ -26,16 +30,18 @@ class Truth:
     """What `dream` and `current` estimate, and the value of always taking the best action over `current`'s stretch."""
 
     dream: float | None
-    current: float
+    current: float | None
     optimal: float
 
 
 class Oracle:
     """Notes an engine's policies as the clock runs. Each stands for the steps that are nearer to it than to another."""
 
-    def __init__(self, engine: Engine, clock: Clock) -> None:
-        self.engine, self.clock = engine, clock
-        self.history = engine.model.history(len(clock.snapshot_steps) + 1, engine.greedy_policy)
+    def __init__(self, engine: Engine, clock: Clock, world_key: int = 0) -> None:
+        self.engine = engine
+        self.clock = clock
+        self._world_key = world_key
+        self.history = engine.model.history(len(clock.snapshot_steps) + 1, engine.policy)
         clock.note_policy = self.history.note
         marks = snapshot_steps()[: len(clock.snapshot_steps) + 1]
         self._edges = np.append(0, (marks[:-1] + marks[1:] + 1) // 2)
@@ -86,38 +92,76 @@ class Oracle:
             self._measured[part] = np.append(known, np.full(len(self._edges) - self.clock.taken, np.nan))
         self.history.skip(self.clock.taken)
 
-    def _dream(self, world: World) -> float | None:
+    def _visits_by_part(self, world: World, first: int, stop: int) -> Parts:
+        """`_steps_by_part` for sticky units, whose visits all count for the policy of their first."""
+        taken, first_visits, labels = self.clock.taken, FirstVisits(), self.engine.units
+        totals: dict[World, Any] = {}
+        for start in range(0, stop, block_rows(world)):
+            draws = Draws([self._world_key], start, min(start + block_rows(world), stop))
+            units = np.array(labels.codes_of(np.asarray(world.draw(draws).unit).tolist()), np.int64)
+            drawn_at = first_visits.recall("step of", draws.steps, units, first_visits.find(units, draws.steps))
+            policies = np.minimum(self._edges.searchsorted(drawn_at, "right") - 1, taken - 1)
+            for part, shares in world.mixture(draws.steps):
+                totals[part] = totals.get(part, 0.0) + np.bincount(policies, shares * (draws.steps >= first), taken)
+        return [(part, visits) for part, visits in totals.items() if visits.any()]
+
+    def _own_mean(self, total: int, first: int, stop: int) -> float:
+        """The mean of one of the clock's totals over these steps of the run itself."""
+        clock = self.clock
+        marks = np.append(clock.snapshot_steps[: clock.taken], self.engine.state.decided)
+        totals = np.append(clock.snapshot_totals[: clock.taken, total], clock.totals[total])
+        return float(np.diff(np.interp([first, stop], marks, totals))[0]) / (stop - first)
+
+    def _optimal(self, world: World, first: int, stop: int) -> float:
+        parts = self._steps_by_part(world, first, stop, 1)
+        return sum(float(steps[0]) * part.optimal for part, steps in parts) / (stop - first)
+
+    def _value(self, world: World, first: int, stop: int) -> float | None:
+        """The average true value of the greedy policies of these steps."""
         state, clock = self.engine.state, self.clock
-        first, stop = state.warmup, state.settled
         if stop <= first:
             return None
         if world.most_steps is not None:  # rows in file order are the population themselves
-            marks = np.append(clock.snapshot_steps[: clock.taken], state.decided)
-            gains = np.append(clock.snapshot_totals[: clock.taken, GREEDY_MEAN], clock.totals[GREEDY_MEAN])
-            return float(np.diff(np.interp([first, stop], marks, gains))[0]) / (stop - first)
-        parts = self._steps_by_part(world, first, stop, clock.taken)
-        return float(sum(steps @ (part.optimal - self._shortfalls(part, steps)) for part, steps in parts)) / (
-            stop - first
-        )
+            return self._own_mean(GREEDY_MEAN, first, stop)
+        if world.has_units and (not state.sticky or world.has_availability):
+            # The figures are about this traffic, whose users the model has met. Only their general luck is taken out.
+            shortfall = self._own_mean(BEST_MEAN, first, stop) - self._own_mean(GREEDY_MEAN, first, stop)
+            return self._optimal(world, first, stop) - shortfall
+        if state.sticky:
+            parts = self._visits_by_part(world, first, stop)
+        else:
+            parts = self._steps_by_part(world, first, stop, clock.taken)
+        total = sum(steps @ (part.optimal - self._shortfalls(part, steps)) for part, steps in parts)
+        return float(total) / (stop - first)
 
-    def measure(self, world: World, current_from: float) -> Truth:
-        """`current_from` is the first step, counted from 1, of the stretch that `current` speaks of, or NaN."""
-        state, history = self.engine.state, self.history
-        first, stop = max(state.decided - 1, 0), max(state.decided, 1)
-        first, stop = (int(current_from) - 1, state.settled) if current_from <= state.settled else (first, stop)
-        dream, current, optimal = self._dream(world), 0.0, 0.0
+    def _latest_stretch(self, start: int | None) -> tuple[int, int]:
+        """`start` is the number of steps before it, if the caller knows that. With none settled, the last step."""
+        state = self.engine.state
+        first = max(int(stretch_start(state.settled)) if start is None else start, state.warmup)
+        return (first, state.settled) if first < state.settled else (max(state.decided - 1, 0), max(state.decided, 1))
+
+    def policy_value(self, world: World, start: int | None = None) -> float:
+        """The true value of the greedy policy as it stands, in the world as it was over the latest stretch."""
+        state, history, value = self.engine.state, self.history, 0.0
+        first, stop = self._latest_stretch(start)
         run_hook(history.note)
         state.fault.check()
         try:
             for part, steps in self._steps_by_part(world, first, stop, 1):
-                per_step, rows = min(part.probes_per_step, history.probes_per_step), len(part.shortfalls)
-                probes = (
-                    np.array([min(per_step * max(state.decided, _LEAST_FINAL_STEPS), rows)]),
-                    np.array([state.key % rows]),
-                )
-                shortfall = history.shortfalls(self.clock.taken, *probes, part.reference.context, part.shortfalls)[0]
-                share = float(steps[0]) / (stop - first)
-                current, optimal = current + share * (part.optimal - float(shortfall)), optimal + share * part.optimal
+                rows = len(part.shortfalls)
+                probes = min(part.probes_per_step, history.probes_per_step) * max(state.decided, _LEAST_FINAL_STEPS)
+                sample = np.array([min(probes, rows)]), np.array([state.key % rows])
+                shortfall = history.shortfalls(self.clock.taken, *sample, part.reference.context, part.shortfalls)[0]
+                value += float(steps[0] * (part.optimal - shortfall)) / (stop - first)
         finally:
             history.forget_last()
-        return Truth(dream, current, optimal)
+        return value
+
+    def measure(self, world: World, start: int | None = None) -> Truth:
+        state = self.engine.state
+        first, stop = self._latest_stretch(start)
+        return Truth(
+            dream=self._value(world, state.warmup, state.settled),
+            current=self._value(world, first, stop) if state.settled > state.warmup else None,
+            optimal=self._optimal(world, first, stop),
+        )

@@ -1,0 +1,124 @@
+"""The step's choice: the agent's probabilities, what clipping, monitors and sticky units do to them, and the draw."""
+
+import math
+
+import numpy as np
+
+from banditsim import tuning
+from banditsim.agents.clipping import clip
+from banditsim.agents.scores import mix
+from banditsim.jit.calls import call
+from banditsim.jit.compile import inner
+from banditsim.jit.draws import uniform_at
+from banditsim.models.base import ModelPort
+from banditsim.online.engine.state import NOTHING, EngineState, failed
+
+
+@inner()
+def _slot_of(model: ModelPort, action: int) -> int:
+    for slot in range(len(model.items)):
+        if model.items[slot] == action and model.allowed[slot]:
+            return slot
+    return NOTHING
+
+
+@inner()
+def _favour_baseline(state: EngineState) -> None:
+    means, probabilities = state.scores.means, state.scores.probabilities
+    baseline = _slot_of(state.model, state.baseline)
+    if baseline == NOTHING or state.scores.available == 1:
+        return
+    if not math.isnan(state.share):
+        for slot in range(len(means)):
+            probabilities[slot] = (1 - state.share) * probabilities[slot] + state.share * (slot == baseline)
+        return
+    top, ties = -math.inf, 0
+    for slot in range(len(means)):
+        if slot != baseline and means[slot] >= top:
+            ties = ties + 1 if means[slot] == top else 1
+            top = means[slot]
+    moved = probabilities[baseline] / ties  # the agent's own share of the baseline goes to its best rival
+    for slot in range(len(means)):
+        probabilities[slot] = (probabilities[slot] + (moved if means[slot] == top else 0.0)) / 2
+    probabilities[baseline] = 0.5
+
+
+@inner()
+def _favour_untried(state: EngineState) -> None:
+    """Futility needs every action ruled out. So one that the agent neglects, and that could still pass, gets half."""
+    model, scores = state.model, state.scores
+    untried, top = NOTHING, state.futility
+    for slot in range(len(scores.means)):
+        action = model.items[slot]
+        if 2 * scores.available * state.played[action] < state.decided:
+            level = min(model.leverages[slot], 1 / state.learnt[action])
+            errors = tuning.HEADROOM_ERRORS**2 * level + tuning.HEADROOM_CONTEXT_ERRORS**2 * (
+                model.leverages[slot] - level
+            )
+            bound = scores.means[slot] + math.sqrt(model.noise * errors)
+            if bound > top:
+                untried, top = slot, bound
+    for slot in range(len(scores.means) if untried != NOTHING else 0):
+        scores.probabilities[slot] = (scores.probabilities[slot] + (slot == untried)) / 2
+
+
+@inner()
+def _keep_assignment(state: EngineState, drawn: int) -> int:
+    """Give a returning unit the probabilities of its first visit, and its action if that is on offer."""
+    model, scores = state.model, state.scores
+    first = state.assigned_probabilities[state.unit]
+    drawn_afresh = 1.0
+    for slot in range(len(model.items)):
+        drawn_afresh -= first[model.items[slot]] if model.allowed[slot] else 0.0
+    drawn_afresh = drawn_afresh if drawn_afresh > 1e-12 else 0.0
+    best = NOTHING
+    for slot in range(len(model.items)):
+        scores.probabilities[slot] = model.allowed[slot] * (
+            first[model.items[slot]] + drawn_afresh * scores.probabilities[slot]
+        )
+        if scores.probabilities[slot] > 0 and (best == NOTHING or scores.means[slot] > scores.means[best]):
+            best = slot
+    if scores.probabilities[scores.greedy] == 0:  # it was not on offer at the first visit, so this unit cannot get it
+        scores.greedy = best
+    state.forcing = 0
+    kept = _slot_of(model, state.assigned[state.unit])
+    return drawn if kept == NOTHING else kept
+
+
+@inner(forceinline=True)
+def _draw(state: EngineState) -> int:
+    """The greedy action is tried first. The processor guesses that branch, and starts on the reward before it knows."""
+    probabilities = state.scores.probabilities
+    drawn = state.first_best
+    left = uniform_at(state.key, state.decided) - probabilities[np.uint64(drawn)]
+    for slot in range(len(probabilities)):
+        if left < 0:
+            break
+        if slot != state.first_best and probabilities[slot] > 0:
+            left -= probabilities[slot]
+            drawn = slot
+    return drawn
+
+
+@inner(forceinline=True)
+def is_first_visit(state: EngineState) -> bool:
+    return state.sticky != 0 and state.unit >= 0 and state.assigned[state.unit] == NOTHING
+
+
+@inner(forceinline=True)
+def choose(state: EngineState) -> int:
+    """Work out the clipped probabilities, and draw a slot from exactly those."""
+    scores = state.scores
+    if state.decided < state.warmup:
+        mix(scores, 0.0, 0.0, 1.0)
+    else:
+        call(state.rule)
+        state.forcing = clip(state.clipper, state.model, scores)
+        if scores.means[np.uint64(scores.greedy)] < state.futility:
+            _favour_untried(state)
+        if state.baseline != NOTHING:
+            _favour_baseline(state)
+    drawn = _draw(state)
+    if state.sticky and state.unit >= 0 and not is_first_visit(state) and not failed(state):
+        return _keep_assignment(state, drawn)
+    return drawn

@@ -1,0 +1,80 @@
+"""The difference between every two actions.
+
+A row has the weight 1 / sqrt(1/p_a + 1/p_b), the same for both actions. A trend in the base rate then cancels, and
+every row adds the same variance under any agent, which the boundary for a horizon needs. Hadad, Hirshberg, Zhan, Wager
+and Athey weight each action by itself in this way; sharing the weight is ours. Any action could be named wrongly, and
+each only by seeming to beat the best, so with K actions each bound has the error (1 - level) / K.
+"""
+
+import numpy as np
+
+from banditsim import limits
+from banditsim.online.estimators.actions import ActionValues, Scores, action_scores
+from banditsim.online.estimators.base import Figures, OnlineEstimator, Setting, named
+from banditsim.online.estimators.block import Block
+from banditsim.online.estimators.differences import (
+    Differences,
+    Side,
+    add_difference_bets,
+    add_differences,
+    bets_on_differences,
+    difference_segments,
+)
+from banditsim.stats.running import Running
+from banditsim.stats.sums import Floats
+
+_CELLS = 2**16  # of the tables that are worked on at once, so that they stay in the processor's cache
+
+
+def are_compared(setting: Setting) -> bool:
+    return 2 <= setting.actions <= limits.COMPARED_ACTIONS
+
+
+def _add(block: Block, running: Running, setting: Setting) -> None:
+    if not are_compared(setting):
+        return
+    scores = action_scores(block, running, setting, "pairs", setting.horizon("winner"))
+
+    def terms(later: np.ndarray, earlier: np.ndarray) -> tuple[Scores, Scores, Floats]:
+        weights = 1 / np.sqrt(block.typical_inverses[later] + block.typical_inverses[earlier])
+        return Scores(*(table[later] for table in scores)), Scores(*(table[earlier] for table in scores)), weights
+
+    later, earlier = np.tril_indices(setting.actions, -1)  # an added action's pairs come last
+    size = max(_CELLS // max(block.rewarded.size, 1), 1)
+    runs = [slice(start, start + size) for start in range(0, len(later), size)]
+    parts = [difference_segments(block, running, *terms(later[run], earlier[run])) for run in runs]
+    add_differences(block, running, "pairs.differences", parts)
+    if bets_on_differences(setting):
+        add_difference_bets(block, running, "pairs.differences", *terms(later, earlier))
+
+
+def _as_square(actions: int, below: Floats, above: Floats) -> Floats:
+    """A table whose cell [a, b] is of a less b, from the pairs with a > b and their mirror images."""
+    later, earlier = np.tril_indices(actions, -1)
+    square = np.full((actions, actions, *below.shape[1:]), np.nan)
+    square[later, earlier] = below
+    square[earlier, later] = above
+    return square
+
+
+def pair_figures(running: Running, setting: Setting) -> Figures:
+    """Each "pair" figure has the cell [a, b] for a less b."""
+    if not setting.actions:
+        return {}
+    values = ActionValues(running, setting)
+    figures: Figures = {"contends": values.contends}
+    if not are_compared(setting):
+        return figures
+    later, earlier = np.tril_indices(setting.actions, -1)
+    error = setting.error / np.maximum(np.isfinite(values.first_offer).sum(axis=0), 2)
+    sides = Side.of_actions(values, later), Side.of_actions(values, earlier)
+    differences = Differences(values, "pairs.differences", *sides, error, setting.horizon("winner"))
+    value, se, lower, upper = differences.interval()
+    share = differences.share_of_other
+    mirrored = zip((value, se, lower, upper), (-value, se, -upper, -lower), strict=True)
+    figures |= named("pair", (_as_square(setting.actions, *halves) for halves in mirrored))
+    figures["pair_share"] = _as_square(setting.actions, share, 1 - share)
+    return figures
+
+
+PAIRS = OnlineEstimator(_add, pair_figures, needs=("outcomes", "values"))
