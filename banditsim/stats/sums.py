@@ -1,7 +1,7 @@
 """The one type of sums behind every mean, its variance and its skewness."""
 
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Self
 
 import numpy as np
@@ -78,8 +78,15 @@ class Sums:
     @classmethod
     def of_totals(cls, w: Floats, t: Floats, origin: Any = 0.0, clustered: bool = False, axis: int = 0) -> Self:
         """From the weight and the total of each draw, along `axis`."""
-        sums = [term.sum(axis=axis) for term in powers(w, t)]
-        return cls(np.array(np.broadcast_arrays(*sums), dtype=np.float64), origin, clustered)
+        ww = w * w
+        tt = t * t
+        dot = partial(np.vecdot, axis=axis)  # twice as fast as summing the terms of `powers`
+        of_weights = np.count_nonzero(w != 0, axis=axis if w.ndim > 1 else None), w.sum(axis), dot(w, w), dot(ww, w)
+        of_totals = t.sum(axis), dot(w, t), dot(ww, t), dot(t, t), dot(w, tt), dot(tt, t)
+        table = np.empty((len(POWERS), *np.shape(of_totals[1])))
+        for power, total in enumerate((*of_weights, *of_totals)):
+            table[power] = total
+        return cls(table, origin, clustered)
 
     def __add__(self, other: "Sums") -> "Sums":
         return Sums(self.table + other.about(self.origin).table, self.origin, self.clustered or other.clustered)
