@@ -86,7 +86,8 @@ def choices(node: Node, values: Floats) -> Indices:
     def in_block(node: Node, block: Floats) -> Any:
         if isinstance(node, Leaf):
             return np.int16(node.action)
-        yes, no = in_block(node.yes, block), in_block(node.no, block)
+        yes = in_block(node.yes, block)
+        no = in_block(node.no, block)
         return no + node.rule.holds(block[:, node.rule.feature]) * (yes - no)
 
     chosen = np.empty(len(values), np.intp)

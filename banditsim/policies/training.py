@@ -68,8 +68,9 @@ class Fingerprint:
     chance: float  # that a row has the action and outcome of another
 
     @classmethod
-    def of(cls, log: Log) -> Self:
-        contexts, outcomes = _row_hashes(log, log.require_context("a policy"))
+    def of(cls, log: Log, context: Context | None = None) -> Self:
+        """`context` has the policy's features, if they are not all of the log's."""
+        contexts, outcomes = _row_hashes(log, log.require_context("a policy") if context is None else context)
         distinct, counts = np.unique(contexts, return_counts=True)
         single = distinct[counts == 1][:SAMPLE_ROWS]
         rows = np.flatnonzero(contexts <= single.max(initial=0))
@@ -81,7 +82,8 @@ class Fingerprint:
 
     def could_miss(self, rows: int) -> bool:
         """Whether a log of this size could be made of training rows, and yet hold too few of the sample to be known."""
-        sampled, share = len(self.sample) // 32, min(rows, self.rows - 1) / self.rows
+        sampled = len(self.sample) // 32
+        share = min(rows, self.rows - 1) / self.rows
         too_few = (hits for hits in range(sampled + 1) if self.chance**hits > _COINCIDENCE)
         return (
             sum(math.comb(sampled, hits) * share**hits * (1 - share) ** (sampled - hits) for hits in too_few)
@@ -91,9 +93,12 @@ class Fingerprint:
     def shared_rows(self, logs: Iterable[Log], features: Sequence[Feature]) -> int:
         """About how many training rows are among these pieces of a log."""
         sampled, expected = np.frombuffer(bytes.fromhex(self.sample), ">u8").astype(np.uint64).reshape(2, -1)
-        total, seen, agrees = 0, np.zeros(len(sampled)), np.zeros(len(sampled), bool)
+        total = 0
+        seen = np.zeros(len(sampled))
+        agrees = np.zeros(len(sampled), bool)
         for log in logs:
-            if (context := _context(log, features)) is None:
+            context = _context(log, features)
+            if context is None:
                 return 0
             contexts, outcomes = _row_hashes(log, context)
             total += _total(contexts, outcomes)
@@ -158,9 +163,9 @@ class Training:
         mean, gain = (self.figures.get(name, Interval()) for name in ("held_out_mean", "gain_mean"))
         if mean.value is None:
             return "It has no held-out figures, so evaluate it on rows that it has not seen."
-        lead = f", and its gain over always choosing {self.best_action} was {gain}" * (
-            has_splits and gain.value is not None
-        )
+        lead = ""
+        if has_splits and gain.value is not None:
+            lead = f", and its gain over always choosing {self.best_action} was {gain}"
         return f"On held-out rows its mean was {mean}{lead}. Quote that, or evaluate it on rows that it has not seen."
 
     def to_dict(self) -> dict[str, Any]:

@@ -55,7 +55,10 @@ class Tree(Policy):
         optimal: bool = False,
         fallback: Iterable[Any] = (),
     ) -> None:
-        self.root, self.actions, self.features, self.optimal = root, tuple(actions), tuple(features), optimal
+        self.root = root
+        self.actions = tuple(actions)
+        self.features = tuple(features)
+        self.optimal = optimal
         self.fallback = tuple(fallback)
 
     @property
@@ -82,7 +85,8 @@ class Tree(Policy):
         """A tree needs only the columns that it splits on."""
         if not any(has(feature.name) for feature in self.features) and self.depth:
             return self  # the columns may still be matched by position
-        used, tree = sorted(set(features_of(self.root))), copy.copy(self)
+        used = sorted(set(features_of(self.root)))
+        tree = copy.copy(self)
         tree.root = renumbered(self.root, {feature: at for at, feature in enumerate(used)})
         tree.features = tuple(self.features[at] for at in used)
         return tree
@@ -94,7 +98,8 @@ class Tree(Policy):
 
     def chart(self, captions: Sequence[str] = ()) -> TreeChart:
         """The tree as a diagram, with an optional caption for each leaf in printed order."""
-        left, labels = iter(captions), self._leaf_labels
+        left = iter(captions)
+        labels = self._leaf_labels
 
         def branch(node: Node) -> Branch:
             if isinstance(node, Leaf):
@@ -116,7 +121,8 @@ class Tree(Policy):
     def _stored(self, node: Node) -> dict[str, Any]:
         if isinstance(node, Leaf):
             return {"action": stored_label(self.actions[node.action])}
-        rule, feature = node.rule, self.features[node.rule.feature]
+        rule = node.rule
+        feature = self.features[node.rule.feature]
         stored: dict[str, Any] = {"feature": feature.name}
         if rule.at_most is not None:
             stored["at_most"] = rule.at_most
@@ -127,7 +133,8 @@ class Tree(Policy):
 
     @classmethod
     def from_body(cls, body: dict[str, Any], labels: Labels) -> Self:
-        actions, features = labels.actions, labels.features
+        actions = labels.actions
+        features = labels.features
         from banditsim.policies.schema import TreeBody
 
         checked = TreeBody.model_validate(body)

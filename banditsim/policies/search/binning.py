@@ -43,9 +43,13 @@ class BinnedFeatures:
     """
 
     def __init__(self, context: Context) -> None:
-        self.context, self.values, self.rows = context, context.values, len(context)
+        self.context = context
+        self.values = context.values
+        self.rows = len(context)
         columns = np.array(self.values.T, order="C")
-        low, high, missing = np.fmin.reduce(columns, 1), np.fmax.reduce(columns, 1), np.isnan(columns.min(axis=1))
+        low = np.fmin.reduce(columns, 1)
+        high = np.fmax.reduce(columns, 1)
+        missing = np.isnan(columns.min(axis=1))
         self.sources = [
             (feature, missing_first)
             for feature in np.flatnonzero((low < high) | (missing & (low == high))).tolist()
@@ -112,7 +116,8 @@ class BinnedFeatures:
 @kernel(nogil=True)
 def _fill(layout: SortedAxes, axis: int, column: Floats, order: NDArray[np.intp], wanted: int) -> None:
     """Bins hold whole runs of equal values: one run, or as many as fit in an even share of the rows."""
-    rows, runs = len(order), 0
+    rows = len(order)
+    runs = 0
     for place in range(rows):
         layout.order[axis, place] = order[place]
         layout.place[axis, order[place]] = place

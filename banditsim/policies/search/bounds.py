@@ -83,7 +83,8 @@ def _add_to_bin(histogram: Floats, line: int, gains: Floats, row: int) -> None:
 def fill_histograms(layout: SortedAxes, gains: Floats, totals: Floats) -> None:
     """Every axis's histogram of all rows."""
     for axis in range(len(totals)):
-        histogram, bin_of = totals[axis], layout.bin_of[axis]
+        histogram = totals[axis]
+        bin_of = layout.bin_of[axis]
         for row in range(len(gains)):
             _add_to_bin(histogram, bin_of[row], gains, row)
 
@@ -106,10 +107,12 @@ def _accumulate(work: Workspace, total: Floats, bins: int, side: int) -> None:
     """Running totals of one side, whose undecided rows bring their gains and leave their losses."""
     width = work.below.shape[1]
     for lane in range(0, width, LANES):
-        below, count = splat(0.0), 0.0
+        below = splat(0.0)
+        count = 0.0
         for line in range(np.uint64(bins)):
             if side == 0:
-                gain, loss = load(work.to_high, (line, lane)), load(work.to_low, (line, width + lane))
+                gain = load(work.to_high, (line, lane))
+                loss = load(work.to_low, (line, width + lane))
                 count += work.to_high[line, np.uint64(2 * width)]
             else:
                 gain = subtract(load(total, (line, lane)), load(work.to_low, (line, lane)))
@@ -124,7 +127,8 @@ def _accumulate(work: Workspace, total: Floats, bins: int, side: int) -> None:
 @inner()
 def _bound_bins(work: Workspace, bins: int, min_leaf: int) -> int:
     """Bound the thresholds in each bin and return the most promising bin. The two leaves take different actions."""
-    top, top_bound = 0, -np.inf
+    top = 0
+    top_bound = -np.inf
     for line in range(bins):
         left = right = pairs = splat(-np.inf)
         for lane in range(0, work.below.shape[1], LANES):
@@ -132,13 +136,15 @@ def _bound_bins(work: Workspace, bins: int, min_leaf: int) -> int:
             yes = add(load(work.below, (line, lane)), upper)
             no = add(subtract(load(work.below, (bins, lane)), load(work.below, (line + 1, lane))), upper)
             pairs = larger(pairs, larger(add(yes, right), add(no, left)))  # same lane, different actions
-            left, right = larger(left, yes), larger(right, no)
+            left = larger(left, yes)
+            right = larger(right, no)
         bound = largest(larger(pairs, add(left, largest_other(right))))
         if work.rows[line + 1] < min_leaf or work.rows[bins] - work.rows[line] < min_leaf:
             bound = -np.inf
         work.bound[line] = bound
         if bound > top_bound:
-            top, top_bound = line, bound
+            top = line
+            top_bound = bound
     return top
 
 
@@ -151,7 +157,8 @@ def _whole_bins(work: Workspace, bins: int, first: int, stop: int, min_leaf: int
     left = right = splat(-np.inf)
     for lane in range(0, work.below.shape[1], LANES):
         yes = subtract(load(work.below, (stop, lane)), load(work.below, (first, lane)))
-        left, right = larger(left, yes), larger(right, subtract(load(work.below, (bins, lane)), yes))
+        left = larger(left, yes)
+        right = larger(right, subtract(load(work.below, (bins, lane)), yes))
     return largest(left) + largest(right)
 
 
@@ -169,14 +176,19 @@ def _inside_bin(
 ) -> tuple[float, int]:
     """The best threshold within or at the end of a bin, and its place."""
     start, low, high = span
-    bins, count = layout.bins[axis], work.rows[line]
-    order, place_of, cut_after = layout.order[axis], layout.place[root], layout.cut_after[axis]
+    bins = layout.bins[axis]
+    count = work.rows[line]
+    order = layout.order[axis]
+    place_of = layout.place[root]
+    cut_after = layout.cut_after[axis]
     for lane in range(0, gains.shape[1], LANES):
         store(work.running, (0, lane), load(work.below, (line, lane)))
-    best, stop = -np.inf, 0
+    best = -np.inf
+    stop = 0
     for at in range(np.uint64(layout.edges[axis, line]), np.uint64(layout.edges[axis, line + 1])):
         place = place_of[order[at]]
-        surely, perhaps = (start <= place) & (place < low), (start <= place) & (place < high)
+        surely = (start <= place) & (place < low)
+        perhaps = (start <= place) & (place < high)
         present, decided = (1.0 * perhaps, 1.0 * surely) if side == 0 else (1.0 - surely, 1.0 - perhaps)
         count += present
         left = right = splat(-np.inf)
@@ -186,10 +198,12 @@ def _inside_bin(
             step = add(multiply(gain, splat(present)), multiply(subtract(both, gain), splat(decided)))
             yes = add(load(work.running, (0, lane)), step)
             store(work.running, (0, lane), yes)
-            left, right = larger(left, yes), larger(right, subtract(load(work.below, (bins, lane)), yes))
+            left = larger(left, yes)
+            right = larger(right, subtract(load(work.below, (bins, lane)), yes))
         value = largest(left) + largest(right)
         if value > best and cut_after[at] and min_leaf <= count <= work.rows[bins] - min_leaf:
-            best, stop = value, int(np.int64(at)) + 1
+            best = value
+            stop = int(np.int64(at)) + 1
     return best, stop
 
 
@@ -202,12 +216,15 @@ def _best_split(
     Bins that cannot beat `enough` are bounded and not read.
     """
     min_leaf, enough, rounding, row_by_row = wanted
-    bins, categorical = layout.bins[axis], layout.categorical[axis]
-    best, stop = -np.inf, 0
+    bins = layout.bins[axis]
+    categorical = layout.categorical[axis]
+    best = -np.inf
+    stop = 0
     for lane in range(0, gains.shape[1], LANES):
         best = max(best, largest(load(work.below, (bins, lane))))
     top = 0 if categorical else _bound_bins(work, bins, min_leaf)
-    bound, reads = best, 0
+    bound = best
+    reads = 0
     for turn in range(bins):
         line = top if turn == 0 else 0 if turn == top else turn
         if not categorical and work.bound[line] <= max(best, enough) + rounding:
@@ -224,9 +241,11 @@ def _best_split(
                 for other in range(bins):
                     reads += work.bound[other] > max(value, best, enough) + rounding
         else:
-            value, place = work.bound[line], 0
+            value = work.bound[line]
+            place = 0
         if value > best + rounding:
-            best, stop = value, place
+            best = value
+            stop = place
     return best, stop, max(bound, best)
 
 
@@ -248,8 +267,12 @@ def _own_axis(
 
     The general bound is too loose here: it could give the undecided rows, without their losses, a leaf to themselves.
     """
-    rows, grown = len(gains), 0
-    total, outer, bonus = 0, 1, 2  # lines of `running`: the side, its outer leaf, and what that leaf adds to an action
+    rows = len(gains)
+    grown = 0
+    # Lines of `running`: the side, its outer leaf, and what that leaf adds to an action.
+    total = 0
+    outer = 1
+    bonus = 2
     _copy(running, running, 3, 0.0)
     for turn in range(len(bounds)):
         at = turn if side == 0 else len(bounds) - 1 - turn
@@ -296,7 +319,9 @@ def bound_ranges(
         for at in range(len(ranges.low)):
             found.by_axis[at, side, root] = found.best[at, side]
     for axis in axes:
-        bins, bin_of, total = layout.bins[axis], layout.bin_of[axis], totals[axis]
+        bins = layout.bins[axis]
+        bin_of = layout.bin_of[axis]
+        total = totals[axis]
         start = reached = -1
         for at in range(len(ranges.low)):
             settled = axis == root and ranges.low[at] < ranges.high[at]
@@ -317,5 +342,6 @@ def bound_ranges(
                     best, stop, bound = _best_split(layout, gains, work, root, span, side, axis, wanted)
                     found.by_axis[at, side, axis] = bound
                     if best > found.best[at, side] + rounding:
-                        found.best[at, side], found.stop[at, side] = best, stop
+                        found.best[at, side] = best
+                        found.stop[at, side] = stop
                         found.axis[at, side] = axis if stop else -1

@@ -25,7 +25,8 @@ def top_down(
     search = ShallowSearch(axes, scores, min_leaf)
     share = 1 / max(1, depth - lookahead + 1)
     if min(depth, lookahead) == 1:
-        tree, proven = search.depth_one(), True
+        tree = search.depth_one()
+        proven = True
     else:
         tree, proven = search.depth_two(budget.part(0, share).with_time_share(share))
     if depth <= lookahead or search.finished:
@@ -62,7 +63,10 @@ class _DeepSearch:
     """Bounds ranges of root splits as the shallow search does, with a whole search on each side for a bound."""
 
     def __init__(self, axes: BinnedFeatures, scores: Floats, depth: int, min_leaf: int, tree: Node) -> None:
-        self.axes, self.scores, self.depth, self.min_leaf = axes, scores, depth, min_leaf
+        self.axes = axes
+        self.scores = scores
+        self.depth = depth
+        self.min_leaf = min_leaf
         self._adopt(tree)
 
     def _adopt(self, tree: Node) -> None:
@@ -82,7 +86,9 @@ class _DeepSearch:
             if first < last and upper > self.tie:
                 heapq.heappush(waiting, (-upper, first, (first + last) // 2))
                 heapq.heappush(waiting, (-upper, (first + last) // 2 + 1, last))
-            if (gain := self._gain(rival)) > (old_tie := self.tie):
+            gain = self._gain(rival)
+            old_tie = self.tie
+            if gain > old_tie:
                 self._adopt(rival)
                 waiting = [(key + gain + self.tie - old_tie, *span) for key, *span in waiting]  # type: ignore[misc]
                 heapq.heapify(waiting)
@@ -92,11 +98,15 @@ class _DeepSearch:
 
     def _bound(self, splits: Splits, first: int, last: int, budget: SearchBudget) -> tuple[float, Node]:
         """A bound on a range, and the tree that joins its two best sides at its middle."""
-        axis, start, low, high = int(splits.axis[first]), splits.start[first], splits.stop[first], splits.stop[last]
+        axis = int(splits.axis[first])
+        start = splits.start[first]
+        low = splits.stop[first]
+        high = splits.stop[last]
         order = self.axes.layout.order[axis].astype(np.intp)
         gains = self.gains.copy()
         gains[order[low:high]] = np.maximum(gains[order[low:high]], 0.0)
-        upper, sides = 0.0, []
+        upper = 0.0
+        sides = []
         for rows in (order[start:high], np.concatenate([order[:start], order[low:]])):
             side = self.axes.take(rows)
             sides.append(exact(side, gains[rows], self.depth - 1, self.min_leaf, budget)[0])

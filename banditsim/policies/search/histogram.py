@@ -69,7 +69,9 @@ class Histograms:
     """
 
     def __init__(self, context: Context, *, tested: bool = False) -> None:
-        self.context, self.values, self.tested = context, context.values, tested
+        self.context = context
+        self.values = context.values
+        self.tested = tested
         self.axes: list[Axis] = []
         self.codes: list[Codes] = []
         self.categories: dict[int, NDArray[np.int32]] = {}
@@ -84,7 +86,8 @@ class Histograms:
         return len(self.values)
 
     def _add_number(self, feature: int, column: Floats) -> None:
-        edges, codes = _bin_edges(column), np.empty(len(column), np.uint8)
+        edges = _bin_edges(column)
+        codes = np.empty(len(column), np.uint8)
         _digitise(column, np.pad(edges, (0, 64 - len(edges)), "edge"), len(edges), codes)
         has_missing = bool(codes.max() == len(edges))
         if len(edges) + has_missing > 1:
@@ -98,7 +101,8 @@ class Histograms:
         """The commonest categories get a bin each, and the rest share the last."""
         counts = np.bincount(codes, minlength=self.levels(feature))
         ranks = np.minimum(np.argsort(np.argsort(-counts, kind="stable")), BINS - 1).astype(np.uint8)
-        if (present := int(np.count_nonzero(counts))) > 1:
+        present = int(np.count_nonzero(counts))
+        if present > 1:
             self.axes.append(Axis(feature, min(present, BINS), ordered=False, bin_of=ranks))
             self.codes.append(ranks[codes])
             self.categories[feature] = codes
@@ -110,7 +114,8 @@ class Histograms:
     def take(self, rows: Indices) -> Self:
         part = copy.copy(self)
         part.context = Context(self.context.features, self.values.take(rows, axis=0))
-        part.values, part.codes = part.context.values, [codes.take(rows) for codes in self.codes]
+        part.values = part.context.values
+        part.codes = [codes.take(rows) for codes in self.codes]
         part.categories = {feature: codes.take(rows) for feature, codes in self.categories.items()}
         return part
 
@@ -119,10 +124,12 @@ class Histograms:
 
         For two actions, the best set is a run at one end of this order (Fisher, 1958).
         """
-        found, centred = [], None
+        found = []
+        centred = None
         for feature, codes in self.categories.items():
             counts = np.bincount(codes, minlength=self.levels(feature))
-            if (present := np.count_nonzero(counts)) <= 3:
+            present = np.count_nonzero(counts)
+            if present <= 3:
                 continue
             if centred is None:
                 centred = scores - scores.mean(axis=0)
@@ -155,12 +162,14 @@ class Histograms:
         codes = self.codes + [axis.bin_of[self.categories[axis.feature]] for axis in sets if axis.bin_of is not None]
         if screen and depth > 1:
             kept = self._screened(axes, codes, scores, min_leaf)
-            axes, codes = [axes[at] for at in kept], [codes[at] for at in kept]
+            axes = [axes[at] for at in kept]
+            codes = [codes[at] for at in kept]
         if not axes:
             return [best_leaf(scores)] * depth
         cuts = _Cuts(axes, codes, scores, min_leaf, pairs=depth > 1)
         trees = [cuts.tree(1)] if depth == 1 else [cuts.tree(1), cuts.tree(2)]
-        if depth <= 2 or not isinstance(root := trees[-1], Split):
+        root = trees[-1]
+        if depth <= 2 or not isinstance(root, Split):
             return trees + trees[-1:] * (depth - len(trees))
         sides = root.rule.divide(self.values, np.arange(len(self)))
         yes, no = (self.take(rows).search(scores[rows], depth - 1, min_leaf, screen=screen) for rows in sides)
@@ -171,7 +180,8 @@ class Histograms:
         if not axes:
             return []
         searches = [_Cuts(axes, codes, scores, min_leaf, pairs=False)]
-        if isinstance(stump := searches[0].tree(1), Split):
+        stump = searches[0].tree(1)
+        if isinstance(stump, Split):
             yes = stump.rule.holds(self.values[:, stump.rule.feature])
             searches += [_Cuts(axes, codes, scores * side[:, None], min_leaf, pairs=False) for side in (yes, ~yes)]
         rankings = np.column_stack([np.argsort(-each.stumps.max(axis=1), kind="stable") for each in searches])
@@ -183,10 +193,14 @@ class _Cuts:
     """The total of the best tree under each root cut. Lane 0 counts rows; the others are scores less action 0's."""
 
     def __init__(self, axes: list[Axis], codes: list[Codes], scores: Floats, min_leaf: int, *, pairs: bool) -> None:
-        self.axes, self.actions, width = axes, scores.shape[1], -(-scores.shape[1] // LANES) * LANES
-        self.codes, self.lanes = codes, aligned_zeros(len(scores), width)
+        self.axes = axes
+        self.actions = scores.shape[1]
+        width = -(-scores.shape[1] // LANES) * LANES
+        self.codes = codes
+        self.lanes = aligned_zeros(len(scores), width)
         _fill_lanes(np.ascontiguousarray(scores), self.lanes)
-        self.sides, self.cells = aligned_zeros(len(axes), BINS, 2, width), aligned_zeros(BINS, BINS, width)
+        self.sides = aligned_zeros(len(axes), BINS, 2, width)
+        self.cells = aligned_zeros(BINS, BINS, width)
         self.best = np.full((len(axes), BINS, 2), -np.inf)
         self.second = np.full((len(axes), BINS, 2, 2), -1)  # axis and cut; -1 for a leaf
         arrays = np.stack(codes), np.array([axis.bins for axis in axes]), np.array([axis.ordered for axis in axes])
@@ -203,7 +217,8 @@ class _Cuts:
         return self.codes[axis] <= cut if self.axes[axis].ordered else self.codes[axis] == cut
 
     def tree(self, depth: int) -> Node:
-        totals, whole = self.stumps if depth == 1 else self.best.sum(axis=2), self.sides[0, 0].sum(axis=0)
+        totals = self.stumps if depth == 1 else self.best.sum(axis=2)
+        whole = self.sides[0, 0].sum(axis=0)
         if not totals.max() > whole[1:].max(initial=0.0) + self.tie:
             return self._leaf(whole)
         if depth > 1 and totals.max() <= self.stumps.max() + self.tie:
@@ -224,7 +239,8 @@ class _Cuts:
 def _digitise(column: Floats, edges: Floats, missing: int, codes: Codes) -> None:
     """A binary search of 64 edges without branches."""
     for row in range(len(column)):
-        value, at = column[row], 0
+        value = column[row]
+        at = 0
         for step in (32, 16, 8, 4, 2, 1):
             at += step * (edges[np.uint64(at + step - 1)] < value)
         codes[row] = at if value == value else missing
@@ -270,13 +286,16 @@ def _single_cuts(
 
 @inner(inline="always")
 def _offer(best: Floats, second: Integers, axis: int, cut: int, side: int, total: float, other: int, at: int) -> None:
-    best[axis, cut, side], second[axis, cut, side, 0], second[axis, cut, side, 1] = total, other, at
+    best[axis, cut, side] = total
+    second[axis, cut, side, 0] = other
+    second[axis, cut, side, 1] = at
 
 
 @inner()
 def _both_yes(codes: Codes, bins: Integers, ordered: Any, lanes: Floats, one: int, other: int, cells: Floats) -> None:
     """For each pair of cuts of two axes, the totals of the rows on the yes side of both."""
-    first, second = codes[one], codes[other]
+    first = codes[one]
+    second = codes[other]
     for lane in range(0, lanes.shape[1], LANES):
         for cut in range(bins[one]):
             for at in range(bins[other]):
@@ -320,7 +339,8 @@ def _paired_cuts(
                     for lane in range(lanes.shape[1] - LANES, -1, -LANES):
                         both = load(cells, (cut, at, lane))
                         later = subtract(load(sides, (other, at, 0, lane)), both)
-                        yes_yes, no_yes = larger(yes_yes, _scores(both, lane)), larger(no_yes, _scores(later, lane))
+                        yes_yes = larger(yes_yes, _scores(both, lane))
+                        no_yes = larger(no_yes, _scores(later, lane))
                         yes_no = larger(yes_no, _scores(subtract(load(sides, (one, cut, 0, lane)), both), lane))
                         no_no = larger(no_no, _scores(subtract(load(sides, (one, cut, 1, lane)), later), lane))
                     rows = cells[cut, at, 0]

@@ -56,13 +56,11 @@ class _Improver:
     """A move is judged by the excess over the limits that it leaves, and then by its total score."""
 
     def __init__(self, binned: Histograms, scores: Floats, min_leaf: int, limits: ShareLimits | None) -> None:
-        self.binned, self.values, self.scores, self.min_leaf, self.limits = (
-            binned,
-            binned.values,
-            scores,
-            min_leaf,
-            limits,
-        )
+        self.binned = binned
+        self.values = binned.values
+        self.scores = scores
+        self.min_leaf = min_leaf
+        self.limits = limits
         self.slack = np.zeros(0)
         self.grouped = {axis.feature for axis in binned.set_axes(scores)}
 
@@ -88,7 +86,8 @@ class _Improver:
 
     def _moved_threshold(self, node: Split, rows: Indices) -> Node:
         """The best threshold within the bins on either side of the present one."""
-        rule, column = node.rule, self.values[:, node.rule.feature][rows]
+        rule = node.rule
+        column = self.values[:, node.rule.feature][rows]
         edges = next(axis.edges for axis in self.binned.axes if axis.feature == rule.feature)
         assert edges is not None and rule.at_most is not None
         at = int(np.searchsorted(edges, rule.at_most))
@@ -98,7 +97,8 @@ class _Improver:
         if len(near) < 2:
             return node
         near = near[column[near].argsort()]
-        ordered, inside = column[near], np.count_nonzero(column[near] <= rule.at_most)
+        ordered = column[near]
+        inside = np.count_nonzero(column[near] <= rule.at_most)
         sums = np.cumsum(self._columns(node.yes, rows[near]) - self._columns(node.no, rows[near]), axis=1).T
         ends = np.flatnonzero(np.append(ordered[1:] > ordered[:-1], True))
         changes = sums[ends] - (sums[inside - 1] if inside else 0.0)
@@ -134,18 +134,24 @@ class _Improver:
         self, node: Node, rows: Indices, pairs: Sequence[tuple[Node, Node]], only: int | None = None
     ) -> Node:
         """The best split between any of these pairs of subtrees, either way round, on any feature or `only` one."""
-        now, best = self._columns(node, rows).sum(axis=1), None
+        now = self._columns(node, rows).sum(axis=1)
+        best_merit = None
         for one, other in pairs:
-            first, second = self._columns(one, rows), self._columns(other, rows)
+            first = self._columns(one, rows)
+            second = self._columns(other, rows)
             cuts = list(self._cuts(rows, first - second, only))
-            sums, ends = np.vstack([each for each, _ in cuts]), np.cumsum([len(each) for each, _ in cuts])
+            sums = np.vstack([each for each, _ in cuts])
+            ends = np.cumsum([len(each) for each, _ in cuts])
             for yes, no, sign, rest in ((one, other, 1, second), (other, one, -1, first)):
                 changes = sign * sums[:, 1:] + (rest.sum(axis=1) - now)
                 merit, at = self._pick(changes, sums[:, 0], len(rows))
-                if best is None or merit > best[0]:
-                    own, rule = cuts[axis := int(np.searchsorted(ends, at, "right"))]
-                    best = merit, Split(rule(at - ends[axis] + len(own)), yes, no), changes[at]
-        return node if best is None else self._accept(node, best[1], rows, best[2])
+                if best_merit is None or merit > best_merit:
+                    axis = int(np.searchsorted(ends, at, "right"))
+                    own, rule = cuts[axis]
+                    best_merit = merit
+                    best_split = Split(rule(at - ends[axis] + len(own)), yes, no)
+                    best_change = changes[at]
+        return node if best_merit is None else self._accept(node, best_split, rows, best_change)
 
     def _rivals(self, leaf: Leaf, rows: Indices) -> list[Leaf]:
         assert self.limits is not None
@@ -174,7 +180,8 @@ class _Improver:
 
 def refine(binned: Histograms, trees: Sequence[Node], scores: Floats, min_leaf: int) -> list[Node]:
     """Trees of depth 1 and up, with thresholds freed from the bin edges, and each category on its better side."""
-    improver, rows = _Improver(binned, scores, min_leaf, None), np.arange(len(binned))
+    improver = _Improver(binned, scores, min_leaf, None)
+    rows = np.arange(len(binned))
     return [improver.improved(tree, rows, depth) for depth, tree in enumerate(trees, start=1)]
 
 
@@ -186,7 +193,8 @@ def within_limits(
     Each limited action is charged a price, found by bisection, at which the best tree just keeps its limit. Shares jump
     with the price, so the nearest trees on both sides are then trimmed or extended to the limit.
     """
-    values, rows = binned.values, np.arange(len(binned))
+    values = binned.values
+    rows = np.arange(len(binned))
     found = [search(scores)]
     free = refine(binned, found[0], scores, min_leaf)
     if all(limits.allow(choices(tree, values)) for tree in free):
@@ -194,7 +202,8 @@ def within_limits(
     advantages = (scores.max(axis=1) - scores.min(axis=1)) / np.maximum(limits.weights, _ROUNDING / len(rows))
     prices = np.zeros(len(limits.actions))
     for limit in list(range(len(prices))) * min(len(prices), 2):
-        low, high = 0.0, np.inf
+        low = 0.0
+        high = np.inf
         prices[limit] = float(advantages @ limits.weights) / 8
         for _ in range(4 * _PRICE_STEPS):
             if len(prices) == 1 and limits.allow(choices(found[0][-1], values)):

@@ -62,7 +62,8 @@ def search_tree(
     budget = SearchBudget.allow(jobs=jobs, seconds=seconds, progress=progress)
     context = as_context(context)
     table = _score_table(scores, len(context))
-    actions, fallback = range(table.shape[1]), []
+    actions = range(table.shape[1])
+    fallback = []
     if available is not None:
         offered = check_offers(offer_mask(available, actions, len(table)))
         fallback = fallback_order(table, offered)

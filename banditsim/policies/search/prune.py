@@ -28,7 +28,8 @@ def _pruned(node: Node, values: Floats, scores: Floats, rows: Indices) -> Node:
     if isinstance(node, Leaf):
         return node
     yes_rows, no_rows = node.rule.divide(values, rows)
-    yes, no = _pruned(node.yes, values, scores, yes_rows), _pruned(node.no, values, scores, no_rows)
+    yes = _pruned(node.yes, values, scores, yes_rows)
+    no = _pruned(node.no, values, scores, no_rows)
     for kept, dropped, moved in ((yes, no, no_rows), (no, yes, yes_rows)):
         change = _scores(kept, values, scores, moved) - _scores(dropped, values, scores, moved)
         if change.sum() >= -ROUNDING * np.abs(change).sum():
@@ -42,11 +43,13 @@ def _reworded(node: Node, values: Floats, rows: Indices) -> Node:
         return node
     rule = node.rule
     yes_rows, no_rows = rule.divide(values, rows)
-    yes, no = _reworded(node.yes, values, yes_rows), _reworded(node.no, values, no_rows)
+    yes = _reworded(node.yes, values, yes_rows)
+    no = _reworded(node.no, values, no_rows)
     if rule.at_most is None:
         return _with_fewest_categories(rule, yes, no, values[:, rule.feature], yes_rows, no_rows)
     left, right = (values[:, rule.feature][side] for side in (yes_rows, no_rows))
-    low, high = float(np.fmax.reduce(left)), float(np.fmin.reduce(right))
+    low = float(np.fmax.reduce(left))
+    high = float(np.fmin.reduce(right))
     if math.isnan(low) or math.isnan(high):
         return Split(SplitRule(rule.feature, missing=True), *((yes, no) if math.isnan(low) else (no, yes)))
     return Split(replace(rule, at_most=short_between(low, high), missing=bool(np.isnan(left).any())), yes, no)
@@ -58,16 +61,19 @@ def _with_fewest_categories(
     """A set lists only categories that occur, on the side with fewer rows: new ones then go with the majority."""
     if len(rule.categories) + rule.missing == 1:
         return Split(rule, yes, no)
-    left, right = np.unique(column[yes_rows]), np.unique(column[no_rows])
+    left = np.unique(column[yes_rows])
+    right = np.unique(column[no_rows])
     if (len(right) > 1, len(no_rows)) < (len(left) > 1, len(yes_rows)) and not (right < 0).any():
-        left, yes, no = right, no, yes
+        left = right
+        yes, no = no, yes
     listed = tuple(left[left >= 0].astype(int).tolist())
     return Split(SplitRule(rule.feature, categories=listed, missing=bool(np.isnan(left).any())), yes, no)
 
 
 def short_between(low: float, high: float) -> float:
     """The number with the fewest digits in the middle half of a gap, so that a printed threshold is the threshold."""
-    middle, reach = low / 2 + high / 2, high / 4 - low / 4
+    middle = low / 2 + high / 2
+    reach = high / 4 - low / 4
     for number in (0.0, *(float(f"{middle:.{digits}g}") for digits in range(1, 18))):
         if abs(number - middle) <= reach and low <= number < high:
             return number

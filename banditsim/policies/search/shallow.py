@@ -39,7 +39,9 @@ def cut_ranges(first: Integers, last: Integers, pieces: Integers | int) -> tuple
     counts = np.minimum(sizes, pieces)
     parent = np.repeat(np.arange(len(sizes)), counts)
     piece = np.arange(len(parent)) - (np.cumsum(counts) - counts)[parent]
-    first, sizes, counts = first[parent], sizes[parent], counts[parent]
+    first = first[parent]
+    sizes = sizes[parent]
+    counts = counts[parent]
     return first + sizes * piece // counts, first + sizes * (piece + 1) // counts - 1, parent
 
 
@@ -110,14 +112,18 @@ class ShallowSearch:
     """The best tree so far, and the gains over it that every bound is made of."""
 
     def __init__(self, axes: BinnedFeatures, scores: Floats, min_leaf: int) -> None:
-        self.axes, self.scores, self.min_leaf = axes, scores, min_leaf
-        self.promising, self._each_thread = np.arange(len(axes)), threading.local()
+        self.axes = axes
+        self.scores = scores
+        self.min_leaf = min_leaf
+        self.promising = np.arange(len(axes))
+        self._each_thread = threading.local()
         self._adopt(best_leaf(scores))
 
     def _adopt(self, tree: Node) -> None:
         self.tree = tree
         gains, upper = gains_over(self.scores, row_scores(tree, self.axes.values, self.scores))
-        self.tie, self.finished = TIE * upper, upper == 0 or not len(self.axes)
+        self.tie = TIE * upper
+        self.finished = upper == 0 or not len(self.axes)
         if self.finished:
             return
         actions = gains.shape[1]
@@ -132,14 +138,16 @@ class ShallowSearch:
         layout = self.axes.layout
         if not hasattr(self._each_thread, "work"):
             self._each_thread.work = workspace_for(layout, self.gains.shape[1])
-        gains, work = self.gains.take(layout.order[root], axis=0), self._each_thread.work
+        gains = self.gains.take(layout.order[root], axis=0)
+        work = self._each_thread.work
         bound_ranges(
             layout, gains, self.totals, root, ranges, self.promising, self.min_leaf, self.tie / 16, work, found
         )
         return found
 
     def _exactly(self, root: int, start: int, stop: int, unsettled: NDArray[np.bool_]) -> Bounds:
-        start_at, stop_at = np.array([start], np.int64), np.array([stop], np.int64)
+        start_at = np.array([start], np.int64)
+        stop_at = np.array([stop], np.int64)
         ranges = Ranges(start_at, stop_at, stop_at, np.array([True]), unsettled[None].copy())
         return self._bound(root, ranges, bounds_for(ranges))
 
@@ -169,7 +177,8 @@ class ShallowSearch:
         """Rounding can hide a small gain beside a huge one, so a search that gains hugely is repeated."""
         while not self.finished:
             everything = np.repeat([[False], [True]], len(self.axes), axis=1)
-            found, tie = self._exactly(0, 0, 0, everything), self.tie
+            found = self._exactly(0, 0, 0, everything)
+            tie = self.tie
             self.promising = np.argsort(-found.by_axis[0, 1], kind="stable")
             if found.best[0, 1] > tie:
                 self._adopt(self._grow(found, 1, np.arange(self.axes.rows)))
@@ -196,7 +205,8 @@ class ShallowSearch:
         splits = self.axes.splits(self.min_leaf)
         waiting = Frontier.of(splits, self.axes, FIRST_PIECES)
         # A round sweeps the rows whatever it bounds, so it takes about as many ranges as cost the same again.
-        quota, done = float(max(waiting.size, len(self.axes) * self.axes.bin_size)), 0.0
+        quota = float(max(waiting.size, len(self.axes) * self.axes.bin_size))
+        done = 0.0
         while waiting.size and not self.finished:
             taken, waiting = waiting.most_promising(int(min(quota, ROUND_CELLS / len(self.axes))))
             step = (1 - done) * taken.size / (4 * taken.size + waiting.size)
@@ -204,7 +214,8 @@ class ShallowSearch:
             if found is None:
                 return self.tree, False
             waiting = self._narrow(splits, taken, found, waiting)
-            quota, done = quota * GROWTH, done + step
+            quota = quota * GROWTH
+            done = done + step
         return self.tree, True
 
     def _bound_all(self, splits: Splits, taken: Frontier, budget: SearchBudget) -> Bounds | None:
@@ -212,7 +223,8 @@ class ShallowSearch:
         ranges = Ranges(
             splits.start[taken.first], splits.stop[taken.first], splits.stop[taken.last], taken.row_by_row, taken.open
         )
-        found, roots = bounds_for(ranges), splits.axis[taken.first]
+        found = bounds_for(ranges)
+        roots = splits.axis[taken.first]
 
         def bound_root(part: slice) -> bool:
             if budget.spent:
@@ -227,7 +239,9 @@ class ShallowSearch:
     def _narrow(self, splits: Splits, taken: Frontier, found: Bounds, waiting: Frontier) -> Frontier:
         """Try the most promising range, drop what can no longer win, and cut up the rest."""
         upper = found.best.sum(axis=1)
-        at, old_tie, gain = int(upper.argmax()), self.tie, 0.0
+        at = int(upper.argmax())
+        old_tie = self.tie
+        gain = 0.0
         if upper[at] > old_tie:
             middle = (taken.first[at] + taken.last[at]) // 2
             gain = self._try_root(int(splits.axis[middle]), splits.start[middle], splits.stop[middle], taken.open[at])
