@@ -68,7 +68,9 @@ ESTIMATED_PROPENSITY_SLACK = 0.15
 # With fewer rows a model is the mean, and with fewer set aside it has no trees: tiny logs fit noise without it.
 FEWEST_MODEL_ROWS = 8
 # Small trees with quick steps. Stumps miss the reward family `interaction`; the data sets the number of rounds.
-BOOSTING = {"learning_rate": 0.25, "num_leaves": 8, "min_data_in_leaf": 15, "lambda_l2": 1.0, "max_bin": 127}
+BOOSTING = {"learning_rate": 0.25, "num_leaves": 8, "min_data_in_leaf": 15, "lambda_l2": 1.0}
+# Eight rows place each of their bins. Placing them by all rows takes a tenth of the time of `learn`.
+BOOSTING_BINS = {"max_bin": 127, "bin_construct_sample_cnt": 1_000}
 # Estimated propensities move this far towards the plain shares, which bounds a weight at 50 times
 # its usual size. Without it one row can carry a whole estimate in the cells with estimated propensities.
 SHRINKAGE = 0.02
@@ -86,26 +88,34 @@ MOST_UNSUPPORTED = 0.1
 # Estimated weights are balanced within strata of the predicted reward, of this many effective rows each. Without
 # strata the cells with estimated propensities and a confounded reward fall short.
 ROWS_PER_STRATUM = 40
-# A bound under shift is withheld if the worst outcome of a log this many times larger would move it by a standard
-# error. The reward families `costs` and `spikes` fall short without it.
-TAIL_HORIZON = 1e6
-# A model is taken to miss a spread of the mean reward of this many times the noise over the fourth root of the rows.
-# The covariate ball falls short without it wherever the mean reward is hard to learn.
-MISSED_SPREAD = 1.5
+# An estimate from fewer effective rows gets a warning, and no normal approximation is tested on it.
+FEW_ROWS = 30
+# The level of the test that a tail is lighter than exponential, which is made at each of several thresholds. At 5%, one
+# log-normal sample in fifty passes, and gets a bound under shift that cannot hold.
+TAIL_TEST_LEVEL = 0.01
+# No tail is judged from fewer rows: its standard error is an approximation for many.
+FEWEST_TAIL_ROWS = 10
+# A heavy tail is capped where this share of the outcomes lies beyond. It is a convention, and the cap is always named.
+CAPPED_SHARE = 0.01
+# With estimated propensities, a verdict must survive leftover bias of this share of what the adjustment removed. It is
+# a convention, so each result also says how much would undo it. Without it, the shapes `xor4` and `slanted` of
+# tools/calibrate_interactions.py get false verdicts in most logs.
+LEFTOVER_CONFOUNDING = 1 / 3
+# The level of the test that an action changes the number of visits. It switches all figures from visits to units'
+# totals, which should hardly ever happen by chance.
+VISITS_TEST_LEVEL = 0.001
+# Times are cut into the longest periods that give this many. Fewer would make the bound for a new one very wide.
+WANTED_PERIODS = 6
+# Standard errors by which a group must grow in the worst case to be named. Hundreds are tried, and some always grow.
+FAVOURED_ERRORS = 3.5
 
 # --- `learn` (cases of tools/calibrate_trees.py).
 
-# Held-out standard errors by which a rule must lead a simpler one. At 1, two equal actions split in 14% of logs.
-LEAD_ERRORS = 1.5
-# A rule within so many of the returned one could have won instead. At 0, `noise` covers in under 90%.
-CONTENDER_ERRORS = 3.0
-# A worst case that fewer outcomes decide is one that a tree can dodge by luck, so the robust rule must then lead the
-# plain one by more. Without the two, `extreme-costs` loses to its `delta=0` tree.
-EXTREME_ROWS = 5.0
-EXTREME_ERRORS = 4.0
-# A single action with fewer effective rows is no safe fallback from a tree with so many times more (`favourite`).
-THIN_ROWS = 100.0
-THIN_RATIO = 20.0
+# The share of logs in which a tree that gains nothing is kept, and likewise a deeper or a robust one.
+FALSE_SPLIT_RATE = 0.05
+# A single action with less than this share of a tree's effective rows is no rival that a log can test it against,
+# because the log followed the context too. Without it, `favourite` gets no split in three logs of four.
+LEAST_RIVAL_ROWS = 0.1
 # With fewer plays due in the whole log, a model's praise of an action is extrapolation that no row checks (`untried`).
 FEWEST_PLAYS = 10.0
 # An action is rare where its weight is this many times that under even propensities. With no penalty for rare actions,
@@ -160,6 +170,9 @@ KEPT_AFTER_CHANGE = 0.2
 # come, and grows by the second share of each later row. Without it, seasonal rates cost a quarter more regret.
 HALF_LIFE_AFTER_CHANGE = 0.25
 HALF_LIFE_GROWTH = 0.2
+
+# The groups in which a robust tree is to do better, with --across: the worst fifth.
+WORST_GROUPS = 0.2
 
 # --- A world fitted to a log.
 

@@ -5,7 +5,8 @@ import numpy as np
 import banditsim as bs
 from banditsim.studies.scripts import Document, Grid, Line, LineChart, Section, run_script
 
-WORLD, RADII = bs.worlds.Regions(), [0, 0.2, 0.4, 0.6, 0.8]
+WORLD = bs.worlds.Regions()
+RADII = [0, 0.2, 0.4, 0.6, 0.8]
 TABLE_2 = {  # mean and spread at radius 0.2, for 1,000, 10,000 and 100,000 rows
     "plain": [(0.0294, 0.0312), (0.0258, 0.0101), (0.0247, 0.0030)],
     "full": [(0.0267, 0.0099), (0.0254, 0.0034), (0.0247, 0.0010)],
@@ -28,22 +29,24 @@ def estimates(log, delta):
     return {name: bs.evaluate(log, chosen, delta=delta, estimator=name) for name in TABLE_2}
 
 
-def covers(found, truth):
-    """A bound that is withheld claims nothing."""
-    return (found.lower is None or found.lower <= truth) and (found.upper is None or truth <= found.upper)
+def coverage(results, truth):
+    """Among the logs that got both bounds."""
+    return np.mean([each[0].covers(truth) for each in results if each[0].width is not None])
 
 
 def study(options):
-    logs, sizes = (5, [1_000, 10_000]) if options.quick else (100, [1_000, 10_000, 100_000])
+    logs = 5 if options.quick else 100
+    sizes = [1_000, 10_000] if options.quick else [1_000, 10_000, 100_000]
     truths = [WORLD.true_value(tree, delta) for delta in RADII]
     seeds = iter(range(1_000 * options.seed, 1_000 * (options.seed + 1)))
 
-    by_size, spreads = [], {name: [] for name in TABLE_2}
+    by_size = []
+    spreads = {name: [] for name in TABLE_2}
     for column, rows in enumerate(sizes):
         found = [estimates(WORLD.log(rows, seed=next(seeds)), 0.2) for _ in range(logs)]
         for name, published in TABLE_2.items():
             values = np.array([each[name].value for each in found])
-            covered = np.mean([covers(each[name], truths[1]) for each in found])
+            covered = coverage([each[name] for each in found], truths[1])
             spreads[name].append(values.std(ddof=1))
             ours, theirs = (
                 "{:.4f} ± {:.4f}".format(*pair) for pair in [(values.mean(), spreads[name][-1]), published[column]]

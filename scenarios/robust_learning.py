@@ -5,7 +5,9 @@ import numpy as np
 import banditsim as bs
 from banditsim.studies.scripts import BarChart, Document, Grid, Section, run_script
 
-WORLD, DELTA, ROWS = bs.worlds.Regions(), 0.1, 3_000
+WORLD = bs.worlds.Regions()
+DELTA = 0.1
+ROWS = 3_000
 POLICIES = {  # the radius and estimator that it is learnt with, and its published mean, robust and lowest value
     "not robust": (0, "plain", "0.243 ± 0.023", "0.059 ± 0.029", "0.191 ± 0.024"),
     "not robust, full information": (0, "full", "0.246 ± 0.013", "0.067 ± 0.018", "0.195 ± 0.019"),
@@ -42,7 +44,8 @@ def shifted_weights(tests, count, rng):
 def experiment(seed, shifted_sets):
     """For each tree: its mean and robust value on a test set, and its lowest mean over the shifted test sets."""
     train, test, tests = (WORLD.log(ROWS * sets, seed=3 * seed + at) for at, sets in enumerate((1, 1, shifted_sets)))
-    weights, figures = shifted_weights(tests, shifted_sets, np.random.default_rng(seed)), {}
+    weights = shifted_weights(tests, shifted_sets, np.random.default_rng(seed))
+    figures = {}
     for key, tree in learn(train).items():
         values = (bs.evaluate(test, tree, delta=delta, estimator="full").value for delta in (0, DELTA))
         rewards = tests.full_rewards[np.arange(len(tests)), tree.predict(tests.context)].reshape(weights.shape)
@@ -51,7 +54,8 @@ def experiment(seed, shifted_sets):
 
 
 def study(options):
-    repeats, shifted_sets = (2, 5) if options.quick else (100, 100)
+    repeats = 2 if options.quick else 100
+    shifted_sets = 5 if options.quick else 100
     found = [experiment(options.seed * repeats + repeat, shifted_sets) for repeat in range(repeats)]
     figures = {key: np.array([each[key] for each in found]) for key in found[0]}
     robust = {key: table[:, 1].mean() for key, table in figures.items()}

@@ -1,15 +1,19 @@
 """How good learned trees are, and how often their held-out intervals cover the returned tree's true values.
 
-python tools/calibrate_trees.py random [--seed 1] [--cells 24] [--logs 100]
-python tools/calibrate_trees.py CASE ... [--seed 1] [--logs 100]
+python tools/calibrate_trees.py [--seed S] [--cells N] [--logs N] [--case-logs N] [random] [CASE ...]
 
-`random` draws every setting from the seed. The cases are those that banditsim/tuning.py names.
+`random` draws every setting from the seed. The cases are those that banditsim/tuning.py names. The exit code is 1
+if a rate or a value misses its target beyond Monte Carlo error.
 """
 
 import argparse
+import warnings
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
+import rates
 from scipy.optimize import minimize_scalar
 from scipy.special import logsumexp
 from scipy.stats import norm, qmc
@@ -39,23 +43,21 @@ class Cell:
     shift: str
 
     @classmethod
-    def draw(cls, seed):
+    def draw(cls, seed, has_effect):
         rng = np.random.default_rng(seed)
 
         def pick(*options):
             return options[rng.integers(len(options))]
 
-        family, propensities = (
-            pick("normal", "clicks", "spend", "costs"),
-            pick("logged", "logged", "estimated", "adaptive"),
-        )
+        family = pick("normal", "clicks", "spend", "costs")
+        propensities = pick("logged", "logged", "estimated", "adaptive")
         return cls(
             seed=int(rng.integers(2**31)),
-            rows=int(round(500 * 200 ** rng.random() ** 1.5, -2)),
+            rows=int(round(500 * 60 ** rng.random() ** 1.5, -2)),
             actions=pick(2, 2, 3, 4),
             features=pick(3, 5, 8),
             family=family,
-            effect=pick(0, 0, 0, 5, 10, 20, 40),
+            effect=pick(5, 10, 20, 40) * has_effect,
             main_effect=pick(0.0, 0.5, 1.0),
             visits=1 if propensities == "adaptive" else pick(1, 1, 1, 5),
             sticky=pick(False, True),
@@ -70,7 +72,8 @@ class Cell:
         """Rows x actions, in about the noise's units. The best rule is no tree, but a tree comes close."""
         rng = np.random.default_rng(self.seed)
         first, second = rng.integers(self.features, size=(2, self.actions))
-        cuts, offsets = rng.uniform(0.3, 0.7, self.actions), rng.normal(0, 0.3, self.actions)
+        cuts = rng.uniform(0.3, 0.7, self.actions)
+        offsets = rng.normal(0, 0.3, self.actions)
         pattern = np.sign(x[:, first] - cuts) * rng.choice([-1, 1], self.actions) + x[:, second] - 0.5 + offsets
         size = min(self.effect / np.sqrt(self.rows) * (1 if self.family in ("normal", "costs") else 2) / 2, 0.7)
         return size * pattern + (self.main_effect * np.sin(5 * x[:, 0]) + (self.visits > 1) * 0.6 * hidden)[:, None]
@@ -112,10 +115,12 @@ class Cell:
 
     def log(self, rng):
         unit = np.arange(self.rows) // self.visits
-        x, hidden = rng.random((unit[-1] + 1, self.features))[unit], rng.normal(size=unit[-1] + 1)[unit]
-        means, chances = self.means(x, hidden), self.probabilities(x)
+        x = rng.random((unit[-1] + 1, self.features))[unit]
+        means = self.means(x, rng.normal(size=unit[-1] + 1)[unit])
+        chances = self.probabilities(x)
         luck = rng.random(unit[-1] + 1)[unit] if self.sticky else rng.random(self.rows)
-        action, reward = np.zeros(self.rows, int), np.zeros(self.rows)
+        action = np.zeros(self.rows, int)
+        reward = np.zeros(self.rows)
         for rows in np.array_split(np.arange(self.rows), 20 if self.propensities == "adaptive" else 1):
             if rows[0]:  # Thompson sampling on the earlier batches, with a floor
                 counts = np.bincount(action[: rows[0]], minlength=self.actions) + 1
@@ -142,8 +147,10 @@ class Cell:
     def truth(self):
         """A function from a tree to its true mean and robust value, in the log's units."""
         points = qmc.Sobol(self.features + 1, seed=0).random(2**15)
-        x, sign = points[:, 1:], -1 if self.family == "costs" else 1
-        table, shares = self.means(x, norm.ppf(points[:, 0])), self.weights(x) / self.weights(x).sum()
+        x = points[:, 1:]
+        sign = -1 if self.family == "costs" else 1
+        table = self.means(x, norm.ppf(points[:, 0]))
+        shares = self.weights(x) / self.weights(x).sum()
         if self.shift == "covariate":
             nodes, masses = np.polynomial.hermite_e.hermegauss(9)
             table = sum(
@@ -177,41 +184,37 @@ class Cell:
         return f"{self.rows:,} | {world} | {logging} | {self.effect:g} | {radius}"
 
 
-def covers(interval, truth):
-    """A bound that is withheld claims nothing."""
-    return (interval.lower is None or interval.lower <= truth + 1e-9) and (
-        interval.upper is None or truth <= interval.upper + 1e-9
-    )
+def _learnt(cell, seed, number, logs):
+    for repeat in range(logs):
+        log = cell.log(np.random.default_rng([seed, number, repeat]))
+        yield bs.learn_tree(log, delta=cell.delta, shift=cell.shift, seed=repeat, jobs=1)
 
 
 def random_cells(seed, cells, logs):
-    print(
-        "| Rows | World | Propensities | Effect | Radius | Logs | Mean covered | Robust covered | Unbounded | Split |"
-    )
-    print("|---" * 10 + "|")
+    """Every other cell has no effect, so that any split or verdict in it is false."""
+    found = []
     rows = []
     for number in range(cells):
-        cell = Cell.draw([seed, number])
-        truth, found = cell.truth(), []
-        for repeat in range(max(int(logs * min(1, (10_000 / cell.rows) ** 0.5)), 1)):
-            log = cell.log(np.random.default_rng([seed, number, repeat]))
-            learned = bs.learn_tree(log, delta=cell.delta, shift=cell.shift, seed=repeat, jobs=1)
+        cell = Cell.draw([seed, number], has_effect=bool(number % 2))
+        truth = cell.truth()
+        outcomes = {"mean covered": [], "robust value covered": [], "split": [], "verdict": []}
+        for learned in _learnt(cell, seed, number, logs):
             mean, worst = truth(learned.tree)
-            figures = (
-                covers(learned.held_out_mean, mean),
-                covers(learned.held_out, worst),
-                learned.held_out.width is None,
-            )
-            found.append([*figures, learned.tree.depth > 0])
-        rows.append([len(found), cell.effect, *np.mean(found, axis=0)])
-        print(f"| {cell} | {len(found)} |", " | ".join(f"{share:.2f}" for share in rows[-1][2:]), "|", flush=True)
-    counts, effects, plain, robust, _, split = np.array(rows).T
-    for name, shares in (("Mean", plain), ("Robust", robust)):
-        pooled = np.average(shares, weights=counts)
-        print(f"{name} covered: median {np.median(shares):.3f}, pooled {pooled:.3f}, least {shares.min():.2f}")
-    if (null := effects == 0).any():
-        pooled = np.average(split[null], weights=counts[null])
-        print(f"Splits with no effect: pooled {pooled:.3f}, most {split[null].max():.2f}")
+            outcomes["mean covered"].append(rates.holds(learned.held_out_mean, mean))
+            outcomes["robust value covered"].append(rates.holds(learned.held_out, worst))
+            outcomes["split"].append(learned.tree.depth > 0)
+            outcomes["verdict"].append(learned.better is not None)
+        mean, worst = (rates.Rate.of_coverage(str(cell), name, outcomes[name]) for name in list(outcomes)[:2])
+        split, verdict = (
+            rates.Rate.of_errors(str(cell), f"false {name}", outcomes[name]) for name in ("split", "verdict")
+        )
+        found += [mean, worst] if cell.effect else [mean, worst, split, verdict]
+        shares = (mean.share, worst.share, worst.withheld, split.share, verdict.share)
+        rows.append([cell, *("" if np.isnan(share) else f"{share:.1%}" for share in shares)])
+    columns = ["Rows", "World", "Propensities", "Effect", "Radius", "Mean covered", "Robust covered", "Withheld"]
+    rates.print_table([*columns, "Split", "Verdict"], rows)
+    rates.print_summary(found)
+    return rates.failures(found)
 
 
 def function_world(mean, features, noise):
@@ -239,10 +242,12 @@ def favouring(table):
     """Logs that hold only the taken action's propensity. `table` gives every action's probability from the context."""
 
     def make(world, rows, seed):
-        full, at = world.log(rows, seed=seed), np.arange(rows)
+        full = world.log(rows, seed=seed)
+        at = np.arange(rows)
         chances = table(full.context.values)
         action = (np.random.default_rng([seed, 1]).random((rows, 1)) > chances.cumsum(axis=1)[:, :-1]).sum(axis=1)
-        reward, propensity = full.full_rewards[at, action], chances[at, action]
+        reward = full.full_rewards[at, action]
+        propensity = chances[at, action]
         return bs.Log(context=full.context, action=action, reward=reward, propensity=propensity, actions=full.actions)
 
     return make
@@ -257,75 +262,101 @@ class ExtremeCosts:
 
     def log(self, rows, seed):
         rng = np.random.default_rng(seed)
-        x, action = rng.random((rows, 4)), rng.integers(2, size=rows)
+        x = rng.random((rows, 4))
+        action = rng.integers(2, size=rows)
         return bs.Log(context=x, action=action, cost=self._costs(x, action, rng), propensity=0.5)
 
     def true_value(self, tree, delta):
-        x = (rng := np.random.default_rng(0)).random((200_000, 4))
+        rng = np.random.default_rng(0)
+        x = rng.random((200_000, 4))
         costs = self._costs(x, tree.predict(x), rng)
         return minimize_scalar(lambda a: a * (logsumexp(costs / a, b=1 / len(x)) + delta), bounds=(1, 200)).fun
 
 
-REGIONS, ROBUST = bs.worlds.Regions(), {"delta": 0.1}
+ROBUST = {"delta": 0.1}
 PAPER = {"delta": 0.1, "estimator": "stable", "search": "greedy", "validate": False, "guards": False}
+
+
+class Case(NamedTuple):
+    """`target` is the true robust value that the returned trees must keep on average, known to within `tolerance`."""
+
+    world: object
+    rows: int
+    target: float
+    tolerance: float
+    make: Callable = drawn
+    options: dict = ROBUST
+
+
+REGIONS = bs.worlds.Regions()
+WEAK = function_world(lambda x: 0.15 * np.sign(x[:, :1] - 0.5) * [0, 1], 5, 1.0)
+TWO_HALVES = function_world(lambda x: 0.3 * by_halves(x), 4, 1.0)
+HARMS_THE_POOR = function_world(lambda x: np.where(x[:, :1] < 0.4, [-2, -3], [0, 1]), 3, 0.25)
+MOSTLY_BEST = favouring(lambda x: 0.01 + 0.9 * by_halves(x))
 MOSTLY_FIRST = favouring(lambda x: np.tile([0.94] + [0.01] * 6, (len(x), 1)))
 POOR_GET_FIRST = favouring(lambda x: np.where(x[:, :1] < 0.4, [0.999, 0.001], 0.5))
-CASES = {  # world, rows, options, and how the log is made
-    "regions": (REGIONS, 3000, ROBUST, drawn),
-    "regions-small": (REGIONS, 300, ROBUST, drawn),
-    "regions-adaptive": (REGIONS, 3000, ROBUST, thompson),
-    "regions-paper": (REGIONS, 3000, PAPER, drawn),
-    "cosine-adaptive": (bs.worlds.Cosine(), 2000, ROBUST, thompson),
-    "noise": (flat([0.0] * 4, 20, 1.0), 400, ROBUST, drawn),
-    "weak": (function_world(lambda x: 0.15 * np.sign(x[:, :1] - 0.5) * [0, 1], 5, 1.0), 1000, ROBUST, drawn),
-    "risky": (flat([1.0, 0.75], 5, (1.0, 0.1)), 2000, ROBUST, drawn),
-    "extreme-costs": (ExtremeCosts(), 3000, ROBUST, drawn),
-    "favourite": (
-        function_world(lambda x: 0.3 * by_halves(x), 4, 1.0),
-        3000,
-        ROBUST,
-        favouring(lambda x: 0.01 + 0.9 * by_halves(x)),
-    ),
-    "rare-worse": (flat([0.3] + [0.0] * 6, 4, 1.0), 2000, ROBUST, MOSTLY_FIRST),
-    "rare-better": (flat([0.0, 1.0] + [0.0] * 5, 4, 1.0), 2000, ROBUST, MOSTLY_FIRST),
-    "untried": (
-        function_world(lambda x: np.where(x[:, :1] < 0.4, [-2, -3], [0, 1]), 3, 0.25),
-        1500,
-        ROBUST,
-        POOR_GET_FIRST,
-    ),
+CASES = {
+    "regions": Case(REGIONS, 3000, 0.092, 0.0),
+    "regions-small": Case(REGIONS, 300, 0.069, 0.004),
+    "regions-adaptive": Case(REGIONS, 3000, 0.013, 0.01, thompson),
+    "regions-paper": Case(REGIONS, 3000, 0.075, 0.0, options=PAPER),
+    "cosine-adaptive": Case(bs.worlds.Cosine(), 2000, 2.613, 0.005, thompson),
+    "noise": Case(flat([0.0] * 4, 20, 1.0), 400, -0.447, 0.001),
+    "weak": Case(WEAK, 1000, -0.434, 0.004),
+    "risky": Case(flat([1.0, 0.75], 5, (1.0, 0.1)), 2000, 0.705, 0.0),
+    "extreme-costs": Case(ExtremeCosts(), 3000, 2.82, 0.03),
+    "favourite": Case(TWO_HALVES, 3000, -0.198, 0.01, MOSTLY_BEST),
+    "rare-worse": Case(flat([0.3] + [0.0] * 6, 4, 1.0), 2000, -0.147, 0.001, MOSTLY_FIRST),
+    "rare-better": Case(flat([0.0, 1.0] + [0.0] * 5, 4, 1.0), 2000, 0.553, 0.001, MOSTLY_FIRST),
+    "untried": Case(HARMS_THE_POOR, 1500, -0.867, 0.001, POOR_GET_FIRST),
 }
 
 
 def named_cases(names, seed, logs):
-    print("| Case | Rows | True robust value | Of the `delta=0` tree | Held out | Covered | Unbounded | Split |")
-    print("|---" * 8 + "|")
+    failed = []
+    rows = []
     for name in names:
-        (world, rows, options, make), found = CASES[name], []
+        case = CASES[name]
+        values = []
+        covered = []
+        splits = []
         for repeat in range(1000 * seed, 1000 * seed + logs):
-            log = make(world, rows, repeat)
-            learned, plain = (bs.learn_tree(log, seed=repeat, jobs=1, **options | more) for more in ({}, {"delta": 0}))
-            truth, rival = (world.true_value(each.tree, learned.delta) for each in (learned, plain))
-            held = learned.held_out
-            found.append([truth, rival, held.value, covers(held, truth), held.width is None, learned.tree.depth > 0])
-        truth, rival, held, *shares = np.array(found, dtype=float).T
-        cells = [f"{each.mean():.4g} ({each.std() / np.sqrt(logs):.1g})" for each in (truth, rival)]
-        cells += ["" if np.isnan(held).all() else f"{np.nanmean(held):.4g}", *(f"{each.mean():.2f}" for each in shares)]
-        print(f"| `{name}` | {rows:,} | {' | '.join(cells)} |", flush=True)
+            log = case.make(case.world, case.rows, repeat)
+            learned = bs.learn_tree(log, seed=repeat, jobs=1, **case.options)
+            values.append(case.world.true_value(learned.tree, learned.delta))
+            covered.append(rates.holds(learned.held_out, values[-1]))
+            splits.append(learned.tree.depth > 0)
+        mean = np.mean(values)
+        error = np.std(values, ddof=1) / np.sqrt(logs)
+        coverage = rates.Rate.of_coverage(name, "robust value covered", covered)
+        failed += rates.failures([coverage])[:1]
+        sign = -1 if isinstance(case.world, ExtremeCosts) else 1
+        if sign * (mean - case.target) < -3 * error - case.tolerance:
+            failed.append(f"{name}: the true robust value is {mean:.4g}, against a target of {case.target:g}")
+        shares = (
+            f"{coverage.share:.0%}" if coverage.claims else "",
+            f"{coverage.withheld:.0%}",
+            f"{np.mean(splits):.0%}",
+        )
+        rows.append([f"`{name}`", f"{case.rows:,}", f"{mean:.4g} ({error:.1g})", f"{case.target:g}", *shares])
+    rates.print_table(["Case", "Rows", "True robust value", "Target", "Covered", "Withheld", "Split"], rows)
+    return failed
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("cases", nargs="*", metavar="CASE", help=f"random, or any of {', '.join(CASES)}")
     parser.add_argument("--seed", type=int, default=1)
-    parser.add_argument("--cells", type=int, default=24)
-    parser.add_argument("--logs", type=int, default=100, help="a cell; fewer past 10,000 rows")
+    parser.add_argument("--cells", type=int, default=16)
+    parser.add_argument("--logs", type=int, default=300, help="for each random cell")
+    parser.add_argument("--case-logs", type=int, default=100, help="for each named case")
     asked = parser.parse_args()
+    warnings.filterwarnings("ignore", "This policy was learnt")  # a few sound logs fail the check of their design
     names = asked.cases or ["random", *CASES]
-    if "random" in names:
-        random_cells(asked.seed, asked.cells, asked.logs)
-    if named := [name for name in names if name != "random"]:
-        named_cases(named, asked.seed, asked.logs)
+    failed = random_cells(asked.seed, asked.cells, asked.logs) if "random" in names else []
+    if names != ["random"]:
+        failed += named_cases([name for name in names if name != "random"], asked.seed, asked.case_logs)
+    rates.finish(failed)
 
 
 if __name__ == "__main__":

@@ -26,9 +26,17 @@ def _radii(texts: list[str]) -> list[float]:
 @options.reads_a_log
 def evaluate(
     log: Annotated[Path, Argument(metavar="LOG", help="A table, a folder of Parquet files or a Vowpal Wabbit log.")],
-    policy: Annotated[list[str], Option(metavar="P", help=f"{_POLICY_FORMS}. Repeat it to compare several.")],
+    control: Annotated[
+        str | None, Option(metavar="ACTION", help="Without --policy: compare every action with this one.")
+    ] = None,
+    policy: Annotated[
+        list[str] | None, Option(metavar="P", help=f"{_POLICY_FORMS}. Repeat it to compare several.")
+    ] = None,
+    across: Annotated[
+        str | None, Option(metavar="COL", help="Column of sites or times: adds what a new site or period would reach.")
+    ] = None,
     delta: Annotated[
-        list[str] | None, Option(metavar="0,0.1", help="KL radii. By default, 0 and radii that suit the rewards.")
+        list[str] | None, Option(metavar="0,0.1", help="Sizes of shift, as KL radii: adds the worst case within each.")
     ] = None,
     baseline: Annotated[str | None, Option(metavar="P", help="A policy to beat; logged is the status quo.")] = None,
     threshold: Annotated[
@@ -38,7 +46,7 @@ def evaluate(
         str, Option(metavar="joint|covariate", help="Let contexts and outcomes move, or only contexts.")
     ] = "joint",
     population: Annotated[
-        Path | None, Option(metavar="FILE", help="Contexts of a new population: adds the value there and a radius.")
+        Path | None, Option(metavar="FILE", help="Contexts of a new population: adds the value there.")
     ] = None,
     estimator: Annotated[str, Option(metavar="stable|plain|full", help="Estimator for the joint ball.")] = "stable",
     by: Annotated[str | None, Option(metavar="COL", help="Add the figures for each group of this column.")] = None,
@@ -55,14 +63,18 @@ def evaluate(
     report: options.Report = None,
     overwrite: options.Overwrite = False,
 ) -> None:
-    """Estimate a policy's value from a log, and what is left of it if the population shifts."""
+    """Compare the actions of an experiment, or estimate what a policy is worth, also if the population shifts."""
     from banditsim.offline import evaluation
 
+    policy = policy or []
+    several = {name: name for name in policy} or None
     check_outputs([report], overwrite=overwrite, inputs=[log, population, baseline, *policy])
     with progress_bar("Reading the log") as progress:
         result = evaluation.evaluate(
             log,
-            policy[0] if len(policy) == 1 else {name: name for name in policy},
+            policy[0] if len(policy) == 1 else several,
+            control=control,
+            across=across,
             delta=_radii(delta) if delta else None,
             baseline=baseline,
             threshold=threshold,

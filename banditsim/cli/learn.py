@@ -14,6 +14,9 @@ from banditsim.outputs import check_outputs, write_text
 @options.reads_a_log
 def learn(
     log: Annotated[Path, Argument(metavar="LOG", help="A table, a folder of Parquet files or a Vowpal Wabbit log.")],
+    across: Annotated[
+        str | None, Option(metavar="COL", help="Column of sites or times: takes the radius from how much they differ.")
+    ] = None,
     delta: Annotated[
         float | None, Option(help="KL radius; 0 maximises the plain mean. By default, one that suits the rewards.")
     ] = None,
@@ -58,6 +61,7 @@ def learn(
     with progress_bar("Learning") as progress:
         result = learn_tree(
             log,
+            across=across,
             delta=delta,
             depth=int(depth) if depth.removeprefix("-").isdecimal() else depth,
             shift=shift,

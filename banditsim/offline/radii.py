@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import cache
 from numbers import Real
 from typing import Any
 
@@ -13,6 +14,7 @@ from banditsim.stats.divergences import KL
 from banditsim.stats.sample import Sample
 
 _USUAL_RADIUS = 0.1
+_SMALLEST_ROOT = 1e-5
 LARGEST_BREAK_EVEN = 10.0
 
 
@@ -26,7 +28,7 @@ def check_radii(delta: Any) -> tuple[float, ...]:
 
 def saturating_radius(sample: Sample) -> float:
     """The radius from which the robust value is just the lowest reward."""
-    return abs(math.log(sample.lowest_share)) if sample.totals.count else math.inf
+    return abs(math.log(sample.lowest_share)) if sample.count else math.inf
 
 
 def radius_for(sample: Sample) -> float:
@@ -35,7 +37,8 @@ def radius_for(sample: Sample) -> float:
     if most == 0 or most >= _USUAL_RADIUS:
         return _USUAL_RADIUS
     power = math.floor(math.log10(most))
-    return max(radius for digit in (1, 2, 5) if (radius := float(f"{digit}e{power}")) <= most * (1 + 1e-9))
+    round_radii = (float(f"{digit}e{power}") for digit in (1, 2, 5))
+    return max(radius for radius in round_radii if radius <= most * (1 + 1e-9))
 
 
 def radii_around(radius: float) -> tuple[float, ...]:
@@ -47,38 +50,48 @@ def default_radius(rewards: ArrayLike) -> float:
     return radius_for(Sample.of(rewards))
 
 
-def radius_in_words(delta: float) -> str:
-    half, tenth = (1 - KL.lowest_rate(1 - share, delta) for share in (0.5, 0.1))
+def radius_example(delta: float) -> str:
+    """A shift of this size, as the end of a sentence."""
+    half = 1 - KL.lowest_rate(0.5, delta)
     digits = max(0, math.ceil(-math.log10(max(half - 0.5, 1e-6))) - 1)
-    return (
-        f"A radius of {delta:g} allows, for example, the worse-off half of the population to grow to "
-        f"{half:.{digits}%} of it, or the worst-off tenth to {tenth:.{digits}%}."
-    )
+    return f"the worse-off half of the population to grow to {half:.{digits}%} of it"
+
+
+def radius_in_words(delta: float) -> str:
+    return f"A radius measures shift as KL divergence. One of {delta:g} allows, for example, {radius_example(delta)}."
+
+
+class _UnknownAdvantageError(Exception):
+    pass
 
 
 def break_even(advantage: Callable[[float], float], start: float) -> float | None:
-    """The first radius at which `advantage` is no longer positive: 0 if it never is, None if no shift ends it.
+    """The first radius at which `advantage` is no longer positive: 0 if it never is, and None if no shift ends it.
 
-    The search widens from `start`, a radius that suits the rewards.
+    It is NaN if the advantage becomes unknown before it is gone. The search widens from `start`, which should suit the
+    rewards. It runs over the root of the radius, in which an advantage is nearly a line.
     """
-    low, high = 0.0, start / 8
-    if not (above := advantage(low)) > 0:
-        return 0.0
-    while (below := advantage(high)) > 0:
-        if high >= LARGEST_BREAK_EVEN:
-            return None
-        low, above, high = high, below, min(4 * high, LARGEST_BREAK_EVEN)
-    # An advantage is nearly a line in the root of the radius, so a secant comes close at once. It can also fall to
-    # exactly 0 and stay there, or be withheld, so a bisection follows every two secants that gained little.
-    widths = [math.inf, math.inf]
-    while high - low > 1e-4 * high and high > 1e-10:
-        is_slow = high - low > widths[-2] / 2 or not -math.inf < below < 0 or above == math.inf
-        widths.append(high - low)
-        share = 0.5 if is_slow else above / (above - below)
-        middle = (math.sqrt(low) + share * (math.sqrt(high) - math.sqrt(low))) ** 2
-        middle = min(max(middle, low + 4e-5 * middle), high * (1 - 4e-5))
-        if (found := advantage(middle)) > 0:
-            low, above = middle, found
-        else:
-            high, below = middle, found
-    return float(f"{high:.4g}") if low else 0.0
+    from scipy.optimize import brentq
+
+    @cache
+    def at_root(root: float) -> float:
+        found = advantage(root * root)
+        if math.isnan(found):
+            raise _UnknownAdvantageError
+        return min(found, 1e300) or -1e-300  # an advantage can fall to exactly 0 and stay there
+
+    try:
+        if at_root(0.0) < 0:
+            return 0.0
+        low = 0.0
+        high = math.sqrt(start / 8)
+        largest = math.sqrt(LARGEST_BREAK_EVEN)
+        while at_root(high) > 0:
+            if high >= largest:
+                return None
+            low = high
+            high = min(2 * high, largest)
+        root = brentq(at_root, low, high, xtol=_SMALLEST_ROOT / 100, rtol=2e-5)
+    except _UnknownAdvantageError:
+        return math.nan
+    return float(f"{root * root:.4g}") if root > _SMALLEST_ROOT else 0.0

@@ -1,24 +1,22 @@
-"""Setting policies against a log: held in memory, or read in pieces if it is too large for that."""
+"""Opening a log, and preparing its rows in the one way that `evaluate` and `learn` share."""
 
-import copy
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
-from banditsim.data.design import LogGate, failed_checks
-from banditsim.data.labels import find_label, match_labels
+from banditsim import limits
+from banditsim.data.labels import match_labels
 from banditsim.data.log import Log
-from banditsim.errors import InputError, check_number, listing, near_miss
-from banditsim.offline.adaptive import Stabiliser, row_weights
-from banditsim.offline.target_policy import TargetPolicy, disagreement, importance_weights, predicts
-from banditsim.offline.weights import Overlap, Pairing, PolicyWeights, WeightSums
+from banditsim.errors import InputError, listing, near_miss
+from banditsim.offline.choices import Choices
+from banditsim.offline.outcomes import first_rows_if_sticky, net_of_costs, totals_by_unit, visits_depend_on_action
+from banditsim.offline.scanning import pieces_for
+from banditsim.offline.slots import by_slot, choices_on
+from banditsim.offline.target_policy import TargetPolicy
 from banditsim.policies.base import Policy
-from banditsim.stats.plays import FailedCheck
-from banditsim.stats.sample import Spool, weighted_rows
+from banditsim.stats.crossfit import Rows
 
 if TYPE_CHECKING:
     from banditsim.data.streaming import LogScan
@@ -74,104 +72,101 @@ def open_log(source: Any, options: dict[str, Any], *, in_pieces: bool, seed: int
     return read_log(source, seed=seed, **options)
 
 
-def on_settled_rows(source: "Log | LogScan", targets: Sequence[TargetPolicy]) -> list[TargetPolicy]:
-    """The policies for `source.settled()`. One that is given row by row loses the same rows as the log."""
-    if not isinstance(source, Log) or (rows := source.settled_rows) is None:
-        return list(targets)
-    return [replace(each, policy=each.choices(source).take(rows)) if each.is_row_by_row else each for each in targets]
+def guardrail_names(guardrail: str | Sequence[str] | None) -> list[str]:
+    return list(dict.fromkeys([guardrail] if isinstance(guardrail, str) else guardrail or ()))
 
 
-def _pieces(scan: "LogScan", targets: Sequence[TargetPolicy]) -> Iterator[Log]:
-    """Read only the columns that the policies look at."""
-    columns, context = [], False
-    for target in targets:
-        named = [feature.name for feature in target.policy.features] if isinstance(target.policy, Policy) else None
-        if target.column is not None:
-            columns.append(target.column)
-        elif target.is_row_by_row:
-            raise InputError(
-                "A log this large is read in pieces, so the policy cannot come row by row. Give column:COL or an "
-                "object with .predict, or load the log with read_log first."
-            )
-        elif named is not None and not any(f"context:{name}" in scan.columns for name in named):
-            columns += named
-        else:
-            context |= predicts(target.policy)
-    return scan.chunks(columns=columns, context=context)
+def reading_options(log: Any, reading: dict[str, Any], guardrails: Sequence[str], across: str | None) -> dict[str, Any]:
+    """Guardrails are no context. Nor is the column of sites or periods, unless propensities are to be estimated."""
+    if isinstance(log, Log):
+        return reading
+    options = {"metrics": guardrails, **reading} if guardrails else dict(reading)
+    if across is not None and reading.get("context") == "all" and reading.get("propensity") != "estimate":
+        excluded = reading.get("exclude") or []
+        options["exclude"] = f"{excluded},{across}" if isinstance(excluded, str) else [*excluded, across]
+    return options
 
 
-def scan_weights(
-    scan: "LogScan",
-    targets: Sequence[TargetPolicy],
-    action_costs: Mapping[Any, float],
-    *,
-    paired: bool,
-    progress: Callable[[float], None] | None,
-) -> tuple[list[PolicyWeights], Log, list[FailedCheck]]:
-    """One pass over the file for all policies; if `paired`, the last is the baseline.
+@dataclass(frozen=True)
+class PreparedLog:
+    """`log` has the rows that are analysed: the settled ones, net of action costs, and perhaps one for each unit."""
 
-    Also gives one row of the log, and the failed checks. Context is checked on the first piece alone.
-    """
-    first = next(filter(len, scan.chunks()), None)
-    if first is None:
-        raise InputError("The log has no rows with a reward.")
-    example, failed, check = first.take([0]), failed_checks(first), LogGate()
-    example.backlog = scan.backlog
-    del first
-    all_sums, stabiliser, apart = [WeightSums() for _ in targets], Stabiliser(), np.zeros(len(targets))
-    own, ours, theirs, common = ([Spool(1 / len(targets) / (1 + 3 * paired)) for _ in targets] for _ in range(4))
-    for gross in filter(len, _pieces(scan, targets)):
-        piece = net_of_costs(gross, action_costs)
-        check.add(gross)
-        policies, units = [target.choices(piece) for target in targets], piece.unit_index
-        mass = row_weights(piece, policies, stabiliser)
-        for choices, sums, spool in zip(policies, all_sums, own, strict=True):
-            spool.append(sums.add(piece, choices, mass))
-        factor, played = 1.0 if mass is None else mass, (piece.action_index, piece.propensity)
-        base = importance_weights(policies[-1], *played) * factor if paired else 0.0
-        for at, choices in enumerate(policies[:-1] if paired else ()):
-            weights = importance_weights(choices, *played) * factor
-            apart[at] += np.sum(factor * disagreement(choices, policies[-1], piece))
-            ours[at].append(weighted_rows(piece.reward, weights - base, units))
-            theirs[at].append(weighted_rows(piece.reward, base - weights, units))
-            if units is None:
-                common[at].append(weighted_rows(piece.reward, weights * base))
-        if progress:
-            progress(all_sums[0].rows / scan.rows)
-    found = []
-    for at, (target, sums) in enumerate(zip(targets, all_sums, strict=True)):
-        both = common[at].sample() if sums.unit_mass is None else None
-        pairing = Pairing(float(apart[at] / sums.mass), ours[at].sample(), theirs[at].sample(), both)
-        found.append(PolicyWeights(target, Overlap(sums, own[at].sample()), None, pairing))
-    return found, example, [each for each in failed if each.name != "counts"] or check.failed_checks
+    whole: Log
+    settled: Log  # as they were read
+    log: Log
+    positions: Rows | None  # of those rows in `whole`, unless they are all of it
+    by_visit: Log | None  # where `log` has each unit's totals, the rows that they are the totals of
+
+    @classmethod
+    def of(
+        cls, whole: Log, action_costs: Mapping[Any, float], guardrails: Sequence[str], *, by_unit: bool = False
+    ) -> "PreparedLog":
+        """Where actions were drawn for whole units, a mean over rows misses their effect on the number of visits.
+
+        Units' totals are then taken if the visits show such an effect, and with `by_unit` in any case.
+        """
+        settled = whole.settled()
+        if not len(settled):
+            raise InputError("The log has no rows with a reward.")
+        if settled.propensity is None:
+            raise InputError("The log has no propensities. Give a column, a number, uniform or estimate.")
+        net = net_of_costs(settled, action_costs)
+        positions = whole.settled_rows
+        first = first_rows_if_sticky(net)
+        if first is None or not (by_unit or visits_depend_on_action(net, first)):
+            return cls(whole, settled, net, positions, None)
+        totals = totals_by_unit(net, first, guardrails)
+        return cls(whole, settled, totals, first if positions is None else positions[first], net)
+
+    def choices(self, target: TargetPolicy) -> Choices:
+        """A policy that is given row by row loses the same rows as the log."""
+        if target.is_row_by_row and self.positions is not None:
+            whole = self.whole if self.log.actions_are_items else by_slot(self.whole)
+            return choices_on(target, whole).take(self.positions)
+        return choices_on(target, self.log)
+
+    def by_slot(self) -> "PreparedLog":
+        return replace(self, log=by_slot(self.log))
+
+    def by_item(self, purpose: str) -> "PreparedLog":
+        """Itself, unless it has too many candidates' items for each to be an action."""
+        if self.log.actions_are_items:
+            hint = f"{purpose} takes each item as an action. Use evaluate with --policy, which has no such limit."
+            limits.check_limit("Items among the candidates", len(self.log.actions), limits.ACTIONS, hint)
+        return self
 
 
 def check_training(source: "Log | LogScan", targets: Iterable[TargetPolicy]) -> list[str]:
-    """Refuse the rows that a policy was learnt from, on which it looks better than it is. Gives any doubts left."""
-    doubts = []
+    """Refuse the rows that a policy was learnt from, on which it looks better than it is. Gives any warnings left."""
+    warnings = []
     for target in targets:
-        if isinstance(target.policy, Policy) and (training := target.policy.training) is not None:
-            pieces = [source] if isinstance(source, Log) else _pieces(source, [target])
-            advice = training.advice(has_splits=bool(getattr(target.policy, "depth", 0)))
-            advice = " ".join(training.warnings("It")) or advice
-            if shared := training.shared_rows(pieces, target.policy.features):
-                rows = "this very log" if shared == training.rows else f"about {shared:,} of this log's rows"
-                raise InputError(f"{target.name} was learnt from {rows}, which would flatter it. {advice}")
-            doubts += training.warnings(target.name)
-            if training.fingerprint.could_miss(len(source) if isinstance(source, Log) else source.rows):
-                doubts.append(
-                    f"Overlap with the log that {target.name} was learnt from could not be checked: too few of that "
-                    "log's contexts are unique, or this one is too small. If they share rows, the figures flatter it."
-                )
-    return doubts
+        policy = target.policy
+        if not isinstance(policy, Policy) or policy.training is None:
+            continue
+        training = policy.training
+        pieces = [source] if isinstance(source, Log) else pieces_for(source, [target])
+        shared = training.shared_rows(pieces, policy.features)
+        if shared:
+            rows = "this very log" if shared == training.rows else f"about {shared:,} of this log's rows"
+            advice = " ".join(training.warnings("It")) or training.advice(has_splits=bool(getattr(policy, "depth", 0)))
+            raise InputError(f"{target.name} was learnt from {rows}, which would flatter it. {advice}")
+        warnings += training.warnings(target.name)
+        if training.fingerprint.could_miss(len(source) if isinstance(source, Log) else source.rows):
+            warnings.append(
+                f"Overlap with the log that {target.name} was learnt from could not be checked: too few of that "
+                "log's contexts are unique, or this one is too small. If they share rows, the figures flatter it."
+            )
+    return warnings
 
 
 def carried_costs(targets: Iterable[TargetPolicy], actions: Sequence[Any]) -> dict[Any, float]:
     """The action costs that saved policies were learnt with, for the actions that the log has."""
     costs: dict[Any, float] = {}
     for target in targets:
-        own = target.policy.action_costs if isinstance(target.policy, Policy) else {}
-        for at, cost in zip(match_labels(actions, list(own)).tolist() if own else (), own.values(), strict=True):
+        if not isinstance(target.policy, Policy) or not target.policy.action_costs:
+            continue
+        own = target.policy.action_costs
+        for at, cost in zip(match_labels(actions, list(own)).tolist(), own.values(), strict=True):
             if at >= 0 and costs.setdefault(actions[at], cost) != cost:
                 raise InputError(
                     f"The policies were learnt with different costs for {actions[at]}: {costs[actions[at]]:g} and "
@@ -180,37 +175,14 @@ def carried_costs(targets: Iterable[TargetPolicy], actions: Sequence[Any]) -> di
     return costs
 
 
-def net_of_costs(log: Log, action_costs: Mapping[Any, float]) -> Log:
-    """The log with each action's cost taken from its reward, or added to its cost."""
-    if not isinstance(action_costs, Mapping):
-        raise InputError(f"action_costs must be a dict from action to cost, such as {{{log.actions[0]!r}: 0.1}}.")
-    costs = np.zeros(len(log.actions))
-    for label, cost in action_costs.items():
-        costs[find_label(log.actions, label)] = check_number(f"The cost of action {label}", cost)
-    if not costs.any():
-        return log
-    net = copy.copy(log)
-    net.reward = log.reward - costs[log.action_index]
-    net.full_rewards = None if log.full_rewards is None else log.full_rewards - costs
-    return net
-
-
-def outcome_log(log: Log, name: str) -> Log:
-    """The log with another outcome in place of the reward, with no change of sign. It is NaN where that is missing."""
-    other = copy.copy(log)
-    other.reward, other.is_cost, other.outcome_name, other.full_rewards = log.metric(name), False, name, None
-    if np.isinf(other.reward).any() or np.isnan(other.reward).all():
-        raise InputError(f"Guardrail {name!r} must hold finite numbers.")
-    return other
-
-
-def log_notes(log: Log) -> Iterator[str]:
-    yield from log.notes
+def log_notes(log: Log) -> list[str]:
+    notes = list(log.notes)
     if log.adaptive:
-        yield "The log is adaptive, so rows count less where the earlier rows' weights were heavy."
+        notes.append("The log is adaptive, so rows count less where the earlier rows' weights were heavy.")
     if log.backlog is not None and not log.backlog.is_most:
-        yield str(log.backlog)
+        notes.append(str(log.backlog))
+    return notes
 
 
-def log_cautions(log: Log) -> list[str]:
+def log_warnings(log: Log) -> list[str]:
     return [f"Most rewards are left out. {log.backlog}"] if log.backlog is not None and log.backlog.is_most else []

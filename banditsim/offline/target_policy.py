@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Real
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,114 +15,18 @@ from banditsim.data.features import Context, numbered
 from banditsim.data.labels import find_label, label_indices, match_labels
 from banditsim.data.log import Log
 from banditsim.errors import InputError, listing
+from banditsim.offline.choices import (
+    Choices,
+    Deterministic,
+    Logged,
+    Stochastic,
+    always,
+    check_shares,
+    fixed_shares,
+    pick,
+    uniform,
+)
 from banditsim.policies.base import Policy, unseen_categories
-from banditsim.stats.sample import spans
-from banditsim.stats.sums import Floats
-
-_BLOCK_CELLS = 50_000
-_ROUNDING = 0.005  # lets through probabilities that were printed with three decimals
-
-
-def check_shares(table: Floats, first_row: int = 0) -> None:
-    sums = table @ np.ones(table.shape[1], table.dtype)
-    if not (table.min() >= 0 and sums.min() >= 1 - _ROUNDING and sums.max() <= 1 + _ROUNDING):
-        row = int(np.argmin((table >= 0).all(axis=1) & (np.abs(sums - 1) <= _ROUNDING)))
-        raise InputError(
-            f"The policy's probabilities must be at least 0 and add up to 1, but row {first_row + row + 1:,} has "
-            f"{listing(f'{share:g}' for share in table[row])}."
-        )
-
-
-@dataclass(frozen=True)
-class Deterministic:
-    """One action a row, as a position in the log's actions."""
-
-    index: NDArray[np.integer]
-
-    def take(self, rows: Any) -> Self:
-        return type(self)(self.index[rows])
-
-    def probability(self, action: int) -> Floats:
-        """Each row's probability of this action."""
-        return (self.index == action).astype(np.float64)
-
-    def matched(self, logged: NDArray[np.integer]) -> tuple[Any, Floats]:
-        """The rows where the policy might do what was logged, and its probability of doing so, as a new array."""
-        rows = np.flatnonzero(self.index == logged)
-        return rows, np.ones(len(rows))
-
-    def average(self, table: NDArray[Any], power: int = 1) -> Floats:
-        """Each row's sum over actions of probability ** power, times the table's cell."""
-        return table[np.arange(len(table)), self.index]
-
-
-@dataclass(frozen=True)
-class Stochastic:
-    """A probability for each row and action."""
-
-    table: Floats
-
-    def take(self, rows: Any) -> Self:
-        return type(self)(self.table[rows])
-
-    def probability(self, action: int) -> Floats:
-        return self.table[:, action]
-
-    def matched(self, logged: NDArray[np.integer]) -> tuple[Any, Floats]:
-        if self.table.strides[0] == 0:  # the same on every row
-            return slice(None), self.table[0].take(logged)
-        # Reading a large table is most of the work, so each block is checked while it is in the cache.
-        shares, actions = np.empty(len(logged)), self.table.shape[1]
-        size = max(_BLOCK_CELLS // actions, 1)
-        starts = np.arange(size) * actions
-        for rows in spans(len(logged), size):
-            block = self.table[rows]
-            check_shares(block, rows.start)
-            if block.flags.c_contiguous:
-                shares[rows] = block.ravel().take(starts[: len(block)] + logged[rows], mode="clip")
-            else:
-                shares[rows] = block[np.arange(len(block)), logged[rows]]
-        return slice(None), shares
-
-    def average(self, table: NDArray[Any], power: int = 1) -> Floats:
-        return np.einsum("ij,ij->i", self.table**power, table)
-
-
-@dataclass(frozen=True)
-class Logged(Deterministic):
-    """The logging policy itself: every row has weight 1, and its own action stands for the policy's draw."""
-
-    propensity: Floats
-
-    def take(self, rows: Any) -> Self:
-        return type(self)(self.index[rows], self.propensity[rows])
-
-    def matched(self, logged: NDArray[np.integer]) -> tuple[Any, Floats]:
-        return slice(None), self.propensity.copy()
-
-
-Choices = Deterministic | Stochastic
-
-
-def always(action: int, rows: int) -> Deterministic:
-    return Deterministic(np.broadcast_to(np.int32(action), rows))
-
-
-def fixed_shares(shares: Floats, rows: int) -> Stochastic:
-    return Stochastic(np.broadcast_to(shares, (rows, len(shares))))
-
-
-def uniform(actions: int, rows: int) -> Stochastic:
-    return fixed_shares(np.full(actions, 1 / actions), rows)
-
-
-def importance_weights(choices: Choices, logged: NDArray[np.integer], propensity: Floats) -> Floats:
-    """Every row's weight: the policy's probability of the logged action over the logging policy's."""
-    rows, shares = choices.matched(logged)
-    weights = np.zeros(len(logged))
-    weights[rows] = shares / propensity[rows]
-    return weights
-
 
 _FORMS = "always:ACTION, uniform, logged, column:COL or a saved policy file"
 
@@ -166,6 +70,11 @@ class TargetPolicy:
             return _from_column(self.column, log)
         if not self.is_rule:
             return _from_rows(self.policy, log.actions, len(log))
+        if isinstance(self.policy, Policy) and log.candidates is not None:
+            context = as_context(_context_for(self.policy, log), self.policy.features)
+            return Deterministic(
+                pick(log.candidates.items, self.policy.choose_among(context, log.candidates, log.actions))
+            )
         if isinstance(self.policy, Policy):
             return self.choices_at(_context_for(self.policy, log), log.actions, log.available)
         if predicts(self.policy):
@@ -198,7 +107,8 @@ def _is_named_form(text: str) -> bool:
 
 def _unwrapped(policy: Any) -> Any:
     """The result of `learn_tree` stands for its tree."""
-    return tree if isinstance(tree := getattr(policy, "tree", None), Policy) else policy
+    tree = getattr(policy, "tree", None)
+    return tree if isinstance(tree, Policy) else policy
 
 
 def as_target(policy: Any, name: str | None = None, *, unnamed: str = "the policy") -> TargetPolicy:
@@ -229,9 +139,9 @@ def as_targets(policy: Any, rows: int) -> list[TargetPolicy] | None:
 
 
 def _is_whole_policy(item: Any) -> bool:
-    return (
-        _is_named_form(item) if isinstance(item, str) else isinstance(item, os.PathLike) or predicts(_unwrapped(item))
-    )
+    if isinstance(item, str):
+        return _is_named_form(item)
+    return isinstance(item, os.PathLike) or predicts(_unwrapped(item))
 
 
 def _could_be_policy(item: Any, rows: int) -> bool:
@@ -249,8 +159,10 @@ def _fixed(policy: Any, actions: Sequence[Any], rows: int) -> Choices:
         return fixed_shares(shares, rows)
     if policy == "uniform":
         return uniform(len(actions), rows)
-    if not isinstance(policy, str) or policy.startswith("always:"):
-        return always(find_label(actions, policy.removeprefix("always:") if isinstance(policy, str) else policy), rows)
+    if not isinstance(policy, str):
+        return always(find_label(actions, policy), rows)
+    if policy.startswith("always:"):
+        return always(find_label(actions, policy.removeprefix("always:")), rows)
     try:
         return always(find_label(actions, policy), rows)
     except InputError as error:
@@ -273,25 +185,6 @@ def _offered_to(policy: Policy, actions: Sequence[Any], available: NDArray[np.bo
     return np.asarray(offered | ~offered.any(axis=1, keepdims=True))
 
 
-def rows_on_offer(policies: Sequence[Choices], available: NDArray[np.bool_] | None) -> NDArray[np.intp] | None:
-    """The rows on which all the policies' actions were on offer. None if that is all of them, or none."""
-    if available is None:
-        return None
-    barred = np.sum([each.average(1.0 - available) for each in policies], axis=0)
-    return np.flatnonzero(barred == 0) if 0 < np.count_nonzero(barred) < len(available) else None
-
-
-def disagreement(first: Choices, second: Choices, log: Log) -> Floats:
-    """Each row's probability that two policies act differently, if they agree as often as they can."""
-    if isinstance(first, Logged) or isinstance(second, Logged):  # in expectation, as the other actions' are unknown
-        other = second if isinstance(first, Logged) else first
-        return np.maximum(1 - importance_weights(other, log.action_index, log.propensity), 0.0)
-    if isinstance(first, Deterministic) and isinstance(second, Deterministic):
-        return (first.index != second.index).astype(np.float64)
-    gaps = (np.abs(first.probability(action) - second.probability(action)) for action in range(len(log.actions)))
-    return np.asarray(sum(gaps)) / 2
-
-
 def _relabelled(index: Any, labels: Sequence[Any], actions: Sequence[Any]) -> Deterministic:
     """Positions among `labels` as positions among `actions`. Only labels that occur have to be actions."""
     if tuple(labels) == tuple(actions):
@@ -307,7 +200,8 @@ def _from_column(column: str, log: Log) -> Deterministic:
     if log.table is None:
         raise InputError(f"Policy column:{column} needs a log read from a table. Pass the actions themselves instead.")
     codes, labels = log.table.labels(log.table.find(column))
-    if len(empty := np.flatnonzero(codes < 0)):
+    empty = np.flatnonzero(codes < 0)
+    if len(empty):
         raise InputError(f"Policy column {column!r} is empty in rows {listing(empty + 1)}. Give every row an action.")
     return _relabelled(codes, labels, log.actions)
 
@@ -326,7 +220,8 @@ def _predict(policy: Any, context: Context) -> Any:
     """Hand the context over as the policy is likely to expect it: named columns as a frame, and otherwise an array."""
     predict = getattr(policy, "predict", policy)
     if hasattr(policy, "feature_names_in_"):
-        if absent := [name for name in policy.feature_names_in_ if name not in context.names]:
+        absent = [name for name in policy.feature_names_in_ if name not in context.names]
+        if absent:
             raise InputError(f"The policy needs {listing(absent)}, but the log's context has {listing(context.names)}.")
         return predict(context.to_frame()[list(policy.feature_names_in_)])
     numeric = all(feature.categories is None for feature in context.features)
@@ -346,16 +241,21 @@ def _is_row(item: Any) -> bool:
     return hasattr(item, "__len__") and not isinstance(item, str | bytes) and not hasattr(item, "as_py")
 
 
-def _from_rows(given: Any, actions: Sequence[Any], rows: int) -> Choices:
+def _shape_of(given: Any) -> tuple[int, ...]:
+    if hasattr(given, "shape"):
+        return tuple(given.shape)
+    is_list = hasattr(given, "__getitem__") and not isinstance(given, str | Mapping)
+    if is_list and len(given) > 0 and not _is_row(given[0]):
+        return (len(given),)  # turning a long list into an array just for its shape would take longer than all the rest
     try:
-        # Turning a long list into an array just for its shape would take longer than all the rest.
-        is_flat = hasattr(given, "__getitem__") and not hasattr(given, "shape") and not isinstance(given, str | Mapping)
-        is_flat = is_flat and len(given) > 0 and not _is_row(given[0])
-        shape: Any = (len(given),) if is_flat else given.shape if hasattr(given, "shape") else np.shape(given)
+        return np.shape(given)
     except ValueError as error:
-        raise InputError(
-            "The policy's rows differ in length. Give each row one probability for each action."
-        ) from error
+        message = "The policy's rows differ in length. Give each row one probability for each action."
+        raise InputError(message) from error
+
+
+def _from_rows(given: Any, actions: Sequence[Any], rows: int) -> Choices:
+    shape = _shape_of(given)
     if shape[:1] != (rows,) or len(shape) > 2:
         raise InputError(
             f"The policy has shape {shape}, but the log has {rows:,} rows and {len(actions)} actions. Give one action "

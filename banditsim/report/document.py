@@ -48,6 +48,7 @@ class BarChart:
     values: ArrayLike
     lower: ArrayLike | None = None
     upper: ArrayLike | None = None
+    marks: Mapping[str, float] = field(default_factory=dict, kw_only=True)  # labelled vertical rules
 
 
 @dataclass(frozen=True)

@@ -326,13 +326,28 @@ class _Panel:
             axes.errorbar(middle[bounded], rows[bounded], xerr=radius[bounded], fmt="none", color="#17202a", capsize=3)
         for row, value in enumerate(values):
             axes.text(1.02, row, str(Interval(value)), va="center", transform=axes.get_yaxis_transform(), **_plain())
-        low, high = padded_range([np.zeros(1), values, lower, upper], margin=0.03)
-        below, above = (np.any(sign * np.array([values, lower, upper]) > 0) for sign in (-1, 1))
+        shown = np.concatenate([values, lower, upper, drawable(list(chart.marks.values()))])
+        low, high = padded_range([np.zeros(1), shown], margin=0.03)
+        below, above = (np.any(sign * shown > 0) for sign in (-1, 1))
         axes.set(xlim=(low if below else 0, high if above or not below else 0), ylim=(len(rows) - 0.5, -0.5))
         axes.set_yticks(rows, labels, **_plain())
         axes.set_xlabel(self._fitted(chart.value_label, 0.65 * self.width, 2), **_plain())
         self._ticks(axes.xaxis, 0.5 * self.width)
-        return 0.35 + _height(axes.get_xlabel()) + len(rows) * (0.07 + max(map(_height, labels)))
+        for label, place in chart.marks.items():
+            axes.axvline(place, color=COLOURS[1], linestyle=_dashes(1), linewidth=1.5)
+            text = self._fitted(label, 0.5 * self.width, 1)
+            axes.text(
+                place,
+                1.0,
+                text,
+                color=COLOURS[1],
+                ha="center",
+                va="bottom",
+                transform=axes.get_xaxis_transform(),
+                **_plain(),
+            )
+        rules = TEXT_LINE if chart.marks else 0.0
+        return 0.35 + rules + _height(axes.get_xlabel()) + len(rows) * (0.07 + max(map(_height, labels)))
 
     def _tree(self, chart: TreeChart) -> float:
         """An indented outline, which has room for long questions and many leaves on a narrow page."""

@@ -125,10 +125,12 @@ def fit_in_folds(
     """
     rows = np.arange(len(design)) if rows is None else rows
     rows = rows if weights is None else rows[weights[rows] > 0]
-    ours, models = folds.take(rows), {}
+    ours = folds.take(rows)
+    models = {}
     with one_thread():
         for fold in range(int(folds.of_row.max()) + 1):
-            if not len(seen := rows[ours.training(fold)]):
+            seen = rows[ours.training(fold)]
+            if not len(seen):
                 continue
             if regressor is not None:
                 given = None if weights is None else weights[seen]

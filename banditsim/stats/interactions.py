@@ -1,4 +1,4 @@
-"""Sharp interactions: two or three columns whose thresholds matter together, which greedy trees find late and roughly.
+"""Sharp interactions: up to four columns whose thresholds matter together, which greedy trees find late and roughly.
 
 Candidates are screened on a coarse grid against the residuals, as in GA2M's FAST. The strongest has its thresholds
 moved to where they fit best and is taken out of the residuals, and the screen is repeated.
@@ -7,7 +7,7 @@ moved to where they fit best and is taken out of the residuals, and the screen i
 import math
 from collections.abc import Iterator, Sequence
 from itertools import combinations
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,7 +17,10 @@ from banditsim.stats.sums import Floats
 Interaction = dict[int, float]  # the threshold of each of its columns
 
 _GRID = (0.5, 0.3, 0.7, 0.1, 0.9)  # quantiles, the median first
-_MOST_INTERACTIONS, _SWEEPS = 4, 2  # these bound the time
+# These bound the time.
+_MOST_INTERACTIONS = 4
+_MOST_COLUMNS = 4
+_SWEEPS = 2
 
 
 def parities(interactions: Sequence[Interaction], design: Floats) -> Iterator[Floats]:
@@ -46,44 +49,59 @@ def _best_cut(values: Floats, cells: NDArray[np.intp], residual: Floats) -> floa
     explained = np.zeros(len(values) - 1)
     for cell in np.flatnonzero(np.bincount(cells)):
         inside = cells == cell
-        sums, counts = np.cumsum(residual * inside), np.cumsum(inside, dtype=np.float64)
+        sums = np.cumsum(residual * inside)
+        counts = np.cumsum(inside, dtype=np.float64)
         explained += sums[:-1] ** 2 / (counts[:-1] + 1) + (sums[-1] - sums[:-1]) ** 2 / (counts[-1] - counts[:-1] + 1)
     at = np.argmax(np.where(values[1:] > values[:-1], explained, -1.0))
     return float(values[at] + values[at + 1]) / 2
 
 
 def _refined(interaction: Interaction, columns: Floats, residual: Floats) -> Interaction:
-    orders, found = {column: np.argsort(columns[column]) for column in interaction}, dict(interaction)
+    orders = {column: np.argsort(columns[column]) for column in interaction}
+    found = dict(interaction)
     for column, order in list(orders.items()) * _SWEEPS:
         others = _cells({other: cut for other, cut in found.items() if other != column}, columns)
         found[column] = _best_cut(columns[column, order], others[order], residual[order])
     return found
 
 
-class _Screen:
-    """Every product of one of the `stems` with one more step, at a threshold of another column."""
+class _Products(NamedTuple):
+    """Some interactions, and for each a row with the product of its centred steps."""
 
-    def __init__(self, stems: list[Interaction], products: Any, owners: Any, cuts: Any, steps: Any) -> None:
-        self._stems, self._products, self._owners, self._cuts, self._steps = stems, products, owners, cuts, steps
-        self._is_new = np.array([[owner not in stem for owner in owners.tolist()] for stem in stems])
+    interactions: list[Interaction]
+    values: NDArray[np.float32]
+
+
+class _Screen:
+    """Every product of one of the `stems` with one of the `extensions` that has no column in common with it."""
+
+    def __init__(self, stems: _Products, extensions: _Products) -> None:
+        self._stems = stems
+        self._extensions = extensions
+        ours, theirs = (
+            np.array([sum(1 << column for column in each) for each in side.interactions])
+            for side in (stems, extensions)
+        )
+        self._is_new = (ours[:, None] & theirs) == 0
         self._spreads: dict[int, Any] = {}
 
     def best(self, outcome: int, residual: NDArray[np.float32]) -> tuple[float, Interaction]:
         """The strongest product, and how far its squared z score is above the largest that chance would give."""
-        terms = self._products * residual
+        terms = self._stems.values * residual
+        steps = self._extensions.values
         if outcome not in self._spreads:  # later residuals are only smaller
-            self._spreads[outcome] = np.square(terms) @ np.square(self._steps).T + 1e-12
-        squares = np.square(terms @ self._steps.T) / self._spreads[outcome] * self._is_new
+            self._spreads[outcome] = np.square(terms) @ np.square(steps).T + 1e-12
+        squares = np.square(terms @ steps.T) / self._spreads[outcome] * self._is_new
         stem, step = np.unravel_index(squares.argmax(), squares.shape)
-        found = self._stems[stem] | {int(self._owners[step]): float(self._cuts[step])}
+        found = self._stems.interactions[stem] | self._extensions.interactions[step]
         return float(squares[stem, step]) - 2 * math.log(10 * squares.size), found
 
 
 def sharp_interactions(design: Floats, residuals: Floats, among: Any) -> list[Interaction]:
     """Among these columns, the interactions that a column of residuals follows by more than the largest chance would.
 
-    Pairs are tried on the grid. So is a third column beside each pair that is found, and triples at their medians,
-    where they show in no pair.
+    Pairs are tried on the grid. So is one more column beside each interaction that is found, and three or four at their
+    medians, where they show in no pair.
 
     >>> x = np.random.default_rng(0).normal(size=(2000, 4))
     >>> (found,) = sharp_interactions(x, ((x[:, [1]] > 0.4) ^ (x[:, [3]] > -0.7)) - 0.58, np.arange(4))
@@ -93,30 +111,33 @@ def sharp_interactions(design: Floats, residuals: Floats, among: Any) -> list[In
     among = among[np.ptp(design[:, among], axis=0) > 0]
     if len(among) < 2:
         return []
-    columns, left = np.ascontiguousarray(design[:, among].T), residuals.T.copy()
+    columns = np.ascontiguousarray(design[:, among].T)
+    left = residuals.T.copy()
     ordered = np.sort(columns, axis=1)
     highest = ordered[np.arange(len(ordered)), (ordered < ordered[:, -1:]).sum(axis=1) - 1]  # with any row above it
     grid = np.minimum(ordered[:, (np.array(_GRID) * len(design)).astype(int)], highest[:, None])
     places = list(dict.fromkeys((owner, cut) for level in grid.T.tolist() for owner, cut in enumerate(level)))
     owners, cuts = (np.array(part) for part in zip(*places, strict=True))
-    steps, medians = _centred_steps(columns, owners, cuts), slice(len(columns))
+    steps = _Products([dict([place]) for place in places], _centred_steps(columns, owners, cuts))
+    medians = _Products(steps.interactions[: len(columns)], steps.values[: len(columns)])
     first, second = np.triu_indices(len(columns), 1)
-    pairs = [dict([places[one], places[other]]) for one, other in zip(first, second, strict=True)]
-    screens = [
-        _Screen([dict([place]) for place in places], steps, owners, cuts, steps),
-        _Screen(pairs, steps[first] * steps[second], owners[medians], cuts[medians], steps[medians]),
-    ]
+    pairs = _Products(
+        [dict([places[one], places[other]]) for one, other in zip(first, second, strict=True)],
+        steps.values[first] * steps.values[second],
+    )
+    screens = [_Screen(steps, steps), _Screen(pairs, medians), _Screen(pairs, pairs)]
     found: list[Interaction] = []
     while len(found) < _MOST_INTERACTIONS:
         tried = [(*screen.best(at, row), at) for at, row in enumerate(left.astype(np.float32)) for screen in screens]
         margin, rough, outcome = max(tried, key=lambda each: each[0])
         if margin <= 2 * math.log(len(left)):
             break
-        found.append(best := _refined(rough, columns, left[outcome]))
+        best = _refined(rough, columns, left[outcome])
+        found.append(best)
         cells = _cells(best, columns)
         for residual in left:
             residual -= (np.bincount(cells, residual) / np.maximum(np.bincount(cells), 1))[cells]
-        if len(best) == 2:
+        if len(best) < _MOST_COLUMNS:
             product = _centred_steps(columns, list(best), list(best.values())).prod(axis=0, keepdims=True)
-            screens.append(_Screen([best], product, owners, cuts, steps))
+            screens.append(_Screen(_Products([best], product), steps))
     return [{int(among[column]): cut for column, cut in each.items()} for each in found]

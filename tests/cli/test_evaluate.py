@@ -13,7 +13,8 @@ INTERVAL = {"value", "se", "lower", "upper"}
 @pytest.fixture(scope="module")
 def frame():
     rng = np.random.default_rng(0)
-    age, action = rng.random(1_500), rng.choice(["call", "mail", "NA"], 1_500)
+    age = rng.random(1_500)
+    action = rng.choice(["call", "mail", "NA"], 1_500)
     rule = np.where(age < 0.5, "mail", "call")
     reward = (action == rule) + age + rng.normal(0, 0.3, 1_500)
     return pd.DataFrame({"age": age, "action": action, "reward": reward, "propensity": 1 / 3, "rule": rule})

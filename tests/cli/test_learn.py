@@ -15,7 +15,8 @@ def customers(tmp_path):
     """Calls pay off in the north, and letters elsewhere. `spend` is another outcome."""
     rng = np.random.default_rng(0)
     frame = pd.DataFrame({"age": rng.integers(18, 80, 600), "region": rng.choice(["<b>north</b>", "NA", "south"], 600)})
-    frame["action"], frame["propensity"] = rng.choice(["=call", "[red]"], 600), 0.5
+    frame["action"] = rng.choice(["=call", "[red]"], 600)
+    frame["propensity"] = 0.5
     right = (frame.region == "<b>north</b>") == (frame.action == "=call")
     frame["reward"] = (right + rng.normal(size=600) / 4).round(3)
     frame["spend"] = frame.reward * 10
@@ -60,7 +61,8 @@ def test_costs_are_minimised_and_reported_as_costs(cli, tmp_path, spread):
     outcome = np.tile([0.1 - spread, 0.3, 0.1 + spread, 0.3], 25)
     pd.DataFrame({"x": 1, "action": ["A", "B"] * 50, "outcome": outcome}).to_csv(tmp_path / "log.csv", index=False)
     command = ["learn", tmp_path / "log.csv", "--cost", "outcome", "--propensity", 0.5, "--context", "x", "--json"]
-    plain, robust = cli(*command, "--delta", 0).json, cli(*command, "--delta", 0.1).json
+    plain = cli(*command, "--delta", 0).json
+    robust = cli(*command, "--delta", 0.1).json
     assert plain["rules"] == robust["rules"] == "choose A"
     assert (plain["held_out"]["value"], plain["in_sample"]) == pytest.approx((0.1, 0.1), abs=spread / 10 + 1e-9)
     assert robust["held_out"]["value"] >= 0.1 + spread / 3 - 1e-9

@@ -15,13 +15,16 @@ def regions_tree(x):
 def tilted(rng, rows):
     """`regions` with more of low x7 and high x5: KL distance 2 (log 2 - 1/2)."""
     x = rng.random((rows, 10))
-    x[:, 5], x[:, 7] = np.sqrt(x[:, 5]), 1 - np.sqrt(x[:, 7])
+    x[:, 5] = np.sqrt(x[:, 5])
+    x[:, 7] = 1 - np.sqrt(x[:, 7])
     return x
 
 
 def regions_means(x):
-    x5, x7 = x[:, 5], x[:, 7]
-    inner, outer = 1 - (x5 / 0.6) ** 2 - (x7 / 0.35) ** 2, 1 - ((x5 - 1) / 0.4) ** 2 - ((x7 - 1) / 0.35) ** 2
+    x5 = x[:, 5]
+    x7 = x[:, 7]
+    inner = 1 - (x5 / 0.6) ** 2 - (x7 / 0.35) ** 2
+    outer = 1 - ((x5 - 1) / 0.4) ** 2 - ((x7 - 1) / 0.35) ** 2
     return np.column_stack([np.zeros(len(x)), 1 - np.maximum((1 - x7) / 0.65, x5 / 0.6), inner, outer])
 
 

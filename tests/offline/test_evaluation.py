@@ -78,7 +78,8 @@ def test_an_unknown_action_lists_the_logs():
 
 def test_every_form_of_one_policy_gives_one_value(log):
     picks = regions_tree(log.context)
-    table, frame = np.eye(4)[picks], log.context.to_frame()
+    table = np.eye(4)[picks]
+    frame = log.context.to_frame()
     forms = [
         regions_tree,
         DecisionTreeClassifier().fit(log.context.values, picks),
@@ -100,8 +101,8 @@ def test_every_form_of_one_policy_gives_one_value(log):
 
 def test_named_context_reaches_a_policy_by_name_or_by_position(log):
     named = bare(log, context=pd.DataFrame(log.context.values[:, :2], columns=["age", "size"]))
-    by_name, by_position = (lambda x: (x["size"] > 0.5) * 1), (lambda x: (x[:, 1] > 0.5) * 1)
-    assert bs.evaluate(named, by_name).value == bs.evaluate(named, by_position).value
+    by_name = bs.evaluate(named, lambda x: (x["size"] > 0.5) * 1)
+    assert by_name.value == bs.evaluate(named, lambda x: (x[:, 1] > 0.5) * 1).value
 
 
 def test_stochastic_policies(log):
@@ -167,7 +168,7 @@ def test_costs_are_reported_as_costs():
     assert found.difference.value == pytest.approx(-0.2)
     assert bs.evaluate(log, "A", delta=found.break_even["threshold"].delta).value == pytest.approx(0.11, abs=1e-5)
     assert "always:A looks best" in str(both)
-    assert "it is better" in str(found)
+    assert "always:A is better than always:B" in str(found)
 
 
 def test_break_even_with_a_safer_baseline_has_the_closed_form():
@@ -270,7 +271,8 @@ REWARD_KINDS = [
 @given(st.integers(0, 10**6))
 def test_any_log_gives_ordered_bounds_and_a_falling_curve(seed):
     rng = np.random.default_rng(seed)
-    rows, actions = rng.choice([2, 7, 25, 100]), rng.integers(1, 5)
+    rows = rng.choice([2, 7, 25, 100])
+    actions = rng.integers(1, 5)
     chances = rng.dirichlet(np.ones(actions))
     action = rng.choice(actions, rows, p=chances)
     log = bs.Log(
@@ -299,13 +301,13 @@ def test_any_log_gives_ordered_bounds_and_a_falling_curve(seed):
 
 
 @pytest.mark.parametrize("radius", [1e-6, 0.003, 0.2, 7.0])
-def test_break_even_finds_a_crossing_a_floor_and_a_withheld_bound(radius):
+def test_break_even_finds_a_crossing_a_floor_and_takes_no_withheld_bound_for_zero(radius):
     def line(delta):
         return np.sqrt(radius) - np.sqrt(delta)
 
-    for advantage in (line, lambda delta: max(line(delta), 0.0), lambda delta: 1.0 if delta < radius else np.nan):
+    for advantage in (line, lambda delta: max(line(delta), 0.0)):
         assert break_even(advantage, 0.1) == pytest.approx(radius, rel=1e-3)
-    assert break_even(lambda delta: np.nan if delta else 1.0, 0.1) == 0
+    assert np.isnan(break_even(lambda delta: 1.0 if delta < radius else np.nan, 0.1))
 
 
 def test_light_tails_keep_their_bounds():

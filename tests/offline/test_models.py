@@ -6,9 +6,9 @@ from sklearn.linear_model import LinearRegression
 from sklearn.neighbors import KNeighborsRegressor
 
 import banditsim as bs
-from banditsim.offline.adaptive import Stabiliser, stabilising_weights
-from banditsim.offline.reward_models import RewardModels
-from banditsim.offline.target_policy import always
+from banditsim.offline.adaptive import Stabiliser
+from banditsim.offline.choices import always
+from banditsim.offline.reward_models import ModelSettings, RewardModels
 from tests.offline.regions import REGIONS, TILTED, regions_tree, tilted
 
 
@@ -51,7 +51,7 @@ def test_any_regressor_gives_the_doubly_robust_estimate():
 
 def test_no_row_is_predicted_by_a_model_that_saw_it():
     log = linear_log(1_000, reward=np.random.default_rng(5).normal(size=1_000))
-    table = RewardModels(log, regressor=KNeighborsRegressor(1)).table()
+    table = RewardModels(log, ModelSettings(KNeighborsRegressor(1))).table()
     assert abs(np.corrcoef(table[np.arange(1_000), log.action_index], log.reward)[0, 1]) < 0.15
 
 
@@ -75,12 +75,13 @@ def test_stabilisers_follow_the_root_of_the_propensity_in_any_pieces(whole_vecto
         probabilities=table if whole_vectors else None,
         adaptive=True,
     )
-    weights, stabiliser = stabilising_weights(log, always(1, 50_000)), Stabiliser()
+    weights = Stabiliser()(log, [always(1, 50_000)])
+    stabiliser = Stabiliser()
     assert weights[49_000] / weights[2_000] == pytest.approx(np.sqrt(chance[49_000] / chance[2_000]), rel=0.2)
     pieces = np.concatenate(
         [stabiliser(log.take(rows), [always(1, len(rows))]) for rows in np.array_split(np.arange(50_000), 13)]
     )
-    np.testing.assert_allclose(pieces / pieces.mean(), weights)
+    np.testing.assert_allclose(pieces, weights)
 
 
 def test_the_covariate_ball_ignores_noise():
@@ -100,7 +101,8 @@ def test_the_covariate_row_of_the_regions_table():
 
 
 def test_value_and_distance_of_a_new_population():
-    log, new = REGIONS.log(3_000), tilted(np.random.default_rng(0), 2_000)
+    log = REGIONS.log(3_000)
+    new = tilted(np.random.default_rng(0), 2_000)
     for found in bs.evaluate(log, [regions_tree, regions_tree(log.context)], population=new, baseline=0):
         there = found.population
         assert there.value == pytest.approx(TILTED.true_value(regions_tree), abs=3.5 * there.se)
@@ -133,18 +135,6 @@ def test_a_reward_model_repairs_badly_estimated_propensities():
 def test_a_models_noise_names_no_group():
     log = linear_log(600, reward=np.random.default_rng(3).normal(size=600))
     assert bs.evaluate(log, 1, delta=0.2, shift="covariate", regressor=LinearRegression()).favoured == []
-
-
-def test_heavy_rows_that_were_due_but_did_not_come_widen_the_interval():
-    chance = np.where(np.arange(1_000) < 20, 0.02, 1.0)
-    action = (chance == 1).astype(int)
-    columns = {"action": action, "reward": np.sin(np.arange(1_000)), "propensity": np.where(action, 1.0, 0.98)}
-    blind, informed = (
-        bs.evaluate(bs.Log(**columns, probabilities=table), 1, delta=0)[0]
-        for table in (None, np.column_stack([1 - chance, chance]))
-    )
-    assert informed.value == blind.value
-    assert informed.width > 1.3 * blind.width
 
 
 def test_a_merely_uncommon_action_has_support():

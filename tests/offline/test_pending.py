@@ -10,7 +10,8 @@ from banditsim.data import streaming
 def log_without(missing, rows=6_000):
     """Two equal actions. `missing` says from the step, the action and the reward which rows have none yet."""
     rng = np.random.default_rng(0)
-    action, reward = rng.choice(["a", "b"], rows), (rng.random(rows) < 0.1) * 1.0
+    action = rng.choice(["a", "b"], rows)
+    reward = (rng.random(rows) < 0.1) * 1.0
     reward[missing(np.arange(rows), action, reward)] = np.nan
     table = {"x": rng.normal(size=rows), "action": action, "reward": reward}
     return bs.read_log(table, propensity=0.5, context="x", allow_pending=True)
@@ -29,7 +30,7 @@ def test_quick_successes_name_no_winner(tmp_path, monkeypatch):
     for each in found:
         assert (each.rows, each.better, each.failed_checks) == (3_000, None, [])
         assert each.value == pytest.approx(found[0].value)
-        assert "Only the 3,000 rows before it" in each.config.notes[-1]
+        assert "Only the 3,000 rows before it" in each.to_dict()["notes"][-1]
     learned = bs.learn_tree(log, baseline=["b"] * len(log), depth=0)
     assert (learned.rows, learned.better) == (3_000, None)
     planned = bs.plan(log, designs=["ab_fixed"])

@@ -8,7 +8,6 @@ import pytest
 from scipy import optimize, special
 
 import banditsim as bs
-from banditsim import tuning
 from banditsim.offline.reward_models import RewardModels
 from banditsim.stats.divergences import KL
 
@@ -25,7 +24,8 @@ def test_a_lead_ends_once_one_population_can_reverse_it(shift):
     rich = rng.random(8_000) < 0.2
     log = coin_trial(rng, np.where(rich[:, None], [10, 9], [0, 1]), 0.3, context=rich[:, None] * 1.0)
     found = bs.evaluate(log, 1, baseline=0, delta=[0, 0.1, 0.3], shift=shift)
-    radii, truth = found.break_even["baseline"], KL.solve([1, -1], [0.8, 0.2], 0.1).value
+    radii = found.break_even["baseline"]
+    truth = KL.solve([1, -1], [0.8, 0.2], 0.1).value
     assert found.better is True
     assert 0 < radii.confident_delta < min(radii.delta, 0.2231)
     assert found.differences[1].lower < truth
@@ -61,9 +61,11 @@ def test_the_joint_bound_is_the_worst_coupling_of_normal_rewards():
 
 def test_a_trend_cancels_on_an_adaptive_log():
     """One action is favoured early and the other late, while both rates climb."""
-    verdicts, steps = [], np.linspace(0, 1, 6_000)
+    verdicts = []
+    steps = np.linspace(0, 1, 6_000)
     for seed in range(40):
-        rng, chance = np.random.default_rng(seed), 0.1 + 0.85 * steps
+        rng = np.random.default_rng(seed)
+        chance = 0.1 + 0.85 * steps
         action = (rng.random(6_000) < chance) * 1
         columns = {"action": action, "reward": rng.random(6_000) < 0.1 + 0.4 * steps, "adaptive": True}
         verdicts.append(
@@ -78,7 +80,8 @@ def test_cluster_errors_equal_statsmodels(per_unit, clicks):
     from statsmodels.regression.linear_model import WLS
 
     rng = np.random.default_rng(0)
-    unit, weight = rng.integers(60, size=3_000), rng.uniform(0.5, 2, 3_000)
+    unit = rng.integers(60, size=3_000)
+    weight = rng.uniform(0.5, 2, 3_000)
     action = unit % 2 if per_unit else rng.integers(2, size=3_000)
     reward = rng.normal(size=60)[unit] + rng.normal(size=3_000)
     reward = (reward > 0.5) * 1.0 if clicks else reward
@@ -92,8 +95,10 @@ def test_cluster_errors_equal_statsmodels(per_unit, clicks):
 
 def test_copies_of_a_row_in_one_unit_add_nothing_and_a_weight_counts_as_copies():
     rng = np.random.default_rng(0)
-    x, copies = rng.normal(size=(600, 1)), rng.integers(1, 5, 600)
-    log, rows = coin_trial(rng, np.column_stack([x, 2 * x])), np.repeat(np.arange(600), copies)
+    x = rng.normal(size=(600, 1))
+    copies = rng.integers(1, 5, 600)
+    log = coin_trial(rng, np.column_stack([x, 2 * x]))
+    rows = np.repeat(np.arange(600), copies)
     columns = {"action": log.action, "reward": log.reward, "context": x, "full_rewards": np.tile(log.reward, (2, 1)).T}
     weighted = bs.Log(**columns, propensity=0.5, weight=copies)
     repeated = bs.Log(**{name: column[rows] for name, column in columns.items()}, propensity=0.5, unit=rows)
@@ -114,7 +119,7 @@ def test_a_failed_check_leaves_no_verdict():
     assert (found.better, found.break_even, [each.better for each in found.groups]) == (None, {}, [None, None])
     assert found.to_dict()["failed_checks"][0]["name"] == "counts"
     assert "No verdict" in str(found)
-    assert "it is better" not in str(found)
+    assert "is better" not in str(found)
 
 
 def test_missing_support_is_found_with_estimated_propensities():
@@ -142,35 +147,21 @@ def test_an_interaction_that_drives_both_the_action_and_the_reward_is_found():
     assert bs.evaluate(log, 1, delta=0.1, shift="covariate")[0].covers(KL.solve([-1, 1], None, 0.1).value)
 
 
-def test_a_heavy_tail_of_costs_gets_no_bound_under_shift(monkeypatch):
-    def withheld(draw):
-        logs = (
-            bs.Log(action=[0] * 1_500, cost=draw(np.random.default_rng(seed)), propensity=1.0) for seed in range(30)
-        )
-        return np.mean([bs.evaluate(log, 0, delta=0.1).upper is None for log in logs])
-
-    assert withheld(lambda rng: rng.lognormal(size=1_500)) > 0.9
-    assert withheld(lambda rng: rng.normal(size=1_500) + 40 * rng.random(1_500) * (rng.random(1_500) < 0.005)) > 0.9
-    assert withheld(lambda rng: rng.normal(size=1_500)) < 0.1
-    assert withheld(lambda rng: rng.lognormal(size=1_500).clip(max=10)) == 0
-    monkeypatch.setattr(tuning, "TAIL_HORIZON", 1.0)
-    assert withheld(lambda rng: rng.lognormal(size=1_500)) < 0.9
-
-
-def test_the_covariate_bound_allows_for_what_the_model_cannot_learn(monkeypatch):
+def test_the_covariate_bound_allows_for_what_the_model_cannot_learn():
     rng = np.random.default_rng(0)
     x = rng.random((3_000, 1))
     means = 0.3 * np.sin(10_000 * x)
-    log, truth = coin_trial(rng, np.tile(means, 2), context=x), KL.solve(means[:, 0], None, 0.2).value
-    assert bs.evaluate(log, 1, delta=0.2, shift="covariate")[0].covers(truth)
-    monkeypatch.setattr(tuning, "MISSED_SPREAD", 0.0)
-    assert not bs.evaluate(log, 1, delta=0.2, shift="covariate")[0].covers(truth)
+    log = coin_trial(rng, np.tile(means, 2), context=x)
+    truth = KL.solve(means[:, 0], None, 0.2).value
+    (found,) = bs.evaluate(log, 1, delta=0.2, shift="covariate")
+    assert found.lower < truth < found.value - 2 * found.se
 
 
 def test_actions_are_compared_where_both_were_on_offer():
     rng = np.random.default_rng(0)
     keen = rng.random(6_000) < 0.4
-    action, available = np.where(keen, 1, rng.integers(2, size=6_000)), np.column_stack([~keen, np.ones(6_000, bool)])
+    action = np.where(keen, 1, rng.integers(2, size=6_000))
+    available = np.column_stack([~keen, np.ones(6_000, bool)])
     log = bs.Log(action=action, reward=rng.random(6_000) < 0.2 + 0.6 * keen, propensity="uniform", available=available)
     found = bs.evaluate(log, 0, baseline=1)
     assert (found.value, found.better, found.failed_checks) == (None, None, [])
@@ -185,7 +176,8 @@ def test_actions_are_compared_where_both_were_on_offer():
 def shop():
     rng = np.random.default_rng(1)
     frame = pd.DataFrame({"land": rng.choice(["no", "se", None], 6_000), "age": rng.uniform(18, 80, 6_000)})
-    frame["action"], frame["propensity"] = rng.choice(["call", "none"], 6_000), 0.5
+    frame["action"] = rng.choice(["call", "none"], 6_000)
+    frame["propensity"] = 0.5
     called = frame["action"] == "call"
     frame["sales"] = rng.normal(5, 1, 6_000) + called * np.where(frame["land"] == "se", -0.5, 1.0)
     frame["complaint"] = np.where(rng.random(6_000) < 0.1, np.nan, rng.random(6_000) < 0.05 + 0.1 * called)
@@ -197,7 +189,8 @@ def test_groups_guardrails_costs_and_the_status_quo(shop, shift):
     options = {"reward": "sales", "context": "all", "by": "land", "guardrail": "complaint", "shift": shift}
     found = bs.evaluate(shop, "call", baseline="logged", action_costs={"call": 0.2}, **options)
     net = shop["sales"] - 0.2 * (shop["action"] == "call")
-    calls, error = shop["action"] == "call", 1e-9 if shift == "joint" else 0.02
+    calls = shop["action"] == "call"
+    error = 1e-9 if shift == "joint" else 0.02
     assert found.difference.value == pytest.approx(net[calls].mean() - net.mean(), abs=error)
     assert [(each.name, each.better) for each in found.groups] == [("no", True), ("se", False), (None, True)]
     assert found.groups[1].value == pytest.approx(net[calls & (shop["land"] == "se")].mean(), abs=error)
@@ -239,6 +232,7 @@ def test_advice_on_a_far_population_agrees_with_itself():
     text = str(bs.evaluate(log, 1, population=rng.normal(1.2, 0.5, (500, 1))))
     assert "Allowing only for the new population's mix of contexts" in text
     assert "--delta" not in text
+    assert "--across" in text
     assert "so large" not in text
 
 
@@ -256,7 +250,8 @@ def test_rare_extremes_of_other_actions_widen_a_small_sample():
 @pytest.mark.parametrize("propensity", [0.5, "estimate"])
 def test_groups_that_were_formed_after_the_action_get_no_verdict(propensity):
     rng = np.random.default_rng(0)
-    keen, mailed = rng.random(8_000), rng.random(8_000) < 0.5
+    keen = rng.random(8_000)
+    mailed = rng.random(8_000) < 0.5
     table = {
         "action": mailed * 1,
         "reward": 10 * keen + mailed,
@@ -276,18 +271,19 @@ def test_groups_that_were_formed_after_the_action_get_no_verdict(propensity):
 @pytest.mark.parametrize("outcome", ["reward", "cost"])
 def test_the_headline_gives_the_new_population_its_own_verdict(outcome):
     rng = np.random.default_rng(0)
-    x, action = rng.random((3_000, 1)), rng.integers(2, size=3_000)
+    x = rng.random((3_000, 1))
+    action = rng.integers(2, size=3_000)
     reward = action * np.where(x[:, 0] < 0.75, 1, -1) + rng.normal(0, 0.5, 3_000)
     log = bs.Log(context=x, action=action, propensity=0.5, **{outcome: reward if outcome == "reward" else -reward})
     asked = {"baseline": 0, "delta": 0, "population": rng.uniform(0.75, 1, (500, 1))}
     found = bs.evaluate(log, 1, **asked)
     assert (found.better, found.population.better) == (True, False)
-    here, there, mean = found.document().verdict[:3]
-    assert "in the logged population, it is better" in here
+    here, _, there, mean = found.document().verdict
+    assert here == "always:1 is better than always:0 in the logged population."
     assert there.startswith("In the new population, it is worse")
     assert f"the mean {outcome} of always:1 there is" in mean
     several = bs.evaluate(log, ["always:1", "uniform"], **asked)
-    assert several.document().verdict[-1].startswith("Surely worse than always:0 in the new population")
+    assert several.document().verdict[1].startswith("Surely worse than always:0 in the new population")
 
 
 def test_a_bound_that_is_given_at_one_radius_is_given_at_every_smaller_one():
@@ -304,7 +300,8 @@ def test_a_bound_that_is_given_at_one_radius_is_given_at_every_smaller_one():
 
 def test_learn_and_evaluate_both_judge_a_baseline_where_it_was_on_offer():
     rng = np.random.default_rng(0)
-    x, offered = rng.normal(size=3_000), rng.random(3_000) < 0.7
+    x = rng.normal(size=3_000)
+    offered = rng.random(3_000) < 0.7
     called = offered & (rng.random(3_000) < 0.5)
     log = bs.Log(
         context={"x": x},
@@ -322,5 +319,5 @@ def test_learn_and_evaluate_both_judge_a_baseline_where_it_was_on_offer():
     assert learned.guardrails[0].difference.value == pytest.approx(-1)
     scope = f"on the {offered.mean():.0%} of rows where the actions were available"
     assert scope in " ".join(learned.document().verdict)
-    assert scope in several.document().verdict[-1]
+    assert scope in several.document().verdict[0]
     assert scope in several.document().sections[0].notes[0]

@@ -48,7 +48,8 @@ def brute_force(context, scores, depth, min_leaf):
 def problem(seed, rows, features, actions):
     """Columns with ties, duplicates, categories and missing, and scores of several kinds."""
     rng = np.random.default_rng(seed)
-    values, described = rng.normal(size=(rows, features)), []
+    values = rng.normal(size=(rows, features))
+    described = []
     for at in range(features):
         kind = rng.integers(6)
         if kind in (0, 1):
@@ -261,7 +262,8 @@ def test_refined_thresholds_reach_the_exact_total():
 @pytest.mark.parametrize("seed", range(5))
 def test_the_best_set_of_categories_for_two_actions_is_found(seed):
     rng = np.random.default_rng(seed)
-    codes, scores = rng.integers(8, size=200), rng.normal(size=(200, 2))
+    codes = rng.integers(8, size=200)
+    scores = rng.normal(size=(200, 2))
     context = {"shop": np.array([*"abcdefg", None])[codes]}
     sides = (np.array(members)[codes] for members in itertools.product([False, True], repeat=8))
     best = max(scores[yes].sum(axis=0).max() + scores[~yes].sum(axis=0).max() for yes in sides)
@@ -270,7 +272,8 @@ def test_the_best_set_of_categories_for_two_actions_is_found(seed):
 
 def test_sets_are_found_under_a_threshold_among_many_categories():
     rng = np.random.default_rng(0)
-    shops, age = rng.integers(90, size=9000), rng.random(9000)
+    shops = rng.integers(90, size=9000)
+    age = rng.random(9000)
     best = np.where(age < 0.3, 2, shops % 3 == 0)
     context = {"shop": [f"s{shop}" for shop in shops], "age": age}
     tree = bs.search_tree(context, np.eye(3)[best] + rng.normal(size=(9000, 3)) / 2)
@@ -279,7 +282,8 @@ def test_sets_are_found_under_a_threshold_among_many_categories():
 
 def test_the_search_allows_for_what_a_leaf_falls_back_on():
     rng = np.random.default_rng(0)
-    context, scores = as_context(rng.random((40, 2))), rng.normal(size=(40, 3))
+    context = as_context(rng.random((40, 2)))
+    scores = rng.normal(size=(40, 3))
     offered = rng.random((40, 3)) < 0.6
     offered[np.arange(40), rng.integers(3, size=40)] = True
     tree = bs.search_tree(context, scores, available=offered)
@@ -295,7 +299,8 @@ def test_share_limits_are_kept_at_nearly_the_best_total(flat):
     """Where the gain is flat, no price gives the share, and the tree has to be trimmed."""
     values = np.random.default_rng(0).random((4000, 3))
     gains = np.sign(values[:, :2] - 0.4) if flat else values[:, :2] - 0.2
-    scores, binned = np.column_stack([np.zeros(4000), gains]), Histograms(as_context(values))
+    scores = np.column_stack([np.zeros(4000), gains])
+    binned = Histograms(as_context(values))
     limits = ShareLimits(np.array([1, 2]), np.array([0.2, 0.1]), np.full(4000, 1 / 4000))
     root = within_limits(binned, scores, 10, limits, lambda table: binned.search(table, 2, 10))[-1]
     shares = np.bincount(choices(root, values), minlength=3)[1:] / 4000

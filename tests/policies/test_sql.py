@@ -55,7 +55,8 @@ def postgres():
 @pytest.mark.parametrize("engine", ["sqlite", "duckdb", "postgres"])
 @pytest.mark.parametrize("case", CASES)
 def test_sql_equals_predict(engine, case, request, tmp_path):
-    (kind, cells), rng = CASES[case], np.random.default_rng(0)
+    (kind, cells) = CASES[case]
+    rng = np.random.default_rng(0)
     frame = pd.DataFrame({" my column": cells})
     literals = ("NULL" if cell is None else f"'{cell}'" if isinstance(cell, str) else cell for cell in cells)
     script = "" if engine == "sqlite" else "CREATE TYPE mood AS ENUM ('sad', 'ok', 'glad', 'Über');"
@@ -76,7 +77,8 @@ def test_sql_equals_predict(engine, case, request, tmp_path):
 
 
 def test_sqlite_gives_no_action_for_a_column_that_it_lacks():
-    tree, database = bs.search_tree({"last visit": [1, 2]}, np.eye(2)), sqlite3.connect(":memory:")
+    tree = bs.search_tree({"last visit": [1, 2]}, np.eye(2))
+    database = sqlite3.connect(":memory:")
     assert database.execute(f"SELECT {tree.to_sql()} FROM (SELECT 1 AS last_visit)").fetchall() == [(None,)]
     database.close()
 

@@ -6,7 +6,8 @@ from banditsim.policies.training import Fingerprint
 
 
 def trial(seed, *, people=0, discrete=False, rows=4000):
-    known, rng = np.random.default_rng([people, 1]), np.random.default_rng(seed)
+    known = np.random.default_rng([people, 1])
+    rng = np.random.default_rng(seed)
     context = {
         "shop": known.choice(list("abc"), rows),
         "spend": known.integers(400 if discrete else 10**9, size=rows) / 7,
@@ -62,7 +63,8 @@ def test_a_refusal_quotes_only_figures_of_the_rule_that_was_saved():
 
 
 def test_the_result_of_learning_stands_for_its_tree():
-    learned, fresh = bs.learn_tree(trial(0, rows=600), depth=0, delta=0), trial(1, rows=600)
+    learned = bs.learn_tree(trial(0, rows=600), depth=0, delta=0)
+    fresh = trial(1, rows=600)
     assert bs.evaluate(fresh, learned).value == bs.evaluate(fresh, learned.tree).value
     assert bs.evaluate(fresh, [learned, "uniform"], baseline=learned)[0].difference.value == 0
     with pytest.raises(bs.InputError, match="this very log"):

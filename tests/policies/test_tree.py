@@ -65,7 +65,8 @@ def follow(lines, row):
 @pytest.mark.parametrize("seed", range(9))
 def test_rules_file_sql_and_predict_agree_on_every_row(seed, tmp_path):
     tree, frame = learned(seed)
-    expected, rows = tree.predict(frame).tolist(), records(frame)
+    expected = tree.predict(frame).tolist()
+    rows = records(frame)
     assert len(set(expected)) > 1
     assert [follow(str(tree).splitlines(), row) for row in rows] == expected
 
@@ -153,7 +154,8 @@ def test_a_threshold_separates_its_neighbours(pair):
 
 
 def test_a_leaf_that_is_not_on_offer_falls_back_in_the_stated_order(tree):
-    rows, tree.fallback = {"region": ["north"] * 3, "age": [20, 20, 40]}, (30,)
+    rows = {"region": ["north"] * 3, "age": [20, 20, 40]}
+    tree.fallback = (30,)
     offered = np.array([[0, 1, 1], [0, 1, 0], [1, 1, 1]], bool)
     assert tree.predict(rows, available=offered).tolist() == [30, 20, 20]
     assert tree.predict(rows, available=[10, 30]).tolist() == [10, 10, 30]

@@ -20,7 +20,8 @@ def test_the_ridge_is_scikit_learns(rows, columns):
 def test_a_curve_is_found_among_many_columns_and_the_model_pickles():
     rng = np.random.default_rng(0)
     design = rng.normal(size=(1000, 100))
-    target, folds = np.abs(design[:, 77]), Folds.split(1000)
+    target = np.abs(design[:, 77])
+    folds = Folds.split(1000)
     model = pickle.loads(pickle.dumps(fit_in_folds(design, target, folds, np.arange(1000))[0]))
     assert (model(design) - target)[folds.of_row == 0].std() < 0.3 * target.std()
 
@@ -28,13 +29,15 @@ def test_a_curve_is_found_among_many_columns_and_the_model_pickles():
 def test_trees_find_a_corner_that_no_product_describes():
     rng = np.random.default_rng(0)
     design = rng.normal(size=(4000, 10))
-    mean, folds = 2.0 * ((design[:, 0] > 0.5) & (design[:, 3] < 0) & (design[:, 7] > -0.5)), Folds.split(4000)
+    mean = 2.0 * ((design[:, 0] > 0.5) & (design[:, 3] < 0) & (design[:, 7] > -0.5))
+    folds = Folds.split(4000)
     model = fit_in_folds(design, mean + rng.normal(size=4000), folds)[0]
     assert (model(design) - mean)[folds.of_row == 0].std() < 0.5 * mean.std()
 
 
 def test_a_few_rows_give_the_mean_and_classes_their_shares():
-    design, folds = np.arange(5.0)[:, None], Folds.split(5)
+    design = np.arange(5.0)[:, None]
+    folds = Folds.split(5)
     seen = folds.training(0)
     assert fit_in_folds(design, design[:, 0], folds)[0](design) == pytest.approx(np.full(5, seen.mean()))
     shares = fit_in_folds(design, np.arange(5), folds, classes=5)[0](design)

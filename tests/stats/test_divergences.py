@@ -6,14 +6,17 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import optimize, special, stats
 
+import banditsim as bs
 from banditsim.offline.estimators.intervals import sample_interval
+from banditsim.offline.weights import extremes_of
 from banditsim.stats.divergences import KL
-from banditsim.stats.sample import Sample
+from banditsim.stats.sample import Block, Sample
 
 
 def robust_interval(rewards, weights, delta):
     sample = Sample.of(rewards, weights)
-    return sample_interval(sample, KL.worst_case(sample, delta), delta, 0.95)
+    extremes = extremes_of(bs.Log(action=np.zeros(len(rewards)), reward=rewards, propensity=1.0))
+    return sample_interval(sample, KL.worst_case(sample, delta), delta, 0.95, extremes)
 
 
 def primal(rewards, weights, delta):
@@ -21,8 +24,11 @@ def primal(rewards, weights, delta):
 
     The variables are the changes of probability, scaled so that the problem is as well posed at any radius.
     """
-    base, low, span = weights / weights.sum(), rewards.min(), np.ptp(rewards)
-    unit, step = (rewards - low) / span, min(math.sqrt(delta), 1.0) * np.sqrt(base)
+    base = weights / weights.sum()
+    low = rewards.min()
+    span = np.ptp(rewards)
+    unit = (rewards - low) / span
+    step = min(math.sqrt(delta), 1.0) * np.sqrt(base)
 
     def divergence(x):
         change = np.maximum(step * x / base, -1 + 1e-15)
@@ -57,7 +63,8 @@ def primal(rewards, weights, delta):
 def test_dual_agrees_with_a_primal_solve(seed, rows, size, radius, tied):
     rng = np.random.default_rng(seed)
     rewards = (np.arange(rows) % 3 if tied else rng.normal(size=rows)) * 10.0**size
-    weights, delta = rng.lognormal(size=rows), 10.0**radius
+    weights = rng.lognormal(size=rows)
+    delta = 10.0**radius
     assert KL.solve(rewards, weights, delta).value == pytest.approx(
         primal(rewards, weights, delta), abs=1e-6 * 10**size
     )
@@ -67,8 +74,11 @@ def test_dual_agrees_with_a_primal_solve(seed, rows, size, radius, tied):
 @given(seed=st.integers(0, 10**6), radius=st.floats(-8, 1), tail=st.floats(0.1, 6), sign=st.sampled_from([-1, 1]))
 def test_wild_rewards_and_weights_reach_the_best_of_the_dual(seed, radius, tail, sign):
     rng = np.random.default_rng(seed)
-    rewards, weights, delta = sign * rng.lognormal(0, tail, 200), rng.lognormal(0, 3, 200), 10.0**radius
-    gaps, shares = rewards - rewards.min(), weights / weights.sum()
+    rewards = sign * rng.lognormal(0, tail, 200)
+    weights = rng.lognormal(0, 3, 200)
+    delta = 10.0**radius
+    gaps = rewards - rewards.min()
+    shares = weights / weights.sum()
     best = optimize.minimize_scalar(
         lambda at: (special.logsumexp(-gaps * np.exp(at), b=shares) + delta) / np.exp(at),
         bounds=(-math.log(gaps.max()) - 12, -math.log(np.sort(gaps)[1]) + 8),
@@ -90,11 +100,14 @@ def test_normal_rewards_have_the_closed_form(mean, sd, expected):
 
 def test_standard_error_is_the_delta_method():
     rng = np.random.default_rng(0)
-    rewards, weights = rng.normal(size=500), rng.random(500) * (rng.random(500) < 0.5)
+    rewards = rng.normal(size=500)
+    weights = rng.random(500) * (rng.random(500) < 0.5)
     found = KL.solve(rewards, weights, 0.2)
     factors = np.exp(-rewards / found.alpha)
     mean = weights @ factors / weights.sum()
-    assert found.se == pytest.approx(found.alpha / mean * np.linalg.norm(weights * (factors - mean)) / weights.sum())
+    expected = found.alpha / mean * np.linalg.norm(weights * (factors - mean)) / weights.sum()
+    rows = weights.sum() ** 2 / (weights @ weights)
+    assert found.se == pytest.approx(expected * math.sqrt(rows / (rows - 1)))
 
 
 def test_value_is_the_lowest_reward_from_the_log_of_its_share():
@@ -106,14 +119,16 @@ def test_value_is_the_lowest_reward_from_the_log_of_its_share():
 @pytest.mark.parametrize("delta", [0, 1e-30, 1e-16, 1e-10, 0.1])
 def test_an_offset_moves_only_the_value(delta):
     rewards = np.random.default_rng(1).integers(0, 50, 400).astype(float)
-    near, far = KL.solve(rewards, None, delta), KL.solve(rewards + 1e9, None, delta)
+    near = KL.solve(rewards, None, delta)
+    far = KL.solve(rewards + 1e9, None, delta)
     assert (far.value - 1e9, far.se) == pytest.approx((near.value, near.se), abs=1e-5)
 
 
 def test_pieces_give_the_value_of_the_whole():
     rng = np.random.default_rng(2)
-    rewards, weights = rng.exponential(size=250_000), rng.random(250_000)
-    pieces = Sample(lambda: zip(np.array_split(rewards, 77), np.array_split(weights, 77), strict=True))
+    rewards = rng.exponential(size=250_000)
+    weights = rng.random(250_000)
+    pieces = Sample(lambda: map(Block, np.array_split(rewards, 77), np.array_split(weights, 77)))
     assert KL.worst_case(pieces, 0.3).value == pytest.approx(KL.solve(rewards, weights, 0.3).value, abs=1e-8)
 
 

@@ -12,7 +12,9 @@ from benchmarks.timing import timed
 
 import banditsim as bs
 
-ROWS, ACTIONS, TARGET = 1_000_000, 10, 10.0
+ROWS = 1_000_000
+ACTIONS = 10
+TARGET = 10.0
 
 
 class Bands:
@@ -43,10 +45,13 @@ def compare(work, log, policy, shares, read=lambda found: found.upper):
 
 def rows():
     rng = np.random.default_rng(0)
-    context, chances = rng.random((ROWS, 3)), np.linspace(0.05, 0.15, ACTIONS)
+    context = rng.random((ROWS, 3))
+    chances = np.linspace(0.05, 0.15, ACTIONS)
     action = rng.choice(ACTIONS, ROWS, p=chances)
-    picks, table = Bands().predict(context), rng.dirichlet(np.ones(ACTIONS), ROWS)
-    normal, clicks = context[:, 1] + rng.normal(size=ROWS), rng.random(ROWS) < 0.3
+    picks = Bands().predict(context)
+    table = rng.dirichlet(np.ones(ACTIONS), ROWS)
+    normal = context[:, 1] + rng.normal(size=ROWS)
+    clicks = rng.random(ROWS) < 0.3
     for kind, reward in (("normal rewards", normal), ("clicks", clicks)):
         log = bs.Log(action=action, reward=reward, propensity=chances[action])
         yield compare(f"{kind}, one action a row", log, picks, picks == action)
@@ -60,7 +65,8 @@ def rows():
     yield compare("normal rewards, a tree", log, tree, tree.predict(context) == action)
     yield compare("normal rewards, design checked", log, picks, picks == action, lambda found: found.failed_checks)
     names = np.array([f"offer {number}" for number in range(ACTIONS)])
-    log, text = bs.Log(action=names[action], reward=normal, propensity=chances[action]), names[picks]
+    log = bs.Log(action=names[action], reward=normal, propensity=chances[action])
+    text = names[picks]
     forms = {"a list": text.tolist(), "an array": text, "a series": pd.Series(text), "Arrow": pa.array(text)}
     for form, policy in (forms | {"categories": pd.Series(text, dtype="category")}).items():
         yield compare(f"normal rewards, text as {form}", log, policy, picks == action)

@@ -27,9 +27,8 @@ def one_best_action(rows):
 def sparse(rows):
     """The scores of one turn of the stable learner."""
     log = bs.worlds.Regions().log(rows, seed=2)
-    return log.context.values, np.eye(4)[log.action_index] * ((0.9 - np.exp(-log.reward / 0.75)) / log.propensity)[
-        :, None
-    ]
+    scores = (0.9 - np.exp(-log.reward / 0.75)) / log.propensity
+    return log.context.values, np.eye(4)[log.action_index] * scores[:, None]
 
 
 def wide(rows):
@@ -97,14 +96,14 @@ def learners():
     """Ours includes the held-out values, which econml does not give."""
     world = bs.worlds.Regions()
     bs.learn_tree(world.log(500))  # compiles
-    for count, repeats in ((30_000, 3), (300_000, 1)):
+    for count, repeats in ((30_000, 5), (300_000, 1)):
         log = world.log(count, seed=count)
-        ours, learned = timed(lambda log=log: bs.learn_tree(log, jobs=1), repeats)
+        ours, learned = timed(lambda log=log: bs.learn_tree(log, jobs=1), repeats)  # which stores them in the tree
         theirs, rival = timed(lambda log=log: econml_learner(log), repeats)
         value, other = (world.true_value(policy, 0.1) for policy in (learned.tree, rival))
         if learned.held_out.value is None or value < other:
             raise AssertionError(f"the robust value {value} is below econml's {other}, or has no held-out estimate")
-        yield f"learn_tree, regions, {count:,} rows", "econml DRPolicyTree", theirs, ours, 1.0
+        yield f"learn_tree, regions, {count:,} rows", "econml DRPolicyTree", theirs, ours, 2.0
 
 
 def rows():

@@ -1,74 +1,47 @@
 """A policy's lead over a baseline, and the least that is left of it in any one shifted population."""
 
 import math
-from collections.abc import Callable
-from functools import cached_property, partial
+from functools import cached_property
 
 import numpy as np
 
 from banditsim.interval import Interval, z_score
-from banditsim.offline.estimators.covariate import covariate_fit
-from banditsim.offline.estimators.intervals import sample_interval
-from banditsim.offline.estimators.robust import (
-    DoublyRobust,
-    RobustEstimator,
-    SelfNormalised,
-    Unnormalised,
-    inner_product,
+from banditsim.offline.estimators.base import Estimator
+from banditsim.offline.estimators.covariate import (
+    Covariate,
+    allowing_for_the_model,
+    neighbour_products,
+    worst_case_scores,
 )
-from banditsim.offline.radii import break_even
-from banditsim.offline.target_policy import disagreement
-from banditsim.offline.weights import Pairing, WeightedRows
-from banditsim.stats.divergences import KL, unit_errors
-from banditsim.stats.sample import Sample
+from banditsim.offline.estimators.intervals import (
+    Figures,
+    allowing_for_learning,
+    difference_interval,
+    errors_interval,
+    exact,
+    modelled_interval,
+    sample_interval,
+    scaled,
+)
+from banditsim.offline.estimators.weighting import FullInformation, SelfNormalised
+from banditsim.offline.weights import Pairing
+from banditsim.stats.divergences import KL, WorstCase
+from banditsim.stats.sample import Sample, padded
+from banditsim.stats.sums import Floats, Sums
 
 _ALL = 1 - 1e-9
-_SEARCH_STEPS = 14
+_SHARE_TOLERANCE = 1e-3  # of the range that is searched; the bound is flat at its least
 
 
-def _combined(first: float, second: float, correlation: float) -> float:
-    return math.sqrt(max(first**2 + second**2 - 2 * correlation * first * second, 0.0))
+def _correlation(first: Floats, second: Floats) -> float:
+    """Of two sets of errors by unit. Units that one of them lacks count as 0."""
+    first = padded(first, len(second))
+    second = padded(second, len(first))
+    return float(first @ second) / (float(np.linalg.norm(first) * np.linalg.norm(second)) or 1.0)
 
 
-def _numbers(interval: Interval) -> list[float]:
-    return list(np.array([interval.value, interval.se, interval.lower, interval.upper], dtype=np.float64).tolist())
-
-
-def difference(first: Interval, second: Interval, covariance: float) -> Interval:
-    """`first` minus `second`. Built from the two intervals' own arms (Newcombe's method), so it keeps their skew."""
-    (value, se, lower, upper), (other, other_se, other_lower, other_upper) = _numbers(first), _numbers(second)
-    if first.value is None or second.value is None:
-        return Interval(None, None, lower - other_upper, upper - other_lower)
-    correlation = min(max(covariance / (se * other_se), -1.0), 1.0) if se * other_se > 0 else 0.0
-    if first == second and correlation > _ALL:  # the two act alike on every row
-        return Interval(0.0, 0.0, 0.0, 0.0)
-    gap = value - other
-    return Interval(
-        gap,
-        _combined(se, other_se, correlation),
-        gap - _combined(value - lower, other_upper - other, correlation),
-        gap + _combined(upper - value, other - other_lower, correlation),
-    )
-
-
-def _apart(rows: WeightedRows, other: WeightedRows) -> Sample:
-    """The rows that a policy weights more than another, by that excess."""
-    excess = np.maximum(rows.raw_weights - other.raw_weights, 0.0)
-    if rows.is_balanced:
-        excess *= np.divide(rows.weights, rows.raw_weights, out=np.zeros(len(excess)), where=excess > 0)
-    return Sample.of(rows.log.reward, excess * rows.shares, rows.log.unit_index)
-
-
-def _least(function: Callable[[float], float], low: float, high: float) -> float:
-    """Where a convex function is least, by golden section."""
-    step = (math.sqrt(5) - 1) / 2
-    kept, value = (at := low + step * (high - low)), function(at)
-    for _ in range(_SEARCH_STEPS):
-        tried = low + high - kept
-        if (found := function(tried)) < value:
-            kept, value, tried = tried, found, kept
-        low, high = (tried, high) if tried < kept else (low, tried)
-    return kept
+def _variance_of_difference(first_se: float, second_se: float, correlation: float) -> float:
+    return float(np.maximum(first_se**2 + second_se**2 - 2 * min(correlation, 1.0) * first_se * second_se, 0.0))
 
 
 class Difference:
@@ -81,122 +54,194 @@ class Difference:
     minus the baseline's best case at r. The bound is the least of that over q.
     """
 
-    def __init__(self, policy: RobustEstimator, baseline: RobustEstimator) -> None:
-        self.policy, self.baseline = policy, baseline
-        self._overlaps = policy.weighting.overlap, baseline.weighting.overlap
-        self._is_supported = not any(overlap.unsupported for overlap in self._overlaps)
-        self._level = max(overlap.cautious_level(policy.level) for overlap in self._overlaps)
-
-    @property
-    def is_known(self) -> bool:
-        return self.unshifted.value is not None
-
-    @cached_property
-    def unshifted(self) -> Interval:
-        ours, theirs = self.policy, self.baseline
-        if isinstance(ours, Unnormalised):  # which is unbounded at radius 0 in half of all logs
-            ours, theirs = (SelfNormalised(each.weighting, each.level) for each in (ours, theirs))
-        if isinstance(ours, DoublyRobust) and self._is_supported and (found := self._modelled(0.0)).width:
-            return found
-        return difference(ours.interval(0.0), theirs.interval(0.0), ours.covariance(theirs, 0.0))
+    def __init__(self, policy: Estimator, baseline: Estimator) -> None:
+        self.policy = policy
+        self.baseline = baseline
+        self._ours = SelfNormalised(policy.policy)
+        self._theirs = SelfNormalised(baseline.policy)
+        self._is_supported = not (policy.policy.unsupported or baseline.policy.unsupported)
+        self._unshifted: dict[float, Interval] = {}
 
     @cached_property
     def _pairing(self) -> Pairing:
-        if (pairing := self.policy.weighting.pairing) is not None:
-            return pairing
-        ours, theirs = self.policy.rows, self.baseline.rows
-        share = float(ours.shares @ disagreement(ours.choices, theirs.choices, ours.log))
-        return Pairing(share, _apart(ours, theirs), _apart(theirs, ours))
+        return self.policy.policy.paired_with(self.baseline.policy)
+
+    @property
+    def is_same_policy(self) -> bool:
+        """Whether the two act alike on every row."""
+        return not (self._pairing.share or self._pairing.ours.count or self._extra_variance)
 
     @cached_property
-    def _sides(self) -> tuple[Sample, Sample]:
+    def sides(self) -> tuple[Sample, Sample]:
         """The baseline's rewards are negated, so that the worst case of each side is the worst for the lead."""
         return self._pairing.ours, -self._pairing.theirs
 
+    # --- With no shift.
+
+    def _side_intervals(self, worst_cases: list[WorstCase], radius: float, level: float) -> tuple[Interval, Interval]:
+        """The policy's worst case and the baseline's best, on the rows where they differ."""
+        extremes = self.policy.policy.extremes
+        found = []
+        for side, worst, own, policy in zip(
+            self.sides, worst_cases, (extremes, -extremes), (self._ours.policy, self._theirs.policy), strict=True
+        ):
+            lacking = min(policy.unsupported / self._pairing.share, 1.0) if policy.unsupported else 0.0
+            found.append(sample_interval(side, worst, radius, level, own, lacking))
+        ours, negated = found
+        return ours, -negated
+
+    @cached_property
+    def covariance(self) -> float:
+        """Of the two estimates with no shift."""
+        if self.policy.uses_every_row:
+            return float(self.policy.errors(0.0) @ self.baseline.errors(0.0))
+        return self._weighted_correlation * self._ours.worst_case(0.0).se * self._theirs.worst_case(0.0).se
+
+    @cached_property
+    def _weighted_correlation(self) -> float:
+        ours = self._ours.worst_case(0.0)
+        theirs = self._theirs.worst_case(0.0)
+        if not self._ours.sample.count or not self._theirs.sample.count:
+            return 0.0
+        if self._ours.sample.has_units:
+            our_errors = self._ours.sample.unit_errors(ours.influence)
+            return _correlation(our_errors, self._theirs.sample.unit_errors(theirs.influence))
+        total = 0.0
+        for block in self._pairing.common:
+            total += float((block.weights * ours.influence(block.rewards)) @ theirs.influence(block.rewards))
+        scale = self._ours.sample.weight * self._theirs.sample.weight * ours.se * theirs.se
+        return total / scale if scale > 0 else 0.0
+
+    def _weighted(self, level: float) -> Interval:
+        """The difference of the two self-normalised means."""
+        ours = self._ours.worst_case(0.0)
+        theirs = self._theirs.worst_case(0.0)
+        variance = _variance_of_difference(ours.se, theirs.se, self._weighted_correlation)
+        our_side, their_side = self._side_intervals([KL.worst_case(side, 0.0) for side in self.sides], 0.0, level)
+        return difference_interval(
+            ours.value - theirs.value,
+            variance,
+            scaled(our_side, self._pairing.ours.weight / self._ours.sample.weight),
+            scaled(their_side, self._pairing.theirs.weight / self._theirs.sample.weight),
+            level,
+        )
+
+    def _without_support(self, level: float) -> Interval:
+        """What the log cannot speak for may go against the policy and for the baseline at once."""
+        estimators = (self.policy, self.baseline) if self.policy.uses_every_row else (self._ours, self._theirs)
+        ours, theirs = (Figures.of(each.fixed_interval(0.0, level)) for each in estimators)
+        se = np.sqrt(np.maximum(ours.se**2 + theirs.se**2 - 2 * self.covariance, 0.0))
+        return Interval(ours.value - theirs.value, se, ours.lower - theirs.upper, ours.upper - theirs.lower)
+
+    def _fixed_unshifted(self, level: float) -> Interval:
+        if not self._is_supported and not isinstance(self.policy, FullInformation):
+            return self._without_support(level)
+        if not self.policy.uses_every_row:
+            return self._weighted(level)
+        value = self.policy.value(0.0) - self.baseline.value(0.0)
+        errors = self.policy.errors(0.0) - self.baseline.errors(0.0)
+        if isinstance(self.policy, FullInformation):
+            return errors_interval(value, errors, level)
+        return modelled_interval(value, errors, level, self._weighted(level))
+
+    @cached_property
+    def _extra_variance(self) -> float:
+        return float(np.sum(np.square(self.policy.instability(0.0) - self.baseline.instability(0.0))))
+
+    def _allowing_for_learning(self, interval: Interval, level: float) -> Interval:
+        return allowing_for_learning(interval, self._extra_variance, self.policy.contenders, level)
+
+    def unshifted(self, level: float) -> Interval:
+        if self.is_same_policy:
+            return exact(0.0)
+        if level not in self._unshifted:
+            self._unshifted[level] = self._allowing_for_learning(self._fixed_unshifted(level), level)
+        return self._unshifted[level]
+
+    # --- In the joint ball.
+
+    def _gap(self, radius: float, level: float) -> Interval:
+        """The policy's worst case minus the baseline's best, on the rows where they differ."""
+        worst_cases = [KL.worst_case(side, radius) for side in self.sides]
+        ours, negated = worst_cases
+        correlation = 0.0  # the two sides have no row in common, but they may have units
+        if self._ours.sample.has_units:
+            errors = (side.unit_errors(worst.influence) for side, worst in zip(self.sides, worst_cases, strict=True))
+            correlation = -_correlation(*errors)
+        variance = _variance_of_difference(ours.se, negated.se, correlation)
+        our_side, their_side = self._side_intervals(worst_cases, radius, level)
+        return difference_interval(ours.value + negated.value, variance, our_side, their_side, level)
+
     @cached_property
     def _thinned_sides(self) -> list[Sample]:
-        return [side.thinned() for side in self._sides]
+        return [side.thinned() for side in self.sides]
 
-    def _gap(self, radius: float) -> Interval:
-        """The policy's worst case minus the baseline's best, on the rows where they differ."""
-        rewards = self._overlaps[0].sums.rewards
-        duals, found = [KL.worst_case(side, radius) for side in self._sides], []
-        for side, dual, overlap, log in zip(self._sides, duals, self._overlaps, (rewards, -rewards), strict=True):
-            lacking = min(overlap.unsupported / self._pairing.share, 1.0)
-            found.append(sample_interval(side, dual, radius, self._level, log=log, unsupported=lacking))
-        covariance = 0.0  # the two sides have no row in common, but they may have units
-        if all(side.unit_weights is not None and side.totals.count for side in self._sides):
-            covariance = -inner_product(
-                *(unit_errors(side, dual.influence) for side, dual in zip(self._sides, duals, strict=True))
-            )
-        return difference(found[0], -found[1], covariance)
+    def _joint(self, delta: float, level: float) -> Interval:
+        from scipy.optimize import minimize_scalar
 
-    def _bounded(self, delta: float) -> Interval:
         share = self._pairing.share
-        if share >= _ALL:
-            return self._gap(delta)
-        if not all(side.totals.count for side in self._sides):
+        if not share or not all(side.count for side in self.sides):
             return Interval()
+        if share >= _ALL:
+            return self._gap(delta, level)
 
         def inner_radius(grown: float) -> float:
-            spent = sum(new * math.log(new / old) for new, old in ((grown, share), (1 - grown, 1 - share)))
+            spent = grown * math.log(grown / share) + (1 - grown) * math.log((1 - grown) / (1 - share))
             return max(delta - spent, 0.0) / grown
 
-        def left(grown: float) -> float:
+        def lead(grown: float) -> float:
             return grown * sum(KL.worst_case(side, inner_radius(grown)).value for side in self._thinned_sides)
 
-        ends = KL.lowest_rate(share, delta), 1 - KL.lowest_rate(1 - share, delta)
-        grown = _least(left, *ends)
-        value, se, lower, upper = _numbers(self._gap(inner_radius(grown)))
-        if value > 0 and ends[0] == 0:  # the shift can do away with the rows where they differ
-            return Interval(0.0, None, np.minimum(grown * lower, 0.0), 0.0)
-        # The share is itself an estimate.
-        error = value * math.sqrt(grown * (1 - grown) / self._draws)
-        reach = z_score(self._level) * error
-        below, above = math.hypot(grown * (value - lower), reach), math.hypot(grown * (upper - value), reach)
-        return Interval(grown * value, math.hypot(grown * se, error), grown * value - below, grown * value + above)
+        least = KL.lowest_rate(share, delta)
+        most = 1 - KL.lowest_rate(1 - share, delta)
+        grown = share
+        if least < most:
+            grown = minimize_scalar(lead, bounds=(least, most), options={"xatol": _SHARE_TOLERANCE * (most - least)}).x
+        gap = Figures.of(self._gap(inner_radius(grown), level))
+        if gap.value > 0 and least == 0:  # the shift can do away with the rows where they differ
+            return Interval(0.0, None, np.minimum(grown * gap.lower, 0.0), 0.0)
+        share_error = gap.value * math.sqrt(grown * (1 - grown) / self.policy.policy.weight_sums.effective_rows)
+        reach = z_score(level) * share_error
+        value = grown * gap.value
+        lower = value - math.hypot(grown * gap.below, reach)
+        upper = value + math.hypot(grown * gap.above, reach)
+        return Interval(value, math.hypot(grown * gap.se, share_error), lower, upper)
 
-    @property
-    def _draws(self) -> float:
-        sums = self._overlaps[0].sums
-        return sums.mass**2 / (sums.squared_mass if sums.unit_mass is None else float(sums.unit_mass @ sums.unit_mass))
+    # --- In the covariate ball.
 
-    def _modelled(self, delta: float) -> Interval:
-        return covariate_fit(self.policy.rows, delta, self.baseline.rows).interval(self._level)
+    @cached_property
+    def _products(self) -> Sums:
+        """The missed parts of the two means are taken to be independent, on the rows where the policies differ."""
+        ours = self.policy.loaded
+        theirs = self.baseline.loaded
+        predicted = np.where(ours.weights > theirs.weights, ours.predictions.logged, theirs.predictions.logged)
+        excess = (ours.weights - theirs.weights) * ours.rows.weights
+        residuals = (ours.log.reward - predicted) * math.sqrt(2 * self._pairing.share)
+        our_side, their_side = (neighbour_products(ours.rows, np.maximum(x, 0.0), residuals) for x in (excess, -excess))
+        return our_side + their_side
 
-    def interval(self, delta: float) -> Interval:
-        plain = self.unshifted
-        if not delta or (plain.width == 0 and not self._pairing.share):
-            return plain
-        if plain.value is None:
+    def _covariate(self, delta: float, level: float) -> Interval:
+        assert isinstance(self.policy, Covariate) and isinstance(self.baseline, Covariate)
+        expected = self.policy.loaded.predictions.expected - self.baseline.loaded.predictions.expected
+        corrections = self.policy.corrections() - self.baseline.corrections()
+        scores, _ = worst_case_scores(self.policy.rows, expected, corrections, delta)
+        fit = self.policy.fit_of(scores)
+        if not self._is_supported:  # no model makes up for missing support
+            own = errors_interval(fit.value, fit.errors, level)
+            lower = np.minimum(Figures.of(own).lower, Figures.of(self._joint(delta, level)).lower)
+            return Interval(own.value, own.se, lower, self.unshifted(level).upper)
+        found = modelled_interval(fit.value, fit.errors, level, self._weighted(level))
+        unshifted = self.policy.value(0.0) - self.baseline.value(0.0)
+        return allowing_for_the_model(found, unshifted, self._products, delta, level)
+
+    def interval(self, delta: float, level: float) -> Interval:
+        if not delta or self.is_same_policy:
+            return self.unshifted(level)
+        plain = Figures.of(self.unshifted(level))
+        if math.isnan(plain.value):
             return Interval(upper=plain.upper)
-        if not isinstance(self.policy, DoublyRobust):
-            value, se, lower, upper = _numbers(self._bounded(delta) if self._pairing.share else Interval())
-        else:
-            value, se, lower, upper = _numbers(self._modelled(delta))
-            if not self._is_supported:  # no model makes up for missing support
-                lower = float(np.minimum(lower, _numbers(self._bounded(delta))[2]))
+        found = self._covariate(delta, level) if isinstance(self.policy, Covariate) else self._joint(delta, level)
+        shifted = Figures.of(self._allowing_for_learning(found, level))
         # No shift is one of the shifts, though the two estimates may not show it.
-        value, lower = np.minimum([value, lower], _numbers(plain)[::2])
-        return Interval(value, se, lower, np.fmin(upper, _numbers(plain)[3]))
-
-    def value(self, delta: float) -> float:
-        return _numbers(self.interval(delta))[0]
-
-    def break_even(self, start: float, *, confident: bool) -> float | None:
-        """The radius at which the lead, or with `confident` its lower bound, is gone. None if no shift ends it."""
-        part = 2 if confident else 0
-
-        def lead(interval: Callable[[float], Interval], delta: float) -> float:
-            return _numbers(interval(delta))[part]
-
-        if not lead(self.interval, 0.0) > 0:
-            return 0.0
-        if isinstance(self.policy, DoublyRobust):
-            return break_even(partial(lead, self.interval), start)
-        # If the gap closes at the inner radius r, the least KL(q, s) + q r is -log(1 - s + s exp(-r)).
-        share = self._pairing.share
-        inner = break_even(partial(lead, self._gap), start) if share else 0.0
-        if share >= _ALL:
-            return inner
-        return float(f"{abs(math.log1p(share * math.expm1(-math.inf if inner is None else -inner))):.4g}")
+        value = np.minimum(shifted.value, plain.value)
+        return Interval(value, shifted.se, np.minimum(shifted.lower, plain.lower), np.fmin(shifted.upper, plain.upper))

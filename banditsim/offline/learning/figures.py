@@ -1,200 +1,306 @@
-"""The values of held-out actions, by the estimators of `evaluate`. They are rewards here, never costs."""
+"""The figures of a learnt tree: an evaluation of its held-out actions, beside the rules that it was picked from."""
 
-import copy
-import math
-from dataclasses import replace
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
-from banditsim.data.log import Log
-from banditsim.interval import Interval, z_score
-from banditsim.offline.estimators.differences import Difference, difference
-from banditsim.offline.estimators.population import population_fit
-from banditsim.offline.estimators.robust import (
-    DoublyRobust,
-    FullInformation,
-    RobustEstimator,
-    SelfNormalised,
-    Unnormalised,
-)
+from banditsim.interval import Interval, defined
+from banditsim.offline.choices import Choices, Deterministic, Logged
+from banditsim.offline.contrast import Contrast
+from banditsim.offline.estimators.augmented import Augmented
+from banditsim.offline.estimators.base import Estimator
+from banditsim.offline.estimators.differences import Difference
+from banditsim.offline.estimators.intervals import scaled
+from banditsim.offline.estimators.weighting import SelfNormalised, Unnormalised
 from banditsim.offline.learning.procedure import TreeLearner
 from banditsim.offline.learning.validation import HeldOut
-from banditsim.offline.reward_models import RewardModels
-from banditsim.offline.target_policy import Choices, Deterministic, Logged, TargetPolicy, rows_on_offer
-from banditsim.offline.weights import PolicyWeights
-from banditsim.policies.nodes import Indices
+from banditsim.offline.results.evaluation import Evaluation
+from banditsim.offline.results.question import Question
+from banditsim.offline.results.records import Breakdown
+from banditsim.offline.target_policy import TargetPolicy
+from banditsim.offline.weights import LoadedPolicy, LoggedRows
+from banditsim.policies import rules
+from banditsim.policies.nodes import leaves
 from banditsim.stats.crossfit import Rows
-from banditsim.stats.divergences import KL
+from banditsim.stats.plays import FailedCheck
+from banditsim.stats.sample import Sample
 from banditsim.stats.sums import Floats
 
-Actor = HeldOut | Choices  # a rule that was learnt here, or a policy that was given; both on the judged rows
+CURVE_SHARES = (0.05, 0.1, 0.2, 0.35, 0.5, 1.0)
 
 
-def stretched(
-    interval: Interval, variance: float, luck: float = 1.0, limits: tuple[float, float] | None = None
-) -> Interval:
-    """With more variance, and a lower arm that is `luck` times longer still, up to the ends of the rewards' range."""
-    if interval.value is None or not interval.se or (not variance and luck == 1):
-        return interval
-    value, se, lower, upper = np.array([interval.value, interval.se, interval.lower, interval.upper], dtype=float)
-    factor, (least, most) = math.sqrt(1 + variance / se**2), limits or (-math.inf, math.inf)
-    low = np.maximum(value + luck * factor * (lower - value), least)
-    high = np.minimum(value + factor * (upper - value), most)
-    return Interval(value, factor * se, np.minimum(lower, low), np.maximum(upper, high))
+@dataclass(frozen=True)
+class LeafSummary:
+    """`mean` and `gain` are plain means over the rows that the tree was fitted on, so they flatter it."""
+
+    rule: str
+    action: Any
+    rows: int
+    matched_rows: int  # those on which the log took the tree's action
+    mean: float | None
+    gain: float | None  # over the best single action; for costs, a saving
 
 
-def _choices(actor: Actor) -> Choices:
-    return Deterministic(actor.folds) if isinstance(actor, HeldOut) else actor
+@dataclass(frozen=True)
+class BudgetPoint:
+    """With at most `budget` of the rows for `action`: the share that held-out trees gave it, and what that gained."""
+
+    action: Any
+    budget: float
+    share: float
+    gain: Interval  # in the plain mean, over the best rule without the action; for costs, a saving
 
 
-class Figures:
-    """Values on some of the learner's rows: all of them, or those that cross-validation judged."""
+@dataclass(frozen=True)
+class Baseline:
+    target: TargetPolicy
+    choices: Choices
 
-    def __init__(self, learner: TreeLearner, rows: Indices | None = None) -> None:
-        self.learner, self.config = learner, learner.config
-        self._rows = None if rows is None or len(rows) == len(learner.log) else rows
-        self._known: dict[tuple[HeldOut, bool], tuple[float, float]] = {}
 
-    def _part(self, models: RewardModels) -> RewardModels:
-        return models if self._rows is None else models.take(self._rows.astype(np.intp))
+class TreeFigures:
+    """Values are in the log's own units, net of action costs.
+
+    Those named `_mean` are plain means, and the others robust values at radius `delta`. Every held-out figure is empty
+    if validation was off or a check of the design failed.
+    """
+
+    def __init__(self, learner: TreeLearner, question: Question, baseline: Baseline, delta: float) -> None:
+        self.learner = learner
+        self.question = question
+        self.tree = learner.tree
+        self.delta = delta
+        self.level = question.level
+        self.outcome = question.outcome
+        self.is_cost = question.log.is_cost
+        self.rows = len(question.log)
+        self.best_action = None if learner.single is None else question.log.actions[learner.single]
+        self._baseline = baseline
+        self._held: Mapping[Any, HeldOut] = {} if self.failed_checks else learner.held
+        self._judged: Rows = learner.problem.validation.rows if self._held else np.arange(0)
+        self.held_out_rows = len(self._judged)
+
+    @property
+    def failed_checks(self) -> list[FailedCheck]:
+        return self.question.checks.failed
+
+    @property
+    def fell_back(self) -> bool:
+        """Whether a single action was returned because a tree did no better."""
+        return bool(self.learner.problem.constraints.depths[-1]) and not self.tree.depth
+
+    @property
+    def distance(self) -> Interval | None:
+        """The KL divergence of the new population from the logged one, if one was given."""
+        population = self.learner.problem.population
+        return None if population is None else population.distance
+
+    # --- On held-out rows.
+
+    def _logged_rows(self, positions: Rows, policies: list[Choices]) -> LoggedRows:
+        problem = self.learner.problem
+        models = problem.models if len(positions) == self.rows else problem.models.take(positions)
+        rows = LoggedRows.for_policies(models, policies)
+        return rows if problem.population is None else rows.in_population(problem.population, positions)
 
     @cached_property
-    def models(self) -> RewardModels:
-        learner = self.learner
-        if learner.population is None:
-            return self._part(learner.models)
-        return self._part(RewardModels(learner.weighted_log, seed=self.config.seed, table=learner.models.table()))
+    def _rows(self) -> LoggedRows:
+        own = Deterministic(self._held[self.learner.rule].folds)
+        return self._logged_rows(self._judged, [own, self._baseline.choices.take(self._judged)])
 
-    def _kind(self, actor: Actor, delta: float) -> type[RobustEstimator]:
-        """At radius 0 the covariate ball's estimator is the doubly robust one."""
-        if self.config.shift == "covariate" and delta:
-            return DoublyRobust
-        if isinstance(actor, Logged):
-            return SelfNormalised
-        if self.learner.modelled and not delta:
-            return DoublyRobust
-        return FullInformation if self.config.estimator == "full" else SelfNormalised
+    def _estimator(self, policy: LoadedPolicy) -> Estimator:
+        problem = self.learner.problem
+        if problem.population is not None and not issubclass(problem.kind, Augmented):
+            return Augmented(policy)  # a model of the rewards makes up for errors in the density ratios
+        return SelfNormalised(policy) if problem.kind is Unnormalised else problem.kind(policy)
 
-    def offered(self, *actors: Actor) -> Rows | None:
-        """The rows on which these can all act, if that is only some."""
-        return rows_on_offer([_choices(actor) for actor in actors], self.models.log.available)
+    def _of_rule(self, held: HeldOut, contenders: int = 1) -> Estimator:
+        refitted = None if held.final is held.folds and contenders == 1 else Deterministic(held.final)
+        policy = LoadedPolicy(self._rows, Deterministic(held.folds), refitted=refitted, contenders=contenders)
+        return self._estimator(policy)
 
-    def estimators(
-        self, *actors: Actor, delta: float = 0.0, name: str = "the rule", rows: Rows | None = None
-    ) -> list[RobustEstimator]:
-        targets = [TargetPolicy(name, each if rows is None else each.take(rows)) for each in map(_choices, actors)]
-        weights = PolicyWeights.together(targets, self.models if rows is None else self.models.take(rows))
-        return [self._kind(actor, delta)(each, self.config.level) for actor, each in zip(actors, weights, strict=True)]
-
-    def in_sample(self) -> float:
-        """The learner's own estimate for its tree."""
-        (found,) = self.estimators(Deterministic(self.learner.chosen), delta=self.config.delta)
-        if self.config.estimator == "plain":
-            found = Unnormalised(found.weighting, found.level)
-        return found.value(self.config.delta)
-
-    def _allowances(self, actor: Actor, delta: float) -> tuple[float, float]:
-        """The variance from the folds' instability, and for the returned rule a factor for having won a close contest.
-
-        Its lower bound holds for all contenders at once (Zrnic and Fithian, locally simultaneous inference, 2024).
-        """
-        if not isinstance(actor, HeldOut) or actor.folds is actor.final:
-            return 0.0, 1.0
-        learner, robust, level = self.learner, bool(delta), self.config.level
-        if (actor, robust) not in self._known:
-            estimate, contenders = learner.selector.estimate(actor, robust), 1
-            if actor is learner.held[learner.rule]:
-                contenders = learner.selector.contenders(estimate, learner.runners_up(), robust)
-            self._known[actor, robust] = estimate.extra_variance, z_score(1 - (1 - level) / contenders) / z_score(level)
-        return self._known[actor, robust]
-
-    def value(self, actor: Actor, delta: float = 0.0) -> Interval:
-        learner = self.learner
-        if delta and learner.two_valued and self.config.estimator != "full":
-            return self._two_valued(actor, delta)
-        allowances = self._allowances(actor, delta)  # first, so that its rows and the estimator's are not held at once
-        if learner.population is None or delta:
-            (found,) = self.estimators(actor, delta=delta)
-            interval, weights = found.interval(delta), found.weighting
-        else:  # a model of the rewards makes up for errors in the density ratios
-            there, models = learner.population, self._part(learner.models)
-            density = replace(
-                there.density, ratios=there.density.ratios[slice(None) if self._rows is None else self._rows]
-            )
-            weights = PolicyWeights.in_memory(TargetPolicy("the rule", _choices(actor)), models)
-            interval = population_fit(
-                weights, replace(there, density=density, models=models), self.config.level
-            ).interval
-        return stretched(interval, *allowances, weights.limits)
-
-    def _two_valued(self, actor: Actor, delta: float) -> Interval:
-        """The worst case then follows from the mean, and its bounds from the mean's."""
-        mean, rewards = self.value(actor), self.learner.log.reward
-        low, gap = float(rewards.min()), float(np.ptp(rewards))
-
-        def worst(at: float | None) -> float:
-            return math.nan if at is None else low + gap * KL.lowest_rate(min(max((at - low) / gap, 0.0), 1.0), delta)
-
-        ends = (
-            (math.nan,) * 2 if mean.value is None or mean.se is None else (mean.value + mean.se, mean.value - mean.se)
+    @cached_property
+    def evaluation(self) -> Evaluation | None:
+        """Of the actions that each row got from a rule learnt without it, beside the baseline."""
+        if not self._held:
+            return None
+        held = self._held[self.learner.rule]
+        baseline = self._baseline.choices.take(self._judged)
+        if type(baseline) is Deterministic and np.array_equal(baseline.index, held.final):
+            held = held.fixed  # the rule is the baseline, so it has the baseline's value
+        own = self._of_rule(held, self.learner.contenders(self.level))
+        theirs = self._estimator(LoadedPolicy(self._rows, baseline, self._baseline.target))
+        question = replace(
+            self.question,
+            log=self._rows.log,
+            rows=self._rows,
+            across=self.question.across and self.question.across.take(self._judged),
+            guardrail_values={name: values[self._judged] for name, values in self.question.guardrail_values.items()},
         )
-        se = math.nan if math.isnan(ends[0]) else (worst(ends[0]) - worst(ends[1])) / 2
-        return Interval(worst(mean.value), se, worst(mean.lower), worst(mean.upper))
+        return Evaluation(Contrast(own, theirs), question, tuple(sorted({0.0, self.delta})))
 
-    def _allowances_on(self, actor: Actor, rows: Rows | None) -> tuple[float, float]:
-        """For the mean of some rows, which may hold all of the folds' instability."""
-        variance, luck = self._allowances(actor, 0.0)
-        return variance * (1 if rows is None else (len(self.models.log) / len(rows)) ** 2), luck
+    @property
+    def _own(self) -> Estimator | None:
+        return None if self.evaluation is None else self.evaluation.estimator
 
-    def means_on(self, rows: Rows, *actors: Actor) -> list[Interval]:
-        return [
-            stretched(found.interval(0.0), *self._allowances_on(actor, rows), found.weighting.limits)
-            for actor, found in zip(actors, self.estimators(*actors, rows=rows), strict=True)
-        ]
+    def _value(self, estimator: Estimator | None, delta: float = 0.0) -> Interval:
+        return Interval() if estimator is None else self.outcome.in_units(estimator.interval(delta, self.level))
 
-    def lead(self, actor: Actor, other: Actor, rows: Rows | None = None) -> Interval:
-        """The difference of the plain means, on these rows or on all."""
-        ours, theirs = self.estimators(actor, other, rows=rows)
-        if type(ours) is type(theirs):
-            found = Difference(ours, theirs).interval(0.0)
-        else:
-            found = difference(ours.interval(0.0), theirs.interval(0.0), ours.covariance(theirs, 0.0))
-        if isinstance(actor, HeldOut) and isinstance(other, HeldOut) and other.folds is not other.final:
-            estimate = self.learner.selector.estimate
-            return stretched(found, (estimate(actor, False) - estimate(other, False)).extra_variance)
-        return stretched(found, *self._allowances_on(actor, rows))
+    @cached_property
+    def held_out_mean(self) -> Interval:
+        """The estimate of `tree`'s plain mean."""
+        return self._value(self._own)
 
-    def robust_lead(self, actor: HeldOut, other: HeldOut) -> Interval:
-        """One worst case minus another. Each has its own population, so this says which rule is the more robust one,
-        and not whether a lead survives a shift.
-        """
-        selector, delta = self.learner.selector, self.config.delta
-        if not delta:
-            return self.lead(actor, other)
-        if selector.robust is selector.plain:
-            ours, theirs = self.estimators(actor, other)
-            correlation = ours.covariance(theirs, 0.0) / (
-                math.sqrt(ours.covariance(ours, 0.0) * theirs.covariance(theirs, 0.0)) or 1.0
+    @cached_property
+    def held_out(self) -> Interval:
+        """The estimate of `tree`'s robust value."""
+        return self._value(self._own, self.delta)
+
+    @cached_property
+    def baseline_mean(self) -> Interval:
+        return self._value(None if self.evaluation is None else self.evaluation.contrast.baseline)
+
+    @property
+    def difference(self) -> Interval:
+        """The held-out mean minus the baseline's, wherever both could act."""
+        return Interval() if self.evaluation is None else self.evaluation.unshifted.difference or Interval()
+
+    @property
+    def better(self) -> bool | None:
+        """Whether, with no shift, the rule is surely better than the baseline or surely worse. Otherwise None."""
+        return None if self.evaluation is None else self.evaluation.better
+
+    @property
+    def where_available(self) -> Breakdown | None:
+        """The held-out figures on the rows where the baseline's actions were on offer, if that is not all of them."""
+        return None if self.evaluation is None else self.evaluation.where_available
+
+    @property
+    def guardrails(self) -> list[Breakdown]:
+        """Each other outcome's held-out mean, beside the baseline's."""
+        return [] if self.evaluation is None else self.evaluation.guardrails
+
+    @cached_property
+    def by_depth(self) -> dict[int, Interval]:
+        """The held-out robust value of each depth that was tried."""
+        chosen = self.learner.rule
+        return {
+            rule.depth: self.held_out if rule == chosen else self._value(self._of_rule(held), self.delta)
+            for rule, held in self._held.items()
+            if rule.robust == chosen.robust
+        }
+
+    @property
+    def _single_held(self) -> HeldOut | None:
+        held = self._held.get(self.learner.rule._replace(depth=0))
+        return held and held.fixed
+
+    @cached_property
+    def _single(self) -> Estimator | None:
+        return None if self._single_held is None else self._of_rule(self._single_held)
+
+    @cached_property
+    def single_action(self) -> Interval:
+        """The value of always taking `best_action`. Having been picked on the same rows flatters it a little."""
+        return self._value(self._single, self.delta)
+
+    @property
+    def single_action_mean(self) -> Interval:
+        return self._value(self._single)
+
+    @cached_property
+    def gain_mean(self) -> Interval:
+        """By how much a tree beat `best_action` on held-out rows, whether or not it was kept. For costs, a saving."""
+        if self._single is None or self.learner.best_tree is None:
+            return Interval()
+        return Difference(self._of_rule(self.learner.best_tree), self._single).unshifted(self.level)
+
+    @cached_property
+    def gain(self) -> Interval:
+        """The same for the two robust values. It does not say that the lead survives a shift; `evaluate` can."""
+        tree = self.learner.best_tree
+        single = self._single_held
+        if not self.delta or tree is None or single is None or self._single is None:
+            return self.gain_mean
+        if self.learner.problem.radius_matters(self.delta):
+            return self.learner.selector.lead(tree, single, True, self.level)
+        # Each worst case follows from its mean, so their difference follows from the means' to first order.
+        estimators = self._of_rule(tree), self._single
+        means = [each.value(0.0) for each in estimators]
+        worst = [each.value(self.delta) for each in estimators]
+        slope = abs((worst[0] - worst[1]) / (means[0] - means[1])) if means[0] != means[1] else 1.0
+        return scaled(self.gain_mean, slope)
+
+    @cached_property
+    def logging_policy(self) -> Interval:
+        """The robust value of what the log did."""
+        if not self._held:
+            return Interval()
+        log = self._rows.log
+        return self._value(
+            self._estimator(LoadedPolicy(self._rows, Logged(log.action_index, log.propensity))), self.delta
+        )
+
+    @cached_property
+    def budget_curve(self) -> list[BudgetPoint]:
+        """Gain against share for each action with a budget, the others' budgets staying as they are."""
+        budget = self.learner.problem.constraints.budget if self._held else {}
+        points = []
+        for action, asked in budget.items():
+            smallest = None
+            for share in sorted({0.0, asked, *CURVE_SHARES}):
+                held = self.learner.under_budget({**budget, action: share})
+                if held is None:
+                    continue
+                estimator = self._of_rule(held)
+                smallest = smallest or estimator
+                used = float(self._shares(held.folds, self._judged)[action])
+                gain = Difference(estimator, smallest).unshifted(self.level)
+                points.append(BudgetPoint(self.question.log.actions[action], share, used, gain))
+        return points
+
+    # --- On the rows that the tree was fitted on.
+
+    @cached_property
+    def in_sample(self) -> float:
+        """The robust value on the rows that the tree was fitted on, which flatters it."""
+        choices = Deterministic(self.learner.chosen)
+        policy = LoadedPolicy(self._logged_rows(np.arange(self.rows), [choices]), choices)
+        return self.outcome.number_in_units(self.learner.problem.kind(policy).value(self.delta))
+
+    def _shares(self, chosen: Any, rows: Rows | slice) -> Floats:
+        weights = self.learner.problem.rows.weights[rows]
+        return np.bincount(chosen, weights, len(self.question.log.actions)) / weights.sum()
+
+    @cached_property
+    def shares(self) -> dict[Any, float]:
+        """The share of the rows that the tree gives each action."""
+        shares = self._shares(self.learner.chosen, slice(None))
+        return dict(zip(self.question.log.actions, shares.tolist(), strict=True))
+
+    def _matching(self, rows: Any, actions: Any) -> Sample:
+        log = self.question.log
+        matched = rows[log.action_index[rows] == actions]
+        return Sample.of(log.reward[matched], self.learner.problem.rows.inverse_propensities[matched])
+
+    @cached_property
+    def leaves(self) -> list[LeafSummary]:
+        values = self.learner.problem.context.values
+        found = []
+        for leaf, path, rows in leaves(self.tree.root, values, np.arange(self.rows)):
+            missing = np.zeros(values.shape[1], bool)
+            for split, _ in path:
+                missing[split.feature] = np.isnan(values[:, split.feature][rows]).any()
+            ours = self._matching(rows, self.learner.chosen[rows])
+            summary = LeafSummary(
+                rule=rules.path_text(path, self.tree.features, missing),
+                action=self.tree.actions[leaf.action],
+                rows=len(rows),
+                matched_rows=ours.count,
+                mean=defined(self.outcome.number_in_units(ours.mean)),
+                gain=defined(ours.mean - self._matching(rows, self.learner.single).mean),
             )
-            first, second = self.value(actor, delta), self.value(other, delta)
-            plain = self.value(Deterministic(actor.folds), delta)
-            return difference(first, second, correlation * (plain.se or 0.0) * (second.se or 0.0))
-        lead = selector.estimate(actor, True) - selector.estimate(other, True)
-        return Interval.wald(lead.value, lead.se, self.config.level)
-
-    def side_outcome(
-        self, values: Floats, known: Rows, actor: HeldOut, other: Choices
-    ) -> tuple[Interval, Interval, Interval]:
-        """Another outcome's mean under a rule and under a baseline, and their difference, on the `known` rows."""
-        if not len(known):
-            return Interval(), Interval(), Interval()
-        log: Log = copy.copy(self.models.log)
-        log.reward, log.is_cost, log.full_rewards = values, False, None
-        policies = Deterministic(actor.folds), Deterministic(actor.final), other
-        targets = [TargetPolicy("the rule", each.take(known)) for each in policies]
-        weights = PolicyWeights.together(targets, RewardModels(log.take(known), seed=self.config.seed))
-        ours, final, theirs = (SelfNormalised(each, self.config.level) for each in weights)
-        extra = max(ours.covariance(ours, 0.0) + final.covariance(final, 0.0) - 2 * ours.covariance(final, 0.0), 0.0)
-        value = stretched(ours.interval(0.0), extra, limits=weights[0].limits)
-        return value, theirs.interval(0.0), stretched(Difference(ours, theirs).interval(0.0), extra)
+            found.append(summary)
+        return found

@@ -1,7 +1,7 @@
 """Fitting trees to one set of rows: tree search and the dual alternate (Si et al., ICML 2020, Algorithm 3).
 
-Rarely tried actions cost a few standard errors (Swaminathan and Joachims, ICML 2015). That penalty is a square root,
-so it is linearised at the tree in hand too, and the same alternation maximises both.
+The penalty for rarely tried actions is a square root, so it is linearised at the tree in hand too, and the same
+alternation maximises both.
 """
 
 import math
@@ -12,8 +12,14 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
+from banditsim import tuning
 from banditsim.interval import z_score
-from banditsim.offline.learning.objectives import Covariate, Dual, Objective, TrainingRows, pick, plain_and_robust
+from banditsim.offline.choices import Deterministic, pick
+from banditsim.offline.estimators.augmented import Augmented
+from banditsim.offline.estimators.base import Estimator
+from banditsim.offline.estimators.covariate import Covariate
+from banditsim.offline.learning.pessimism import Variances
+from banditsim.offline.weights import LoadedPolicy, LoggedRows
 from banditsim.policies.nodes import Indices, Leaf, Node, choices, depth_of, played_actions, row_scores
 from banditsim.policies.search.binning import BinnedFeatures
 from banditsim.policies.search.budget import SearchBudget
@@ -21,6 +27,7 @@ from banditsim.policies.search.histogram import BINS, Histograms
 from banditsim.policies.search.local import ShareLimits, refine, within_limits
 from banditsim.policies.search.methods import best_tree, fallback_order
 from banditsim.policies.search.prune import prune
+from banditsim.stats.divergences import KL, Dual
 from banditsim.stats.sums import Floats
 
 _MOST_STEPS = 12
@@ -41,6 +48,28 @@ class TreeConstraints:
     budget: Mapping[int, float] = field(default_factory=dict)
 
 
+@dataclass(frozen=True, eq=False)
+class Objective:
+    """What is maximised: one estimator's value at one radius, on some rows."""
+
+    kind: type[Estimator]
+    rows: LoggedRows
+    delta: float
+
+    @cached_property
+    def plain(self) -> "Objective":
+        """The same at radius 0."""
+        return Objective(Augmented if self.kind is Covariate else self.kind, self.rows, 0.0) if self.delta else self
+
+    def of(self, chosen: Indices) -> Estimator:
+        return self.kind(LoadedPolicy(self.rows, Deterministic(chosen)))
+
+    @property
+    def neutral(self) -> Dual:
+        """The linearisation that ignores risk."""
+        return Dual(float(self.rows.log.reward.mean()))
+
+
 @dataclass(frozen=True)
 class Candidate:
     """A tree with its estimated value. `variance` is that of its choices, in units of the noise's."""
@@ -52,26 +81,36 @@ class Candidate:
     optimal: bool = False  # for the table of scores at its own dual
 
 
+def _is_near(new: float, old: float) -> bool:
+    return old / _SAME <= new <= old * _SAME
+
+
 class TreeFitter:
     """The best tree of each depth, for the plain mean and for the robust value."""
 
     def __init__(
-        self, rows: TrainingRows, binned: Histograms, kind: type[Objective], delta: float, constraints: TreeConstraints
+        self, robust: Objective, binned: Histograms, constraints: TreeConstraints, variances: Variances | None
     ) -> None:
-        self.rows, self.binned, self.constraints = rows, binned, constraints
-        self.plain, self.robust = plain_and_robust(kind, rows, delta, constraints.actions)
+        self.robust = robust
+        self.plain = robust.plain
+        self.binned = binned
+        self.constraints = constraints
+        self._rows = robust.rows
+        self._log = robust.rows.log
+        self._variances = variances
         self.fallback: list[int] = []
         self._played = None
-        if rows.available is not None:
-            self.fallback = fallback_order(self.plain.table(self.plain.neutral, rows.action), rows.available)
-            self._played = played_actions(rows.available, self.fallback)
-        self._variances = None if rows.variances is None else rows.variances * np.square(rows.shares)[:, None]
+        if self._log.available is not None:
+            scores = self.plain.of(self._log.action_index).scores(self.plain.neutral)
+            self.fallback = fallback_order(scores, self._log.available)
+            self._played = played_actions(self._log.available, self.fallback)
 
     @cached_property
     def _limits(self) -> ShareLimits | None:
-        budget, weights = self.constraints.budget, self.rows.shares / len(self.rows)
+        budget = self.constraints.budget
         if not budget:
             return None
+        weights = self._rows.weights / len(self._rows)
         return ShareLimits(np.array(list(budget)), np.array(list(budget.values())), weights, self._played)
 
     def act(self, root: Node, values: Floats, available: NDArray[np.bool_] | None) -> Indices:
@@ -80,59 +119,57 @@ class TreeFitter:
         return chosen if available is None else pick(played_actions(available, self.fallback), chosen)
 
     def _chosen(self, root: Node) -> Indices:
-        return self.act(root, self.binned.values, self.rows.available)
-
-    def _assess(self, objective: Objective, root: Node) -> Candidate:
-        chosen = self._chosen(root)
-        dual, variance = (
-            objective.dual(chosen),
-            1.0 if self._variances is None else pick(self._variances, chosen).mean(),
-        )
-        if math.isnan(dual.value):
-            return Candidate(root, -math.inf, objective.neutral, variance)
-        within = self._limits is None or self._limits.allow(chosen)
-        return Candidate(root, objective.value(chosen, dual) if within else -math.inf, dual, variance)
-
-    def _price(self, depth: int) -> float:
-        """Of one standard error: the luck that a choice among so many rules passes once in twenty logs."""
-        if self._variances is None:
-            return 0.0
-        rules = self.constraints.actions * (BINS * max(len(self.binned.axes), 1) if depth else 1)
-        return self.plain.noise * z_score(1 - 0.1 / rules) / math.sqrt(len(self.rows))
-
-    def _merit(self, candidate: Candidate, depth: int) -> tuple[bool, float]:
-        within = candidate.value > -math.inf or self.within_budget(candidate.root)
-        return within, candidate.value - self._price(depth) * math.sqrt(candidate.variance)
+        return self.act(root, self.binned.values, self._log.available)
 
     def within_budget(self, root: Node) -> bool:
         return self._limits is None or self._limits.allow(self._chosen(root))
 
+    def _assess(self, objective: Objective, root: Node) -> Candidate:
+        chosen = self._chosen(root)
+        estimator = objective.of(chosen)
+        dual = estimator.dual(objective.delta)
+        variance = 1.0 if self._variances is None else self._variances.mean(chosen)
+        if math.isnan(dual.value):
+            return Candidate(root, -math.inf, objective.neutral, variance)
+        is_allowed = self._limits is None or self._limits.allow(chosen)
+        return Candidate(root, estimator.objective(dual) if is_allowed else -math.inf, dual, variance)
+
+    def _price(self, depth: int) -> float:
+        """Of one unit of the root of the variance, for a lower bound that holds for all single splits at once."""
+        if self._variances is None:
+            return 0.0
+        rules = self.constraints.actions * (BINS * max(len(self.binned.axes), 1) if depth else 1)
+        return self._variances.unit_error * z_score(1 - 2 * tuning.FALSE_SPLIT_RATE / rules)
+
+    def _lower_bound(self, candidate: Candidate, depth: int) -> float:
+        return candidate.value - self._price(depth) * math.sqrt(candidate.variance)
+
     def _best(self, found: Mapping[Node, Candidate], depth: int) -> Candidate:
-        return max(
-            (each for each in found.values() if depth_of(each.root) <= depth), key=lambda c: self._merit(c, depth)
-        )
+        def merit(each: Candidate) -> tuple[bool, float]:
+            return each.value > -math.inf or self.within_budget(each.root), self._lower_bound(each, depth)
+
+        return max((each for each in found.values() if depth_of(each.root) <= depth), key=merit)
 
     def _table(self, objective: Objective, start: Candidate) -> Floats:
-        table = objective.table(
-            start.dual, self._chosen(start.root) if isinstance(objective, Covariate) else self.rows.action
-        )
+        chosen = self._chosen(start.root) if objective.kind is Covariate else self._log.action_index
+        table = objective.of(chosen).scores(start.dual)
         if self._variances is not None:
-            table -= self._variances * (self._price(1) / (2 * math.sqrt(start.variance)))
+            table -= self._variances.table * (self._price(1) / (2 * math.sqrt(start.variance)))
         return table if self._played is None else np.take_along_axis(table, self._played, axis=1)
 
     def _search(self, table: Floats, budget: SearchBudget) -> list[Node]:
         """A tree for each depth from 1 up."""
-        depth, min_leaf, method = self.constraints.depths[-1], self.constraints.min_leaf, self.constraints.search
+        depth = self.constraints.depths[-1]
+        min_leaf = self.constraints.min_leaf
+        method = self.constraints.search
 
         def search(scores: Floats) -> list[Node]:
             if method == "greedy":
                 return [self._sorted_search(scores, each, budget)[0] for each in range(1, depth + 1)]
             trees = self.binned.search(scores, depth, min_leaf, screen=method == "screened")
-            return (
-                [*trees[:-1], self._sorted_search(scores, depth, budget)[0]]
-                if method == "exact" and depth > 2
-                else trees
-            )
+            if method == "exact" and depth > 2:
+                trees[-1], _ = self._sorted_search(scores, depth, budget)
+            return trees
 
         if self._limits is not None:
             return within_limits(self.binned, table, min_leaf, self._limits, search)
@@ -150,29 +187,34 @@ class TreeFitter:
 
     def _starts(self, objective: Objective, found: Mapping[Node, Candidate]) -> Iterator[Candidate]:
         """The alternation can settle on a risky tree that a safer one beats, so it starts from several alphas."""
-        deepest = self.constraints.depths[-1]
         if not objective.delta:
-            least = 1.0 if self._variances is None else float(self._variances.min(axis=1).mean())
-            for variance in (least,) if self._variances is None else (least, math.inf):
+            # With a penalty, one start has it at its heaviest and one has none.
+            variances = (
+                [1.0] if self._variances is None else [float(self._variances.table.min(axis=1).mean()), math.inf]
+            )
+            for variance in variances:
                 yield Candidate(Leaf(0), -math.inf, objective.neutral, variance)
-            if not objective.follows_alpha_alone:
+            if not objective.kind.scores_follow_alpha:
                 yield self._best(found, 0)
             return
         yield next(iter(found.values()))  # the deepest tree for the plain mean
         yield self._best(found, 0)
-        best = self._best(found, deepest)
+        best = self._best(found, self.constraints.depths[-1])
         if math.isfinite(best.value) and math.isfinite(best.dual.alpha):
-            yield replace(best, dual=objective.at_alpha(self._chosen(best.root), best.dual.alpha * _CAUTIOUS))
+            sample = objective.of(self._chosen(best.root)).searched_sample
+            alpha = _CAUTIOUS * best.dual.alpha
+            yield replace(best, dual=Dual(KL.value_at(sample, alpha, objective.delta), alpha, objective.delta))
 
     def _maximise(self, objective: Objective, known: list[Node], budget: SearchBudget) -> dict[int, Candidate]:
         roots = dict.fromkeys([*known, *map(Leaf, range(self.constraints.actions))])
-        found, deepest = {root: self._assess(objective, root) for root in roots}, self.constraints.depths[-1]
+        found = {root: self._assess(objective, root) for root in roots}
+        deepest = self.constraints.depths[-1]
         tried: list[Candidate] = []
 
         def is_repeat(step: Candidate, earlier: Candidate) -> bool:
-            pairs = (step.dual.alpha, earlier.dual.alpha), (step.variance, earlier.variance)
-            same_tree = objective.follows_alpha_alone or step.dual.value == earlier.dual.value
-            return same_tree and all(old / _SAME <= new <= old * _SAME for new, old in pairs)
+            if not objective.kind.scores_follow_alpha and step.dual.value != earlier.dual.value:
+                return False
+            return _is_near(step.dual.alpha, earlier.dual.alpha) and _is_near(step.variance, earlier.variance)
 
         for step in self._starts(objective, found) if deepest else ():
             reached = -math.inf
@@ -183,8 +225,10 @@ class TreeFitter:
                 trees = self._search(self._table(objective, step), budget)
                 found |= {root: self._assess(objective, root) for root in trees if root not in found}
                 step = found[trees[-1]]
+                before = reached
+                reached = self._lower_bound(step, deepest)
                 # A greedy search can lose ground in one step and gain more in the next.
-                if not reached < (reached := self._merit(step, deepest)[1]) and self.constraints.search != "greedy":
+                if reached <= before and self.constraints.search != "greedy":
                     break
         return {depth: self._best(found, depth) for depth in self.constraints.depths}
 
@@ -193,22 +237,23 @@ class TreeFitter:
 
     def fit_robust(self, plain: dict[int, Candidate], budget: SearchBudget) -> dict[int, Candidate]:
         """The plain trees are candidates too, so none of them has a higher robust value than the result."""
-        if self.robust is self.plain:
-            return plain
         return self._maximise(self.robust, [each.root for each in reversed(plain.values())], budget)
 
     def finished(self, objective: Objective, best: Candidate, depth: int, budget: SearchBudget) -> Candidate:
         """After a last search that tries every threshold, and with its splits in their plainest form."""
         if not depth:
             return replace(best, optimal=self._limits is None)
-        values, optimal = self.binned.values, False
+        values = self.binned.values
+        optimal = False
         if self.constraints.search not in ("binned", "screened") and best.value < math.inf:
             table = self._table(objective, best)
             root, optimal = self._sorted_search(table, depth, budget)
             if (row_scores(root, values, table) - row_scores(best.root, values, table)).sum() > 0:
                 rival = self._assess(objective, root)
-                within, merit = self._merit(rival, depth)
-                optimal &= (kept := within and merit > self._merit(best, depth)[1] - _TIE * objective.spread)
-                best = rival if kept else best
+                bar = self._lower_bound(best, depth) - _TIE * self._rows.spread
+                if self.within_budget(root) and self._lower_bound(rival, depth) > bar:
+                    best = rival
+                else:
+                    optimal = False
         agrees = choices(best.root, values)[:, None] == np.arange(self.constraints.actions)
         return replace(best, root=prune(best.root, values, agrees), optimal=optimal)

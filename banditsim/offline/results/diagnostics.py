@@ -3,111 +3,142 @@
 import math
 from collections.abc import Iterator
 
+from banditsim import tuning
+from banditsim.errors import listing
 from banditsim.interval import format_number
-from banditsim.offline.estimators.robust import RobustEstimator
 from banditsim.offline.radii import radius_for, saturating_radius
 from banditsim.offline.results.findings import Findings
+from banditsim.offline.results.outcome import count, percent
+from banditsim.offline.results.records import RobustValue
+from banditsim.offline.weights import LoadedPolicy, WeightedPolicy
 
-FEW_ROWS, _FEW_UNITS = 30, 10
+_FEW_UNITS = 10
 _HEAVY_SHARE = 0.1  # of all weight, on one row
 
 
-def percent(share: float) -> str:
-    return f"{share:.0%}" if share >= 0.095 else f"{share:.1%}" if share >= 0.00095 else f"{100 * share:.1g}%"
-
-
-def count(rows: float) -> str:
-    return f"{rows:,.0f}" if rows >= 100 else f"{rows:.3g}"
-
-
-def _support(estimator: RobustEstimator) -> Iterator[str]:
-    overlap, name = estimator.weighting.overlap, estimator.weighting.target.name
-    if estimator.weighting.rows is not None:
-        yield from estimator.weighting.target.cautions(estimator.weighting.rows.log)
-    if not overlap.sample.totals.count:
+def _support(policy: WeightedPolicy) -> Iterator[str]:
+    name = policy.name
+    if isinstance(policy, LoadedPolicy):
+        yield from policy.target.cautions(policy.log)
+    if not policy.matched.count:
         yield f"No support: no row of the log took the action that {name} takes, so the log says nothing about it."
-    elif share := overlap.unsupported:
-        sums = overlap.sums
+    elif policy.untried:
+        half = policy.untried * policy.total_mass / 2
         cause = f"the log never tried what {name} does there"
-        if sums.unavailable / sums.mass > share / 2:
+        if policy.gaps.unavailable > half:
             cause = f"what {name} does is not available there"
-        elif sums.untried / sums.mass <= share / 2:
-            cause += f" (the weights average {overlap.mean_weight:.3g}, not 1), or the propensities are wrong"
-        bounds = "The bounds" if overlap.gives_value else "No value is given for the whole of it, and the bounds"
-        yield f"No support for {percent(share)} of the population: {cause}. {bounds} allow it any logged outcome."
-    if overlap.weight_gap > 0:
-        yield f"The weights of {name} average {overlap.mean_weight:.3g}, not 1, so check the propensities."
+        elif policy.gaps.untried <= half:
+            cause += f" (the weights average {policy.mean_weight:.3g}, not 1), or the propensities are wrong"
+        bounds = "The bounds" if policy.gives_value else "No value is given for the whole of it, and the bounds"
+        share = percent(policy.untried)
+        yield f"No support for {share} of the population: {cause}. {bounds} allow it any logged outcome."
+    if policy.weight_gap > 0:
+        yield f"The weights of {name} average {policy.mean_weight:.3g}, not 1, so check the propensities."
 
 
-def _weights(estimator: RobustEstimator) -> Iterator[str]:
-    overlap, name = estimator.weighting.overlap, estimator.weighting.target.name
-    totals = overlap.sample.totals
-    if not totals.count:
+def _weights(policy: WeightedPolicy) -> Iterator[str]:
+    sample = policy.matched
+    if not sample.count:
         return
-    largest = overlap.largest_weights(1)[0]
-    share = largest / (overlap.mean_weight * overlap.sums.rows)
-    heavy = share >= _HEAVY_SHARE and share * totals.count > 5
-    if heavy or totals.effective_rows < FEW_ROWS:
-        reason = f": one row, of weight {format_number(largest)}, carries {percent(share)} of it" if heavy else ""
+    (largest,) = policy.largest_weights(1)
+    share = largest / (policy.mean_weight * policy.row_count)
+    is_heavy = share >= _HEAVY_SHARE and share * sample.count > 5
+    if is_heavy or sample.effective_rows < tuning.FEW_ROWS:
+        reason = f": one row, of weight {format_number(largest)}, carries {percent(share)} of it" if is_heavy else ""
         yield (
-            f"The estimate for {name} rests on only {count(totals.effective_rows)} effective rows of "
-            f"{overlap.sums.rows:,}{reason}. Treat it and its interval as rough."
+            f"The estimate for {policy.name} rests on only {count(sample.effective_rows)} effective rows of "
+            f"{policy.row_count:,}{reason}. Treat it and its interval as rough."
         )
-    elif overlap.sample.effective_units < _FEW_UNITS:
-        yield f"The estimate for {name} rests on only {count(overlap.sample.effective_units)} effective units."
+    elif sample.has_units:
+        sums, _ = sample.mean_of(lambda rewards: rewards.copy())
+        if sums.effective_rows < _FEW_UNITS:
+            yield f"The estimate for {policy.name} rests on only {count(float(sums.effective_rows))} effective units."
+
+
+def policy_warnings(policy: WeightedPolicy) -> list[str]:
+    """Those that hold whatever the radius."""
+    said = [*_support(policy), *_weights(policy)]
+    sample = policy.sample
+    if sample.lowest == sample.highest and not policy.extremes.known:
+        said.append(
+            f"Every row that matches {policy.name} has the same outcome, so it gets no interval: a rare large one "
+            "could be missing. If there is a largest possible outcome, give it as --cap."
+        )
+    return said
+
+
+def _lacks_worse_bound(found: Findings, value: RobustValue) -> bool:
+    return bool(value.se) and (value.upper if found.is_cost else value.lower) is None
 
 
 def _radii(found: Findings) -> Iterator[str]:
-    estimator, radii = found.estimator, [delta for delta in sorted(found.config.radii) if delta]
-    totals, worst = estimator.sample.totals, "highest cost" if found.is_cost else "minimum reward"
-    extreme = format_number(0.0 - totals.lowest if found.is_cost else totals.lowest)
-    saturated = [delta for delta in radii if estimator.is_saturated(delta)]
-    if totals.lowest == totals.highest:
-        yield f"Every row that matches {found.name} has the same outcome, {extreme}, so the log shows no spread."
-    elif saturated:
+    estimator = found.estimator
+    sample = estimator.sample
+    if not sample.lowest < sample.highest:
+        return
+    shifted = sorted((each for each in found.values if each.delta), key=lambda each: each.delta)
+    saturated = [each.delta for each in shifted if estimator.is_saturated(each.delta)]
+    if saturated:
+        worst = "highest cost" if found.is_cost else "minimum reward"
+        extreme = format_number(found.outcome.number_in_units(sample.lowest))
         yield (
             f"Radius {saturated[0]:g} is so large that the value of {found.name} is just its {worst}, {extreme}, as at "
-            f"every radius from {saturating_radius(estimator.sample):.4g}. Try {radius_for(estimator.sample):g}."
+            f"every radius from {saturating_radius(sample):.4g}. Try {radius_for(sample):g}."
         )
-    thin = [delta for delta in radii if delta not in saturated and estimator.worst_case_rows(delta) < FEW_ROWS]
-    worse = [each.upper if found.is_cost else each.lower for each in found.values]
-    unbounded = [each.delta for each, bound in zip(found.values, worse, strict=True) if bound is None and each.se]
-    if unbounded := sorted(delta for delta in unbounded if delta and delta not in saturated):
+    shifted = [each for each in shifted if each.delta not in saturated]
+    if any(_lacks_worse_bound(found, each) for each in shifted):
         yield (
-            f"From radius {unbounded[0]:g}, a few extreme outcomes decide the worst case for {found.name}. Worse ones "
-            "that the log missed would too, so that side has no bound. Cap the outcome, or use --shift covariate."
+            f"The log does not show that the worst outcomes of {found.name} thin out quickly. Under shift, worse ones "
+            "than any logged could then decide, so that side has no bound unless the outcome is capped."
         )
-    elif thin and found.effective_rows >= FEW_ROWS:
-        rows = count(estimator.worst_case_rows(thin[0]))
+    elif found.effective_rows >= tuning.FEW_ROWS:
+        for each in shifted:
+            rows = estimator.worst_case_rows(each.delta)
+            if rows < tuning.FEW_ROWS:
+                yield (
+                    f"At radius {each.delta:g} the worst case for {found.name} rests on {count(rows)} effective rows. "
+                    "Outcomes worse than any logged would matter there, so the true value may be worse still."
+                )
+                break
+    unbounded = [each.delta for each in found.values if estimator.value(each.delta) == math.inf]
+    if unbounded:
         yield (
-            f"At radius {thin[0]:g} the worst case for {found.name} rests on {rows} "
-            "effective rows. Outcomes worse than any logged would matter there, so the true value may be worse still."
+            f"The plain estimator is unbounded at radius {max(unbounded):g}, because the weights of {found.name} "
+            f"average {found.overlap.mean_weight:.4g}, less than 1. The stable estimator has no such gap."
         )
 
 
 def _population(found: Findings) -> Iterator[str]:
-    if (there := found.population) is None:
+    there = found.population
+    if there is None:
         return
     if there.uncovered:
         yield (
-            f"No support for {percent(there.uncovered)} of the new population: those rows have categories or values "
-            "outside anything in the log. The bounds allow them any logged outcome."
+            f"No support for {percent(there.uncovered)} of the new population: its {listing(there.columns)} lies "
+            "outside anything in the log. The bounds allow those rows any logged outcome. If that column only names a "
+            "site or a period, leave it out of the context."
         )
-    if there.effective_rows < FEW_ROWS:
-        yield f"In the new population, {found.name} has only {count(there.effective_rows)} effective rows."
+    elif there.effective_rows < tuning.FEW_ROWS or there.value is None:
+        yield (
+            f"The log hardly covers the new population, which differs most in {listing(there.columns)}. There, "
+            f"{found.name} has only {count(there.effective_rows)} effective rows."
+        )
 
 
-def cautions(found: Findings) -> list[str]:
-    estimators = [found.estimator] if found.config.estimator != "full" else []
-    estimators += [found.config.baseline] if estimators and found.config.baseline is not None else []
-    said = [*(check.message for check in found.failed_checks), *found.config.cautions]
-    said += [] if found.failed_group_check is None else [found.failed_group_check.message]
-    said += [text for estimator in estimators for text in (*_support(estimator), *_weights(estimator))]
-    if not estimators or found.overlap.gives_value:
+def _across(found: Findings) -> Iterator[str]:
+    across = found.across
+    if across is not None and across.groups < len(across.by_group):
+        yield (
+            f"{len(across.by_group) - across.groups:,} of the {len(across.by_group):,} {across.kind}s in "
+            f"{across.column} are left out, because the log hardly tried there what the policies do."
+        )
+
+
+def warnings_of(found: Findings) -> list[str]:
+    is_full = found.question.estimator == "full"
+    said = found.question.warnings
+    for estimator in () if is_full else found.contrast.estimators:
+        said += policy_warnings(estimator.policy)
+    if found.question.asks_about_shift and (is_full or found.overlap.gives_value):
         said += _radii(found)
-        if unbounded := [delta for delta in found.config.radii if found.estimator.value(delta) == math.inf]:
-            said.append(
-                f"The plain estimator is unbounded at radius {max(unbounded):g}, because the weights of {found.name} "
-                f"average {found.overlap.mean_weight:.4g}, less than 1. The stable estimator has no such gap."
-            )
-    return [*said, *_population(found)]
+    return list(dict.fromkeys([*said, *_population(found), *_across(found)]))

@@ -1,14 +1,17 @@
 """What `evaluate` returns."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from banditsim.errors import listing
-from banditsim.offline.results import wording
+from banditsim.interval import defined
+from banditsim.offline.results import sentences, tables
 from banditsim.offline.results.charts import charts, robust_chart
-from banditsim.offline.results.diagnostics import cautions
-from banditsim.offline.results.findings import Findings, RobustValue
+from banditsim.offline.results.diagnostics import warnings_of
+from banditsim.offline.results.findings import Findings
+from banditsim.offline.results.records import RobustValue
 from banditsim.report.document import Document
 from banditsim.report.result import Result
 from banditsim.stats.plays import FailedCheck
@@ -22,17 +25,35 @@ class Evaluation(Findings, Result):
 
     @property
     def warnings(self) -> list[str]:
-        return cautions(self)
+        return warnings_of(self)
+
+    @cached_property
+    def capped(self) -> "Evaluation | None":
+        """Where a heavy tail leaves a figure under shift without a bound, the evaluation of outcomes kept in `caps`."""
+        return None if self.caps is None else Evaluation(*self.capped_contrast(*self.caps))
 
     def document(self) -> Document:
         return Document(
             title=f"Evaluation of {self.name}",
-            verdict=list(wording.verdict(self)),
+            verdict=list(sentences.leading_sentences(self, self.capped)),
             warnings=self.warnings,
-            sections=wording.sections(self),
+            sections=[*tables.own_sections(self, self.capped), *tables.notes_section(self.question)],
             charts=lambda: list(charts(self)),
             settings={"policy": self.name, **self.settings},
         )
+
+    def capped_figures(self) -> dict[str, Any] | None:
+        """The figures of `capped` as JSON values."""
+        capped = self.capped
+        if capped is None or self.caps is None:
+            return None
+        low, high = self.caps
+        return {
+            "lowest": defined(low),
+            "highest": defined(high),
+            "values": [each.to_dict() for each in capped.values],
+            "difference": capped.differences and [each.to_dict() for each in capped.differences],
+        }
 
     def to_dict(self) -> dict[str, Any]:
         found: dict[str, Any] = {
@@ -46,8 +67,13 @@ class Evaluation(Findings, Result):
             found["difference"] = [each.to_dict() for each in self.differences]
         if self.population is not None:
             found["population"] = asdict(self.population)
+        if self.across is not None:
+            found["across"] = self.across.to_dict()
         return found | {
             "better": self.better,
+            "same_policy": self.same_policy,
+            "confounding": self.confounding and asdict(self.confounding),
+            "capped": self.capped_figures(),
             "failed_checks": [check.to_dict() for check in self.failed_checks],
             "groups": None if self.groups is None else [each.to_dict() for each in self.groups],
             "failed_group_check": self.failed_group_check and self.failed_group_check.to_dict(),
@@ -56,13 +82,13 @@ class Evaluation(Findings, Result):
             "break_even": {kind: asdict(radii) for kind, radii in self.break_even.items()},
             "favoured": None if self.favoured is None else [asdict(group) for group in self.favoured],
             "diagnostics": {
-                "matched_rows": self.overlap.sample.totals.count,
+                "matched_rows": self.overlap.matched.count,
                 "mean_weight": self.overlap.mean_weight,
                 "largest_weights": self.overlap.largest_weights(),
                 "unsupported": self.overlap.unsupported,
             },
             "warnings": self.warnings,
-            "notes": list(self.config.notes),
+            "notes": self.question.notes,
             "settings": self.settings,
         }
 
@@ -78,7 +104,7 @@ class Evaluation(Findings, Result):
         return frame
 
     def __len__(self) -> int:
-        return len(self.values)
+        return len(self.radii)
 
     def __getitem__(self, position: int) -> RobustValue:
         return self.values[position]
@@ -98,11 +124,16 @@ class Comparison(Result):
         return self.policies[0].failed_checks
 
     def document(self) -> Document:
+        sections = [tables.side_by_side(self.policies)]
+        sections += tables.groups_side_by_side(self.policies, [each.name for each in self])
+        for each in self:
+            own = tables.own_sections(each, each.capped)
+            sections += [replace(part, heading=f"{each.name}: {part.heading}", detail=True) for part in own]
         return Document(
             title=f"Evaluation of {len(self)} policies",
-            verdict=list(wording.ranking(self.policies)),
+            verdict=list(sentences.ranking(self.policies)),
             warnings=list(dict.fromkeys(warning for each in self.policies for warning in each.warnings)),
-            sections=wording.side_by_side(self.policies),
+            sections=[*sections, *tables.notes_section(self.policies[0].question)],
             charts=lambda: [robust_chart(self.policies)],
             settings={"policies": listing(each.name for each in self), **self.policies[0].settings},
         )

@@ -54,7 +54,8 @@ def test_the_tree_for_regions_beats_the_papers(regions):
 
 def test_leaves_account_for_every_row_and_for_the_gain(regions):
     _, log, learned = regions
-    frame, chosen = learned.to_frame(), learned.tree.predict(log.context)
+    frame = learned.to_frame()
+    chosen = learned.tree.predict(log.context)
     assert dict(frame.groupby("action").rows.sum()) == dict(zip(*np.unique(chosen, return_counts=True), strict=True))
     assert frame.matched_rows.sum() == (chosen == log.action).sum()
     true_gain = (log.full_rewards[np.arange(3000), chosen] - log.full_rewards[:, learned.best_action]).mean()
@@ -63,7 +64,7 @@ def test_leaves_account_for_every_row_and_for_the_gain(regions):
 
 def test_the_result_prints_and_serialises(regions):
     learned = regions[2]
-    assert "The tree beats always choosing 0" in str(learned)
+    assert "It beats always choosing 0" in str(learned)
     assert "Context: x0, x1" in " ".join(str(learned).split())
     assert json.loads(strict_json(learned.to_dict()))["held_out"] == learned.held_out.to_dict()
 
@@ -73,7 +74,9 @@ def test_the_result_prints_and_serialises(regions):
 @pytest.mark.parametrize("seed", range(3))
 def test_the_turns_reach_the_best_stump_by_brute_force(estimator, delta, seed):
     log = trial(lambda x: (x[:, 0], 0.4), rows=60, noise=np.array([0.6, 0.2]), features=1, seed=seed)
-    x, rows, values = log.context.values[:, 0], np.arange(60), []
+    x = log.context.values[:, 0]
+    rows = np.arange(60)
+    values = []
     for threshold, left, right in itertools.product(x, (0, 1), (0, 1)):
         chosen = np.where(x <= threshold, left, right)
         sample = (log.full_rewards[rows, chosen], None) if estimator == "full" else (log.reward, chosen == log.action)
@@ -123,7 +126,8 @@ def minority(x):
 
 
 def test_robust_and_targeted_trees_beat_the_plain_one_on_a_shifted_population():
-    log, new = trial(minority, rows=3000), GRID.copy()
+    log = trial(minority, rows=3000)
+    new = GRID.copy()
     new[:700, 0] *= 0.2
 
     def value(learned):
@@ -180,7 +184,8 @@ def test_a_single_action_that_the_log_hardly_tried_is_no_fallback():
 def test_a_lucky_heavy_row_earns_no_leaf():
     log = trial(lambda x: (*two_halves(x), -1), rows=1500)
     lucky = np.flatnonzero(log.action_index == 2)[0]
-    log.reward[lucky], log.propensity[lucky] = 30, 0.002
+    log.reward[lucky] = 30
+    log.propensity[lucky] = 0.002
     assert 2 in bs.learn_tree(log, delta=0, **BARE).tree.predict(log.context)
     assert 2 not in bs.learn_tree(log, delta=0, validate=False).tree.predict(log.context)
 

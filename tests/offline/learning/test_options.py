@@ -8,7 +8,6 @@ import pandas as pd
 import pytest
 
 import banditsim as bs
-from banditsim import tuning
 from banditsim.errors import InputError
 from banditsim.outputs import strict_json
 
@@ -18,7 +17,8 @@ NEW = np.random.default_rng(99).random((100_000, 3))
 def calls(gain, *, rows=4000, noise=0.3, seed=0, **more):
     """A coin chose whom to call. `gain` gives the effect of a call from three uniform features."""
     rng = np.random.default_rng(seed)
-    x, called = rng.random((rows, 3)), rng.random(rows) < 0.5
+    x = rng.random((rows, 3))
+    called = rng.random(rows) < 0.5
     reward = called * gain(x) + noise * rng.normal(size=rows)
     more = {name: value(x, called) for name, value in more.items()}
     return bs.Log(context=x, action=np.where(called, "call", "none"), reward=reward, propensity=0.5, **more)
@@ -100,8 +100,11 @@ def test_row_weights_decide_whom_the_one_split_serves():
 
 
 def repeat_customers(seed, **more):
-    rng, user = np.random.default_rng(seed), np.repeat(np.arange(200), 5)
-    x, action, taste = rng.random((200, 4))[user], rng.integers(2, size=200)[user], rng.normal(size=200)[user]
+    rng = np.random.default_rng(seed)
+    user = np.repeat(np.arange(200), 5)
+    x = rng.random((200, 4))[user]
+    action = rng.integers(2, size=200)[user]
+    taste = rng.normal(size=200)[user]
     more = dict.fromkeys(more, user)
     return bs.Log(context=x, action=action, reward=taste + rng.normal(size=1000) / 2, propensity=0.5, **more)
 
@@ -134,7 +137,8 @@ def test_a_column_measured_after_the_action_is_named_and_not_used():
 def test_actions_that_are_not_on_offer_fall_back():
     """c is best for everyone, but is offered to half. The rest should get a or b, by x0."""
     rng = np.random.default_rng(0)
-    x, offered = rng.random((4000, 3)), np.ones((4000, 3), bool)
+    x = rng.random((4000, 3))
+    offered = np.ones((4000, 3), bool)
     offered[:, 2] = x[:, 1] < 0.5
     action = (rng.random(4000) * offered.sum(axis=1)).astype(int)
     means = np.column_stack([x[:, 0] < 0.5, x[:, 0] >= 0.5, np.full(4000, 2)])
@@ -149,7 +153,9 @@ def test_actions_that_are_not_on_offer_fall_back():
 
 def test_many_categories_form_sets_only_where_they_matter():
     rng = np.random.default_rng(0)
-    shop, noise, action = rng.integers(30, size=6000), rng.integers(150, size=6000), rng.integers(2, size=6000)
+    shop = rng.integers(30, size=6000)
+    noise = rng.integers(150, size=6000)
+    action = rng.integers(2, size=6000)
     frame = pd.DataFrame({"shop": [f"s{each}" for each in shop], "zip": [f"z{each}" for each in noise]})
     reward = rng.normal(action * np.where(shop % 3, -0.5, 0.5))
     learned = bs.learn_tree(bs.Log(context=frame, action=action, reward=reward, propensity=0.5), delta=0)
@@ -158,7 +164,8 @@ def test_many_categories_form_sets_only_where_they_matter():
 
 def extreme_costs(seed):
     rng = np.random.default_rng(seed)
-    x, action = rng.random((3000, 3)), rng.integers(2, size=3000)
+    x = rng.random((3000, 3))
+    action = rng.integers(2, size=3000)
     cost = rng.gamma(4, np.where(action == (x[:, 0] > 0.5), 0.5, 1) / 4) * np.where(rng.random(3000) < 0.002, 60, 1)
     return bs.Log(context=x, action=action, cost=cost, propensity=0.5)
 
@@ -179,14 +186,9 @@ def test_the_papers_greedy_learner_is_never_beaten_by_its_tree_of_radius_zero(se
     assert bs.learn_tree(log, delta=0.1, **paper).in_sample >= bs.evaluate(log, plain, delta=0.1).value - 1e-9
 
 
-def test_without_a_margin_noise_earns_splits(monkeypatch):
-    def splits():
-        logs = (calls(lambda x: 0, rows=300, seed=seed) for seed in range(30))
-        return sum(not bs.learn_tree(log, delta=0, estimator="stable").fell_back for log in logs)
-
-    usual = splits()
-    monkeypatch.setattr(tuning, "LEAD_ERRORS", 0.0)
-    assert usual <= 4 < splits()
+def test_noise_seldom_earns_a_split():
+    logs = (calls(lambda x: 0, rows=300, seed=seed) for seed in range(80))
+    assert sum(not bs.learn_tree(log, delta=0, estimator="stable").fell_back for log in logs) <= 8
 
 
 def test_costs_and_held_out_figures_travel_with_the_policy(tmp_path):
@@ -200,10 +202,12 @@ def test_costs_and_held_out_figures_travel_with_the_policy(tmp_path):
 
 def test_two_outcomes_lead_with_the_plain_value_under_their_own_name_on_one_screen():
     log = calls(halves, rows=2000)
-    log.reward, log.outcome_name = 1.0 * (log.reward > 0.3), "recovered"
+    log.reward = 1.0 * (log.reward > 0.3)
+    log.outcome_name = "recovered"
     learned = bs.learn_tree(log)
     text = " ".join(str(learned).split())
-    assert text.index("mean recovered on held-out rows") < text.index("at worst") < text.index("cannot change the tree")
+    assert text.index("is better than") < text.index("recovered rate is") < text.index("at worst")
+    assert "only two outcomes" not in text
     assert learned.tree.root == bs.learn_tree(log, delta=0).tree.root
     assert len(str(learned).splitlines()) <= 35
 
@@ -211,7 +215,7 @@ def test_two_outcomes_lead_with_the_plain_value_under_their_own_name_on_one_scre
 def test_a_population_with_new_categories_is_refused_by_name():
     rows = np.arange(200)
     log = bs.Log(context={"land": np.where(rows < 90, "de", "fr")}, action=rows % 2, reward=rows, propensity=0.5)
-    with pytest.raises(InputError, match="50% of the population has a category of 'land'"):
+    with pytest.raises(InputError, match="50% of the population has a category or a value of 'land'"):
         bs.learn_tree(log, population={"land": ["de", "it"] * 50})
 
 
@@ -227,21 +231,32 @@ def test_a_stray_label_is_not_chosen():
 def test_a_split_that_the_mean_supports_moves_to_where_the_risk_pays():
     """The mean is best served by the bold offer from x0 = 0.375, and the worst case from about 0.6."""
     rng = np.random.default_rng(0)
-    x, bold = rng.random((8000, 3)), rng.random(8000) < 0.5
+    x = rng.random((8000, 3))
+    bold = rng.random(8000) < 0.5
     reward = np.where(bold, rng.normal(0.2 + 1.6 * x[:, 0]), rng.normal(0.8, 0.1, 8000))
     learned = bs.learn_tree(bs.Log(context=x, action=bold, reward=reward, propensity=0.5), delta=0.1, depth=1)
     assert 0.5 < learned.tree.root.rule.at_most < 0.75
 
 
-def test_the_winner_among_equal_actions_gets_a_longer_lower_bound(monkeypatch):
-    def misses():
-        rewards = np.random.default_rng(0).normal(size=(60, 400))
-        logs = (
-            bs.Log(context=np.empty((400, 0)), action=np.arange(400) % 4, reward=each, propensity=0.25)
-            for each in rewards
-        )
-        return sum(bs.learn_tree(log, delta=0, depth=0).held_out.lower > 0 for log in logs)
+def test_the_winner_among_equal_actions_gets_a_longer_lower_bound():
+    rewards = np.random.default_rng(0).normal(size=(60, 400))
+    logs = (bs.Log(context=np.empty((400, 0)), action=np.arange(400) % 4, reward=x, propensity=0.25) for x in rewards)
+    found = [bs.learn_tree(log, delta=0, depth=0).held_out for log in logs]
+    assert sum(each.lower > 0 for each in found) <= 3
+    assert np.median([(each.value - each.lower) / (each.upper - each.value) for each in found]) > 1.15
 
-    usual = misses()
-    monkeypatch.setattr(tuning, "CONTENDER_ERRORS", -np.inf)
-    assert usual <= 3 < misses()
+
+def test_a_rule_that_is_the_baseline_is_called_the_same_policy():
+    learned = bs.learn_tree(calls(lambda x: 0.02, rows=2000), depth=1, baseline="always:call")
+    assert (learned.best_action, learned.difference, learned.better) == ("call", bs.Interval(0, 0, 0, 0), None)
+    assert learned.held_out_mean.value == learned.baseline_mean.value
+    assert "are the same policy" in str(learned)
+    assert "difference of" not in str(learned)
+
+
+def test_the_held_out_result_is_an_evaluation():
+    learned = bs.learn_tree(calls(halves, rows=1000), delta=0.1, depth=1)
+    evaluation = learned.evaluation
+    assert type(evaluation) is type(bs.evaluate(calls(halves, rows=100), "call"))
+    assert (evaluation.at(0.1).lower, evaluation.better) == (learned.held_out.lower, learned.better)
+    assert 0 < evaluation.break_even["baseline"].confident_delta < evaluation.break_even["baseline"].delta

@@ -1,0 +1,367 @@
+"""The readout of an experiment: every action beside the control."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from banditsim.data.log import Log
+from banditsim.errors import listing
+from banditsim.interval import Interval, defined
+from banditsim.offline.choices import always
+from banditsim.offline.contrast import Contrast
+from banditsim.offline.estimators.augmented import Augmented
+from banditsim.offline.estimators.base import Estimator
+from banditsim.offline.estimators.weighting import SelfNormalised
+from banditsim.offline.results import sentences, tables
+from banditsim.offline.results.diagnostics import policy_warnings
+from banditsim.offline.results.findings import Findings
+from banditsim.offline.results.outcome import Outcome, lift_cell
+from banditsim.offline.results.question import Question
+from banditsim.offline.results.records import Arm, Breakdown, figures_of
+from banditsim.offline.reward_models import RewardModels, has_context
+from banditsim.offline.target_policy import TargetPolicy
+from banditsim.offline.weights import LoadedPolicy, LoggedRows
+from banditsim.report.document import BarChart, Chart, Document, Section
+from banditsim.report.result import Result
+from banditsim.stats.plays import FailedCheck
+from banditsim.stats.intervals import relative_difference
+from banditsim.stats.sums import Floats
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_NAMED_IN_A_SENTENCE = 5
+_MOST_WARNED = 3  # actions that each get their own warnings
+
+
+def _always(kind: type[Estimator], rows: LoggedRows, action: int) -> Estimator:
+    choices = always(action, len(rows))
+    return kind(LoadedPolicy(rows, choices, TargetPolicy(str(rows.log.actions[action]), choices)))
+
+
+def _planned_shares(log: Log) -> Floats | None:
+    """Each action's mean probability, where the propensities settle it."""
+    if log.propensity_estimated:
+        return None
+    if log.probabilities is not None:
+        return np.average(log.probabilities, axis=0, weights=log.weight)
+    fixed = np.zeros(len(log.actions))
+    fixed[log.action_index] = log.propensity
+    return fixed if np.array_equal(fixed[log.action_index], log.propensity) else None
+
+
+class Readout(Result):
+    """What always taking each action is worth. `arms` has a row for each, and `readout["new"]` is that action's.
+
+    Each is compared with the `control`. Without one it is compared with the leader, and the leader with the runner-up.
+    """
+
+    def __init__(self, question: Question, control: int | None, by_visit: Log | None) -> None:
+        assert question.rows is not None
+        self._rows = question.rows
+        self._log = question.log
+        self._by_visit = by_visit
+        self._control = control
+        self._kind = Augmented if has_context(self._log) else SelfNormalised
+        self.control = None if control is None else self._log.actions[control]
+        self.rows = len(self._log if by_visit is None else by_visit)
+        actions = len(self._log.actions)
+        self._pairs = actions * (actions - 1) // 2
+        self.question = replace(
+            question,
+            comparisons=self._pairs if control is None else actions - 1,
+            estimator="doubly robust" if self._kind is Augmented else "stable",
+        )
+        self._alone = [Contrast(_always(self._kind, self._rows, action)) for action in range(actions)]
+
+    @property
+    def failed_checks(self) -> list[FailedCheck]:
+        return self.question.checks.failed
+
+    @cached_property
+    def _ranking(self) -> list[int]:
+        """The actions from the best estimate to the worst."""
+        estimators = [each.where_offered.policy for each in self._alone]
+        values = np.array([each.value(0.0) if each.policy.gives_value else np.nan for each in estimators])
+        return list(np.argsort(-values, kind="stable").tolist())
+
+    def _versus(self, action: int) -> int | None:
+        rivals = self._ranking if self._control is None else [self._control]
+        return next((rival for rival in rivals if rival != action), None)
+
+    def _beside(self, action: int, rival: int | None) -> Contrast:
+        return Contrast(self._alone[action].policy, None if rival is None else self._alone[rival].policy)
+
+    @cached_property
+    def _findings(self) -> list[Findings]:
+        return [Findings(self._beside(at, self._versus(at)), self.question) for at in range(len(self._alone))]
+
+    def _lift(self, found: Findings) -> Interval:
+        plain = found.unshifted
+        if found.lead is None or plain.difference is None or plain.baseline is None or plain.baseline.value is None:
+            return Interval()
+        variance = (plain.baseline.se or 0.0) ** 2
+        return relative_difference(plain.difference, plain.baseline.value, variance, found.lead.covariance - variance)
+
+    def _per_visit(self, rows: LoggedRows | None, action: int) -> Interval | None:
+        if rows is None:
+            return None
+        estimator = Contrast(_always(SelfNormalised, rows, action)).where_offered.policy
+        return self.question.outcome.in_units(estimator.interval(0.0, self.question.level))
+
+    @cached_property
+    def arms(self) -> list[Arm]:
+        log = self._log
+        outcome = self.question.outcome
+        visits = None if self._by_visit is None else LoggedRows.for_policies(RewardModels(self._by_visit), [])
+        counts = np.bincount((self._by_visit or log).action_index, minlength=len(log.actions))
+        weights = np.ones(len(log)) if log.weight is None else log.weight
+        with np.errstate(invalid="ignore"):
+            totals, masses = (np.bincount(log.action_index, x, len(counts)) for x in (weights * log.reward, weights))
+            means = totals / masses
+        arms = []
+        for action, found in enumerate(self._findings):
+            versus = self._versus(action)
+            value = self._alone[action].where_offered.policy.interval(0.0, self.question.level)
+            arm = Arm(
+                **figures_of(outcome.in_units(value)),
+                action=log.actions[action],
+                count=int(counts[action]),
+                observed=defined(outcome.number_in_units(means[action])),
+                versus=None if versus is None else log.actions[versus],
+                difference=found.unshifted.difference or Interval(),
+                lift=self._lift(found),
+                better=found.better,
+                per_visit=self._per_visit(visits, action),
+            )
+            arms.append(arm)
+        return arms
+
+    @cached_property
+    def winner(self) -> Any:
+        """The action that is surely better than every other, or None."""
+        leader, *rivals = self._ranking
+        for rival in rivals:
+            lead = self._beside(leader, rival).where_offered.lead
+            if lead is None or not self.question.checks.judge(lead, self.question.level, self._pairs):
+                return None
+        return self._log.actions[leader] if rivals else None
+
+    @cached_property
+    def split(self) -> dict[str, Any]:
+        """Whether the actions got the shares that the propensities imply; None if that cannot be checked."""
+        log = self._log
+        shares = np.bincount(log.action_index, log.weight, len(log.actions))
+        planned = _planned_shares(log)
+        return {
+            "as_planned": self.question.checks.split_is_as_planned,
+            "shares": (shares / shares.sum()).tolist(),
+            "planned": None if planned is None else planned.tolist(),
+        }
+
+    @property
+    def guardrails(self) -> dict[str, list[Breakdown]]:
+        """For each other outcome, its mean under each action, named by the action."""
+        return {
+            guardrail.outcome.name: [
+                replace(found.guardrails[at], name=arm.action)
+                for arm, found in zip(self.arms, self._findings, strict=True)
+            ]
+            for at, guardrail in enumerate(self.question.guardrails)
+        }
+
+    @cached_property
+    def warnings(self) -> list[str]:
+        by_action = [policy_warnings(self._alone[at].where_offered.policy.policy) for at in self._order]
+        by_action = [said for said in by_action if said]
+        said = self.question.warnings + [warning for own in by_action[:_MOST_WARNED] for warning in own]
+        if len(by_action) > _MOST_WARNED:
+            said.append(f"For such reasons, the figures of {len(by_action):,} actions in all are rough.")
+        return said
+
+    def __getitem__(self, action: Any) -> Arm:
+        return {arm.action: arm for arm in self.arms}[action]
+
+    def __repr__(self) -> str:
+        return f"Readout({listing(f'{arm.action}: {arm}' for arm in self.arms)})"
+
+    def to_dict(self) -> dict[str, Any]:
+        arms = [arm.to_dict() for arm in self.arms]
+        for arm, found in zip(arms, self._findings, strict=True):
+            if found.groups is not None:
+                arm["groups"] = [each.to_dict() for each in found.groups]
+            if found.confounding is not None:
+                arm["confounding"] = vars(found.confounding)
+        group_check = self.question.failed_group_check
+        return {
+            "rows": self.rows,
+            "control": self.control,
+            "winner": self.winner,
+            "arms": arms,
+            "split": self.split,
+            "guardrails": [
+                {"name": name, "by_action": [each.to_dict() for each in parts]}
+                for name, parts in self.guardrails.items()
+            ],
+            "failed_checks": [check.to_dict() for check in self.failed_checks],
+            "failed_group_check": group_check and group_check.to_dict(),
+            "warnings": self.warnings,
+            "notes": self.question.notes,
+            "settings": self.question.settings,
+        }
+
+    def to_frame(self) -> "pd.DataFrame":
+        """A row for each action."""
+        import pandas as pd
+
+        frame = pd.json_normalize([arm.to_dict() for arm in self.arms], sep="_")
+        return frame.rename(columns=lambda name: name.removesuffix("_value"))
+
+    # --- In words.
+
+    @cached_property
+    def _order(self) -> list[int]:
+        """The leader and the control first, then the actions that have a verdict, and each kind from best to worst."""
+        first = (self._ranking[0], self._control)
+        return sorted(self._ranking, key=lambda at: (at not in first, self.arms[at].better is None))
+
+    def _figures_sentence(self, arm: Arm) -> str:
+        outcome = self.question.outcome
+        level = self.question.level
+        difference = outcome.in_words(arm.difference, level, change=True)
+        if arm.value is None or self[arm.versus].value is None:
+            return f"The difference in {outcome.measure} between {arm.action} and {arm.versus} is {difference}."
+        ours, theirs = (outcome.number(each.value, arm.se) for each in (arm, self[arm.versus]))
+        lift = "" if arm.lift.value is None else f", or {arm.lift.value:+,.1%}"
+        return (
+            f"The {outcome.measure} is {ours} under {arm.action} against {theirs} under {arm.versus}: a difference of "
+            f"{difference}{lift}."
+        )
+
+    def _sentences(self) -> Iterator[str]:
+        if self.failed_checks:
+            yield from sentences.no_verdict(self.failed_checks)
+            return
+        compared = [at for at in self._ranking if self.arms[at].versus is not None]
+        if not compared:
+            yield "The log has only one action, so there is nothing to compare."
+            return
+        better, worse = (
+            listing([self.arms[at].action for at in compared if self.arms[at].better is is_so], _NAMED_IN_A_SENTENCE)
+            for is_so in (True, False)
+        )
+        leader = self.arms[self._ranking[0]].action
+        rival = leader if self.control is None else self.control
+        if self.winner is not None:
+            others = "every other action" if len(self.arms) > 2 else self.arms[self._ranking[1]].action
+            yield f"Choose {self.winner}: it is better than {others}."
+        elif self.control is None or not better:
+            yield (
+                "No action is clearly the best."
+                if self.control is None
+                else f"No action clearly beats the control, {rival}."
+            )
+        if len(self.arms) > 2 and better and self.control is not None:
+            undecided = "" if self.winner is not None else f" {leader} leads, but is not clearly the best."
+            yield f"Better than {rival}: {better}.{undecided}"
+        if len(self.arms) > 2 and worse and self.winner != rival:
+            yield f"Worse than {rival}: {worse}."
+        yield self._figures_sentence(self.arms[compared[0]])
+        yield from sentences.reservations(self._findings[compared[0]])
+
+    def _row(self, arm: Arm) -> dict[str, object]:
+        outcome = self.question.outcome
+        row: dict[str, object] = {
+            "Action": f"{arm.action} (control)" if arm.action == self.control else str(arm.action)
+        }
+        row["Rows"] = arm.count
+        error = self.arms[self._ranking[0]].se
+        row[outcome.heading] = outcome.number(arm.observed, error)
+        if self._is_adjusted:
+            row["Adjusted"] = outcome.number(arm.value, error)
+        if self._by_visit is not None and arm.per_visit is not None:
+            row["Per visit"] = self._visit_outcome.number(arm.per_visit.value, arm.per_visit.se)
+        if arm.versus is not None:
+            row[outcome.change_heading()] = outcome.cell(arm.difference, change=True)
+            row["Lift"] = lift_cell(arm.lift)
+            row["Verdict"] = tables.verdict_cell(self.question, arm.better)
+        return row
+
+    @cached_property
+    def _visit_outcome(self) -> Outcome:
+        return Outcome.of(self._by_visit or self._log, is_net=self.question.outcome.is_net)
+
+    @cached_property
+    def _is_adjusted(self) -> bool:
+        """Whether the estimates differ from the plain means."""
+        values, observed = np.array([(arm.value, arm.observed) for arm in self.arms], dtype=np.float64).T
+        return not np.allclose(values, observed, rtol=1e-9, atol=0, equal_nan=True)
+
+    def _split_note(self) -> str:
+        as_planned = self.split["as_planned"]
+        if as_planned is None:
+            return "Whether the split is as planned could not be checked."
+        shares = []
+        for at in self._order[:_NAMED_IN_A_SENTENCE]:
+            planned = f" (planned {self.split['planned'][at]:.1%})" if self.split["planned"] else ""
+            shares.append(f"{self.arms[at].action} {self.split['shares'][at]:.1%}{planned}")
+        more = ", and so on" if len(self.arms) > len(shares) else ""
+        return f"The split is {'' if as_planned else 'not '}as planned: {listing(shares)}{more}."
+
+    def _sections(self) -> Iterator[Section]:
+        question = self.question
+        notes = [self._split_note()]
+        if self._is_adjusted:
+            how = "the context" if self._kind is Augmented else "the propensities"
+            notes.append(f"Differences and lifts are of the means adjusted for {how}.")
+        if self.control is None and len(self.arms) > 1:
+            leader = self.arms[self._ranking[0]]
+            notes.append(f"With no --control, each is compared with {leader.action}, and that with {leader.versus}.")
+        if any(each.contrast.offered is not None for each in self._findings):
+            notes.append("Each action is valued where it was on offer, and two are compared where both were.")
+        if question.comparisons > 1:
+            notes.append(tables.allowance_note(question.comparisons, question.level))
+        notes.append(tables.basis(question, len(self._log)))
+        first = list(range(len(self.arms)))
+        yield from tables.shortened("Actions", [self._row(self.arms[at]) for at in self._order], first, notes)
+        for guardrail, parts in zip(question.guardrails, self.guardrails.values(), strict=True):
+            outcome = guardrail.outcome
+            rows: list[dict[str, object]] = [
+                {
+                    "Action": parts[at].label,
+                    outcome.heading: outcome.cell(parts[at]),
+                    outcome.change_heading(): outcome.cell(parts[at].difference, change=True),
+                }
+                for at in self._order
+            ]
+            yield from tables.shortened(f"Guardrail: {outcome.name}", rows, first, [])
+        compared = [at for at in self._order[: tables.ROWS_ON_SCREEN] if self.arms[at].versus is not None]
+        if compared:
+            names = [f"{self.arms[at].action} against {self.arms[at].versus}" for at in compared]
+            yield from tables.groups_side_by_side([self._findings[at] for at in compared], names)
+        yield from tables.notes_section(question)
+
+    def _charts(self) -> Iterator[Chart]:
+        outcome = self.question.outcome
+        arms = [self.arms[at] for at in self._order]
+        value, lower, upper = outcome.columns(arms)
+        yield BarChart("Each action", outcome.axis(), [str(arm.action) for arm in arms], value, lower, upper)
+        if self.control is not None and len(arms) > 1:
+            arms = [arm for arm in arms if arm.versus is not None]
+            value, lower, upper = outcome.columns([arm.difference for arm in arms])
+            labels = [str(arm.action) for arm in arms]
+            yield BarChart(f"Difference from {self.control}", outcome.axis(change=True), labels, value, lower, upper)
+
+    def document(self) -> Document:
+        control = {} if self.control is None else {"control": self.control}
+        return Document(
+            title=f"Readout of {self.question.outcome.name}",
+            verdict=list(self._sentences()),
+            warnings=self.warnings,
+            sections=list(self._sections()),
+            charts=lambda: list(self._charts()),
+            settings=control | self.question.settings,
+        )
