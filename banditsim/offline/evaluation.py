@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from banditsim.data.design import add_log, failed_checks
+from banditsim.data.design import LogGate
 from banditsim.data.labels import find_label
 from banditsim.data.log import Log
 from banditsim.errors import InputError, check_choice, check_count, check_number, listing
@@ -27,11 +27,11 @@ from banditsim.offline.scanning import scan_policies
 from banditsim.offline.target_policy import TargetPolicy, as_target, as_targets
 from banditsim.offline.verdicts import Checks
 from banditsim.offline.weights import LoadedPolicy, LoggedRows, WeightedPolicy
-from banditsim.stats.design import DesignCheck
 
 if TYPE_CHECKING:
     from banditsim.data.streaming import LogScan
 
+_CHECKED_ROWS = 100_000  # of a log that is read in pieces, those whose context is checked
 SHIFTS = ("joint", "covariate")
 JOINT_ESTIMATORS: dict[str, type[Estimator]] = {
     "stable": SelfNormalised,
@@ -124,7 +124,9 @@ def evaluate(
     if not isinstance(source, Log):
         scan = source.settled()
         warnings = sources.check_training(scan, targets)
-        scanned, example, checks = _scanned(scan, targets, costs, paired=baseline is not None, progress=progress)
+        scanned, example, checks = _scanned(
+            scan, targets, costs, paired=baseline is not None, level=level, progress=progress
+        )
         question = ask(log=example, checks=checks, action_costs=costs, policy_warnings=warnings)
         return _results(kind, scanned, question, has_baseline=baseline is not None, is_several=bool(several))
 
@@ -146,7 +148,7 @@ def evaluate(
     question = ask(
         log=prepared.log,
         rows=rows,
-        checks=Checks.of(prepared.settled),
+        checks=Checks(prepared.whole, level),
         action_costs=costs,
         unit=None if prepared.by_visit is None else reading.get("unit", "unit"),
         in_population=None if elsewhere is None else rows.in_population(elsewhere),
@@ -185,6 +187,7 @@ def _scanned(
     action_costs: Mapping[Any, float],
     *,
     paired: bool,
+    level: float,
     progress: Callable[[float], None] | None,
 ) -> tuple[Sequence[WeightedPolicy], Log, Checks]:
     """The policies on a log that is read in pieces, some of its rows, and its checks."""
@@ -197,22 +200,21 @@ def _scanned(
             "The action changes how many rows a unit has, so units' totals must be compared, and a log this large is "
             "read in pieces. Give one row for each unit, or load the log with read_log first."
         )
-    example = first.take(slice(0, 10_000))
+    example = first.take(slice(0, _CHECKED_ROWS))
     example.backlog = scan.backlog
-    failed = [each for each in failed_checks(first.by_position()) if each.name != "counts"]
-    check = DesignCheck(first.by_position().actions, adaptive=first.adaptive)
     del first
+    gate = LogGate(level=level)
     done = 0
 
     def on_piece(piece: Log) -> None:
         nonlocal done
-        add_log(check, piece.by_position())
+        gate.add(piece)
         done += len(piece)
         if progress:
             progress(done / scan.rows)
 
     policies = scan_policies(scan, targets, action_costs, paired=paired, on_piece=on_piece)
-    return policies, example, Checks(example, partial(list, failed or check.failures()))
+    return policies, example, Checks(example, level, gate, done)
 
 
 def _results(

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from banditsim import tuning
+from banditsim.data.design import is_sticky
 from banditsim.data.labels import find_label
 from banditsim.data.log import Log
 from banditsim.errors import InputError, check_number
@@ -39,19 +40,11 @@ def guardrail_values(log: Log, name: str) -> Floats:
 
 
 def first_rows_if_sticky(log: Log) -> Rows | None:
-    """Each unit's first row if actions were drawn for whole units, and otherwise None.
-
-    That is so if later rows repeat their unit's first action nearer to always than to as often as a fresh draw would.
-    """
-    if log.unit_index is None:
+    """Each unit's first row if actions were drawn for whole units and some unit returned, and otherwise None."""
+    if log.unit_index is None or not is_sticky(log):
         return None
-    _, first, unit = np.unique(log.unit_index, return_index=True, return_inverse=True)
-    own_first = first[unit]
-    is_later = own_first != np.arange(len(log))
-    earlier = own_first[is_later]
-    repeats = np.count_nonzero(log.action_index[is_later] == log.action_index[earlier])
-    by_chance = log.propensity[earlier].sum()
-    return np.sort(first) if len(earlier) and 2 * repeats > len(earlier) + by_chance else None
+    _, first = np.unique(log.unit_index, return_index=True)
+    return np.sort(first) if len(first) < len(log) else None
 
 
 def visits_depend_on_action(log: Log, first: Rows) -> bool:

@@ -15,7 +15,8 @@ from banditsim.offline.slots import by_slot, choices_on
 from banditsim.offline.target_policy import TargetPolicy, predicts
 from banditsim.offline.weights import Gaps, Pairing, WeightedPolicy, extremes_of, matched_block, probed_gaps
 from banditsim.policies.base import Policy
-from banditsim.stats.sample import Accumulator, Block, Sample, Spool
+from banditsim.stats.predictors import Mask
+from banditsim.stats.sample import Accumulator, Block, Sample, Spool, padded
 from banditsim.stats.sums import Floats, Sums
 from banditsim.stats.tails import Extremes
 
@@ -32,6 +33,7 @@ class ScannedPolicy(WeightedPolicy):
         self.total_mass = 0.0
         self._extremes = Extremes()
         self._gaps = Gaps()
+        self._takes = np.zeros(0, bool)
         self._weights = Accumulator()
         self._weighted_rewards = Accumulator()
         self._matched = Spool(share_of_memory)
@@ -46,6 +48,8 @@ class ScannedPolicy(WeightedPolicy):
         self.total_mass += float(mass.sum())
         self._extremes = extremes_of(piece, self._extremes)
         self._gaps = Gaps(*np.add(self._gaps, probed_gaps(piece, choices, mass)).tolist())
+        self._takes = padded(self._takes, len(piece.actions))
+        self._takes[: len(piece.actions)] |= choices.takes(len(piece.actions))
         self._matched.append(matched_block(piece, choices, mass))
         weights = mass * importance_weights(choices, piece.action_index, piece.propensity)
         self._weights.add(mass, weights, piece.unit_index)
@@ -64,6 +68,10 @@ class ScannedPolicy(WeightedPolicy):
     @cached_property
     def matched(self) -> Sample:
         return self._matched.sample()
+
+    @property
+    def takes(self) -> Mask:
+        return self._takes
 
     @property
     def gaps(self) -> Gaps:

@@ -1,30 +1,30 @@
 """The one rule by which `evaluate` and `learn` reach a verdict, and what can stand in its way."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
-from typing import NamedTuple
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
 
 from banditsim import tuning
-from banditsim.data.design import failed_checks, failed_group_check
+from banditsim.data.design import LogGate, context_failures, failed_group_check, is_sticky
 from banditsim.data.log import Log
 from banditsim.interval import Interval
 from banditsim.offline.estimators.differences import Difference
 from banditsim.offline.groups import Grouping
-from banditsim.offline.weights import LoadedPolicy
+from banditsim.offline.reward_models import has_context
+from banditsim.offline.weights import LoadedPolicy, WeightedPolicy
+from banditsim.stats.gate import Shift
 from banditsim.stats.plays import FailedCheck
 
 
-class Margins(NamedTuple):
-    """How far a bias that the interval does not show could lower a difference, and raise it."""
+def verdict(lead: Interval, failed: Sequence[FailedCheck] = (), margins: Shift | None = None) -> bool | None:
+    """True if a difference in rewards is surely above 0, False if it is surely below, and otherwise None.
 
-    down: float = 0.0
-    up: float = 0.0
-
-
-def verdict(lead: Interval, failed: Sequence[FailedCheck] = (), margins: Margins | None = None) -> bool | None:
-    """True if a difference in rewards is surely above 0, False if it is surely below, and otherwise None."""
-    down, up = margins or Margins()
+    It must survive being moved by its `margins`, and with a `failed` check there is no verdict at all.
+    """
+    down, up = margins or Shift()
     if failed:
         return None
     if lead.lower is not None and lead.lower > down:
@@ -65,19 +65,30 @@ class Confounding:
 
 
 class Checks:
-    """What the gate says about one log. It is asked only when a verdict is first read."""
+    """What the gate says about one log. For a log in memory, it is asked only when a verdict is first read.
 
-    def __init__(self, example: Log, run: Callable[[], list[FailedCheck]]) -> None:
-        self._example = example
-        self._run = run
+    For a log that is read in pieces, `log` is its first piece, and `gate` has been given all of them.
+    """
 
-    @classmethod
-    def of(cls, log: Log) -> "Checks":
-        return cls(log, partial(failed_checks, log.by_position()))
+    def __init__(self, log: Log, level: float, gate: LogGate | None = None, rows: int | None = None) -> None:
+        self._log = log
+        self._level = level
+        self._rows = rows or len(log)
+        self._scanned = gate
+
+    @cached_property
+    def _gate(self) -> LogGate:
+        return self._scanned or LogGate(self._log, self._level)
 
     @cached_property
     def failed(self) -> list[FailedCheck]:
-        return self._run()
+        if self._scanned is None:
+            return self._gate.failed_checks
+        return self._gate.failed_checks or context_failures(self._log, is_sticky(self._log))[:1]
+
+    @property
+    def warnings(self) -> list[str]:
+        return [*(check.message for check in self.failed), *self._gate.cautions]
 
     @property
     def distrusts_context(self) -> bool:
@@ -85,38 +96,53 @@ class Checks:
         return any(check.name in ("context", "independence") for check in self.failed)
 
     @property
-    def checks_counts(self) -> bool:
-        return not self._example.propensity_estimated
-
-    @property
     def split_is_as_planned(self) -> bool | None:
         """None if that could not be checked, or if another fault hides the answer."""
         if self.failed:
-            return False if any(check.name == "counts" for check in self.failed) else None
-        return self.checks_counts or None
+            return False if any(check.name in ("counts", "time", "answers") for check in self.failed) else None
+        return None if self._log.propensity_estimated else True
 
     @property
     def summary(self) -> str:
-        """Which checks were passed, and which could not be made."""
+        """What was found, and which checks could not be made."""
+        log = self._log
         if self.failed:
             return "failed"
-        if not self.checks_counts:
-            return "could not be made, because estimated propensities fit the log by construction"
-        if self._example.context is None or not self._example.context.features:
-            return "the counts fit the propensities; without context, nothing else could be checked"
-        return "the counts and the context fit the propensities"
+        if log.propensity_estimated:
+            return "that of the counts and the context could not be made, because the propensities are estimated"
+        found = "the counts fit the propensities"
+        if log.adaptive or log.time is not None:
+            found += ", also over time"
+        else:
+            found += ", but without --time could not be checked over time"
+        if log.design is not None:
+            return found
+        return found + ("; no column predicts the action" if has_context(log) else "; there is no context to check")
 
     def failed_within(self, log: Log, grouping: Grouping) -> FailedCheck | None:
         """Why the groups of an otherwise sound log get no verdict."""
         if self.failed:
             return None
-        return failed_group_check(log.by_position(), grouping.column, (rows for _, rows in grouping.groups()))
+        return failed_group_check(log, grouping.column, (rows for _, rows in grouping.groups()))
 
-    def margins(self, lead: Difference, level: float) -> Margins:
-        confounding = Confounding.of(lead, level)
+    def _takes(self, policy: WeightedPolicy) -> NDArray[np.bool_]:
+        """Among candidates, a slot may hold any item."""
+        return np.ones(len(self._log.actions), bool) if self._log.actions_are_items else policy.takes
+
+    def missing_rewards(self, policy: WeightedPolicy, baseline: WeightedPolicy | None = None) -> Shift:
+        """How far late or missing rewards could move a value, or a difference. All may lie in the policy's rows."""
+        ours = self._takes(policy)
+        down, up = self._gate.shift(ours, np.zeros_like(ours) if baseline is None else self._takes(baseline))
+        scale = self._rows / policy.row_count
+        return Shift(scale * down, scale * up)
+
+    def margins(self, lead: Difference) -> Shift:
+        """How far all the biases that an interval does not show could lower a difference, and raise it."""
+        down, up = self.missing_rewards(lead.policy.policy, lead.baseline.policy)
+        confounding = Confounding.of(lead, self._level)
         allowed = 0.0 if confounding is None else confounding.allowed
-        return Margins(allowed, allowed)
+        return Shift(down + allowed, up + allowed)
 
-    def judge(self, lead: Difference, level: float, comparisons: int = 1) -> bool | None:
+    def judge(self, lead: Difference, comparisons: int = 1) -> bool | None:
         """The verdict on a policy's lead with no shift, as one of so many comparisons."""
-        return verdict(lead.unshifted(level_for_each(level, comparisons)), self.failed, self.margins(lead, level))
+        return verdict(lead.unshifted(level_for_each(self._level, comparisons)), self.failed, self.margins(lead))

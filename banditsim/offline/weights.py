@@ -19,6 +19,7 @@ from banditsim.offline.reward_models import Predictions, RewardModels, has_estim
 from banditsim.offline.target_policy import TargetPolicy
 from banditsim.stats.crossfit import Rows
 from banditsim.stats.overlap import weights_stray
+from banditsim.stats.predictors import Mask
 from banditsim.stats.sample import Block, Sample, smallest
 from banditsim.stats.sums import Floats, Sums, unit_totals
 from banditsim.stats.tails import Extremes
@@ -102,6 +103,11 @@ class WeightedPolicy(ABC):
     @abstractmethod
     def matched(self) -> Sample:
         """The rewards of the rows that match the policy, weighted by importance and mass."""
+
+    @property
+    @abstractmethod
+    def takes(self) -> Mask:
+        """Which of the log's actions it ever takes."""
 
     @property
     @abstractmethod
@@ -306,6 +312,10 @@ class LoadedPolicy(WeightedPolicy):
         return Sample.of(*matched_block(self.log, self.choices, self.rows.mass))
 
     @cached_property
+    def takes(self) -> Mask:
+        return self.choices.takes(len(self.log.actions))
+
+    @cached_property
     def gaps(self) -> Gaps:
         probed = probed_gaps(self.log, self.choices, self.rows.mass)
         if self.is_balanced:
@@ -328,7 +338,7 @@ class LoadedPolicy(WeightedPolicy):
     def _untried_by_row(self) -> Floats:
         """Each row's probability that the policy does what the logging policy does not."""
         untried = np.zeros(self.row_count)
-        for action in np.flatnonzero(self.choices.takes(len(self.log.actions))).tolist():
+        for action in np.flatnonzero(self.takes).tolist():
             untried += self.rows.models.untried(action) * self.choices.probability(action)
         return untried
 

@@ -8,7 +8,7 @@ from functools import cached_property, partial
 from typing import Any, NamedTuple, Self
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from banditsim import tuning
 from banditsim.errors import InputError
@@ -44,7 +44,7 @@ def spans(rows: int, size: int = BLOCK_ROWS) -> Iterator[slice]:
     return (slice(start, min(start + size, rows)) for start in range(0, rows, size))
 
 
-def padded(totals: Floats, length: int) -> Floats:
+def padded(totals: NDArray[Any], length: int) -> NDArray[Any]:
     """Totals by unit, with zeros for the units that came later."""
     return totals if len(totals) >= length else np.pad(totals, (0, length - len(totals)))
 

@@ -126,7 +126,7 @@ def learn_tree(
     target = as_target("logged" if baseline is None else baseline, unnamed="the baseline")
     question = Question(
         log=net,
-        checks=Checks.of(prepared.settled),
+        checks=Checks(prepared.whole, level),
         level=level,
         seed=seed,
         radii=None if delta is None else tuple(sorted({0.0, delta})),

@@ -149,7 +149,7 @@ class Findings:
         return self.question.checks.failed
 
     def _verdict(self, lead: Difference | None, parts: int = 1) -> bool | None:
-        return None if lead is None else self.question.checks.judge(lead, self.level, self.question.comparisons * parts)
+        return None if lead is None else self.question.checks.judge(lead, self.question.comparisons * parts)
 
     @cached_property
     def better(self) -> bool | None:
@@ -174,8 +174,10 @@ class Findings:
         return found
 
     def _threshold_break_even(self, bar: float) -> BreakEven:
+        margin = self.question.checks.missing_rewards(self.overlap).down
+
         def lower(delta: float) -> float:
-            return Figures.of(self.estimator.interval(delta, self.level)).lower
+            return Figures.of(self.estimator.interval(delta, self.level)).lower - margin
 
         start = radius_for(self.estimator.sample)
         by_estimate = break_even(lambda delta: self.estimator.value(delta) - bar, start)
@@ -189,7 +191,7 @@ class Findings:
         by_estimate = break_even(lambda delta: Figures.of(lead.interval(delta, level)).value, start)
         if not self.better:
             return _break_even(by_estimate, 0.0)
-        margin = self.question.checks.margins(lead, self.level).down
+        margin = self.question.checks.margins(lead).down
         return _break_even(
             by_estimate, break_even(lambda at: Figures.of(lead.interval(at, level)).lower - margin, start)
         )

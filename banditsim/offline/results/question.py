@@ -89,8 +89,8 @@ class Question:
     @property
     def warnings(self) -> list[str]:
         """Those that concern the log and not one policy's estimate."""
-        failed = [*self.checks.failed, *filter(None, [self.failed_group_check])]
-        return [*(check.message for check in failed), *log_warnings(self.log), *self.policy_warnings]
+        of_groups = [] if self.failed_group_check is None else [self.failed_group_check.message]
+        return [*self.checks.warnings, *of_groups, *log_warnings(self.log), *self.policy_warnings]
 
     @property
     def settings(self) -> dict[str, object]:

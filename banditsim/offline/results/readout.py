@@ -26,8 +26,8 @@ from banditsim.offline.target_policy import TargetPolicy
 from banditsim.offline.weights import LoadedPolicy, LoggedRows
 from banditsim.report.document import BarChart, Chart, Document, Section
 from banditsim.report.result import Result
-from banditsim.stats.plays import FailedCheck
 from banditsim.stats.intervals import relative_difference
+from banditsim.stats.plays import FailedCheck
 from banditsim.stats.sums import Floats
 
 if TYPE_CHECKING:
@@ -146,7 +146,7 @@ class Readout(Result):
         leader, *rivals = self._ranking
         for rival in rivals:
             lead = self._beside(leader, rival).where_offered.lead
-            if lead is None or not self.question.checks.judge(lead, self.question.level, self._pairs):
+            if lead is None or not self.question.checks.judge(lead, self._pairs):
                 return None
         return self._log.actions[leader] if rivals else None
 

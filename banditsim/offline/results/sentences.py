@@ -15,6 +15,9 @@ SHIFT_WORDS = {"joint": "contexts and outcomes shift", "covariate": "the mix of 
 VERDICT_WORDS = {True: "better", False: "worse", None: "unclear"}
 _FAULTS = {
     "counts": "the counts of the actions contradict the propensities",
+    "time": "the counts of the actions contradict the propensities over time",
+    "answers": "one action's rewards are being lost",
+    "steps": "some steps occur twice",
     "context": "the context predicts the action",
     "independence": "the rows are not independent",
 }
@@ -72,6 +75,9 @@ def reservations(found: Findings) -> Iterator[str]:
     """What a difference whose interval excludes 0 has to survive."""
     if found.lead is None or verdict(found.lead.unshifted(found.level)) is None:
         return
+    missing = found.question.checks.missing_rewards(found.lead.policy.policy, found.lead.baseline.policy)
+    if verdict(found.lead.unshifted(found.level), margins=missing) is None:
+        yield "Rewards that came late, or are missing, could undo this difference."
     confounding = found.confounding
     if confounding is None:
         return

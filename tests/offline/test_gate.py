@@ -1,0 +1,76 @@
+"""Every verdict of `evaluate` and `learn` passes the gate."""
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import banditsim as bs
+from banditsim.data import streaming
+
+
+def verdicts(log, policy, baseline, **reading):
+    """Of the readout, of a policy, and of a learnt rule."""
+    readout = bs.evaluate(log, control=baseline, **reading)
+    found = bs.evaluate(log, policy, baseline=baseline, **reading)
+    learned = bs.learn_tree(log, baseline=baseline, depth=0, context="none", **reading)
+    return [readout[policy].better, found.better, learned.better], found
+
+
+def test_rewards_that_came_after_their_window_withhold_the_verdict(tmp_path):
+    """Fast pays 20% at once, and slow 40%, mostly late."""
+    rng = np.random.default_rng(0)
+    due = {}
+    with bs.Experiment(
+        bs.FixedSplit(), actions=["fast", "slow"], window=100, default_reward=0, log=tmp_path / "log"
+    ) as live:
+        for step in range(4_000):
+            decision = live.decide({})
+            is_slow = decision.action == "slow"
+            if rng.random() < (0.4 if is_slow else 0.2):
+                due.setdefault(step + (150 if is_slow and rng.random() < 0.9 else 0), []).append(decision.id)
+            for each in due.pop(step, ()):
+                live.observe(each, 1.0)
+    said, found = verdicts(tmp_path / "log", "fast", "slow")
+    assert (said, found.difference.lower > 0) == ([None] * 3, True)
+    assert "could undo this difference" in str(found)
+    assert any("after their window" in warning for warning in found.warnings)
+    assert bs.evaluate(streaming.scan_log(tmp_path / "log"), "fast", baseline="slow").better is None
+
+
+@pytest.fixture(scope="module")
+def own_log():
+    rng = np.random.default_rng(0)
+    action = rng.choice(["a", "b"], 6_000)
+    reward = rng.random(6_000) < np.where(action == "b", 0.26, 0.2)
+    return bs.Log(action=action, reward=reward, propensity=0.5, step=np.arange(1, 6_001), adaptive=True)
+
+
+def test_absent_rows_are_named_and_withhold_a_verdict_that_they_could_undo(own_log, tmp_path):
+    steps = own_log.step
+    for name, kept in {"few": (steps < 2_000) | (steps > 2_010), "many": (steps < 2_000) | (steps > 4_000)}.items():
+        own_log.take(kept).save(tmp_path / f"{name}.parquet")
+    assert verdicts(tmp_path / "few.parquet", "b", "a")[0] == [True] * 3
+    said, found = verdicts(tmp_path / "many.parquet", "b", "a")
+    assert said == [None] * 3
+    assert "Steps missing from the log: 2,001" in found.warnings[0]
+    assert bs.evaluate(tmp_path / "many.parquet", control="a", missing_outcome="drop").winner == "b"
+
+
+def test_events_that_an_export_holds_twice_count_once(own_log):
+    once = pd.DataFrame({"event": own_log.step, "action": own_log.action, "reward": own_log.reward})
+    first, second = (
+        bs.evaluate(each, control="a", propensity=0.5, id="event") for each in (once, pd.concat([once] * 2))
+    )
+    assert second.arms == first.arms
+
+
+@pytest.mark.parametrize("propensity", [0.5, "estimate"])
+def test_a_share_that_changes_with_the_base_rate_gets_no_verdict(propensity):
+    rng = np.random.default_rng(0)
+    is_late = np.arange(10_000) >= 5_000
+    action = np.where(rng.random(10_000) < np.where(is_late, 0.8, 0.2), "b", "a")
+    table = {"day": np.arange(10_000) // 500, "action": action, "reward": rng.random(10_000) < 0.1 + 0.1 * is_late}
+    said, found = verdicts(table, "b", "a", propensity=propensity, time="day")
+    assert (said, [check.name for check in found.failed_checks]) == ([None] * 3, ["time"])
+    assert "over time" in found.document().verdict[0]
+    assert bs.evaluate(table, propensity=propensity, time="day").split["as_planned"] is False
