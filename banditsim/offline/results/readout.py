@@ -14,6 +14,7 @@ from banditsim.offline.choices import always
 from banditsim.offline.contrast import Contrast
 from banditsim.offline.estimators.augmented import Augmented
 from banditsim.offline.estimators.base import Estimator
+from banditsim.offline.estimators.intervals import sample_interval
 from banditsim.offline.estimators.weighting import SelfNormalised
 from banditsim.offline.results import sentences, tables
 from banditsim.offline.results.diagnostics import policy_warnings
@@ -109,8 +110,10 @@ class Readout(Result):
     def _per_visit(self, rows: LoggedRows | None, action: int) -> Interval | None:
         if rows is None:
             return None
-        estimator = Contrast(_always(SelfNormalised, rows, action)).where_offered.policy
-        return self.question.outcome.in_units(estimator.interval(0.0, self.question.level))
+        visits = _always(SelfNormalised, rows, action)
+        # The weights need not average 1 here, since an action can bring more visits or fewer.
+        found = sample_interval(visits.sample, visits.worst_case(0.0), 0.0, self.question.level, rows.extremes)
+        return self.question.outcome.in_units(found)
 
     @cached_property
     def arms(self) -> list[Arm]:

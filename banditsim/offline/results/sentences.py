@@ -126,11 +126,13 @@ def across_sentences(across: Across, outcome: Outcome, level: float, subject: st
             yield f"With the same probability, it would beat {baseline} there by at least {amount}."
         else:
             yield f"It could be worse than {baseline} there, by up to {amount}."
+
+
+def radius_sentence(across: Across) -> str:
     chance = "" if across.differ else f" The {across.kind}s differ by no more than chance would make them."
     if across.delta is None:
-        yield f"No shift in the mix of contexts alone goes that far, so --shift covariate has no radius for it.{chance}"
-    else:
-        yield f"That amounts to a shift of radius {across.delta:.2g}.{chance}"
+        return f"No shift in the mix of contexts alone goes that far, so --shift covariate has no radius.{chance}"
+    return f"That amounts to a shift of radius {across.delta:.2g}.{chance}"
 
 
 def _radius_text(delta: float | None) -> str:
@@ -198,6 +200,7 @@ def leading_sentences(found: Findings, capped: Findings | None) -> Iterator[str]
     yield from _population(found)
     if found.across is not None:
         yield from across_sentences(found.across, found.outcome, found.level, found.name, baseline_name(found))
+        yield radius_sentence(found.across)
     if found.question.asks_about_shift:
         yield from worst_case(found)
         yield from capped_case(found, capped)
