@@ -133,6 +133,12 @@ FORWARD_SHARE = 0.2
 # A value is not believed if it lies this many times the range beyond it. At 20, an age of 999 flattens the slope of age
 # for thousands of rows. At 1, log-normal features lose their largest values.
 FAR_RANGES = 5.0
+# That margin doubles with each further far value that is new, up to this. Without it, 4% of the rows of `cpu_small` are
+# never learnt.
+MOST_FAR_RANGES = 160.0
+# The margin for a number's first values, whose range is that of the middle twelve of sixteen. At 5, sparse counts such
+# as those of `spambase` are started again for nothing.
+FIRST_FAR_RANGES = 15.0
 # The first guess of the penalty on an item's own effect and slopes, in units of `ridge`. At 4, ids take what their
 # features should explain, and a new item starts further from its mean.
 ITEM_PENALTY = 24.0
@@ -161,7 +167,7 @@ TREND_ODDS = 100.0
 # products. Without that, electricity prices cost a tenth more mistakes.
 OPPOSED_ERRORS = 10.0
 # Where successes come sooner than zeros, the threshold rises by the errors that are still on their way, times
-# this and a term for the fit's bias. At 1, the zeros that come after the last decision are taken for a change.
+# this and a term for the fit's bias. Without the rise, the first zeros are taken for a change.
 IN_FLIGHT_ALLOWANCE = 2.0
 # After a change, old rows keep the weight of this share of the rows that it took to detect, so a faint change costs
 # little.

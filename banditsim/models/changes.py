@@ -28,7 +28,8 @@ _IS_TREND = np.arange(v.LANES) >= 6
 # can gain its shift times that when they come, and the fit's bias of imbalance / rows until that is below its shift.
 _IN_FLIGHT = _SIZES * (tuning.IN_FLIGHT_ALLOWANCE - np.log(_SIZES))
 _FIRST_ROWS = 30  # of a model give no evidence, and as many are added to an action's count in its threshold
-_REVIEW_GAP = 16  # an action's rows from one review to the next, but for its first rows and while evidence is strong
+_GAP_SHARE = 1 / 16  # of an action's rows, from one review to the next
+_LONGEST_GAP = 30.0
 _NEAR = 8.0  # evidence this close to its threshold could pass before the next review
 _OUTLIER = 4.0  # such a z moves the fit, so the deviation is renewed before it judges the errors that follow
 _LEVEL_RATE = 0.3
@@ -115,7 +116,7 @@ def _psi(bets: Any) -> Any:
     bets = v.larger(v.smaller(bets, v.splat(4.0)), v.splat(-1.0))
     middle = v.smaller(v.larger(bets, v.splat(0.0)), v.splat(1.0))
     cubic = v.multiply_add(v.multiply(middle, middle), v.multiply(middle, v.splat(-1 / 6)), bets)
-    return v.smaller(cubic, v.multiply_add(v.larger(bets, v.splat(1.0)), v.splat(0.5), v.splat(1 / 3)))
+    return v.smaller(cubic, v.multiply_add(bets, v.splat(0.5), v.splat(1 / 3)))
 
 
 @inner(forceinline=True)
@@ -193,17 +194,17 @@ def review(detector: Detector, action: int, noise: float, fitted_rows: float, al
 
     log_rows = math.log(tally[_ROWS] + _FIRST_ROWS)
     margin = -math.inf
-    age = 0.0
+    age = -1.0
     for test in range(v.LANES):
         evidence = detector.evidence[action, test]
-        if evidence < 1:
-            detector.origins[action, test] = tally[_ROWS]
+        detector.origins[action, test] = max(detector.origins[action, test], tally[_ROWS] * (evidence < 1))
         excess = evidence - detector.thresholds[test] - log_rows
         if excess > 0:  # while the evidence waits for late rewards, a lasting shift must not pass for a long visit
             detector.persistence = 0.0
         excess -= _IN_FLIGHT[test] * abs(detector.imbalance)
-        if excess > margin:
-            margin = excess
+        margin = max(margin, excess)
+        if excess > 0:
             age = tally[_ROWS] - detector.origins[action, test]
-    tally[_REVIEW_AT] = tally[_ROWS] + (2 if tally[_ROWS] < _FIRST_ROWS or margin > -_NEAR else _REVIEW_GAP)
-    return age if margin > 0 else -1.0
+    gap = 0.0 if margin > -_NEAR else min(tally[_ROWS] * _GAP_SHARE, _LONGEST_GAP)
+    tally[_REVIEW_AT] = tally[_ROWS] + 2 + gap
+    return age

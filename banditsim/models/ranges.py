@@ -31,6 +31,8 @@ class Ranges(Struct):
     sampled: Integers
     usual: Floats  # until the sample is full, the value that most rows have, if there is one, by a majority vote
     votes: Integers
+    margins: Floats  # in ranges: how far beyond one a value is believed
+    last_far: Floats
     far: Floats  # how many far values there have been lately
     far_at: Integers  # the row of the last one
     spoilt: Integers  # 1 where a far value was learnt before it could be judged. The model must clear that column
@@ -50,6 +52,8 @@ def new_ranges(encoder: Encoder, *, unbounded: bool = False) -> Ranges:
         sampled=np.where(infinite, SAMPLE, 0).astype(np.int64),
         usual=np.zeros(count),
         votes=np.zeros(count, dtype=np.int64),
+        margins=np.full(count, tuning.FAR_RANGES),
+        last_far=np.zeros(count),
         far=np.zeros(count),
         far_at=np.zeros(count, dtype=np.int64),
         spoilt=np.zeros(count, dtype=np.int64),
@@ -65,7 +69,7 @@ def take_over(ranges: Ranges, earlier: Ranges) -> None:
 
 
 def far_cells(ranges: Ranges, row: Floats) -> NDArray[np.bool_]:
-    margin = tuning.FAR_RANGES * (ranges.high - ranges.low)
+    margin = ranges.margins * (ranges.high - ranges.low)
     return (ranges.sampled >= SAMPLE) & ((row < ranges.low - margin) | (row > ranges.high + margin))
 
 
@@ -86,8 +90,8 @@ def take_spoilt(ranges: Ranges) -> Integers:
 
 
 @inner(forceinline=True)
-def _is_far(cell: float, low: float, high: float) -> bool:
-    margin = tuning.FAR_RANGES * (high - low)
+def _is_far(cell: float, low: float, high: float, ranges: float) -> bool:
+    margin = ranges * (high - low)
     return cell < low - margin or cell > high + margin
 
 
@@ -103,7 +107,8 @@ def _judge_sample(ranges: Ranges, feature: int) -> None:
         sample[feature, place] = cell
     low = sample[feature, _TRIMMED]
     high = sample[feature, SAMPLE - 1 - _TRIMMED]
-    if _is_far(ranges.low[feature], low, high) or _is_far(ranges.high[feature], low, high):
+    margin = tuning.FIRST_FAR_RANGES
+    if _is_far(ranges.low[feature], low, high, margin) or _is_far(ranges.high[feature], low, high, margin):
         ranges.low[feature] = low
         ranges.high[feature] = high
         ranges.spoilt[feature] = 1
@@ -117,7 +122,10 @@ def _admit_value(ranges: Ranges, feature: int, cell: float, rows: int) -> bool:
         ranges.anchor[feature] = cell
         ranges.low[feature] = cell
         ranges.high[feature] = cell
-    elif sampled >= SAMPLE and _is_far(cell, ranges.low[feature], ranges.high[feature]):
+    elif sampled >= SAMPLE and _is_far(cell, ranges.low[feature], ranges.high[feature], ranges.margins[feature]):
+        if ranges.far[feature] > 0 and cell != ranges.last_far[feature]:  # a long tail, and not one code for 'unknown'
+            ranges.margins[feature] = min(2 * ranges.margins[feature], tuning.MOST_FAR_RANGES)
+        ranges.last_far[feature] = cell
         ranges.far[feature] = 1 + ranges.far[feature] * 0.5 ** ((rows - ranges.far_at[feature]) / _FAR_HALF_LIFE)
         ranges.far_at[feature] = rows
         if ranges.far[feature] < _COMMON:

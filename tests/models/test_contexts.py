@@ -69,7 +69,7 @@ def _river():
 
 
 @pytest.mark.parametrize("name", ["ridge", "flexible", "river", "context of candidates", "candidate"])
-@pytest.mark.parametrize(("place", "absurd"), [(0, 1.7e9), (5, -1e40), (100, 1.7e9), (100, 999)])
+@pytest.mark.parametrize(("place", "absurd"), [(0, 1.7e9), (5, -1e40), (100, 1.7e9), (100, 999), (3, 999)])
 def test_one_absurd_value_does_no_lasting_harm(name, place, absurd):
     rng = np.random.default_rng(0)
     ages = rng.uniform(18, 80, size=(600, 1))
@@ -100,6 +100,14 @@ def test_a_range_that_moves_for_good_is_followed():
     amounts = np.append(rng.random(200), 1e4 * (1 + rng.random(200)))[:, None]
     model = teach(model_for("ridge", amounts, 1), amounts, np.zeros(400, int), amounts[:, 0] / 1e4)
     assert predict(model, [1.9e4])[0] == pytest.approx(1.9, abs=0.05)
+
+
+def test_a_rare_group_of_large_values_is_soon_believed():
+    rng = np.random.default_rng(0)
+    is_large = np.arange(2_000) % 50 == 40
+    sizes = (rng.random(2_000) + 40 * is_large)[:, None]
+    model = teach(model_for("ridge", sizes, 1), sizes, np.zeros(2_000, int), 1.0 * is_large)
+    assert predict(model, [40.5])[0] == pytest.approx(1, abs=0.05)
 
 
 def test_a_far_value_that_recurs_rarely_is_never_believed():

@@ -2,6 +2,8 @@ import numpy as np
 import pytest
 
 import banditsim as bs
+from banditsim.data.context import as_context
+from banditsim.jit.rewind import Rewind
 from tests.models.ports import learn, model_for, predict, teach
 
 NO_CONTEXT = np.zeros((1, 0))
@@ -86,6 +88,20 @@ def test_a_copy_made_during_a_change_goes_on_alike(name, candidates):
     twins = [teach(twin, rows[310:], taken[310:], rewards[310:], described) for twin in (model.copy(), model)]
     assert twins[0].port.changes == twins[1].port.changes > 0
     assert (predict(twins[0], [1]) == predict(twins[1], [1])).all()
+
+
+def test_a_model_is_wound_back_to_before_a_change():
+    rng = np.random.default_rng(5)
+    context = as_context({"age": rng.normal(size=600), "town": rng.choice(["a", "b"], 600)})
+    rewards = np.repeat([0, -5], 300) + rng.normal(size=600)
+    model = model_for("ridge", context, 1, half_life="auto")
+    rewind, answers = Rewind([model.port], skip=()), []
+    for _ in range(2):
+        rewind()
+        answers.append(predict(teach(model, context.values, np.zeros(600, int), rewards), [1, 1]))
+        assert model.port.changes == 1
+    assert model.rewinds
+    assert (answers[0] == answers[1]).all()
 
 
 def test_the_option_is_checked():

@@ -117,7 +117,7 @@ def still(options, runs=100):
         for seed in range(options.seed, options.seed + runs):
             never, default = (simulate(make(seed), bs.UCB(half_life=life), seed, **timing) for life in (None, "auto"))
             regrets.append([never.regret, default.regret])
-            alarms += default.engine.model.port.changes > 0
+            alarms += default.changes["count"] > 0
         without, by_default = np.mean(regrets, axis=0)
         ratios.append(by_default / without)
         line(name, round(without), round(by_default), ratios[-1], alarms)
