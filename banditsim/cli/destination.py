@@ -13,7 +13,8 @@ from banditsim.outputs import check_outputs, make_folder
 if TYPE_CHECKING:
     from banditsim.report.result import Result
 
-RUN_CHECKPOINT, STUDY_CHECKPOINT = "checkpoint.npz", "replications.npz"
+RUN_CHECKPOINT = "checkpoint.npz"
+STUDY_CHECKPOINT = "replications.npz"
 _KINDS = {RUN_CHECKPOINT: "a single run", STUDY_CHECKPOINT: "replications"}
 _FILES = (
     *("summary.json", "report.html", "log.parquet", "trace.parquet", "policy.json", "runs.parquet", "figures.csv"),
@@ -82,7 +83,8 @@ class Destination:
         """Once the new result is written, remove the files of an earlier one that it did not replace."""
         earlier = self.out is not None and (self.out / "summary.json").exists()
         names = [name for name in (_FILES if earlier else _KINDS) if name != checkpoint]
-        before = {path: _mark(path) for name in names if self.out and (path := self.out / name).exists()}
+        paths = [self.out / name for name in names] if self.out else []
+        before = {path: _mark(path) for path in paths if path.exists()}
         yield
         for path, mark in before.items():
             if _mark(path) == mark:

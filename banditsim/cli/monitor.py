@@ -1,38 +1,33 @@
 """`banditsim monitor`: intervals and a verdict for an experiment that runs elsewhere."""
 
-import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
 
 from banditsim.cli import options as shared
-from banditsim.cli.simulating import INTERRUPTED, Model, StopAbove, StopBelow, StopWinner, given
-from banditsim.cli.terminal import complain, show
+from banditsim.cli import simulating as sim
+from banditsim.cli.simulating import given
+from banditsim.cli.terminal import show
 from banditsim.errors import InputError
-from banditsim.outputs import check_outputs, write_text
+from banditsim.outputs import check_outputs
 
-if TYPE_CHECKING:
-    from banditsim.data.log import Log
-    from banditsim.online.logs.monitor import LogMonitor
-
-EXIT_CODES = {None: 0, "success": 10, "futility": 11, "baseline": 12, "precision": 13, "drift": 14}
-EXIT_CODES |= {"winner": 15, "no_winner": 15, "guardrail": 16}
-_NEWS_SECONDS = 2.0
-_PATIENCE = 10  # rows are read for this many times as long as the page last took to draw
-
-
-def _bounds(text: str | None) -> list[float] | None:
-    try:
-        return None if text is None else [float(part) for part in text.split(",")]
-    except ValueError:
-        raise InputError(f"--bounds takes LOW,HIGH, not {text!r}.") from None
+EXIT_CODES = {
+    None: 0,
+    "success": 10,
+    "futility": 11,
+    "baseline": 12,
+    "precision": 13,
+    "drift": 14,
+    "winner": 15,
+    "no_winner": 15,
+    "guardrail": 16,
+    "horizon": 17,
+}
 
 
-def _exploration(text: str) -> str | float:
+def _number_or_word(text: str) -> str | float:
     try:
         return float(text)
     except ValueError:
@@ -60,11 +55,17 @@ def monitor(
         str,
         Option(metavar="share|logistic|NUMBER", help="Model the chance of exploring, where no propensity is logged."),
     ] = "exact",
-    model: Model = None,
-    stop_below: StopBelow = None,
-    stop_above: StopAbove = None,
+    model: Annotated[
+        str | None,
+        Option(metavar="ridge|flexible", help="The reward model.  [default: that of a banditsim log, or else ridge]"),
+    ] = None,
+    stop_below: sim.StopBelow = None,
+    stop_above: sim.StopAbove = None,
     baseline: Annotated[str | None, Option(metavar="ACTION", help="Stop once this action is surely beaten.")] = None,
-    stop_winner: StopWinner = False,
+    stop_winner: sim.StopWinner = False,
+    control: sim.Control = None,
+    any_better: sim.AnyBetter = False,
+    horizon: sim.Horizon = None,
     margin: Annotated[
         float | None, Option(metavar="M", help="A winner may be within M of the best; a baseline must be beaten by M.")
     ] = None,
@@ -74,16 +75,28 @@ def monitor(
     guardrail_below: Annotated[list[str] | None, Option(metavar="COL=V", help="The same, for below V.")] = None,
     precision: Annotated[float | None, Option(metavar="R", help="Stop once the value is known to within R.")] = None,
     drift: Annotated[bool, Option("--drift", help="Stop when rewards change.")] = False,
-    bounds: Annotated[
-        str | None, Option(metavar="LOW,HIGH", help="The range of possible rewards, such as 0,1 or 0,inf.")
+    bounds: sim.Bounds = None,
+    sequence: sim.SequenceKind = None,
+    warmup: Annotated[
+        int | None, Option(help="First rows, which only train the model.  [default: as in a banditsim log, or 30]")
     ] = None,
-    sequence: Annotated[str, Option(metavar="asymptotic|finite", help="finite needs --bounds.")] = "asymptotic",
-    warmup: Annotated[int | None, Option(help="First rows, which only train the model.  [default: 30]")] = None,
-    half_life: Annotated[float | None, Option(metavar="ROWS", help="Forget old rows in the model.")] = None,
+    half_life: Annotated[
+        str | None,
+        Option(
+            metavar="auto|none|ROWS",
+            help="How the model forgets old rows. auto does so when rewards change.  "
+            "[default: as in a banditsim log, or auto]",
+        ),
+    ] = None,
     default_reward: Annotated[float | None, Option(metavar="V", help="The reward of rows that have none.")] = None,
     discard_pending: Annotated[bool, Option("--discard-pending", help="Drop rows that have no reward.")] = False,
     follow: Annotated[
-        bool, Option("--follow", help="Read new rows until a verdict, and exit with its code: 10 to 16.")
+        bool,
+        Option(
+            "--follow",
+            help="Read new rows until a verdict, and exit with its code: 10 success, 11 futility, 12 baseline, "
+            "13 precision, 14 drift, 15 a winner or none better than the control, 16 guardrail, 17 horizon.",
+        ),
     ] = False,
     idle: Annotated[
         float | None, Option(metavar="SECONDS", help="With --follow, end after this long with no row.")
@@ -93,90 +106,54 @@ def monitor(
     as_json: shared.Json = False,
     overwrite: shared.Overwrite = False,
 ) -> None:
-    """Give DREAM intervals and a stop-or-continue verdict from an experiment's log."""
+    """Say whether an experiment can stop, from its log. It is safe to look at any time."""
+    from banditsim.cli.following import follow_until_verdict
     from banditsim.data.logs.reading import read_log
     from banditsim.data.streaming import follow_log
-    from banditsim.online import monitors
     from banditsim.online.logs.monitor import LogMonitor
 
     check_outputs([report], overwrite=overwrite, inputs=[log])
     guardrails = _guardrails(guardrail_above, guardrail_below)
     reading |= given(metrics=list(guardrails) or None)
     reading |= {"need_propensity": exploration == "exact", "allow_pending": True}
-    if margin is not None and baseline is None and not stop_winner:
-        raise InputError("--margin needs --stop-winner or --baseline.")
-    watching = [
-        *([] if baseline is None else [monitors.Baseline(baseline, **given(margin=margin))]),
-        *([monitors.Winner(**given(margin=margin))] if stop_winner else []),
-        *(monitors.Guardrail(column, **limits) for column, limits in guardrails.items()),
-        *([] if precision is None else [monitors.Precision(precision)]),
-        *([monitors.Drift()] if drift else []),
-    ]
-    options = given(stop_below=stop_below, stop_above=stop_above, bounds=_bounds(bounds), default_reward=default_reward)
-    options |= given(model=model, warmup=warmup, half_life=half_life, level=level, sequence=sequence, monitors=watching)
-    options |= {"exploration": _exploration(exploration), "discard_pending": discard_pending}
+    comparison = sim.comparison_flags(stop_winner, control, any_better, horizon)
+    others = given(baseline=baseline, guardrails=guardrails, precision=precision, drift=drift)
+    options = given(
+        monitors=_monitors(comparison, others, margin),
+        stop_below=stop_below,
+        stop_above=stop_above,
+        bounds=sim.bounds_of(bounds),
+        sequence=sequence,
+        level=level,
+        model=model,
+        warmup=warmup,
+        half_life=None if half_life is None else _number_or_word(half_life),
+        exploration=_number_or_word(exploration),
+        default_reward=default_reward,
+        discard_pending=discard_pending,
+    )
     if not follow:
         show(LogMonitor(read_log(log, **reading), **options), as_json=as_json, report=report)
         return
     pieces = follow_log(log, wait_for_rewards=default_reward is None and not discard_pending, **reading)
-    status, interrupted = _follow(pieces, options, idle, report)
+    status, interrupted = follow_until_verdict(pieces, options, idle, report)
     if status is not None:
-        show(status, as_json=as_json, report=report)
+        show(status, as_json=as_json)
     elif not interrupted:
         raise InputError(f"{log} got no rows to monitor in {idle:g} seconds.")
-    raise typer.Exit(INTERRUPTED if interrupted or status is None else EXIT_CODES[status.stopped])
+    raise typer.Exit(sim.INTERRUPTED if interrupted or status is None else EXIT_CODES[status.stopped])
 
 
-def _follow(
-    pieces: Iterator["Log | None"], options: dict[str, Any], idle: float | None, report: Path | None
-) -> tuple["LogMonitor | None", bool]:
-    from banditsim.online.interrupts import deferred_interrupts
-    from banditsim.online.logs.monitor import LogMonitor
+def _monitors(comparison: dict[str, Any], others: dict[str, Any], margin: float | None) -> list[Any]:
+    """As a scenario file would give them, but here one margin serves both a winner and a baseline."""
+    from dataclasses import replace
 
-    status, told, due, fed_at = None, -1, 0.0, time.monotonic()
-    with deferred_interrupts() as interrupt, _ending_page(report):
-        for piece in pieces:
-            if piece is not None:
-                if status is None:
-                    status, due = LogMonitor(piece, growing=True, **options), 0.0
-                else:
-                    status.extend(piece)
-                fed_at = time.monotonic()
-            now = time.monotonic()
-            if interrupt.is_set() or (status and status.stopped) or (idle is not None and now - fed_at > idle):
-                break
-            if (steps := status.steps if status else 0) > told and now >= due:
-                _tell(status, report)
-                told, due = steps, now + max(_NEWS_SECONDS, _PATIENCE * (time.monotonic() - now))
-                fed_at += time.monotonic() - now  # drawing is not idling
-    return status, interrupt.is_set()
+    from banditsim.online.monitors import Baseline, Winner
+    from banditsim.settings.parts import PartBuilder
 
-
-def _tell(status: "LogMonitor | None", report: Path | None) -> None:
-    if status is not None:
-        complain(f"{status.steps:,} rows: continue. Value so far {status.sequence}.")
-        for warning in status.warnings if status.scored >= 50 else ():
-            complain(f"Warning: {warning}")
-    if report is not None:
-        from banditsim.report.document import Document
-        from banditsim.report.html import page
-
-        document = (
-            Document("Monitored log", ["Waiting for the log's first rows."]) if status is None else status.document()
-        )
-        write_text(report, page(document, refresh=_NEWS_SECONDS))
-
-
-@contextmanager
-def _ending_page(report: Path | None) -> Iterator[None]:
-    """An open page must not go on saying "continue" once an error has ended the watch."""
-    before = report is not None and report.exists() and report.stat().st_mtime_ns
-    try:
-        yield
-    except InputError as error:
-        if report is not None and report.exists() and report.stat().st_mtime_ns != before:
-            from banditsim.report.document import Document
-            from banditsim.report.html import page
-
-            write_text(report, page(Document("Monitored log", ["The log is no longer followed."], [str(error)])))
-        raise
+    monitors = PartBuilder(None, False).monitors(comparison | {"monitors": comparison.get("monitors", {}) | others})
+    if margin is None:
+        return monitors
+    if not any(isinstance(each, Baseline | Winner) for each in monitors):
+        raise InputError("--margin needs --stop-winner or --baseline.")
+    return [replace(each, margin=margin) if isinstance(each, Baseline | Winner) else each for each in monitors]

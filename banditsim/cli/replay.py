@@ -37,6 +37,11 @@ def replay(
     stop_below: sim.StopBelow = None,
     stop_above: sim.StopAbove = None,
     stop_winner: sim.StopWinner = False,
+    control: sim.Control = None,
+    any_better: sim.AnyBetter = False,
+    horizon: sim.Horizon = None,
+    bounds: sim.Bounds = None,
+    sequence: sim.SequenceKind = None,
     level: sim.RunLevel = None,
     replications: sim.Replications = None,
     jobs: sim.Jobs = None,
@@ -50,12 +55,16 @@ def replay(
     resume: sim.Resume = False,
 ) -> None:
     """Turn classification data into a bandit stream, or replay an agent against a bandit log."""
-    to, workers = Destination(out, report, as_json, overwrite, resume, inputs=(data,)), sim.Workers(jobs, scheduler)
-    options = sim.given(steps=steps, seed=seed, stop_below=stop_below, stop_above=stop_above, level=level)
-    flags = sim.flags_table(agent, model, settings, stop_winner, **options)
+    to = Destination(out, report, as_json, overwrite, resume, inputs=(data,))
+    workers = sim.Workers(jobs, scheduler)
+    options = sim.given(steps=steps, seed=seed, level=level, sequence=sequence)
+    options |= sim.given(stop_below=stop_below, stop_above=stop_above)
+    comparison = sim.comparison_flags(stop_winner, control, any_better, horizon)
+    flags = sim.flags_table(agent, model, settings, **options, **comparison)
     of_any_table = {name: reading[name] for name in ("context", "exclude", "decimal") if name in reading}
     columns = {name: value for name, value in reading.items() if name not in of_any_table}
-    world, study = sim.given(order=order, noise=noise), sim.given(delay=delay, batch=batch, replications=replications)
+    world = sim.given(order=order, noise=noise)
+    study = sim.given(delay=delay, batch=batch, replications=replications)
     with to.locked():
         from banditsim.data.datasets.classification import names_its_target
         from banditsim.settings.tables import spelled_out
@@ -68,10 +77,10 @@ def replay(
             _refuse(reason, **world, **study, resume=resume or None)
             workers.refuse_for_one_run()
             tables = spelled_out(flags)
-            options |= {"monitors": builder.monitors(tables.get("monitors", {}))}
+            options |= sim.given(monitors=builder.monitors(tables), bounds=sim.bounds_of(bounds))
             _replay_log(data, builder.agent(tables.get("agent", {}), {}), reading, options, to)
             return
-        _refuse("is for a bandit log, and cannot go with --target", **columns)
+        _refuse("is for a bandit log, and cannot go with --target", **columns, bounds=bounds)
         world |= of_any_table | sim.given(data=data, target=target)
         scenario = scenario_of({"world": world}, flags | study, builder)
         as_study = replications is not None or bool(scenario.settings[0].labels)

@@ -32,6 +32,10 @@ def run(
     stop_below: sim.StopBelow = None,
     stop_above: sim.StopAbove = None,
     stop_winner: sim.StopWinner = False,
+    control: sim.Control = None,
+    any_better: sim.AnyBetter = False,
+    horizon: sim.Horizon = None,
+    sequence: sim.SequenceKind = None,
     level: sim.RunLevel = None,
     replications: sim.Replications = None,
     jobs: sim.Jobs = None,
@@ -50,13 +54,15 @@ def run(
     world = sim.given(actions=actions, noise=noise, rates=None if rates is None else _numbers(rates))
     world |= sim.given(features=int(features) if features and features.isdecimal() else features)
     options = sim.given(steps=steps, seed=seed, delay=delay, batch=batch, level=level, replications=replications)
-    options |= sim.given(stop_below=stop_below, stop_above=stop_above)
-    flags = sim.flags_table(agent, model, settings, stop_winner, world=world, **options)
+    options |= sim.given(stop_below=stop_below, stop_above=stop_above, sequence=sequence)
+    options |= sim.comparison_flags(stop_winner, control, any_better, horizon)
+    flags = sim.flags_table(agent, model, settings, world=world, **options)
     with to.locked():
         from banditsim.studies.building import Builder
         from banditsim.studies.scenario import read_scenario, scenario_of
 
-        if is_file := source.lower().endswith(".toml"):
+        is_file = source.lower().endswith(".toml")
+        if is_file:
             scenario = read_scenario(source, flags, allow_plugins=allow_plugins, openml_server=openml_server)
         elif "." in source and ":" not in source:
             raise InputError(

@@ -14,14 +14,17 @@ if TYPE_CHECKING:
 
 
 def serve(
-    file: Annotated[Path, Argument(metavar="FILE.toml", help='The experiment. The least is actions = ["a", "b"].')],
+    file: Annotated[Path, Argument(metavar="FILE.toml", help='The experiment, such as actions = ["a", "b"].')],
     state: Annotated[
         Path | None, Option(metavar="DIR", help="The folder of its journal and log.  [default: FILE-state]")
     ] = None,
     port: Annotated[int, Option(metavar="P", min=0, max=65535, help="0 takes any free port.")] = 8000,
     host: Annotated[str, Option(metavar="ADDRESS", help="Any but a loopback address needs a token.")] = "127.0.0.1",
     token: Annotated[
-        str | None, Option(metavar="TEXT", envvar="BANDITSIM_TOKEN", help="A secret that every request must carry.")
+        str | None,
+        Option(
+            metavar="TEXT", envvar="BANDITSIM_TOKEN", help="A secret that every request must carry. A proxy needs one."
+        ),
     ] = None,
     allow_plugins: Annotated[bool, Option("--allow-plugins", help="Run the code that the file names.")] = False,
 ) -> None:
@@ -36,5 +39,9 @@ def serve(
         start = f"Going on from {experiment.steps:,} decisions" if experiment.steps else "A new experiment"
         print(f"Serving at {url}", flush=True)
         complain(f"{start}, kept in {folder}. Open that address for the status page. Ctrl-C ends the service.")
+        if not experiment.actions:
+            complain("The file lists no actions, so each request for a decision must bring its candidates.")
+        if token is None:
+            complain("There is no token, so only this machine may call. Behind a proxy, set BANDITSIM_TOKEN first.")
 
     server.serve(file, folder, host=host, port=port, token=token, allow_plugins=allow_plugins, announce=announce)

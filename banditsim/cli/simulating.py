@@ -23,9 +23,14 @@ Model = Annotated[
 ]
 AgentSettings = Annotated[
     list[str] | None,
-    Option("--set", metavar="NAME=VALUE", help="An option of the agent, such as epsilon=0.1 or clipping=none."),
+    Option(
+        "--set",
+        metavar="NAME=VALUE",
+        help="An option of the agent, such as epsilon=0.1, half_life=auto (or none, or a number of rows) "
+        "or clipping=earn.",
+    ),
 ]
-Steps = Annotated[int | None, Option(help="Decisions in a run.  [default: 2000]")]
+Steps = Annotated[int | None, Option(help="Decisions in a run.  [default: 2000, or up to --horizon]")]
 RunSeed = Annotated[int | None, Option(help="Seed of every random choice.  [default: 0]")]
 Replications = Annotated[int | None, Option(help="Repeat the run, and report how often the intervals cover.")]
 Jobs = Annotated[int | None, Option(help="Processes for replications.  [default: all cores]")]
@@ -36,6 +41,31 @@ Noise = Annotated[float | None, Option(help="Standard deviation of the noise in 
 StopBelow = Annotated[float | None, Option(metavar="V", help="Stop for futility once V is out of reach.")]
 StopAbove = Annotated[float | None, Option(metavar="V", help="Stop for success once V is surely passed.")]
 StopWinner = Annotated[bool, Option("--stop-winner", help="Stop once one action is surely the best.")]
+Control = Annotated[
+    str | None, Option(metavar="ACTION", help="Compare every action with this one. It implies --stop-winner.")
+]
+AnyBetter = Annotated[
+    bool, Option("--any-better", help="Stop once any action surely beats --control, even if it may not be the best.")
+]
+Horizon = Annotated[
+    int | None,
+    Option(
+        metavar="N",
+        help="The most decisions that the test will take. Saying so brings a verdict from far fewer. It implies "
+        "--stop-winner, unless there is a baseline.",
+    ),
+]
+Bounds = Annotated[
+    str | None, Option(metavar="LOW,HIGH", help="The range of possible outcomes in the log, such as 0,1 or 0,inf.")
+]
+SequenceKind = Annotated[
+    str | None,
+    Option(
+        "--sequence",
+        metavar="asymptotic|finite",
+        help="finite uses no normal approximation, and needs rewards with known bounds.  [default: asymptotic]",
+    ),
+]
 RunLevel = Annotated[float | None, Option(help="Confidence level of every interval.  [default: 0.95]")]
 Out = Annotated[
     Path | None, Option(metavar="DIR", help="Folder for the summary, the report and the tables behind them.")
@@ -71,12 +101,24 @@ def agent_options(settings: list[str] | None) -> dict[str, Any]:
     return options
 
 
-def flags_table(
-    agent: str | None, model: str | None, settings: list[str] | None, stop_winner: bool, **keys: Any
-) -> dict[str, Any]:
+def bounds_of(text: str | None) -> list[float] | None:
+    try:
+        return None if text is None else [float(part) for part in text.split(",")]
+    except ValueError:
+        raise InputError(f"--bounds takes LOW,HIGH, not {text!r}.") from None
+
+
+def comparison_flags(stop_winner: bool, control: str | None, any_better: bool, horizon: int | None) -> dict[str, Any]:
+    """The flags on comparing actions, as the keys of a scenario file."""
+    keys = given(control=control, horizon=horizon)
+    if stop_winner or any_better:
+        keys["monitors"] = {"winner": {"best": False} if any_better else {}}
+    return keys
+
+
+def flags_table(agent: str | None, model: str | None, settings: list[str] | None, **keys: Any) -> dict[str, Any]:
     """What the user typed, nested as the keys of a scenario file are."""
-    keys |= {"agent": given(name=agent) | agent_options(settings) | given(model=model)}
-    keys |= {"monitors": {"winner": {}} if stop_winner else None}
+    keys["agent"] = given(name=agent) | agent_options(settings) | given(model=model)
     return {key: value for key, value in given(**keys).items() if value != {}}
 
 

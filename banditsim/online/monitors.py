@@ -112,7 +112,7 @@ class Winner:
         if not isinstance(self.best, bool):
             raise InputError(f"best must be true or false, not {self.best!r}.")
         if not self.best and self.control is None:
-            raise InputError("best=False stops when any action beats the control, so it needs a control.")
+            raise InputError("Stopping when any action beats the control (best=False, --any-better) needs a control.")
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Literal
 
 from numpy.typing import ArrayLike
 
@@ -104,9 +105,24 @@ class Section:
     detail: bool = False  # shown on the page, and left out of the terminal
 
 
+_SIGNS = {"continue": "…", "settled": "✓", "negative": "■", "harm": "✕", "doubt": "⚠"}
+
+
+@dataclass(frozen=True)
+class State:
+    """A verdict at a glance, in a word or two. Its tone gives the page its colour, and the tab's title its sign."""
+
+    tone: Literal["continue", "settled", "negative", "harm", "doubt"]
+    words: str
+
+    @property
+    def sign(self) -> str:
+        return _SIGNS[self.tone]
+
+
 @dataclass(frozen=True)
 class Document:
-    """The verdict in plain words, then warnings, sections, charts and settings.
+    """The verdict in plain words, warnings, the section that supports the verdict, charts, other sections, settings.
 
     Charts come from a function, so that printing a result does not pay for them.
     """
@@ -117,3 +133,4 @@ class Document:
     sections: Sequence[Section] = ()
     charts: Callable[[], Sequence[Chart]] = tuple
     settings: Mapping[str, object] = field(default_factory=dict)
+    state: State | None = None

@@ -1,36 +1,59 @@
 """A document as one self-contained HTML page, or as a piece of a notebook."""
 
-import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cache
+from typing import Any, NamedTuple
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from banditsim.errors import check_number
 from banditsim.report.document import Document
 from banditsim.report.text import cell_text, figure_columns, one_line, printable
 from banditsim.version import __version__
 
 
-def page(document: Document, *, refresh: float | None = None) -> str:
-    """A whole page that needs no script, network or other file. With `refresh`, it reloads after that many seconds."""
-    seconds = None if refresh is None else math.ceil(check_number("refresh", refresh, above=0))
-    return _render("page.jinja", document, refresh=seconds)
+class Picture(NamedTuple):
+    """A chart as it was drawn."""
+
+    title: str
+    description: str
+    svg: Markup
+
+
+def page(document: Document) -> str:
+    """A whole page that needs no script, network or other file."""
+    return render("page.jinja", document, pictures_of(document))
 
 
 def fragment(document: Document) -> str:
     """The page's content, with styles that reach nothing outside it."""
-    return _render("report.jinja", document)
+    return render("report.jinja", document, pictures_of(document))
 
 
-def _render(template: str, document: Document, **values: object) -> str:
-    charts = []
+def pictures_of(document: Document) -> list[Picture]:
+    pictures = []
     for chart in document.charts():
         from banditsim.report import plots
 
-        charts.append((plots.title_of(chart), plots.description(chart), Markup(plots.svg(chart))))
-    return _environment().get_template(template).render(document=document, charts=charts, version=__version__, **values)
+        pictures.append(Picture(plots.title_of(chart), plots.description(chart), Markup(plots.svg(chart))))
+    return pictures
+
+
+def render(template: str, document: Document, pictures: Sequence[Picture], live: dict[str, Any] | None = None) -> str:
+    values = {"document": document, "pictures": pictures, "live": live, "version": __version__}
+    return _environment().get_template(template).render(values)
+
+
+@cache
+def source_of(name: str) -> str:
+    """A style or script as the page includes it."""
+    return _environment().get_template(name).render()
+
+
+def _split_bounds(figure: str) -> tuple[str, str]:
+    """A narrow page shows the bounds below the value."""
+    value, bracket, bounds = figure.partition(" (")
+    return value, bracket.strip() + bounds
 
 
 def _setting_text(value: object) -> str:
@@ -59,5 +82,7 @@ def _environment() -> Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters.update(cell=cell_text, figure_columns=figure_columns, setting=_setting_text)
+    environment.filters.update(
+        cell=cell_text, figure_columns=figure_columns, setting=_setting_text, split_bounds=_split_bounds
+    )
     return environment

@@ -98,7 +98,9 @@ def svg(chart: Chart) -> str:
         warnings.filterwarnings("ignore", "Glyph|Matplotlib currently does not support")
         whole = Figure(layout="constrained")
         whole.set_size_inches(PAGE_WIDTH, _Panel(whole.add_subplot(), PAGE_WIDTH, any_glyph=True).draw(chart))
-        whole.savefig(image, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
+        whole.savefig(
+            image, format="svg", transparent=True, metadata=dict.fromkeys(("Creator", "Date", "Format", "Type"))
+        )
     # Out go what only a file needs, a style that would reach the whole page, and ids that each chart would repeat.
     element = re.sub(r'.*?<svg [^>]*(viewBox="[^"]*")[^>]*>', r"<svg \1>", image.getvalue(), count=1, flags=re.DOTALL)
     element = re.sub(r'<style.*?</style>|(?<=<g) id="\w+"', "", element)

@@ -18,7 +18,8 @@ INDENT, GAP = "  ", 2
 # Control characters, line separators, marks that reorder the text after them, and what UTF-8 or XML cannot hold.
 _CONTROL = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
 _NUMBER = r"[-+]?\d[\d,.]*(e[-+]\d+)?%?"
-_WRITTEN = re.compile(rf"{_NUMBER}( ± {_NUMBER}| to {_NUMBER}| \({_NUMBER} to {_NUMBER}\))?")
+_BOUND = rf"({_NUMBER}|n/a)"
+_WRITTEN = re.compile(rf"{_NUMBER}( ± {_NUMBER}| to {_NUMBER}| \(({_BOUND} to {_BOUND}|unbounded)\))?")
 
 
 def printable(text: str) -> str:

@@ -4,7 +4,8 @@ import json
 import os
 import secrets
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
+from numbers import Integral
 from typing import Any, NamedTuple, Self
 
 import urllib3
@@ -14,6 +15,7 @@ from banditsim.errors import DuplicateError, InputError, LimitError, StorageErro
 TOKEN_VARIABLE = "BANDITSIM_TOKEN"
 _ERRORS = {kind.__name__: kind for kind in (InputError, LimitError, UnknownIdError, DuplicateError, StorageError)}
 _GATEWAY_STATUSES = (502, 503, 504)  # what a proxy answers while the service restarts
+_FIRST_PAUSE = 0.01
 _LONGEST_PAUSE = 0.25
 
 
@@ -27,14 +29,16 @@ class Client:
     """A served experiment, with the calls of `Experiment`. Safe in several threads, and in forked workers."""
 
     def __init__(self, url: str, token: str | None, timeout: float) -> None:
-        self.url, self.timeout = str(url).rstrip("/"), check_number("timeout", timeout, above=0)
+        self.url = str(url).rstrip("/")
+        self.timeout = check_number("timeout", timeout, above=0)
         try:
             parts = urllib3.util.parse_url(self.url)
         except ValueError:
             parts = urllib3.util.Url()
         if parts.scheme not in ("http", "https") or not parts.host:
             raise InputError(f"The service's address must be like http://127.0.0.1:8000, not {url!r}.")
-        self._prefix, self._headers = parts.path or "", {"Content-Type": "application/json"}
+        self._prefix = parts.path or ""
+        self._headers = {"Content-Type": "application/json"}
         if token:
             self._headers["Authorization"] = f"Bearer {token}"
         self._pools: dict[int, urllib3.HTTPConnectionPool] = {}  # by process, since a fork must not share a socket
@@ -42,41 +46,44 @@ class Client:
     def decide(
         self,
         context: Any = None,
-        available: Sequence[Any] | None = None,
+        available: Any = None,
         *,
         unit: str | int | None = None,
         id: str | int | None = None,
+        candidates: Mapping[Any, Any] | None = None,
     ) -> ServedDecision:
         """Ask for a decision. Without an `id` the client draws one, so that a retry cannot decide twice."""
-        return ServedDecision(**self._call("/decide", _decision_request(context, available, unit, id)))
+        request = _decision_request(context, available, unit, id, candidates)
+        return _decision(self._call("/decide", request), candidates)
 
     def decide_batch(
         self,
         contexts: Any,
-        available: Iterable[Sequence[Any] | None] | None = None,
+        available: Any = None,
         *,
         units: Iterable[str | int | None] | None = None,
         ids: Iterable[str | int | None] | None = None,
+        candidates: Iterable[Mapping[Any, Any]] | None = None,
     ) -> list[ServedDecision]:
-        """`decide` for each row of a list, an array or a data frame, in one request."""
-        rows = contexts.to_dict("records") if hasattr(contexts, "iloc") else contexts
-        requests = [_decision_request(*row) for row in _rows(contexts=rows, available=available, units=units, ids=ids)]
-        return [ServedDecision(**reply) for reply in self._call("/decide_batch", requests)]
+        """`decide` for each row of a list, an array or a data frame, in one request; or so many times."""
+        contexts = [None] * int(contexts) if isinstance(contexts, Integral) else contexts
+        rows = _rows(contexts=contexts, available=available, units=units, ids=ids, candidates=candidates)
+        replies = self._call("/decide_batch", [_decision_request(*row) for row in rows])
+        return [_decision(reply, offer) for reply, (*_, offer) in zip(replies, rows, strict=True)]
 
     def observe(self, id: str | int, reward: float, metrics: Mapping[str, float] | None = None) -> bool:
         """Report a reward. False if it came after its window, or exactly repeats one that was taken."""
         return bool(self._call("/observe", {"id": id, "reward": reward, "metrics": metrics})["taken"])
 
-    def observe_batch(
-        self, ids: Iterable[str | int], rewards: Iterable[float], metrics: Mapping[str, Iterable[float]] | None = None
-    ) -> int:
-        """`observe` for each pair, in one request: all or none. Returns how many rewards were taken."""
-        names = list(metrics or {})
-        columns = {f"metrics[{name!r}]": (metrics or {})[name] for name in names}
-        requests = [
-            {"id": id, "reward": reward, "metrics": dict(zip(names, values, strict=True))}
-            for id, reward, *values in _rows(ids=ids, rewards=rewards, **columns)
-        ]
+    def observe_batch(self, ids: Iterable[str | int], rewards: Iterable[float], metrics: Any = None) -> int:
+        """`observe` for each pair, in one request: all or none. Returns how many rewards were taken.
+
+        metrics: a dict of columns, a data frame, or a dict for each row.
+        """
+        rows = _rows(
+            ids=ids, rewards=rewards, metrics=None if isinstance(metrics, Mapping) and not metrics else metrics
+        )
+        requests = [{"id": id, "reward": reward, "metrics": others} for id, reward, others in rows]
         return self._call("/observe_batch", requests)["taken"]
 
     def discard(self, id: str | int) -> None:
@@ -95,20 +102,29 @@ class Client:
 
     def _call(self, path: str, request: Any = None) -> Any:
         """Every request is safe to repeat, so one that gets no answer is sent again until `timeout` has passed."""
-        method, body = ("GET", None) if request is None else ("POST", json.dumps(request, default=_as_json).encode())
-        if (pool := self._pools.get(os.getpid())) is None:
-            pool = self._pools[os.getpid()] = urllib3.connection_from_url(self.url, maxsize=32, retries=False)
-        deadline, pause = time.monotonic() + self.timeout, 0.005
+        method = "GET" if request is None else "POST"
+        body = None if request is None else json.dumps(request, default=_as_json).encode()
+        pool = self._pool()
+        deadline = time.monotonic() + self.timeout
+        pause = _FIRST_PAUSE
+        problem: object = "no time to ask"
         while (left := deadline - time.monotonic()) > 0:
             try:
                 reply = pool.urlopen(method, self._prefix + path, body, self._headers, timeout=left, redirect=False)
                 if reply.status not in _GATEWAY_STATUSES:
                     return self._content(reply)
-                problem: object = f"status {reply.status}"
+                problem = f"status {reply.status}"
             except urllib3.exceptions.HTTPError as error:
                 problem = error.__cause__ or error
-            time.sleep(max(min(pause := min(2 * pause, _LONGEST_PAUSE), deadline - time.monotonic()), 0))
+            time.sleep(max(min(pause, deadline - time.monotonic()), 0))
+            pause = min(2 * pause, _LONGEST_PAUSE)
         raise ConnectionError(f"No answer from {self.url} in {self.timeout:g} seconds ({problem}).")
+
+    def _pool(self) -> urllib3.HTTPConnectionPool:
+        process = os.getpid()
+        if process not in self._pools:
+            self._pools[process] = urllib3.connection_from_url(self.url, maxsize=32, retries=False)
+        return self._pools[process]
 
     def _content(self, reply: urllib3.BaseHTTPResponse) -> Any:
         try:
@@ -121,7 +137,8 @@ class Client:
         raise error
 
     def close(self) -> None:
-        if (pool := self._pools.pop(os.getpid(), None)) is not None:
+        pool = self._pools.pop(os.getpid(), None)
+        if pool is not None:
             pool.close()
 
     def __enter__(self) -> Self:
@@ -151,16 +168,49 @@ def connect(url: str, *, token: str | None = None, timeout: float = 10.0) -> Cli
     return Client(url, os.environ.get(TOKEN_VARIABLE) if token is None else token, timeout)
 
 
-def _decision_request(context: Any, available: Any, unit: Any, id: Any) -> dict[str, Any]:
-    return {"context": context, "available": available, "unit": unit, "id": secrets.token_hex(12) if id is None else id}
+def _decision_request(context: Any, available: Any, unit: Any, id: Any, candidates: Any) -> dict[str, Any]:
+    request = {"context": context, "available": available, "unit": unit}
+    request["id"] = secrets.token_hex(12) if id is None else id
+    if isinstance(candidates, Mapping):
+        request["candidates"] = {str(item): features for item, features in candidates.items()}
+        if len(request["candidates"]) < len(candidates):
+            raise InputError("One item is among the candidates twice, in two spellings. Give each its own id.")
+    elif candidates is not None:
+        raise InputError(f"candidates must be a dict from each item's id to its features, not {candidates!r:.80}.")
+    return request
 
 
-def _rows(**columns: Iterable[Any] | None) -> Iterable[tuple[Any, ...]]:
-    given = {name: list(column) for name, column in columns.items() if column is not None}
-    if len(lengths := set(map(len, given.values()))) != 1:
-        raise InputError(f"The batch's parts differ in length: { {name: len(part) for name, part in given.items()} }.")
-    blank = [None] * lengths.pop()
-    return zip(*(given.get(name, blank) for name in columns), strict=True)
+def _decision(reply: dict[str, Any], candidates: Mapping[Any, Any] | None) -> ServedDecision:
+    """JSON's keys are text, so a candidate whose id is a number is given back as that number."""
+    own_ids = {str(item): item for item in candidates or ()}
+    return ServedDecision(reply["id"], own_ids.get(str(reply["action"]), reply["action"]), reply["propensity"])
+
+
+def _entries(name: str, part: Any) -> list[Any]:
+    """One for each row. Tables of pandas, polars and Arrow, and a dict of columns, would each iterate by column."""
+    if hasattr(part, "iloc") and part.ndim == 2:
+        is_unnamed = list(part.columns) == list(range(part.shape[1]))
+        return part.to_numpy().tolist() if is_unnamed else part.to_dict("records")
+    for method in ("to_dicts", "to_pylist"):
+        if hasattr(part, method):
+            return getattr(part, method)()
+    if getattr(getattr(part, "dtype", None), "names", None):
+        part = {column: part[column] for column in part.dtype.names}
+    if isinstance(part, Mapping):
+        columns = {f"{name}[{column!r}]": values for column, values in part.items()}
+        return [dict(zip(part, row, strict=True)) for row in _rows(**columns)]
+    if isinstance(part, str | bytes) or not hasattr(part, "__iter__"):
+        raise InputError(f"{name} must have an entry for each row, and cannot be {part!r:.80}.")
+    return list(part)
+
+
+def _rows(**parts: Any) -> list[tuple[Any, ...]]:
+    given = {name: _entries(name, part) for name, part in parts.items() if part is not None}
+    lengths = {name: len(entries) for name, entries in given.items()}
+    if len(set(lengths.values())) != 1:
+        raise InputError(f"The batch's parts differ in length: {lengths}.")
+    blank = [None] * max(lengths.values())
+    return list(zip(*(given.get(name, blank) for name in parts), strict=True))
 
 
 def _as_json(value: Any) -> Any:

@@ -16,6 +16,10 @@ from banditsim.errors import InputError, LimitError
 
 BODY_BYTES = 8_000_000
 SHORTEST_TOKEN = 8
+_MESSAGE_CHARACTERS = 2_000
+_PROXY_HEADERS = frozenset(
+    (b"forwarded", b"via", b"x-forwarded-for", b"x-forwarded-host", b"x-forwarded-proto", b"x-real-ip")
+)
 
 
 def is_loopback(host: str) -> bool:
@@ -39,7 +43,8 @@ def json_reply(content: Any, status: int = 200, headers: Mapping[str, str] | Non
 
 
 def error_reply(status: int, error: Exception, headers: Mapping[str, str] | None = None) -> Response:
-    return json_reply({"error": str(error), "type": type(error).__name__}, status, headers)
+    """A message may quote what was sent, which can be megabytes."""
+    return json_reply({"error": str(error)[:_MESSAGE_CHARACTERS], "type": type(error).__name__}, status, headers)
 
 
 def _too_large() -> Response:
@@ -52,27 +57,31 @@ class Guard:
 
     A page on another site cannot drive the service: a browser names that site in `Origin`, and asks our leave, which
     it never gets, before it sends JSON. With no token, `Host` must be this machine, or a site could point its own name
-    at the loopback address and count as ours.
+    at the loopback address and count as ours. Nor may a proxy have passed the request on, since it lets anyone in.
     """
 
     def __init__(self, app: ASGIApp, token: str | None) -> None:
-        self._app, self._token = app, token and token.encode()
+        self._app = app
+        self._token = token and token.encode()
         self._known_host: bytes | None = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        if (refusal := self._refusal(scope["method"], dict(scope["headers"]))) is not None:
+        refusal = self._refusal(scope["method"], dict(scope["headers"]))
+        if refusal is not None:
             return await refusal(scope, receive, send)
-        parts, size, more = [], 0, True
-        while more:
-            if (message := await receive())["type"] != "http.request":
+        body = bytearray()
+        has_more = True
+        while has_more:
+            message = await receive()
+            if message["type"] != "http.request":
                 return None
-            parts.append(message.get("body", b""))
-            size, more = size + len(parts[-1]), message.get("more_body", False)
-            if size > BODY_BYTES:
+            body += message.get("body", b"")
+            has_more = message.get("more_body", False)
+            if len(body) > BODY_BYTES:
                 return await _too_large()(scope, receive, send)
-        unread: list[Message] = [{"type": "http.request", "body": b"".join(parts)}]
+        unread: list[Message] = [{"type": "http.request", "body": bytes(body)}]
 
         async def receive_again() -> Message:
             return unread.pop() if unread else await receive()
@@ -85,6 +94,11 @@ class Guard:
             if not hmac.compare_digest(_token_in(headers.get(b"authorization", b"")), self._token):
                 message = "Send the service's token as `Authorization: Bearer TOKEN`, or as the password in a browser."
                 return error_reply(401, InputError(message), {"WWW-Authenticate": 'Basic realm="banditsim"'})
+        elif not _PROXY_HEADERS.isdisjoint(headers):
+            message = (
+                "This request came through a proxy, so the service needs a token. Restart it with BANDITSIM_TOKEN."
+            )
+            return error_reply(403, InputError(message))
         elif host != self._known_host:
             if not is_loopback(_host_name(host)):
                 return error_reply(403, InputError("With no token, the Host must be localhost or a loopback address."))

@@ -16,6 +16,8 @@ from banditsim.models.base import RewardModel
 from banditsim.online import monitors
 from banditsim.settings.tables import Table, built, checked, hints_of, merged, only, without
 
+# These may also stand at the top of a file, where the flags of the same names go.
+SHARED_BY_MONITORS = {"horizon": int, "control": str | int | float | bool}
 _MONITOR_KEYS = {
     "precision": float,
     "baseline": str | float | bool | Table,
@@ -83,11 +85,16 @@ class PartBuilder:
             options["model"] = self.plugin(options["model"], {}, is_ready=_is_reward_model)
         return load_agent(name, **options)
 
-    def monitors(self, table: Table) -> list[Any]:
-        """The options of `Baseline` and `Winner` may stand in a table of their own, or beside it.
+    def monitors(self, settings: Table) -> list[Any]:
+        """Those of the table `monitors`. Options of `Baseline` and `Winner` stand in their own table, or beside it.
 
-        Beside them, an option goes to each of the two that takes it, but `margin` goes only to the baseline.
+        Beside them, an option goes to each of the two that takes it, but `margin` goes only to the baseline. A control
+        is there to be compared with, and a horizon ends a comparison. So either brings in `Winner`, except that a
+        baseline keeps the horizon to itself.
         """
+        table = settings.get("monitors", {}) | only(settings, *SHARED_BY_MONITORS)
+        if "control" in table or ("horizon" in table and "baseline" not in table):
+            table.setdefault("winner", True)
         for_baseline = hints_of(monitors.Baseline, 1)
         for_winner = without(hints_of(monitors.Winner), "margin")
         checked(table, for_baseline | for_winner | _MONITOR_KEYS, "monitors")

@@ -8,7 +8,7 @@ from banditsim import worlds
 from banditsim.errors import InputError, check_choice
 from banditsim.online.simulation.setup import SimulationOptions
 from banditsim.online.timing import Arrivals, Delay
-from banditsim.settings.parts import PartBuilder
+from banditsim.settings.parts import SHARED_BY_MONITORS, PartBuilder
 from banditsim.settings.tables import Table, built, checked, hints_of, only, without
 
 WORLDS = {
@@ -35,6 +35,7 @@ _WORLD_KEYS = {
 SETTING_KEYS = {
     **_PLAIN_KEYS,
     **_WORLD_KEYS,
+    **SHARED_BY_MONITORS,
     **dict.fromkeys(("agent", "clipping", "arrivals", "delay", "monitors", "warm_start"), Table),
     "processes": list[str],
 }
@@ -176,9 +177,12 @@ class Builder(PartBuilder):
             if name in table:
                 with self.inside(name):
                     arguments[name] = built(kind, table[name], name)
-        if "monitors" in table:
+        if only(table, "monitors", *SHARED_BY_MONITORS):
             with self.inside("monitors"):
-                arguments["monitors"] = self.monitors(table["monitors"])
+                arguments["monitors"] = self.monitors(table)
+            horizon = max((getattr(each, "horizon", None) or 0 for each in arguments["monitors"]), default=0)
+            if horizon:  # the run ends there, once the rewards of all those decisions are in
+                arguments.setdefault("steps", 2 * horizon if only(table, "delay", "batch", "window") else horizon)
         if "processes" in table:
             with self.inside("processes"):
                 arguments["processes"] = [self.plugin(name, {}, is_ready=callable) for name in table["processes"]]

@@ -147,7 +147,8 @@ def _wrong_verdicts(runs: Columns, setting: Setting, rule: Any) -> Iterator[tupl
     right = values - rivals > slack - rule.margin
     if rule.control is not None:
         gains = values - values[:, [find_label(setting.world.actions, rule.control)]]
-        right, worthwhile = right & (gains > slack), (gains > rule.margin + slack).any(axis=1)
+        right = (right | (not rule.best)) & (gains > slack)
+        worthwhile = (gains > rule.margin + slack).any(axis=1)
         if len(set(worthwhile)) == 1:
             yield "no_winner", "no_winner", np.full(runs["winner"].shape, worthwhile[0])
     if (right == right[0]).all():

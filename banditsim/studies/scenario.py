@@ -26,7 +26,8 @@ _STUDY_KEYS: Table = {
     "grid": Table,
     "cases": dict[str, Table],
 }
-_OUTER_KEYS = {*_STUDY_KEYS, *SETTING_KEYS} - {"seed", "clipping", "metrics", "available"}  # no table has these
+_ALSO_IN_TABLES = {"seed", "clipping", "metrics", "available", "horizon", "control"}
+_OUTER_KEYS = {*_STUDY_KEYS, *SETTING_KEYS} - _ALSO_IN_TABLES
 _SUITE = "world.data"
 
 

@@ -68,8 +68,7 @@ def test_following_ends_with_0_when_the_file_goes_quiet(cli, trial, tmp_path):
 
 
 def test_following_keeps_a_page_up_to_date(cli, trial, tmp_path, monkeypatch):
-    monkeypatch.setattr("banditsim.cli.monitor._NEWS_SECONDS", 0.01)
-    monkeypatch.setattr("banditsim.cli.monitor._PATIENCE", 0)
+    monkeypatch.setattr("banditsim.cli.following.NEWS_SECONDS", 1e-6)
     path, report, pages = tmp_path / "log.csv", tmp_path / "status.html", []
     lines = trial.to_csv(index=False).splitlines(keepends=True)
     pieces = iter([lines[:1235], lines[1235:]])
@@ -85,7 +84,8 @@ def test_following_keeps_a_page_up_to_date(cli, trial, tmp_path, monkeypatch):
     assert cli("monitor", path, "--follow", "--idle", 20, "--context", "x", "--report", report).code == 2
     assert all('http-equiv="refresh"' in page for page in pages)
     assert all(text in page for text, page in zip(("Waiting for", "1,234", "3,000"), pages, strict=True))
-    assert "no longer followed" in report.read_text() and "refresh" not in report.read_text()
+    last = report.read_text()
+    assert "no longer followed" in last and "<title>Ended · ✕" in last and 'http-equiv="refresh"' not in last
 
 
 @pytest.mark.parametrize(
@@ -99,6 +99,50 @@ def test_following_exits_on_a_winner_or_a_guardrail(cli, trial, tmp_path, rule, 
     followed = cli("monitor", tmp_path / "log.csv", "--follow", "--idle", 1, *reading, *rule, "--json")
     printed = json.loads(followed.out)
     assert (followed.code, printed["verdict"]["action"], printed["context"]) == (code, action, ["x"])
+
+
+@pytest.fixture
+def plain_ab(tmp_path):
+    """An export with columns to spare, and no effect."""
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame({"action": rng.choice(["old", "new"], 6000), "reward": (rng.random(6000) < 0.1) * 1})
+    table.assign(country=rng.choice(["no", "it"], 6000)).to_csv(tmp_path / "ab.csv", index=False)
+    return ["monitor", tmp_path / "ab.csv", "--propensity", 0.5]
+
+
+def test_a_plain_ab_file_needs_no_context(cli, plain_ab):
+    assert cli(*plain_ab, "--stop-winner", "--json").json["context"] == []
+    assert cli(*plain_ab, "--control", "old", "--json").json["beats_control"] == []
+    assert "needs a control" in cli(*plain_ab, "--any-better").err
+    assert "no action 'olde'" in cli(*plain_ab, "--control", "olde").err
+
+
+def test_following_to_the_horizon(cli, plain_ab, tmp_path):
+    command = [*plain_ab, "--control", "old", "--horizon", 5000, "--follow", "--idle", 5]
+    followed = cli(*command, "--json", "--report", tmp_path / "page.html")
+    printed = json.loads(followed.out)
+    assert (followed.code, printed["stopped"], printed["verdict"]["step"]) == (17, "horizon", 5000)
+    assert "Watching ended. The monitor has its verdict." in (tmp_path / "page.html").read_text()
+
+
+def test_finite_sequences_take_declared_bounds(cli, plain_ab):
+    command = [*plain_ab, "--stop-winner", "--sequence", "finite", "--json"]
+    assert "needs bounds" in cli(*command).err
+    assert cli(*command, "--bounds", "0,1").json["stopped"] is None
+
+
+@pytest.mark.parametrize("agent", [bs.UCB(model="flexible"), bs.Thompson(half_life=50, clipping="earn")], ids=repr)
+def test_our_own_log_gives_the_live_figures(cli, tmp_path, agent):
+    rng = np.random.default_rng(0)
+    with bs.Experiment(agent, ["a", "b"], log=tmp_path / "log", bounds=(0, 1), seed=0) as live:
+        for x in rng.random(700):
+            made = live.decide({"x": x})
+            live.observe(made.id, rng.random() < (x if made.action == "a" else 0.5))
+    printed = cli("monitor", tmp_path / "log", "--json").json
+    for name in ("dream", "current", "sequence", "ceiling"):
+        assert printed[name] == pytest.approx(live.to_dict()[name])
+    for half_life in ("auto", "none", 20):
+        assert cli("monitor", tmp_path / "log", "--half-life", half_life).code == 0
 
 
 def test_following_an_experiments_own_folder(cli, tmp_path, monkeypatch):

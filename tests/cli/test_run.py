@@ -94,6 +94,44 @@ def test_stop_winner_names_the_better_action(cli, agent):
     assert (printed["stopped"], printed["winner"]) == ("winner", 1)
 
 
+@pytest.mark.parametrize("more", [(), ("--delay", 20)])
+def test_a_horizon_alone_sets_the_length_and_compares_actions(cli, more):
+    printed = cli("run", "rates", "--rates", "0.2,0.2", "--agent", "ab", "--horizon", 3000, *more, "--json").json
+    assert (printed["stopped"], printed["verdict"]["step"]) == ("horizon", 3000)
+
+
+def test_any_better_stops_without_knowing_the_best(cli):
+    command = ["run", "rates", "--rates", "0.2,0.5,0.5", "--agent", "ab", "--control", 0, "--json"]
+    printed = cli(*command).json
+    assert (printed["stopped"], printed["beats_control"]) == (None, [1, 2])
+    assert cli(*command, "--any-better").json["stopped"] == "winner"
+    study = cli(*command, "--any-better", "--replications", 10, "--jobs", 1).json
+    assert (study["stopped"]["winner"], study["false_stop"]["winner"]) == (1, 0)
+
+
+def test_flags_go_on_top_of_a_files_monitors(cli, tmp_path):
+    (tmp_path / "test.toml").write_text(
+        'world = { name = "rates", rates = [0.2, 0.2] }\nagent = "ab"\nmonitors.winner = { horizon = 900, control = 0 }'
+    )
+    printed = cli("run", tmp_path / "test.toml", "--horizon", 500, "--json").json
+    assert (printed["stopped"], printed["steps"], printed["beats_control"]) == ("horizon", 500, [])
+
+
+def test_the_newer_options_of_agents_can_be_typed(cli):
+    printed = cli("run", "cosine", "--set", "half_life=auto", "--set", "clipping=earn", "--json").json
+    assert printed["dream"] == bs.simulate(bs.worlds.Cosine(), bs.UCB(clipping="earn")).dream.to_dict()
+
+
+def test_replay_of_a_log_takes_a_horizon_and_blames_the_right_row(cli, tmp_path):
+    frame = bs.worlds.Rates([0.2, 0.2]).log(1_000).to_frame()[["action", "reward"]]
+    frame.to_csv(tmp_path / "log.csv", index=False)
+    command = ["replay", tmp_path / "log.csv", "--propensity", 0.5, "--json"]
+    assert cli(*command, "--control", 0, "--horizon", 600, "--bounds", "0,1").json["stopped"] == "horizon"
+    for bad in (1e30, "oops"):
+        frame.assign(reward=frame.reward.astype(object).mask(frame.index == 7, bad)).to_csv(command[1], index=False)
+        assert "row 8" in cli(*command).err.lower()
+
+
 def test_replay_of_a_log_takes_the_options_of_reading(cli, tmp_path):
     frame = bs.worlds.Rates([0.2, 0.6], features=2).log(4_000).to_frame()[["action", "reward", "x0", "x1"]]
     frame = frame.assign(user=frame.index // 2, reward=frame.reward.mask(frame.index % 10 == 0))

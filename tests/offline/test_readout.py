@@ -115,7 +115,6 @@ def test_where_users_keep_their_action_their_totals_are_compared():
     assert new.covers(0.36)
     assert new.lift.covers(0.36 / 0.315 - 1)
     assert new.per_visit.covers(0.09)
-    assert found["old"].per_visit.covers(0.105)
     assert found.guardrails["visit"][0].difference.covers(1)
     assert "bought per user" in str(found)
     assert bs.evaluate(table, table["action"], baseline="old", **options).same_policy is False

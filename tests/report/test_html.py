@@ -1,11 +1,13 @@
 import re
+from dataclasses import replace
 from html.parser import HTMLParser
 
 import numpy as np
 import pytest
 
-from banditsim.report.document import Document, Line, LineChart, Section
+from banditsim.report.document import Document, Line, LineChart, Section, State
 from banditsim.report.html import fragment, page
+from banditsim.report.live import LivePage
 from banditsim.version import __version__
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -53,10 +55,11 @@ def test_the_page_is_self_contained_and_repeatable(document_saying):
     assert html == page(document_saying("a"))
 
 
-def test_the_order_is_verdict_warnings_charts_tables_settings():
+def test_the_order_is_verdict_warnings_first_table_charts_tables_settings():
     charts = [LineChart("CHART", "", "", [])]
-    html = page(Document("T", ["VERDICT"], ["WARNING"], [Section("TABLE")], lambda: charts, {"seed": 1234567}))
-    places = [html.index(text) for text in ("VERDICT", "WARNING", "CHART", "TABLE", "1234567")]
+    sections = [Section("FIRST"), Section("SECOND")]
+    html = page(Document("T", ["VERDICT"], ["WARNING"], sections, lambda: charts, {"seed": 1234567}))
+    places = [html.index(text) for text in ("VERDICT", "WARNING", "FIRST", "CHART", "SECOND", "1234567")]
     assert places == sorted(places)
     assert f"banditsim {__version__}" in html[places[-1] :]
 
@@ -78,10 +81,12 @@ def test_pictures_are_described_in_words(document_saying):
     assert (bar, scatter, tree) == ("a: 1 (0.5 to 2)", "a: a 1, a 2", "a; yes a; no a")
 
 
-def test_a_status_page_reloads_itself():
-    document = Document("Status", ["Running."])
-    assert ("meta", {"http-equiv": "refresh", "content": "3"}) in Parsed(page(document, refresh=2.5)).elements
-    assert "refresh" not in page(document)
+def test_a_live_page_keeps_users_text_as_text(document_saying):
+    def live(words):
+        document = replace(document_saying("a"), title=words, state=State("settled", words))
+        return Parsed(LivePage(5, words).html(lambda: document, trouble=[words], ending=words))
+
+    assert live('"></script></title><b>').structure == live("plain").structure
 
 
 def test_text_is_readable_on_a_phone(document_saying):

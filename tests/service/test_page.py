@@ -60,7 +60,7 @@ def test_the_page_refreshes_itself_fits_a_phone_and_loads_nothing(service, brows
     for width in (360, 1280):
         tab.set_viewport_size({"width": width, "height": 700})
         assert tab.evaluate("document.documentElement.scrollWidth") <= width
-    assert set(requested) == {service.url + "/"} and not complaints
+    assert {url.partition("?")[0] for url in requested} == {service.url + "/"} and not complaints
 
 
 def test_a_page_on_another_site_cannot_drive_it(service, browser):

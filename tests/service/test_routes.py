@@ -4,12 +4,14 @@ import base64
 import errno
 import json
 import os
+import time
+import tracemalloc
 
 import pytest
 from fastapi.testclient import TestClient
 
 import banditsim as bs
-from banditsim.service import guard, routes
+from banditsim.service import guard, messages
 from banditsim.service.routes import create_app
 
 TOKEN = "open-sesame"
@@ -93,16 +95,22 @@ def test_actions_come_and_go(http):
         ("/decide", '{"unit": [1]}', 400, "unit must be"),
         ("/decide", '{"available": []}', 400, "available is empty"),
         ("/decide", '{"available": ["z"]}', 400, "no action 'z'"),
+        ("/decide", '{"available": {"a": {"price": 99}}}', 400, "candidates"),
+        ("/decide", '{"available": [0, 0, 1]}', 400, "mask with 3 entries"),
+        ("/decide", '{"candidates": {"x": {"price": 1}}}', 400, "its own actions"),
+        ("/decide", '{"id": "known", "unit": "someone"}', 409, "another unit"),
+        ("/decide", '{"id": "known", "available": ["b"]}', 409, "other actions on offer"),
+        ("/decide_batch", '[{"id": 1, "unit": 1}, {"id": 1, "unit": 2}]', 409, "another unit"),
         ("/observe", '{"id": "known"}', 400, "reward is missing"),
         ("/observe", '{"id": "known", "reward": "1"}', 400, "reward must be a number"),
         ("/observe", '{"id": "known", "reward": NaN}', 400, "nan"),
         ("/observe", '{"id": "known", "reward": 2}', 400, "outside the bounds"),
-        ("/observe", '{"id": "known", "reward": 1, "metrics": {"m": "x"}}', 400, "metrics must be"),
+        ("/observe", '{"id": "known", "reward": 1, "metrics": {"m": "x"}}', 400, "'m' must be a number"),
         ("/observe", '{"id": "known", "reward": 1, "metrics": {"m": Infinity}}', 400, "'m'"),
         ("/decide_batch", "{}", 400, "JSON list"),
         ("/decide_batch", '[{"context": {"city": "Rome"}}, {"available": 3}]', 400, "Row 1: available"),
         ("/decide_batch", '[{"context": {"city": "Rome"}}, {"context": {"agee": 3}}]', 400, "'agee'"),
-        ("/decide_batch", json.dumps([{}] * (routes.BATCH_ROWS + 1)), 413, "10,000"),
+        ("/decide_batch", json.dumps([{}] * (messages.BATCH_ROWS + 1)), 413, "10,000"),
         ("/decide", " " * (guard.BODY_BYTES + 1), 413, "8,000,000"),
         ("/decide", iter([b" " * 1_000_000] * 9), 413, "8,000,000"),
         ("/retire_action", '{"action": "z"}', 400, "no action 'z'"),
@@ -120,6 +128,62 @@ def test_a_bad_request_names_its_cause_and_changes_nothing(http, tmp_path, path,
     assert (http.get("/status").json(), (tmp_path / "journal").read_bytes()) == before
 
 
+@pytest.mark.parametrize("offer", [[0, 1], [False, True], {"a": False, "b": True}, {"b": 1}])
+def test_a_mask_bars_what_it_says(http, offer):
+    single = [http.post("/decide", json={"available": offer}).json() for _ in range(10)]
+    batch = http.post("/decide_batch", json=[{"available": offer}] * 10).json()
+    mixed = http.post("/decide_batch", json=[{"available": offer}, {}]).json()
+    assert {(reply["action"], reply["propensity"]) for reply in [*single, *batch, mixed[0]]} == {("b", 1)}
+
+
+def _many(template, count):
+    return ",".join(template.replace("#", str(number)) for number in range(count))
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        ("/decide", lambda: '{"available": [' + _many("{}", 500_000) + "]}"),
+        ("/decide", lambda: '{"available": [' + _many("{}", 200_000) + "]}"),
+        ("/decide", lambda: '{"available": [' + _many("null", 300_000) + "]}"),
+        ("/decide", lambda: '{"context": {' + _many('"k#": 1', 100_000) + "}}"),
+        ("/decide", lambda: '{"context": [' + _many("1", 500_000) + "]}"),
+        ("/decide", lambda: "{" + _many('"k#": 1', 100_000) + "}"),
+        ("/observe", lambda: '{"id": "x", "reward": 1, "metrics": {' + _many('"k#": "x"', 100_000) + "}}"),
+        ("/decide_batch", lambda: "[" + _many('{"context": {"k#": 1}}', 10_000) + "]"),
+        ("/decide_batch", lambda: "[" + _many("{}", 9_000) + ', {"candidates": {' + _many('"#": {}', 9_000) + "}}]"),
+        ("/observe_batch", lambda: "[" + _many('{"id": 1, "reward": 1, "metrics": {"k#": 1}}', 10_000) + "]"),
+    ],
+)
+def test_a_huge_or_wide_request_is_refused_with_little_memory(path, body):
+    http = _client(bs.Experiment(actions=["a", "b"]))
+    content = body().encode()
+    tracemalloc.start()
+    try:
+        reply = http.post(path, content=content, headers=JSON)
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert reply.status_code in (400, 413) and len(reply.content) < 3_000
+    assert peak < 60_000_000
+
+
+@pytest.mark.parametrize("damage", ["remove", "replace", "cut"])
+def test_a_lost_journal_is_507_in_calls_in_health_and_on_the_page(http, tmp_path, damage):
+    journal = tmp_path / "journal"
+    assert http.post("/decide", json={}).status_code == http.get("/health").status_code == 200
+    if damage == "cut":
+        os.truncate(journal, journal.stat().st_size - 10)
+    else:
+        content = journal.read_bytes()
+        journal.unlink()
+        if damage == "replace":
+            journal.write_bytes(content)
+    time.sleep(0.3)
+    assert http.post("/decide", json={}).status_code == http.get("/health").status_code == 507
+    assert "<title>✕ Needs attention" in http.get("/").text
+
+
 def test_a_full_disk_is_507_and_the_retry_works(tmp_path, monkeypatch):
     def full(_):
         raise OSError(errno.ENOSPC, "No space left on device")
@@ -129,7 +193,11 @@ def test_a_full_disk_is_507_and_the_retry_works(tmp_path, monkeypatch):
         with monkeypatch.context() as patch:
             patch.setattr(os, "fsync", full)
             reply = http.post("/decide", json={"id": "x"})
+            health = http.get("/health")
+            page = http.get("/")
         assert (reply.status_code, reply.json()["type"], experiment.steps) == (507, "StorageError", 0)
+        assert (health.status_code, "No space left" in page.text) == (507, True)
+        assert (http.get("/health").status_code, "No space left" in http.get("/").text) == (200, False)
         assert (http.post("/decide", json={"id": "x"}).status_code, experiment.steps) == (200, 1)
 
 
@@ -150,6 +218,15 @@ def test_a_full_disk_is_507_and_the_retry_works(tmp_path, monkeypatch):
 def test_what_a_page_on_another_site_could_send_is_refused(http, experiment, headers, status):
     assert http.post("/decide", content="{}", headers=headers).status_code == status
     assert experiment.steps == (status == 200)
+
+
+@pytest.mark.parametrize("header", ["Forwarded", "X-Forwarded-For", "X-Real-IP", "Via"])
+def test_a_forwarded_request_needs_a_token(experiment, header):
+    request = {"url": "/retire_action", "json": {"action": "a"}}
+    refused = _client(experiment).post(**request, headers={header: "127.0.0.1"})
+    assert (refused.status_code, "token" in refused.json()["error"], experiment.on_offer) == (403, True, ("a", "b"))
+    headers = {header: "127.0.0.1", "Authorization": f"Bearer {TOKEN}"}
+    assert _client(experiment, token=TOKEN).post(**request, headers=headers).json() == {"actions": ["b"]}
 
 
 def test_a_token_guards_every_route(experiment):

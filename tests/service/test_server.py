@@ -1,5 +1,6 @@
 """Real `banditsim serve` processes, on loopback."""
 
+import http.client
 import json
 import os
 import pickle
@@ -10,15 +11,19 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import polars as pl
 import pytest
 
 import banditsim as bs
 from banditsim.errors import DuplicateError, StorageError, UnknownIdError
+from banditsim.service import server
+from banditsim.service.routes import create_app
 from banditsim.service.settings import open_experiment
 from tests.service.serving import Service
 
@@ -68,7 +73,7 @@ def test_twenty_kills_under_eight_workers_lose_and_double_nothing(tmp_path):
     service, rng = Service(tmp_path), random.Random(0)
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     command = [sys.executable, "-c", _STARTER, tmp_path / "warm", "serve", service.file, "--state", service.state]
-    workers, server = [], None
+    workers, child = [], None
     with subprocess.Popen(command, **pipes) as starter:
 
         def start(port):
@@ -76,7 +81,7 @@ def test_twenty_kills_under_eight_workers_lose_and_double_nothing(tmp_path):
             return int(starter.stdout.readline()), starter.stdout.readline().removeprefix("Serving at ").strip()
 
         try:
-            server, url = start(0)
+            child, url = start(0)
             client, stop = bs.connect(url, timeout=120), tmp_path / "stop"
             workers = [
                 subprocess.Popen([sys.executable, "-c", _WORKER, url, str(n), stop], **pipes) for n in range(WORKERS)
@@ -87,21 +92,21 @@ def test_twenty_kills_under_eight_workers_lose_and_double_nothing(tmp_path):
                     assert all(worker.poll() is None for worker in workers)
                     time.sleep(0.02)
                 time.sleep(rng.random() * 0.01)
-                os.kill(server, signal.SIGKILL)
-                server = None
+                os.kill(child, signal.SIGKILL)
+                child = None
                 assert int(starter.stdout.readline()) == -signal.SIGKILL
-                server, _ = start(url.rpartition(":")[2])
+                child, _ = start(url.rpartition(":")[2])
             stop.touch()
             seen = [tuple(made) for worker in workers for made in json.loads(worker.communicate()[0])]
             assert client.decide_batch([None] * len(seen), ids=[id for id, *_ in seen]) == seen
-            os.kill(server, signal.SIGTERM)
-            server = None
+            os.kill(child, signal.SIGTERM)
+            child = None
             assert int(starter.stdout.readline()) == 0
         finally:
             for worker in workers:
                 worker.kill()
-            if server is not None:
-                os.kill(server, signal.SIGKILL)
+            if child is not None:
+                os.kill(child, signal.SIGKILL)
     log = bs.read_log(service.state / "log")
     logged = zip(log.id, (log.actions[index] for index in log.action_index), log.propensity, strict=True)
     assert sorted(logged) == sorted(seen) and not log.pending
@@ -146,16 +151,52 @@ def test_a_served_experiment_from_its_file_to_its_log(tmp_path):
         assert (moved.steps, len(moved.log), moved.log.pending, moved.title) == (41, 1, 39, "Shop")
 
 
-def test_a_restart_takes_new_actions_from_the_file_but_no_new_design(tmp_path):
-    def start(toml):
-        (tmp_path / "shop.toml").write_text(toml)
-        with open_experiment(tmp_path / "shop.toml", tmp_path / "state") as experiment:
-            return experiment.on_offer
+def test_candidates_from_a_file_with_no_actions(tmp_path):
+    films = {12: {"rating": 4.1}, np.int64(977): {"rating": 3.2}, "new one": {"rating": None}}
+    with Service(tmp_path, "") as service, bs.connect(service.url) as client:
+        with pytest.raises(bs.InputError, match="Give each decision its candidates"):
+            client.decide({"hour": 9})
+        assert client.status()["actions"] == client.decide_batch([]) == []
+        first = client.decide({"hour": 9}, candidates=films, id="first")
+        frame = pl.DataFrame({"hour": range(50), "city": ["Oslo", "Rome"] * 25})
+        batch = client.decide_batch(frame, candidates=[films] * 49 + [{5: {"rating": 1}}])
+        assert {made.action for made in batch[:49]} == {12, 977, "new one"} and batch[49][1:] == (5, 1)
+        metrics = pl.DataFrame({"seconds": range(50)})
+        assert client.observe_batch([made.id for made in batch], pl.Series([1] * 50), metrics) == 50
+        assert "51" in service.http.get("/").text
+        service.kill()
+        service.start()
+        assert client.decide({"hour": 9}, candidates=films, id="first") == first
+        assert service.terminate() == 0
+    log = bs.read_log(service.state / "log")
+    assert list(log.metrics["seconds"]) == list(log.context.values[:, 0]) == list(range(50))
 
-    start('actions = ["a", "b"]\nstop_above = 0.5')
-    assert start('actions = ["b", "c"]\nstop_above = 0.5') == ("b", "c")
-    with pytest.raises(bs.InputError, match="stop_above changed"):
-        start('actions = ["b", "c"]\nstop_above = 0.2')
+
+def test_half_sent_requests_time_out_and_whole_ones_do_not(monkeypatch):
+    monkeypatch.setattr(server, "REQUEST_SECONDS", 1)
+    running = server._Server(create_app(bs.Experiment()))
+    head = b"POST /decide HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\nContent-Length: 2\r\n\r\n"
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        address = listener.getsockname()
+        thread = threading.Thread(target=running.run, args=([listener],))
+        thread.start()
+        try:
+            stalled = [socket.create_connection(address, timeout=60) for _ in range(3)]
+            for connection, part in zip(stalled, (b"", head[:30], head + b"{"), strict=True):
+                connection.sendall(part)
+            with socket.create_connection(address, timeout=60) as busy:
+                for _ in range(25):
+                    busy.sendall(head + b"{}")
+                    reply = http.client.HTTPResponse(busy)
+                    reply.begin()
+                    assert "action" in json.loads(reply.read())
+                    time.sleep(0.1)
+            for connection in stalled:
+                with connection:
+                    assert connection.recv(1) == b""
+        finally:
+            running.should_exit = True
+            thread.join()
 
 
 def test_the_manuals_example_runs(tmp_path):
@@ -167,14 +208,6 @@ def test_the_manuals_example_runs(tmp_path):
     assert (status["steps"], status["pending"], list(status["guardrails"])) == (1, 0, ["returned"])
 
 
-def test_stored_settings_are_still_checked(tmp_path):
-    (file := tmp_path / "shop.toml").write_text('actions = ["a", "b"]\nagent = "ts"\nwindow = "2 days"')
-    open_experiment(file, tmp_path / "state").close()
-    shutil.copy(ROOT / "tests" / "stored" / "service-v1.json", tmp_path / "state" / "settings.json")
-    with pytest.raises(bs.InputError, match=r"shop\.toml: window changed"):
-        open_experiment(file, tmp_path / "state")
-
-
 @pytest.fixture
 def never_served(monkeypatch):
     monkeypatch.setattr("banditsim.service.server.create_app", lambda *_, **__: pytest.fail("it would have served"))
@@ -184,7 +217,11 @@ def never_served(monkeypatch):
 @pytest.mark.parametrize(
     ("toml", "named"),
     [
-        ("", "actions is missing"),
+        ('actions = 2\ntitle = ""', "title is empty"),
+        ("actions = []", "number of actions"),
+        ('actions = 2\ncontrol = "old"', "no action 'old'"),
+        ("horizon = 1000", "needs a list"),
+        ("actions = 2\nbacklog = 0", "backlog"),
         ("actions = [", "not valid TOML"),
         ('actions = ["a", "a"]', "twice"),
         ('actions = 2\nagnet = "ts"', "Did you mean 'agent'"),

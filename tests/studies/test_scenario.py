@@ -229,7 +229,7 @@ def test_code_is_imported_only_when_allowed(read, tmp_path, monkeypatch, lines):
         ('world = "cosine"\nsteps = "many"', "steps must be a whole number, not 'many'"),
         ('world = "cosine"\nsteps = 0', "steps must be a whole number of at least 1"),
         ('world = "cosine"\nlooks = [5, "six"]', "looks holds 'six' where a whole number is needed"),
-        ('world = "cosine"\nmonitors.control = 0', "control needs a winner"),
+        ('world = "cosine"\nmonitors.best = false', "best needs a winner"),
         ('world = "cosine"\nagent = { name = "eg", epsilon = { strat = 1 } }', "epsilon.*strat"),
         ('world = "cosine"\nlevel = nan', "level must be a finite number"),
         ('[world]\nname = "cosine"\nsteps = 5', r"world does not take steps.*above the first \[table\]"),

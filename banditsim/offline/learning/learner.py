@@ -289,8 +289,6 @@ def _learnt_across(problem: Problem, question: Question, baseline: Baseline, bud
     learner = TreeLearner(problem, 0.0).fit(budget.part(0, 0.3).with_time_share(0.3))
     plain = Learned(learner, question, baseline, 0.0)
     delta = question.radii[-1] if question.radii else history_of(plain).radius
-    if delta is None and not history_of(plain).groups_differ:
-        delta = 0.0
     if delta is None:
         raise InputError(
             "The groups differ by more than any shift in the mix of contexts would make them, so the covariate ball "

@@ -14,11 +14,11 @@ from banditsim.offline.radii import radius_in_words
 from banditsim.offline.results import sentences, tables
 from banditsim.offline.results.charts import across_charts
 from banditsim.offline.results.evaluation import Evaluation
-from banditsim.offline.results.outcome import percent
 from banditsim.offline.results.records import Across
 from banditsim.offline.verdicts import verdict
 from banditsim.policies.search.histogram import KEPT_FEATURES
 from banditsim.report.document import BarChart, Chart, Document, Grid, Line, LineChart, Section
+from banditsim.report.outcome import percent
 from banditsim.report.result import Result
 
 if TYPE_CHECKING:
@@ -141,24 +141,22 @@ class Learned(TreeFigures, Result):
             return
         if self.fell_back:
             yield f"No tree does clearly better than a single action, so the rule is: always choose {self.best_action}."
-        if self.across is not None and self.trade_off is not None:
-            yield from self._trade_off_sentences(self.across, self.trade_off)
-        yield from sentences.answer(evaluation, "The tree below" if self.tree.depth else "The rule")
+        yield from sentences.answer(evaluation, "The tree below" if self.tree.depth else "That rule")
         if self.tree.depth and self.gain_mean.value is not None:
             words = "beats" if verdict(self.gain_mean) else "may beat" if self.gain_mean.value > 0 else "does not beat"
             amount = self.outcome.in_words(self.gain_mean, self.level, change=True)
             yield f"It {words} always choosing {self.best_action}: the {self._gain_name.lower()} is {amount}."
-        if self.across is not None:
+        if self.across is not None and self.trade_off is not None:
             baseline = sentences.baseline_name(evaluation)
             yield from sentences.across_sentences(self.across, self.outcome, self.level, "the rule", baseline)
+            yield self._trade_off_sentence(self.across, self.trade_off)
         else:
             yield from sentences.worst_case(evaluation)
             yield from sentences.capped_case(evaluation, evaluation.capped)
 
-    def _trade_off_sentences(self, across: Across, trade_off: TradeOff) -> Iterator[str]:
-        if self.question.radii == (0.0,):
-            return
-        radius = f"radius {self.delta:.2g}"
+    def _trade_off_sentence(self, across: Across, trade_off: TradeOff) -> str:
+        if trade_off.is_one_tree:
+            return f"Learning for radius {self.delta:.2g} gives the same rule as learning for the plain mean."
         error = self.held_out_mean.se
         gain = trade_off.gain_in_worst_groups
         loss = trade_off.loss_on_average
@@ -167,13 +165,8 @@ class Learned(TreeFigures, Result):
             f"{across.kind}s, and {'gives up' if loss > 0 else 'gains'} {self.outcome.amount(loss, error)} on average"
         )
         if trade_off.kept == "robust":
-            yield f"The rule is the robust one, for {radius}. Beside the rule for the plain mean it {trade}."
-        elif trade_off.is_one_tree:
-            yield f"Learning for a shift of {radius} gives the same rule as learning for the plain mean."
-        elif not trade_off.groups_differ:
-            yield f"The rule is that for the plain mean, because the {across.kind}s differ by no more than chance."
-        else:
-            yield f"The rule is that for the plain mean. The robust one, for {radius}, {trade}."
+            return f"It was learnt for radius {self.delta:.2g}. Beside the tree for the plain mean it {trade}."
+        return f"It is the rule for the plain mean. The one for radius {self.delta:.2g} was not kept: it {trade}."
 
     # --- Tables.
 

@@ -132,9 +132,7 @@ class Selector:
         capped = np.clip(rewards, floor_for([sample]), -floor_for([-sample]))
         if plain.kind is FullInformation or np.array_equal(capped, rewards):
             return None
-        table = None
-        if issubclass(plain.kind, Augmented):
-            table = np.clip(plain.rows.models.table(), capped.min(), capped.max())
+        table = np.clip(plain.rows.models.table(), capped.min(), capped.max()) if plain.kind is Augmented else None
         return Selector(Objective(plain.kind, plain.rows.with_outcome(capped, table=table), 0.0), self._variances)
 
     def any_gains(self, actions: Mapping[Rule, Actions], weights: Floats) -> bool:

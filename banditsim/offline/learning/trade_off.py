@@ -37,7 +37,6 @@ class TradeOff:
     robust: GroupFigures
     gain_in_worst_groups: float
     loss_on_average: float
-    groups_differ: bool  # under the plain tree, by more than chance
     kept: str  # "robust" or "plain"
 
     @classmethod
@@ -45,13 +44,12 @@ class TradeOff:
         """The robust tree is kept if the groups differ beyond chance and it does better in the worst of them."""
         ours = GroupFigures.of(robust)
         theirs = GroupFigures.of(plain)
-        differ = history_of(plain).groups_differ
         if ours.rules == theirs.rules:
-            return cls(theirs, theirs, 0.0, 0.0, differ, "plain")
+            return cls(theirs, theirs, 0.0, 0.0, "plain")
         as_reward = plain.outcome.number_in_units
         gain = as_reward(ours.worst_groups - theirs.worst_groups)
-        is_kept = radius_was_given or (differ and gain > 0)
-        return cls(theirs, ours, gain, as_reward(theirs.mean - ours.mean), differ, "robust" if is_kept else "plain")
+        is_kept = radius_was_given or (history_of(plain).groups_differ and gain > 0)
+        return cls(theirs, ours, gain, as_reward(theirs.mean - ours.mean), "robust" if is_kept else "plain")
 
     @property
     def is_one_tree(self) -> bool:

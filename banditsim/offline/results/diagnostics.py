@@ -8,9 +8,9 @@ from banditsim.errors import listing
 from banditsim.interval import format_number
 from banditsim.offline.radii import radius_for, saturating_radius
 from banditsim.offline.results.findings import Findings
-from banditsim.offline.results.outcome import count, percent
 from banditsim.offline.results.records import RobustValue
 from banditsim.offline.weights import LoadedPolicy, WeightedPolicy
+from banditsim.report.outcome import count, percent
 
 _FEW_UNITS = 10
 _HEAVY_SHARE = 0.1  # of all weight, on one row

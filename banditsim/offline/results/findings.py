@@ -17,11 +17,11 @@ from banditsim.offline.estimators.differences import Difference
 from banditsim.offline.estimators.intervals import Figures, within
 from banditsim.offline.favoured import Group, favoured_groups
 from banditsim.offline.radii import break_even, radii_around, radius_for
-from banditsim.offline.results.outcome import Outcome
 from banditsim.offline.results.question import Question
 from banditsim.offline.results.records import Across, Breakdown, BreakEven, PopulationValue, RobustValue, figures_of
 from banditsim.offline.reward_models import has_context
 from banditsim.offline.verdicts import Confounding, level_for_each
+from banditsim.report.outcome import Outcome
 from banditsim.stats.plays import FailedCheck
 from banditsim.stats.tails import floor_for
 

@@ -11,12 +11,17 @@ from banditsim.data.log import Log
 from banditsim.errors import listing
 from banditsim.offline.groups import Grouping
 from banditsim.offline.outcomes import guardrail_values
-from banditsim.offline.results.outcome import Outcome, is_rate
 from banditsim.offline.sources import log_notes, log_warnings
 from banditsim.offline.verdicts import Checks
 from banditsim.offline.weights import LoggedRows
+from banditsim.report.outcome import Outcome, is_rate
 from banditsim.stats.crossfit import Rows
 from banditsim.stats.plays import FailedCheck
+
+
+def outcome_of(log: Log, *, is_net: bool, unit: str | None = None) -> Outcome:
+    name = log.outcome_name or ("cost" if log.is_cost else "reward")
+    return Outcome(name, log.is_cost, not is_net and is_rate(-log.reward if log.is_cost else log.reward), is_net, unit)
 
 
 @dataclass(frozen=True)
@@ -55,7 +60,7 @@ class Question:
 
     @cached_property
     def outcome(self) -> Outcome:
-        return Outcome.of(self.log, is_net=any(self.action_costs.values()), unit=self.unit)
+        return outcome_of(self.log, is_net=any(self.action_costs.values()), unit=self.unit)
 
     @cached_property
     def guardrails(self) -> list[Guardrail]:

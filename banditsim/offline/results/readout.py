@@ -14,18 +14,17 @@ from banditsim.offline.choices import always
 from banditsim.offline.contrast import Contrast
 from banditsim.offline.estimators.augmented import Augmented
 from banditsim.offline.estimators.base import Estimator
-from banditsim.offline.estimators.intervals import sample_interval
 from banditsim.offline.estimators.weighting import SelfNormalised
 from banditsim.offline.results import sentences, tables
 from banditsim.offline.results.diagnostics import policy_warnings
 from banditsim.offline.results.findings import Findings
-from banditsim.offline.results.outcome import Outcome, lift_cell
-from banditsim.offline.results.question import Question
+from banditsim.offline.results.question import Question, outcome_of
 from banditsim.offline.results.records import Arm, Breakdown, figures_of
 from banditsim.offline.reward_models import RewardModels, has_context
 from banditsim.offline.target_policy import TargetPolicy
 from banditsim.offline.weights import LoadedPolicy, LoggedRows
 from banditsim.report.document import BarChart, Chart, Document, Section
+from banditsim.report.outcome import Outcome, lift_cell
 from banditsim.report.result import Result
 from banditsim.stats.intervals import relative_difference
 from banditsim.stats.plays import FailedCheck
@@ -110,10 +109,8 @@ class Readout(Result):
     def _per_visit(self, rows: LoggedRows | None, action: int) -> Interval | None:
         if rows is None:
             return None
-        visits = _always(SelfNormalised, rows, action)
-        # The weights need not average 1 here, since an action can bring more visits or fewer.
-        found = sample_interval(visits.sample, visits.worst_case(0.0), 0.0, self.question.level, rows.extremes)
-        return self.question.outcome.in_units(found)
+        estimator = Contrast(_always(SelfNormalised, rows, action)).where_offered.policy
+        return self.question.outcome.in_units(estimator.interval(0.0, self.question.level))
 
     @cached_property
     def arms(self) -> list[Arm]:
@@ -295,7 +292,7 @@ class Readout(Result):
 
     @cached_property
     def _visit_outcome(self) -> Outcome:
-        return Outcome.of(self._by_visit or self._log, is_net=self.question.outcome.is_net)
+        return outcome_of(self._by_visit or self._log, is_net=self.question.outcome.is_net)
 
     @cached_property
     def _is_adjusted(self) -> bool:

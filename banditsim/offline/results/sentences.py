@@ -6,9 +6,9 @@ from collections.abc import Iterator, Sequence
 from banditsim.errors import listing
 from banditsim.offline.radii import LARGEST_BREAK_EVEN, radius_example
 from banditsim.offline.results.findings import Findings
-from banditsim.offline.results.outcome import Outcome, percent
 from banditsim.offline.results.records import Across, BreakEven
 from banditsim.offline.verdicts import verdict
+from banditsim.report.outcome import Outcome, percent
 from banditsim.stats.plays import FailedCheck
 
 SHIFT_WORDS = {"joint": "contexts and outcomes shift", "covariate": "the mix of contexts shifts"}
@@ -126,13 +126,11 @@ def across_sentences(across: Across, outcome: Outcome, level: float, subject: st
             yield f"With the same probability, it would beat {baseline} there by at least {amount}."
         else:
             yield f"It could be worse than {baseline} there, by up to {amount}."
-
-
-def radius_sentence(across: Across) -> str:
     chance = "" if across.differ else f" The {across.kind}s differ by no more than chance would make them."
     if across.delta is None:
-        return f"No shift in the mix of contexts alone goes that far, so --shift covariate has no radius.{chance}"
-    return f"That amounts to a shift of radius {across.delta:.2g}.{chance}"
+        yield f"No shift in the mix of contexts alone goes that far, so --shift covariate has no radius for it.{chance}"
+    else:
+        yield f"That amounts to a shift of radius {across.delta:.2g}.{chance}"
 
 
 def _radius_text(delta: float | None) -> str:
@@ -200,7 +198,6 @@ def leading_sentences(found: Findings, capped: Findings | None) -> Iterator[str]
     yield from _population(found)
     if found.across is not None:
         yield from across_sentences(found.across, found.outcome, found.level, found.name, baseline_name(found))
-        yield radius_sentence(found.across)
     if found.question.asks_about_shift:
         yield from worst_case(found)
         yield from capped_case(found, capped)

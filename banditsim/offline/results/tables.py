@@ -9,7 +9,6 @@ from banditsim.errors import listing
 from banditsim.interval import Interval
 from banditsim.offline.radii import radius_in_words
 from banditsim.offline.results.findings import Findings
-from banditsim.offline.results.outcome import count, percent
 from banditsim.offline.results.question import Question
 from banditsim.offline.results.records import Breakdown
 from banditsim.offline.results.sentences import (
@@ -22,6 +21,7 @@ from banditsim.offline.results.sentences import (
 )
 from banditsim.offline.reward_models import has_context
 from banditsim.report.document import Grid, Section
+from banditsim.report.outcome import count, percent
 
 ESTIMATOR_NAMES = {"ips": "IPS", "snips": "SNIPS", "dm": "Direct method", "dr": "Doubly robust"}
 ROWS_ON_SCREEN = 10

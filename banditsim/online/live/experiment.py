@@ -17,6 +17,7 @@ from banditsim.data.log import Log
 from banditsim.data.logs.base import PENDING
 from banditsim.data.schema import Schema
 from banditsim.errors import InputError, StorageError
+from banditsim.interval import defined
 from banditsim.online.engine import previews
 from banditsim.online.engine.config import Config, ConfigOptions
 from banditsim.online.engine.engine import Engine
@@ -36,6 +37,7 @@ from banditsim.online.results.status import Status
 from banditsim.outputs import atomic
 from banditsim.report.document import Chart
 
+CANDIDATES = "candidates"  # in place of actions
 _OPEN: weakref.WeakSet[Calls] = weakref.WeakSet()
 _new_tuple = tuple.__new__  # three times as quick as calling a named tuple's class
 
@@ -45,6 +47,7 @@ class Experiment(Status):
 
     actions: labels, how many there are, or a dict from labels to their features, which then share one model. With
         none, each decision brings its `candidates`; if the first brings none, there are the two actions 0 and 1.
+        The word "candidates" rules that out.
     features: a count, names, or a dict from names to `float` or a list of categories. By default, what contexts bring.
     window: how long a reward may take: a number of later decisions, or a timedelta. After that the decision gets
         `default_reward` or, without one, is discarded.
@@ -84,7 +87,8 @@ class Experiment(Status):
             raise InputError(f"log must be true, false or a folder, not {log!r:.80}.")
         earlier = None if warm_start is None else read_warm_start(warm_start)
         candidate_schema: Schema | None
-        if actions is None and earlier is not None and earlier.candidates is not None:
+        learns_candidates = actions is None and earlier is not None and earlier.candidates is not None
+        if learns_candidates or (isinstance(actions, str) and actions == CANDIDATES):
             labels, candidate_schema, catalogue = (), Schema(subject="candidate"), None
         else:
             labels = action_labels(2 if actions is None else actions)
@@ -242,6 +246,13 @@ class Experiment(Status):
         """The actions that are not retired."""
         with self._lock:
             return tuple(action for place, action in enumerate(self.actions) if place not in self.engine.retired_after)
+
+    @property
+    def last_decision_time(self) -> float | None:
+        """In seconds since 1970, or None before the first."""
+        with self._lock:
+            times = self.engine.rows(max(self.steps - 1, 0), self.steps).decisions["time"]
+            return defined(times[-1]) if len(times) else None
 
     @property
     def seed(self) -> int:

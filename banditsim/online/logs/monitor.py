@@ -109,7 +109,6 @@ def in_cost_terms(options: dict[str, Any], is_cost: bool) -> dict[str, Any]:
 
 def check_log(log: Log, config: Config) -> None:
     log.check_sizes(limits.REWARD_SIZE, limits.CONTEXT_SIZE)
-    log.check_sizes(limits.REWARD_SIZE, limits.CONTEXT_SIZE)
     if config.bounds and len(log) and not config.bounds[0] <= log.reward.min() <= log.reward.max() <= config.bounds[1]:
         outcomes = -log.reward if log.is_cost else log.reward
         raise InputError(f"The log's outcomes run from {outcomes.min():g} to {outcomes.max():g}, outside the bounds.")

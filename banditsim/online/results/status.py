@@ -18,6 +18,7 @@ RUN_FILES = ("summary.json", "report.html", "log.parquet", "trace.parquet", "pol
 
 class Status(Estimates, Result):
     title = "Experiment"
+    outcome_name: str | None = None  # what the reward measures, such as "purchase"
 
     def _read_all(self) -> None:
         """Estimators that are read together share their pass over the rows."""

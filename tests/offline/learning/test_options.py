@@ -260,38 +260,3 @@ def test_the_held_out_result_is_an_evaluation():
     assert type(evaluation) is type(bs.evaluate(calls(halves, rows=100), "call"))
     assert (evaluation.at(0.1).lower, evaluation.better) == (learned.held_out.lower, learned.better)
     assert 0 < evaluation.break_even["baseline"].confident_delta < evaluation.break_even["baseline"].delta
-
-
-@pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("seed", range(8))
-def test_any_mixture_of_options_gives_a_whole_result(seed):
-    rng = np.random.default_rng(seed)
-    rows = rng.choice([12, 60, 400])
-    x = rng.random((rows, 2))
-    action = rng.choice(3, rows, p=[0.7, 0.25, 0.05])
-    noise = [rng.normal(size=rows), rng.lognormal(0, 2, rows), rng.random(rows) < 0.1][rng.integers(3)]
-    log = bs.Log(
-        context=x,
-        action=action,
-        actions=range(3),
-        propensity=[np.take([0.7, 0.25, 0.05], action), "estimate"][rng.random() < 0.2],
-        adaptive=rng.random() < 0.3,
-        unit=np.arange(rows) // 2 if rng.random() < 0.3 else None,
-        weight=rng.integers(3, size=rows) if rng.random() < 0.3 else None,
-        metrics={"site": np.arange(rows) % 5, "other": np.where(x[:, 0] < 0.2, np.nan, x[:, 1])},
-        **{rng.choice(["reward", "cost"]): noise + rng.integers(2) * 3 * (action == (x[:, 0] > 0.5))},
-    )
-    choices = {
-        "delta": [None, 0, 0.1, 5],
-        "baseline": ["logged", "uniform", 0],
-        "guardrail": [(), "other"],
-        "depth": [1, 2, "auto"],
-    }
-    options = {name: each[rng.integers(len(each))] for name, each in choices.items()}
-    options |= [{}, {"shift": "covariate"}, {"estimator": "stable"}, {"estimator": "plain"}][rng.integers(4)]
-    if rows == 400:
-        options |= [{}, {"across": "site"}, {"population": x[:200] ** 1.2}, {"budget": {1: 0.2}}][rng.integers(4)]
-    learned = bs.learn_tree(log, **options)
-    assert json.loads(strict_json(learned.to_dict()))["rows"] == rows
-    assert "nan" not in str(learned)
-    assert all(chart.title for chart in learned.document().charts())

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from banditsim.data.log import Log
 from banditsim.interval import Interval, format_number
 from banditsim.stats.sums import Floats
 
@@ -56,11 +55,6 @@ class Outcome:
     is_rate: bool = False
     is_net: bool = False
     unit: str | None = None
-
-    @classmethod
-    def of(cls, log: Log, *, is_net: bool, unit: str | None = None) -> "Outcome":
-        name = log.outcome_name or ("cost" if log.is_cost else "reward")
-        return cls(name, log.is_cost, not is_net and is_rate(-log.reward if log.is_cost else log.reward), is_net, unit)
 
     @property
     def measure(self) -> str:
