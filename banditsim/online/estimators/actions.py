@@ -33,6 +33,14 @@ class Scores(NamedTuple):
     means: Floats
 
 
+class Noise(NamedTuple):
+    """The moments of one reward about its modelled mean, and the number of rows that they come from."""
+
+    variance: Any
+    third_cumulant: Any
+    rows: Any
+
+
 def _kept_in_range(block: Block, running: Running, setting: Setting, name: str) -> Floats:
     """An outlying context throws a modelled mean far past any reward, and that only adds variance."""
     if not setting.rescale:
@@ -75,11 +83,11 @@ def unit_sums(running: Running, name: str, origin: Any = 0.0) -> Sums:
     return running.sums(name, origin, usual * excess)
 
 
-def any_look_critical(running: Running, horizon: int, since: Any, rows: Any, df: Any, error: Any) -> Floats:
+def any_look_critical(running: Running, horizon: int, since: Any, rows: Any, error: Any) -> Floats:
     """For a comparison that began after `since` decisions, and is worth so many rows of an even split."""
     if horizon == NEVER:
-        return studentised(mixture_critical(rows, error, tuning.DIFFERENCE_SHARES), df)
-    return studentised(horizon_critical((running.ends - since) / np.maximum(horizon - since, 1.0), error), df)
+        return mixture_critical(rows, error, tuning.DIFFERENCE_SHARES)
+    return horizon_critical((running.ends - since) / np.maximum(horizon - since, 1.0), error)
 
 
 def _add(block: Block, running: Running, setting: Setting) -> None:
@@ -99,6 +107,7 @@ def _add(block: Block, running: Running, setting: Setting) -> None:
 
     played = block.played & scores.counted
     running.add_mean("values.observed", played & block.rewarded, played * block.reward)
+    running.add_mean("values.residuals", played & block.rewarded, played * block.residual)
     running.add("values.events", played & (np.abs(block.outcome) > 0))
     running.add("values.units", played & drawn)
     steadiness = drawn / np.sqrt(block.typical_inverses)
@@ -141,6 +150,13 @@ class ActionValues:
         """Pooled over the actions, which is each one's own if they are alike."""
         return np.nan_to_num(self.running["values.squared residuals"] / self.running["values.recency"])
 
+    @cached_property
+    def noise(self) -> Noise:
+        """Each action's, from its own rows."""
+        sums = self.running.sums("values.residuals")
+        rows = sums.count
+        return Noise(np.nan_to_num(sums.variance * rows), np.nan_to_num(sums.third_cumulant * rows * rows), rows)
+
     @property
     def events(self) -> Floats:
         """Each action's rewards other than 0."""
@@ -180,8 +196,9 @@ class ActionValues:
 
     @cached_property
     def variance(self) -> Floats:
-        """The larger of the observed one, and the one that the propensities imply."""
-        implied = self.running["values.inverses"] * self.residual_variance / self.sums.weight**2
+        """The larger of the observed one, and the one that the propensities imply for the pooled noise or its own."""
+        noise = np.maximum(self.residual_variance, self.noise.variance)
+        implied = self.running["values.inverses"] * noise / self.sums.weight**2
         return np.where(self.supported, np.maximum(self.sums.variance, implied), np.nan)
 
     @property
@@ -208,7 +225,8 @@ class ActionValues:
 
     def _bound(self, sums: Sums, variance: Floats, sign: int, rows: Floats, weight_of_one: Floats) -> Floats:
         horizon = self.setting.horizon("winner")
-        critical = any_look_critical(self.running, horizon, self.first_offer, rows, sums.df, self.setting.error / 2)
+        critical = any_look_critical(self.running, horizon, self.first_offer, rows, self.setting.error / 2)
+        critical = studentised(critical, sums.df)
         unseen = weight_of_one * self.tails.distance(self.mean_reward, sign)
         bound = sums.mean + sign * radius(variance, sign * sums.third_cumulant, critical, unseen)
         has_tail = np.isfinite(self.tails.limit(sign)) | (

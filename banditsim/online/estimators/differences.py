@@ -1,13 +1,13 @@
 """The difference between two ways of acting, from their doubly robust scores on the same rows, at any look.
 
 Each row's difference of scores has a weight that is fixed before the row, and the estimate is their weighted mean. The
-weighted errors are martingale differences, so the boundaries of `stats/sequences.py` apply. The variance is the larger
-of the observed one and the one that the propensities imply for the pooled noise.
+weighted errors are martingale differences, so the boundaries of `stats/sequences.py` apply. A bound is the wider
+of two: one from the two sides' own rewards, corrected for skew, and one from the noise of all actions pooled.
 
 To say that x beats y is to bound y's upper tail and x's lower one. A side with a known limit allows for one more
-reward at that limit. A side without one needs enough rewards other than 0 from that very action, and both are
-corrected for the skewness of the difference. With `sequence="finite"`, betting on the difference takes the place of all
-of that.
+reward at that limit. A side without one needs enough rewards other than 0 from that very action, and must pass the
+tail test: the skewness that the two actions' own rewards imply for the difference must be small. Tails of one shape
+cancel in it. With `sequence="finite"`, betting on the difference takes the place of all of that.
 """
 
 import math
@@ -20,6 +20,7 @@ import numpy as np
 from banditsim import tuning
 from banditsim.online.estimators.actions import (
     ActionValues,
+    Noise,
     Scores,
     add_later_visits,
     any_look_critical,
@@ -30,8 +31,8 @@ from banditsim.online.estimators.base import Setting
 from banditsim.online.estimators.block import Block
 from banditsim.stats.betting import Terms, add_bets, betting_bound
 from banditsim.stats.running import Running, State
-from banditsim.stats.sequences import radius
-from banditsim.stats.sums import Floats, Sums
+from banditsim.stats.sequences import radius, studentised
+from banditsim.stats.sums import Floats, Sums, skewness_of
 
 
 def difference_segments(block: Block, running: Running, one: Scores, other: Scores, weights: Any) -> State:
@@ -86,10 +87,12 @@ class Side(NamedTuple):
     events: Any
     first_offer: Any
     comparable: Any
+    noise: Noise
 
     @classmethod
     def of_actions(cls, values: ActionValues, places: Any) -> "Side":
-        return cls(values.events[places], values.first_offer[places], values.comparable[places])
+        noise = Noise(*(moment[places] for moment in values.noise))
+        return cls(values.events[places], values.first_offer[places], values.comparable[places], noise)
 
 
 @dataclass(frozen=True)
@@ -119,10 +122,43 @@ class Differences:
         """The part of the variance that comes from the second policy's rewards."""
         return self._total("other") / (self._total("one") + self._total("other"))
 
+    def _weight_of_one(self, part: str) -> Floats:
+        """One over the number of rewards of equal weight that a side is worth."""
+        return self._total(part) / self.sums.weight**2
+
+    @cached_property
+    def _own_variances(self) -> tuple[Floats, Floats]:
+        return (
+            self.one.noise.variance * self._weight_of_one("one"),
+            self.other.noise.variance * self._weight_of_one("other"),
+        )
+
+    @cached_property
+    def _own_variance(self) -> Floats:
+        """The observed one, or the one that each side's own noise implies."""
+        return np.maximum(self.sums.variance, np.add(*self._own_variances))
+
+    @cached_property
+    def _pooled_variance(self) -> Floats:
+        """The one that holds if the two sides are alike."""
+        return self.values.residual_variance * (self._weight_of_one("one") + self._weight_of_one("other"))
+
     @cached_property
     def variance(self) -> Floats:
-        implied = (self._total("one") + self._total("other")) * self.values.residual_variance / self.sums.weight**2
-        return np.where(self.one.comparable & self.other.comparable, np.maximum(self.sums.variance, implied), np.nan)
+        variance = np.maximum(self._own_variance, self._pooled_variance)
+        return np.where(self.one.comparable & self.other.comparable, variance, np.nan)
+
+    @cached_property
+    def _implied_cumulant(self) -> Floats:
+        one = self.one.noise.third_cumulant * self._weight_of_one("one") ** 2
+        return one - self.other.noise.third_cumulant * self._weight_of_one("other") ** 2
+
+    @property
+    def _df(self) -> Floats:
+        """Welch's degrees of freedom, if those are fewer than the rows or units."""
+        one, other = self._own_variances
+        spread = one**2 / (self.one.noise.rows - 1) + other**2 / (self.other.noise.rows - 1)
+        return np.fmin(self.sums.df, self._own_variance**2 / spread)
 
     def interval(self) -> tuple[Floats, Floats, Floats, Floats]:
         bound = self._by_betting if bets_on_differences(self.values.setting) else self._by_normal_boundary
@@ -142,14 +178,17 @@ class Differences:
     def _critical(self) -> Floats:
         since = np.maximum(self.one.first_offer, self.other.first_offer)
         rows = self._total("one") + self._total("other")
-        return any_look_critical(self.values.running, self.horizon, since, rows, self.sums.df, self.error)
+        return any_look_critical(self.values.running, self.horizon, since, rows, self.error)
 
     def _by_normal_boundary(self, sign: int) -> Floats:
         tails, mean = self.values.tails, self.values.mean_reward
-        holds = (self.count >= tuning.LEAST_SCORES) & has_enough_units(self.sums)
+        holds = (self.count >= tuning.LEAST_SCORES) & has_enough_units(self.sums) & ~np.isnan(self.variance)
+        is_light = sign * skewness_of(self._implied_cumulant, self.variance) < tuning.LIGHT_TAIL
         unseen = np.zeros(self.variance.shape)
         for side, part, tail in ((self.one, "one", sign), (self.other, "other", -sign)):
-            holds = holds & (np.isfinite(tails.limit(tail)) | (side.events >= tuning.LEAST_EVENTS))
-            unseen = np.maximum(unseen, tails.distance(mean, tail) * self._total(part) / self.sums.weight**2)
-        bound = self.sums.mean + sign * radius(self.variance, sign * self.sums.third_cumulant, self._critical, unseen)
-        return np.where(holds, bound, np.nan)
+            holds = holds & (np.isfinite(tails.limit(tail)) | (is_light & (side.events >= tuning.LEAST_EVENTS)))
+            unseen = np.maximum(unseen, tails.distance(mean, tail) * self._weight_of_one(part))
+        cumulant = np.fmax(sign * self.sums.third_cumulant, sign * self._implied_cumulant)
+        own = radius(self._own_variance, cumulant, studentised(self._critical, self._df), unseen)
+        pooled = studentised(self._critical, self.sums.df) * np.sqrt(self._pooled_variance)
+        return np.where(holds, self.sums.mean + sign * np.maximum(own, pooled), np.nan)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from banditsim.online.estimators.actions import ActionValues, Scores, action_scores, doubly_robust
+from banditsim.online.estimators.actions import ActionValues, Noise, Scores, action_scores, doubly_robust
 from banditsim.online.estimators.base import Figures, OnlineEstimator, Setting, named
 from banditsim.online.estimators.block import Block, pick
 from banditsim.online.estimators.differences import (
@@ -44,10 +44,19 @@ def _add_gains(block: Block, running: Running, setting: Setting, name: str, plac
         add_difference_bets(block, running, f"{name}.differences", greedy._replace(counted=counted), fixed, _WEIGHT)
 
 
+def _noise_of_others(noise: Noise, places: Any) -> Noise:
+    """Where the greedy policy differs from an action, it takes one of the others."""
+    variance, cumulant, rows = (
+        total.sum(axis=0) - total[places]
+        for total in (noise.variance * noise.rows, noise.third_cumulant * noise.rows, noise.rows)
+    )
+    return Noise(np.nan_to_num(variance / rows), np.nan_to_num(cumulant / rows), rows)
+
+
 def _gains(running: Running, setting: Setting, name: str, places: Any, error: float, horizon: int) -> np.ndarray:
     values = ActionValues(running, setting)
-    greedy = Side(values.tails.events, setting.warmup, support(running, setting)[1])
-    fixed = Side(values.events[places], values.first_offer[places], values.supported[places])
+    greedy = Side(values.tails.events, setting.warmup, support(running, setting)[1], _noise_of_others(values.noise, places))
+    fixed = Side.of_actions(values, places)._replace(comparable=values.supported[places])
     return np.array(Differences(values, f"{name}.differences", greedy, fixed, error, horizon).interval())
 
 
