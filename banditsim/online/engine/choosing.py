@@ -73,9 +73,8 @@ def _keep_assignment(state: EngineState, drawn: int) -> int:
     drawn_afresh = drawn_afresh if drawn_afresh > 1e-12 else 0.0
     best = NOTHING
     for slot in range(len(model.items)):
-        scores.probabilities[slot] = model.allowed[slot] * (
-            first[model.items[slot]] + drawn_afresh * scores.probabilities[slot]
-        )
+        probability = first[model.items[slot]] + drawn_afresh * scores.probabilities[slot]
+        scores.probabilities[slot] = min(probability, 1.0) if model.allowed[slot] else 0.0
         if scores.probabilities[slot] > 0 and (best == NOTHING or scores.means[slot] > scores.means[best]):
             best = slot
     if scores.probabilities[scores.greedy] == 0:  # it was not on offer at the first visit, so this unit cannot get it
@@ -118,6 +117,8 @@ def choose(state: EngineState) -> int:
             _favour_untried(state)
         if state.baseline != NOTHING:
             _favour_baseline(state)
+    if scores.available == 1:  # shares that were added up can pass 1 by rounding
+        scores.probabilities[np.uint64(scores.greedy)] = 1.0
     drawn = _draw(state)
     if state.sticky and state.unit >= 0 and not is_first_visit(state) and not failed(state):
         return _keep_assignment(state, drawn)

@@ -246,7 +246,7 @@ def _load_candidate(model: ModelPort, place: int, buffer: DecisionBuffer, row: i
 
 @inner()
 def _learn_in_order(state: EngineState, row: Any) -> None:
-    """Have the second model predict a rewarded row, and then learn it."""
+    """Have the second model predict a row, and then learn its reward if it has one."""
     model, buffer = state.ordered, state.buffer
     load_context(model, buffer.contexts, row)
     for slot in range(len(model.allowed)):
@@ -259,7 +259,9 @@ def _learn_in_order(state: EngineState, row: Any) -> None:
     for slot in range(len(model.allowed)):
         buffer.in_order[row, slot] = model.means[slot] if model.allowed[slot] else -math.inf
     _record_means(state, model, np.uint64(row))
-    _update(state, model, buffer.first + row, buffer.decisions[row].action, buffer.decisions[row].reward, True)
+    decision = buffer.decisions[row]
+    if decision.status != DISCARDED:
+        _update(state, model, buffer.first + row, decision.action, decision.reward, True)
 
 
 @inner(forceinline=True)
@@ -271,11 +273,11 @@ def settle(state: EngineState) -> None:
         decision = buffer.decisions[row]
         if decision.status == PENDING:
             return
+        if state.has_second_model:
+            _learn_in_order(state, np.int64(row))
+            if state.fault.raised:
+                return
         if decision.status != DISCARDED:
-            if state.has_second_model:
-                _learn_in_order(state, np.int64(row))
-                if state.fault.raised:
-                    return
             if state.settled_rewards == 0:
                 state.first_rewarded = state.settled
                 state.origin = decision.reward

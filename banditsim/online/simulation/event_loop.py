@@ -224,8 +224,6 @@ def run_block(state: EngineState, clock: Clock, block: WorldBlock, first: int, s
         else:
             deviation = block.deviations[min(state.model.items[np.uint64(slot)], len(block.deviations) - 1)]
             reward = reward_of(block.means[row, np.uint64(slot)], deviation, block.shocks[row, 0])
-        for metric in range(len(block.metrics)):
-            state.buffer.metrics[step - state.buffer.first, metric] = block.metrics[metric, row, np.uint64(slot)]
         due = now + (block.delays[row, min(slot, block.delays.shape[1] - 1)] if len(block.delays) else 0.0)
         event = 2 * step
         if due > now + clock.window:  # a window closes just after its last instant, and so after a decision made then
@@ -233,6 +231,8 @@ def run_block(state: EngineState, clock: Clock, block: WorldBlock, first: int, s
             due = (now + clock.window) * (1 + 2.0**-52)
             event += 1
             reward = clock.default_reward
+        for metric in range(len(block.metrics) if event == 2 * step else 0):  # they come with the reward, or not at all
+            state.buffer.metrics[step - state.buffer.first, metric] = block.metrics[metric, row, np.uint64(slot)]
         clock.now += block.gaps[row] if len(block.gaps) else 1.0
         is_released = clock.batch == 1 or state.decided % clock.batch == 0
         if clock.waiting or not is_released or due > clock.now:
