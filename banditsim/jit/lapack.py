@@ -20,7 +20,13 @@ from banditsim.jit.structs import Floats, Matrix, Struct, struct
 _Integers32 = Annotated[NDArray[np.int32], np.int32, 1]
 
 # Fortran takes every argument by address. These are byte offsets into `Solver.arguments`.
-_UPPER, _NO, _VECTORS, _SIZE, _WORK_SIZE, _INTEGER_WORK_SIZE, _INFO = range(0, 28, 4)
+_UPPER = 0
+_NO = 4
+_VECTORS = 8
+_SIZE = 12
+_WORK_SIZE = 16
+_INTEGER_WORK_SIZE = 20
+_INFO = 24
 
 
 @struct
@@ -43,7 +49,8 @@ def _routine(name: str) -> int:
 
 
 def new_solver(size: int) -> Solver:
-    work, integer_work = np.zeros(2 * size**2 + 70 * size + 1), np.zeros(5 * size + 3, dtype=np.int32)
+    work = np.zeros(2 * size**2 + 70 * size + 1)
+    integer_work = np.zeros(5 * size + 3, dtype=np.int32)
     return Solver(
         matrix=np.zeros((size, size)),
         eigenvalues=np.zeros(size),
@@ -64,7 +71,8 @@ def _succeeded(solver: Solver) -> bool:
 @inner()
 def invert_root(solver: Solver) -> bool:
     """Replace L L' by the inverse of L, or say that it is not positive definite. Fortran sees the transpose."""
-    at, matrix = address_of(solver.arguments), address_of(solver.matrix)
+    at = address_of(solver.arguments)
+    matrix = address_of(solver.matrix)
     call_with(solver.potrf, (at + _UPPER, at + _SIZE, matrix, at + _SIZE, at + _INFO))
     if _succeeded(solver):
         call_with(solver.trtri, (at + _UPPER, at + _NO, at + _SIZE, matrix, at + _SIZE, at + _INFO))
@@ -92,7 +100,9 @@ class _OneThread:
     """The limit is the whole process's, so the first thread to enter sets it and the last to leave lifts it."""
 
     def __init__(self) -> None:
-        self._lock, self._inside, self._limit = threading.Lock(), 0, ExitStack()
+        self._lock = threading.Lock()
+        self._inside = 0
+        self._limit = ExitStack()
 
     def __enter__(self) -> None:
         with self._lock:

@@ -4,6 +4,7 @@ Rows here are 3 to 60 numbers long. On such rows the compiler's own vector loops
 than on arithmetic, so the kernels pad rows to whole vectors and use these operations, which LLVM fits to any processor.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -11,17 +12,19 @@ from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic, models, register_model
 
-LANES, SINGLE_LANES = 8, 32
+LANES = 8
+SINGLE_LANES = 32
 Operation = Callable[[Any, Any, Any], Any]
 
 
 def padded(length: int) -> int:
-    return -(-length // LANES) * LANES
+    return math.ceil(length / LANES) * LANES
 
 
 class _Vector(types.Type):
     def __init__(self, lanes: int, number: Any = types.float64) -> None:
-        self.lanes, self.bits = lanes, number.bitwidth
+        self.lanes = lanes
+        self.bits = number.bitwidth
         super().__init__(f"vector of {lanes} {number}")
 
     @property
@@ -42,13 +45,15 @@ def _shuffle(builder: Any, vector: Any, lanes: list[int]) -> Any:
 
 def _address(context: Any, builder: Any, signature: Any, values: Any, vector: _Vector) -> Any:
     """An index is a tuple, or a position in the flattened array."""
-    (kind, index), array = signature.args[:2], context.make_array(signature.args[0])(context, builder, values[0])
-    if isinstance(index, types.BaseTuple):
-        parts = zip(cgutils.unpack_tuple(builder, values[1]), index, strict=True)
+    array_kind, index_kind, *_ = signature.args
+    array, index, *_ = values
+    array = context.make_array(array_kind)(context, builder, array)
+    if isinstance(index_kind, types.BaseTuple):
+        parts = zip(cgutils.unpack_tuple(builder, index), index_kind, strict=True)
         place = [context.cast(builder, part, part_kind, types.intp) for part, part_kind in parts]
-        pointer = cgutils.get_item_pointer(context, builder, kind, array, place)
+        pointer = cgutils.get_item_pointer(context, builder, array_kind, array, place)
     else:
-        pointer = builder.gep(array.data, [context.cast(builder, values[1], index, types.intp)], inbounds=True)
+        pointer = builder.gep(array.data, [context.cast(builder, index, index_kind, types.intp)], inbounds=True)
     return builder.bitcast(pointer, vector.layout.as_pointer())
 
 
@@ -78,7 +83,8 @@ load_singles, splat_single = sources(SINGLE_LANES, types.float32)
 @intrinsic
 def store(typing: Any, array: Any, index: Any, vector: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        builder.store(values[2], _address(context, builder, signature, values, vector), align=4)
+        *_, stored = values
+        builder.store(stored, _address(context, builder, signature, values, vector), align=4)
 
     return types.void(array, index, vector), generate
 
@@ -98,7 +104,12 @@ def pack(typing: Any, numbers: Any) -> Any:
 
 @intrinsic
 def with_first(typing: Any, vector: Any, number: Any) -> Any:
-    return vector(vector, types.float64), lambda _, builder, __, values: builder.insert_element(*values, _lane(0))
+    """The vector with this number in its first lane."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.insert_element(*values, _lane(0))
+
+    return vector(vector, types.float64), generate
 
 
 @intrinsic
@@ -111,8 +122,8 @@ def multiply_add(typing: Any, left: Any, right: Any, addend: Any) -> Any:
     return left(left, left, left), generate
 
 
-def _add(builder: Any, left: Any, right: Any) -> Any:
-    return builder.fadd(left, right)
+def _smaller(builder: Any, left: Any, right: Any) -> Any:
+    return builder.select(builder.fcmp_ordered("<", left, right), left, right)
 
 
 def _larger(builder: Any, left: Any, right: Any) -> Any:
@@ -124,29 +135,33 @@ def _swapped(builder: Any, vector: Any, distance: int) -> Any:
 
 
 def _lane_by_lane(operation: Operation) -> Any:
-    def typed(typing: Any, left: Any, right: Any) -> Any:
-        return left(left, left), lambda _, builder, __, values: operation(builder, *values)
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return operation(builder, *values)
 
-    return intrinsic(typed)
+    return intrinsic(lambda typing, left, right: (left(left, left), generate))
 
 
 def _over_lanes(operation: Operation) -> Any:
+    """Combine a vector's lanes into one number, by halves."""
+
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        folded, distance = values[0], values[0].type.count
-        while distance := distance // 2:
-            folded = operation(builder, folded, _swapped(builder, folded, distance))
-        return builder.extract_element(folded, _lane(0))
+        (vector,) = values
+        distance = vector.type.count // 2
+        while distance:
+            vector = operation(builder, vector, _swapped(builder, vector, distance))
+            distance //= 2
+        return builder.extract_element(vector, _lane(0))
 
     return intrinsic(lambda typing, vector: (types.float64(vector), generate))
 
 
-add, larger = _lane_by_lane(_add), _lane_by_lane(_larger)
-subtract = _lane_by_lane(lambda builder, left, right: builder.fsub(left, right))
-multiply = _lane_by_lane(lambda builder, left, right: builder.fmul(left, right))
-smaller = _lane_by_lane(
-    lambda builder, left, right: builder.select(builder.fcmp_ordered("<", left, right), left, right)
-)
-total, largest = _over_lanes(_add), _over_lanes(_larger)
+add = _lane_by_lane(ir.IRBuilder.fadd)
+subtract = _lane_by_lane(ir.IRBuilder.fsub)
+multiply = _lane_by_lane(ir.IRBuilder.fmul)
+larger = _lane_by_lane(_larger)
+smaller = _lane_by_lane(_smaller)
+total = _over_lanes(ir.IRBuilder.fadd)
+largest = _over_lanes(_larger)
 
 
 @intrinsic
@@ -154,7 +169,9 @@ def largest_other(typing: Any, vector: Any) -> Any:
     """In each of four lanes, the largest of the other three."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        neighbour = _swapped(builder, values[0], 1)
-        return _larger(builder, neighbour, _swapped(builder, _larger(builder, values[0], neighbour), 2))
+        (own,) = values
+        neighbour = _swapped(builder, own, 1)
+        other_pair = _swapped(builder, _larger(builder, own, neighbour), 2)
+        return _larger(builder, neighbour, other_pair)
 
     return vector(vector), generate

@@ -45,10 +45,12 @@ class Catalogue(Linear):
     ) -> None:
         super().__init__(actions=items, features=features, noise=noise, seed=seed)
         self.season = None if season is None else check_count("season", season)
-        self._stock, self._first = items if season is None else (items + 1) // 2, 0
+        self._stock = items if season is None else (items + 1) // 2
+        self._first = 0
         self.on_offer = int(check_number("on_offer", check_count("on_offer", on_offer), at_most=self._stock))
         width = int(check_number("item_features", check_count("item_features", item_features), at_most=1_000))
-        by_item, by_feature = (Draws([key_of("catalogue", seed)], 0, count) for count in (items, width + 1))
+        by_item = Draws([key_of("catalogue", seed)], 0, items)
+        by_feature = Draws(by_item.keys, 0, width + 1)
         table = 2 * by_item.uniform("item", width) - 1
         self.action_features = Context(tuple(Feature(f"z{index}") for index in range(width)), table)
         weights = by_feature.normal("weights", features + 1) * 3 / np.sqrt((features + 3) * (width + 3))
@@ -59,22 +61,27 @@ class Catalogue(Linear):
     def _first_in_stock(self, steps: Codes) -> Codes:
         if self.season is None:
             return np.full(len(steps), self._first)
-        return np.minimum(steps // self.season, _SEASONS - 1) * (len(self.actions) - self._stock) // (_SEASONS - 1)
+        season = np.minimum(steps // self.season, _SEASONS - 1)
+        return season * (len(self.actions) - self._stock) // (_SEASONS - 1)
 
     def rows(self, draws: Draws) -> Rows:
         context, means = super().rows(draws)
         offered = draws.uniform("offer", self._stock).argpartition(self.on_offer - 1, axis=1)[:, : self.on_offer]
         available = np.zeros(means.shape, bool)
         np.put_along_axis(available, offered + self._first_in_stock(draws.steps)[:, None], True, axis=1)
-        return Rows(context, 1 / (1 + 9 * np.exp(-means)) if self.noise.binary else means, available=available)
+        if self.noise.binary:
+            means = 1 / (1 + 9 * np.exp(-means))
+        return Rows(context, means, available=available)
 
     @functools.cached_property
     def _seasons(self) -> dict[int, "Catalogue"]:
         """The unchanging catalogue of each season, by its first item in stock."""
         seasons = {}
         for first in self._first_in_stock(np.arange(_SEASONS) * (self.season or 0)).tolist():
-            seasons[first] = part = copy.copy(self)
-            part.season, part._first = None, first
+            part = copy.copy(self)
+            part.season = None
+            part._first = first
+            seasons[first] = part
         return seasons
 
     @functools.cached_property

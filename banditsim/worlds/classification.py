@@ -32,7 +32,9 @@ class Classification(World):
     def __init__(
         self, context: Any, labels: Any, *, noise: float = 0.0, order: str = "sampled", name: str = "classification"
     ) -> None:
-        self._adopt(name, as_context(context), *merge_spellings(*factorize(labels, "label")), noise=noise, order=order)
+        table = as_context(context)
+        index, classes = merge_spellings(*factorize(labels, "label"))
+        self._set_table(name, table, index, classes, noise=noise, order=order)
 
     @classmethod
     def read(cls, source: Any, *, noise: float = 0.0, order: str = "sampled", **reading: Any) -> Self:
@@ -42,11 +44,12 @@ class Classification(World):
         """
         from banditsim.data.datasets.classification import read_classification
 
-        data, world = read_classification(source, **reading), cls.__new__(cls)
-        world._adopt(data.name, data.context, data.label_index, data.labels, noise=noise, order=order)
+        data = read_classification(source, **reading)
+        world = cls.__new__(cls)
+        world._set_table(data.name, data.context, data.label_index, data.labels, noise=noise, order=order)
         return world
 
-    def _adopt(
+    def _set_table(
         self, name: str, context: Context, index: NDArray[Any], labels: tuple[Any, ...], *, noise: float, order: str
     ) -> None:
         if len(context) != len(index):
@@ -56,8 +59,11 @@ class Classification(World):
         if len(labels) < 2:
             raise InputError("The labels must have at least two classes.")
         check_size(name, context.values, limits.CONTEXT_SIZE, context.names)
-        self.name, self.table, self.label_index = name, context, index
-        self.actions, self.features = tuple(labels), context.features
+        self.name = name
+        self.table = context
+        self.label_index = index
+        self.actions = tuple(labels)
+        self.features = context.features
         self.noise = as_noise(check_number("noise", noise, at_least=0), check_actions(len(labels)))
         self._noisy = noise > 0
         self.most_steps = len(context) if check_choice("order", order, ("sampled", "file")) == "file" else None
@@ -108,7 +114,7 @@ class Sea(Classification):
         stream = synth.SEA(variant=variant, noise=label_noise, seed=0).take(rows)
         table = np.array([(*row.values(), label) for row, label in stream], dtype=np.float64)
         context = Context(tuple(Feature(f"x{index}") for index in (1, 2, 3)), table[:, :3].copy())
-        self._adopt("sea", context, table[:, 3].astype(np.int32), (0, 1), noise=noise, order="sampled")
+        self._set_table("sea", context, table[:, 3].astype(np.int32), (0, 1), noise=noise, order="sampled")
         self._options = {"variant": variant, "label noise": label_noise}
 
     def settings(self) -> dict[str, object]:

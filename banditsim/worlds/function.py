@@ -49,16 +49,18 @@ class Function(World):
     ) -> None:
         if not callable(context) or not callable(mean):
             raise InputError("context must be a function of (rng, n), and mean a function of the rows that it draws.")
-        self._context, self._mean, self.name = context, mean, name
+        self._context = context
+        self._mean = mean
+        self.name = name
         with self._naming_errors():
             self._find_features(features)
             means = self._means(self._draw(np.random.default_rng(0), _TRIAL_ROWS))
             if means.ndim != 2:
                 raise InputError(f"mean must return a table of rows x actions, not an array of shape {means.shape}.")
             actions = means.shape[1] if actions is None else actions
-            self.actions = tuple(
-                range(check_actions(int(actions))) if isinstance(actions, int | np.integer) else actions
-            )
+            if isinstance(actions, int | np.integer):
+                actions = range(check_actions(int(actions)))
+            self.actions = tuple(actions)
             self.noise = as_noise(noise, len(self.actions))
             if isinstance(self.noise, Quantile):
                 self._check_noise(check_outcomes("means", means, (_TRIAL_ROWS, len(self.actions)), self.bounds))
@@ -86,8 +88,11 @@ class Function(World):
         drawn = self.noise.quantile(table.reshape(flat), points.reshape(flat))
         rewards = check_outcomes("rewards", drawn, table.reshape(flat).shape, self.bounds).reshape(table.shape)
         slack = 5 * np.ptp(rewards, axis=1) / _NOISE_POINTS + 0.05 * rewards.std(axis=1) + 1e-9 * np.abs(means)
-        if (wrong := np.abs(rewards.mean(axis=1) - means) > slack + 1 / _NOISE_POINTS).any():
-            mean, average = means[wrong][0], rewards.mean(axis=1)[wrong][0]
+        averages = rewards.mean(axis=1)
+        wrong = np.abs(averages - means) > slack + 1 / _NOISE_POINTS
+        if wrong.any():
+            mean = means[wrong][0]
+            average = averages[wrong][0]
             raise InputError(
                 f"noise must keep the mean, but at a mean of {mean:.4g} its rewards average {average:.4g}."
             )

@@ -18,6 +18,9 @@ Codes = NDArray[np.int64]
 
 UNITS = 2**31  # a log keeps unit codes in 32 bits
 
+# For each type of array: numpy's letters for the kinds that convert to it, and their name in a message.
+_KINDS = {np.float64: ("biuf", "numbers"), np.int64: ("iu", "whole numbers"), np.bool_: ("b", "booleans")}
+
 
 @dataclass(frozen=True, eq=False)
 class Rows:
@@ -75,10 +78,10 @@ def as_array(what: str, values: Any, shape: tuple[int, ...], dtype: type[np.gene
         raise InputError(f"{what} must be an array of shape {shape} ({error}).") from error
     if array.shape != shape:
         raise InputError(f"{what} must have shape {shape}, not {array.shape}.")
-    kinds, words = {np.int64: ("iu", "whole numbers"), np.bool_: ("b", "booleans")}.get(dtype, ("biuf", "numbers"))
+    kinds, words = _KINDS[dtype]
     if array.dtype.kind not in kinds or np.ma.is_masked(values):
         raise InputError(f"{what} must hold {words} in every cell, not {array.dtype}.")
-    return np.require(array, dtype, ["C", "W", "A", "E"])
+    return np.require(array, dtype, ["C_CONTIGUOUS", "WRITEABLE", "ALIGNED", "ENSUREARRAY"])
 
 
 def check_outcomes(what: str, values: Any, shape: tuple[int, ...], bounds: Bounds = None) -> Array:
@@ -112,7 +115,8 @@ class RowFormat:
         return Rows(context, as_array("means", rows.means, (count, self.actions)))
 
     def check(self, rows: Rows, count: int) -> Rows:
-        shape, metrics = (count, self.actions), rows.metrics or {}
+        shape = (count, self.actions)
+        metrics = rows.metrics or {}
         if (rows.unit is not None, rows.available is not None) != (self.has_units, self.has_availability):
             raise InputError("unit and available must each be given in every draw or in none.")
         if set(metrics) != set(self.metric_names):
@@ -129,18 +133,20 @@ class RowFormat:
         context = as_array("context", values, (count, len(self.features)))
         flat = context.reshape(-1)
         with np.errstate(all="ignore"):
-            ordinary = flat @ flat <= limits.CONTEXT_SIZE**2  # the quickest pass that numpy offers
+            is_within_limit = flat @ flat <= limits.CONTEXT_SIZE**2  # the quickest pass that numpy offers
         for feature, may_miss, column in zip(self.features, self.has_missing, context.T, strict=True):
-            if ordinary and feature.categories is None:
+            if is_within_limit and feature.categories is None:
                 continue
-            name, given = f"context column {feature.name!r}", column[~np.isnan(column)]
+            name = f"context column {feature.name!r}"
+            given = column[~np.isnan(column)]
+            size = np.abs(given).max(initial=0)
             if feature.categories is not None:
                 wrong = given[(given < UNSEEN) | (given >= len(feature.categories)) | (given != np.floor(given))]
                 if len(wrong):
                     raise InputError(f"{name} holds {wrong[0]:g}, but has {len(feature.categories)} categories from 0.")
             elif np.isinf(given).any() or (len(given) < count and not may_miss):
                 raise InputError(f"{name} must hold finite numbers.")
-            elif (size := np.abs(given).max(initial=0)) > limits.CONTEXT_SIZE:
+            elif size > limits.CONTEXT_SIZE:
                 raise LimitError(f"{name} reaches {size:g}, past the limit of {limits.CONTEXT_SIZE:g}.")
         return context
 

@@ -26,6 +26,11 @@ def draw_units(draws: Draws, users: int, visits: float | None) -> Codes:
     return unit if visits is None else unit + users * (draws.steps // max(round(users * visits), 1))
 
 
+def _pick_by_unit(draws: Draws, name: str, unit: Codes, count: int) -> Codes:
+    """A position below `count` for each row, which is the same whenever that unit comes."""
+    return (uniform_by_unit(draws, name, unit) * count).astype(np.int64)
+
+
 class Returning(Derived):
     """Users who come back, each with a context and a level of reward of their own.
 
@@ -44,8 +49,9 @@ class Returning(Derived):
     def __init__(self, world: World, *, users: int = 1_000, visits: float | None = None, spread: float = 1.0) -> None:
         self.users = int(check_number("users", check_count("users", users), below=UNITS))
         self.visits = None if visits is None else check_number("visits", visits, at_least=1)
+        check_number("spread", spread, at_least=0, at_most=10)
         pool = f"{users:,} returning users" + ("" if visits is None else f" at a time with {visits:g} visits each")
-        super().__init__(world, f"{pool}, spread {check_number('spread', spread, at_least=0, at_most=10):g}")
+        super().__init__(world, f"{pool}, spread {spread:g}")
         if world.has_units or any(part is not world for part, _ in world.mixture(np.zeros(1, np.int64))):
             raise InputError(f"{world.name} has users already, or changes over time. Apply Returning first.")
         self.most_steps = None
@@ -63,14 +69,16 @@ class Returning(Derived):
         top = np.abs(self.world.reference.means).max() / largest
         if spread == 0 or top >= 1:
             return np.ones(1)
-        shape, points = spread**-2, midpoints(_USER_LEVELS)
+        shape = spread**-2
+        points = midpoints(_USER_LEVELS)
         levels = betaincinv(shape, shape * (1 - top) / top, points) if top else gammaincinv(shape, points)
         return levels / levels.mean()
 
     def rows(self, draws: Draws) -> Rows:
-        unit, population = draw_units(draws, self.users, self.visits), self.world.reference
-        rows = population.take((uniform_by_unit(draws, "row", unit) * len(population.means)).astype(np.int64))
-        level = self._levels[(uniform_by_unit(draws, "level", unit) * len(self._levels)).astype(np.int64), None]
+        unit = draw_units(draws, self.users, self.visits)
+        population = self.world.reference
+        rows = population.take(_pick_by_unit(draws, "row", unit, len(population.means)))
+        level = self._levels[_pick_by_unit(draws, "level", unit, len(self._levels)), None]
         means = np.clip(rows.means * level, *self.bounds) if self.bounds and self._multiplies else rows.means + level
         return replace(rows, means=means, unit=unit)
 
@@ -141,21 +149,20 @@ class WithMetric(Changed):
         if not isinstance(metric, str):
             raise InputError(f"A metric's name must be text, not {metric!r}.")
         super().__init__(world, f"with {metric}" + ("" if callable(mean) else f" at {mean}"))
-        self._metric, self._mean, self._metric_noise = metric, mean, as_noise(noise, len(self.actions))
+        self._metric = metric
+        self._mean = mean
+        self._metric_noise = as_noise(noise, len(self.actions))
         self.draw(Draws([0], 0, 1))
 
     def like(self, world: World) -> World:
         return WithMetric(world, self._metric, mean=self._mean, noise=self._metric_noise)
 
     def _measure(self, rows: Rows, draws: Draws) -> Rows:
-        noise, own = (
-            self._metric_noise,
-            Draws([key_of(key, self._metric) for key in draws.keys], draws.start, draws.stop),
-        )
+        noise = self._metric_noise
+        own_draws = Draws([key_of(key, self._metric) for key in draws.keys], draws.start, draws.stop)
         means = _by_action(f"the mean of {self._metric!r}", self._mean, rows, noise.bounds)
-        return replace(
-            rows, metrics={**(rows.metrics or {}), self._metric: noise.observed(means, noise.shocks(own, 1))}
-        )
+        outcomes = noise.observed(means, noise.shocks(own_draws, 1))
+        return replace(rows, metrics={**(rows.metrics or {}), self._metric: outcomes})
 
     def rows(self, draws: Draws) -> Rows:
         return self._measure(self.world.draw(draws), draws)
