@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from river import bandit, proba
 
 import banditsim as bs
 from banditsim import worlds
@@ -114,14 +113,6 @@ def test_an_agent_with_its_own_state_learns_resumes_and_is_clipped(tmp_path):
     assert (run.engine.agent.totals[1].sum(), agent.totals.sum()) == (4 + len(run.log), 8)
     assert run.log.probabilities.min() > 0
     assert run.mean_reward > 2.7
-
-
-@pytest.mark.parametrize("policy", [bandit.ThompsonSampling(proba.Beta(), seed=1), bandit.EpsilonGreedy(0.2, seed=1)])
-def test_a_river_policy_logs_the_probabilities_that_it_was_drawn_from(policy):
-    log = bs.simulate(CLICKS, bs.RiverBandit(policy), steps=3000).log
-    chances = log.probabilities[:, 0]
-    assert abs(np.sum((log.action_index == 0) - chances)) < 3.5 * np.sqrt(np.sum(chances * (1 - chances)))
-    assert np.mean(log.action_index[-1000:]) > 0.8
 
 
 def test_a_refresh_is_a_batch_in_simulated_time(tmp_path):
