@@ -36,6 +36,16 @@ def test_every_script_has_a_test():
     assert all(f"test_{path.stem}" in globals() for path in FOLDER.glob("*.py"))
 
 
+def test_demo(script):
+    text = script("demo")
+    for agent in ("UCB", "Thompson sampling", "Epsilon-greedy"):
+        estimate, lower, upper, truth, held, runs = numbers(text, agent)
+        assert lower < estimate < upper
+        assert abs(estimate - truth) < upper - lower < 15
+        assert held >= 7
+        assert runs == 10
+
+
 def test_dream_coverage(script):
     text = script("dream_coverage")
     for agent in ("UCB", "Thompson", "epsilon-greedy"):
