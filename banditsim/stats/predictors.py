@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from banditsim import tuning
+from banditsim.stats.boosting import load_lightgbm
 from banditsim.stats.expansion import Expansion, Scaling, most_followed
 from banditsim.stats.sums import Floats
 
@@ -97,7 +98,7 @@ def _logistic(design: Floats, target: Floats, weights: Floats) -> Model:
 
 
 def _boosted(design: Floats, target: Floats, weights: Floats, aside: Mask, classes: int, columns: Any) -> Model:
-    import lightgbm
+    lightgbm = load_lightgbm()
 
     options: dict[str, Any] = {"objective": "binary" if classes else "l2", **tuning.BOOSTING}
     if classes > 2:

@@ -27,6 +27,7 @@ from banditsim.policies.boosted import (
     new_ensemble,
 )
 from banditsim.policies.linear import GreedyPolicy, LinearPolicy
+from banditsim.stats.boosting import load_lightgbm
 from banditsim.storage import Arrays
 
 KEPT_ROWS = 16_384
@@ -53,6 +54,7 @@ class FlexibleModel(RewardModel):
     takes_free_candidates = True
 
     def build(self) -> None:
+        load_lightgbm()  # fail now, and not at the first refit
         spec = self.spec
         self.linear = RidgeModel(spec) if spec.candidate_features is None else CandidateModel(spec)
         self.flexible = FlexibleState(

@@ -4,7 +4,6 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-import lightgbm
 import numpy as np
 from numpy.typing import NDArray
 
@@ -12,6 +11,7 @@ from banditsim.jit.compile import inner
 from banditsim.jit.structs import Floats, Matrix
 from banditsim.models.flexible.gaussian import Sample, Tick
 from banditsim.policies.boosted import TREES, Ensemble, leaf_of, read_action
+from banditsim.stats.boosting import load_lightgbm
 
 ROUNDS = 20
 _MOST_OUTPUTS = 32  # more actions than this share their trees
@@ -63,7 +63,7 @@ def _one_pays(sample: Sample, outputs: int) -> Objective:
     return objective
 
 
-def tree_arrays(booster: lightgbm.Booster) -> dict[str, NDArray[Any]]:
+def tree_arrays(booster: Any) -> dict[str, NDArray[Any]]:
     """All trees as one table of nodes and one of leaves. The text form is read five times as fast as the JSON one."""
     text = booster.model_to_string()
     lines = {name: re.findall(rf"\n{name}=(.*)", text) for name in _FIELDS}
@@ -100,6 +100,7 @@ def fit_trees(sample: Sample, kernel: dict[str, Any], action_inputs: NDArray[np.
         table = np.hstack([table, action_inputs[sample.actions]])
     penalty, rate = (1.0, _EXCLUSIVE_RATE) if exclusive else (_PENALTY * kernel["noise_ratio"], _RATE)
     settings = _SETTINGS | {"num_class": outputs, "learning_rate": rate, "lambda_l2": penalty}
+    lightgbm = load_lightgbm()
     booster = lightgbm.Booster(settings, lightgbm.Dataset(table, sample.targets, params=settings))
     objective = (_one_pays if exclusive else _squared_error)(sample, outputs)
     for _ in range(ROUNDS):
