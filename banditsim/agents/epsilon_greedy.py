@@ -4,8 +4,10 @@ from typing import Unpack
 
 from banditsim.agents.base import AgentOptions, BuiltInAgent, Decay
 from banditsim.agents.scores import ActionScores, decayed, mix
+from banditsim.jit.compile import hook
 
 
+@hook
 def _rule(scores: ActionScores) -> None:
     epsilon = min(decayed(scores.size, scores.decay, scores.step), 1.0)
     mix(scores, 0.0, 1 - epsilon, epsilon)

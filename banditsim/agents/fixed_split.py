@@ -13,6 +13,7 @@ from banditsim.agents.scores import ActionScores, mix
 from banditsim.data.labels import find_label
 from banditsim.errors import InputError, check_number
 from banditsim.jit.calls import compiled_hook
+from banditsim.jit.compile import hook
 from banditsim.jit.structs import Floats, Struct, struct
 
 
@@ -22,6 +23,7 @@ class _Split(Struct):
     shares: Floats
 
 
+@hook
 def _rule(split: _Split) -> None:
     """An even split has no shares of its own, so it also serves candidates."""
     scores, total = split.scores, 0.0

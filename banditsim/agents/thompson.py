@@ -8,7 +8,7 @@ import numpy as np
 
 from banditsim.agents.base import AgentOptions, BuiltInAgent, Decay
 from banditsim.agents.scores import ActionScores, decayed, mix
-from banditsim.jit.compile import inner
+from banditsim.jit.compile import hook, inner
 
 _REACH = 4.5  # deviations; a score strays further once in 150,000 draws
 _PANEL = 4.6  # deviations of the narrowest score that one quadrature rule may span
@@ -60,6 +60,7 @@ def _integrate(table: np.ndarray, count: int, at: float) -> None:
         at += 2 * half
 
 
+@hook
 def _rule(scores: ActionScores) -> None:
     spread, table = decayed(scores.size, scores.decay, scores.step), scores.scratch
     top, top_deviation = scores.means[np.uint64(scores.greedy)], spread * scores.widths[np.uint64(scores.greedy)]

@@ -11,6 +11,7 @@ from banditsim.agents.base import Agent, AgentLink, AgentOptions
 from banditsim.agents.clipping import Clipping
 from banditsim.agents.scores import ActionScores, mix
 from banditsim.jit.calls import compiled_hook
+from banditsim.jit.compile import hook
 from banditsim.jit.structs import Matrix, Struct, struct
 
 _COUNT, _MEAN, _SCATTER = range(3)
@@ -22,6 +23,7 @@ class _Totals(Struct):
     table: Matrix  # a row for each action
 
 
+@hook
 def _learn(totals: _Totals) -> None:
     row, reward = totals.table[totals.scores.action], totals.scores.reward
     change = reward - row[_MEAN]
@@ -30,6 +32,7 @@ def _learn(totals: _Totals) -> None:
     row[_SCATTER] += change * (reward - row[_MEAN])
 
 
+@hook
 def _rule(totals: _Totals) -> None:
     scores, table = totals.scores, totals.table
     leader, rows, scatter = -1, 0.0, 0.0

@@ -5,8 +5,10 @@ from typing import Unpack
 
 from banditsim.agents.base import AgentOptions, BuiltInAgent, Decay
 from banditsim.agents.scores import ActionScores, decayed
+from banditsim.jit.compile import hook
 
 
+@hook
 def _rule(scores: ActionScores) -> None:
     optimism, bounds = decayed(scores.size, scores.decay, scores.step), scores.probabilities
     top, ties = -math.inf, 0.0

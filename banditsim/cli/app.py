@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from banditsim.cli.compile import compile_all
 from banditsim.cli.evaluate import evaluate
 from banditsim.cli.learn import learn
 from banditsim.cli.monitor import monitor
@@ -22,6 +23,7 @@ from banditsim.version import __version__
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 for command in (plan, run, replay, serve, monitor, evaluate, learn, predict):
     app.command()(command)
+app.command("compile")(compile_all)
 
 
 def _show_version(asked: bool) -> None:

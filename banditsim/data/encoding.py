@@ -10,7 +10,7 @@ from banditsim import limits
 from banditsim.data.features import Context, Feature
 from banditsim.errors import LimitError
 from banditsim.jit.compile import inner, kernel
-from banditsim.jit.structs import Floats, Integers, Struct, struct
+from banditsim.jit.structs import Floats, Integers, Matrix, Struct, struct
 
 ZERO_COLUMN = -1
 
@@ -113,7 +113,7 @@ def encode(encoder: Encoder, rows: NDArray[np.float64], row: int) -> None:
 
 
 @kernel()
-def _spread(encoder: Encoder, rows: NDArray[np.float64], out: NDArray[np.float64]) -> None:
+def _spread(encoder: Encoder, rows: Matrix, out: Matrix) -> None:
     for row in range(len(rows)):
         encode(encoder, rows, row)
         for entry in range(1, len(encoder.columns)):

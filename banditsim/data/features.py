@@ -39,7 +39,7 @@ class Context:
     """
 
     features: tuple[Feature, ...]
-    values: Floats  # rows x features, C-contiguous and writable, so that kernels compile once
+    values: Floats  # rows x features, C-contiguous, which is what kernels are compiled for
 
     @property
     def names(self) -> list[str]:

@@ -1,1 +1,1 @@
-"""Small extensions to numba that the step kernels are built on: structs, vectors, calls and random numbers."""
+"""Small extensions to numba that the step kernels are built on: compiling, structs, vectors, calls and draws."""

@@ -1,124 +1,133 @@
-"""How code is compiled with numba, and how it is cached without ever going stale.
+"""The three kinds of compiled function, and the list of all that `banditsim compile` prepares.
 
-All that rests on numba's internals is here: its cache classes, the typing of a call, and the option that leaves
-out reference counting.
+Python calls a *kernel*, compiled code calls a *hook* by its address, and both call *inner* functions. Kernels and hooks
+are compiled for the types in their annotations, so all of them can be compiled without being called. None counts
+references, and so none can create or return an array.
 """
 
-import contextlib
 import functools
-import gc
-import hashlib
-import logging
+import importlib
+import inspect
+import warnings
 from collections.abc import Callable
-from pathlib import Path
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import numba
-from numba.core import event
-from numba.core.caching import FunctionCache, NullCache
+from numba.core.caching import NullCache
 from numba.core.ccallback import CFunc
 from numba.core.compiler_lock import global_compiler_lock
+from numba.core.registry import CPUDispatcher
+from numba.core.typeconv import Conversion
 
 from banditsim.errors import InputError
+from banditsim.jit.cache import PACKAGE, Cache
+from banditsim.jit.pipelines import InnerCompiler, OuterCompiler
+from banditsim.jit.structs import numba_type
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 if numba.config.DISABLE_JIT:
     raise InputError("banditsim needs numba's compiler, and NUMBA_DISABLE_JIT switches it off. Unset that variable.")
 
-
-@functools.cache
-def fingerprint() -> str:
-    """A hash of the whole package's source."""
-    digest = hashlib.sha256()
-    for path in sorted(Path(__file__).parent.parent.rglob("*.py")):
-        digest.update(path.read_bytes())
-    return digest.hexdigest()
+_OPTIONS = {"error_model": "numpy", "_nrt": False}
+_FUNCTION_OPTIONS = {**_OPTIONS, "nopython": True, "no_cfunc_wrapper": True}
 
 
-@functools.cache
-def _announce(message: str) -> None:
-    logging.getLogger("banditsim").info(message)
+@dataclass(frozen=True)
+class Part:
+    """A kernel or a hook."""
+
+    compiled: Any  # numba's object for it, which compiles on first use
+    signature: Any  # as numba gives it to the cache
+    compile_afresh: Callable[[], Any]
+
+    def is_prepared(self) -> bool:
+        return self.compiled._cache.is_portable(self.signature)
+
+    def prepare(self) -> None:
+        """Compile it for every processor of this architecture."""
+        with global_compiler_lock:
+            self.compiled._cache.save_portable(self.signature, self.compile_afresh())
 
 
-class _Cache(FunctionCache):
-    """numba checks only a function's own file, so a caller would keep an outdated callee from another one."""
+_PARTS: dict[Callable[..., Any], Part] = {}
 
-    def __init__(self, function: Callable[..., Any]) -> None:
-        super().__init__(function)
-        self._cache_file._source_stamp = (self._cache_file._source_stamp, fingerprint())
 
-    def load_overload(self, sig: Any, target_context: Any) -> Any:
-        try:
-            compiled = super().load_overload(sig, target_context)
-        except Exception:  # a file cut short by a crash fails in many ways, and would do so on every later run
-            compiled = None
-            with contextlib.suppress(OSError):
-                self.flush()
-        if compiled is None:
-            _announce("Compiling for this machine. This happens once and takes some seconds.")
+def all_parts() -> list[Part]:
+    """Every kernel and hook of the package. Only a module that names this one can have any."""
+    for path in sorted(PACKAGE.rglob("*.py")):
+        if __name__.encode() in path.read_bytes():
+            names = path.relative_to(PACKAGE.parent).with_suffix("").parts
+            importlib.import_module(".".join(names).removesuffix(".__init__"))
+    return [part for function, part in _PARTS.items() if _is_ours(function)]
+
+
+def _is_ours(function: Callable[..., Any]) -> bool:
+    return function.__module__.startswith("banditsim.")
+
+
+def _cache_for(function: Callable[..., Any]) -> Any:
+    """The cache would not notice a change to code outside the package."""
+    return Cache(function) if _is_ours(function) else NullCache()
+
+
+def _annotated_types(function: Callable[..., Any]) -> tuple[Any, ...]:
+    return tuple(numba_type(parameter.annotation) for parameter in inspect.signature(function).parameters.values())
+
+
+class _Kernel(CPUDispatcher):
+    """numba would compile again for an int in place of a float, or for an array that is read-only."""
+
+    def compile(self, given: tuple[Any, ...]) -> Any:
+        annotated = _annotated_types(self.py_func)
+        if given == annotated:
+            return super().compile(given)
+        if not all(map(self._fits, given, annotated)):  # the tests make this warning an error
+            warnings.warn(f"Unprepared types: {self.__name__} is compiled again for {given}.", stacklevel=1)
+            return super().compile(given)
+        entry_point = super().compile(annotated)
+        self._insert([kind._code for kind in given], entry_point, False)  # the next such call goes straight there
+        return entry_point
+
+    def _fits(self, given: Any, annotated: Any) -> bool:
+        if isinstance(given, numba.types.Array):
+            given = given.copy(readonly=False)
+        return self.typingctx.can_convert(given, annotated) in (Conversion.exact, Conversion.promote, Conversion.safe)
+
+
+def kernel(**options: Any) -> Callable[[Function], Function]:
+    """Compile and cache a function that Python calls. Pass it contiguous arrays of the types that it names."""
+
+    def decorate(function: Function) -> Function:
+        compiled: Any = _Kernel(function, targetoptions=_FUNCTION_OPTIONS | options, pipeline_class=OuterCompiler)
+        compiled._cache = _cache_for(function)
+        types = _annotated_types(function)
+        _PARTS[function] = Part(compiled, types, functools.partial(compiled._compiler.compile, types, None))
         return compiled
 
-    def save_overload(self, sig: Any, data: Any) -> None:
-        with contextlib.suppress(OSError):  # a full disk costs the next run a compilation, nothing more
-            super().save_overload(sig, data)
+    return decorate
 
 
-class _NoCache(NullCache):
-    def load_overload(self, sig: Any, target_context: Any) -> None:
-        _announce("Compiling. There is no writable folder to keep the result in; NUMBA_CACHE_DIR can name one.")
+def hook(function: Function) -> Function:
+    """Compile and cache a function of one struct, for `calls.compiled_hook`."""
+    compiled = CFunc(function, (_annotated_types(function), numba.void), {}, _OPTIONS, OuterCompiler)
+    compiled._cache = _cache_for(function)
+    _PARTS[function] = Part(compiled, compiled._sig, compiled._compile_uncached)
+    return function
 
 
-def _with_cache(compiled: Any, function: Callable[..., Any]) -> Any:
-    try:
-        compiled._cache = _Cache(function)
-    except RuntimeError:
-        compiled._cache = _NoCache()
+@functools.cache
+def compile_hook(function: Callable[[Any], None], argument: Any) -> Any:
+    """A hook's code. A closure stands for a user's function, which may create arrays and cannot be cached."""
+    if function.__closure__:
+        compiled = CFunc(function, ((argument,), numba.void), {}, _OPTIONS | {"_nrt": True})
+    elif function in _PARTS and _annotated_types(function) == (argument,):
+        compiled = _PARTS[function].compiled
+    else:
+        raise TypeError(f"{function.__qualname__} needs @hook, and {argument} as the annotation of its argument")
+    compiled.compile()
     return compiled
-
-
-class _Effort(event.Listener):
-    """Spares the compiler work that would be thrown away. It holds numba's lock, so no other code is affected.
-
-    An inner function is optimised again inside the kernel that calls it, so alone it needs only a light pass. And
-    compiling makes millions of short-lived objects, on which the garbage collector would spend an eighth of the time.
-    """
-
-    def __init__(self) -> None:
-        self.inner: set[Any] = set()
-        self._before: list[tuple[Any, int, bool]] = []
-        self._light = type(numba.config.OPT)(1)
-
-    def on_start(self, started: event.Event) -> None:
-        self.start(started.data["dispatcher"].py_func)
-
-    def on_end(self, _: object) -> None:
-        numba.config.OPT, numba.config.LOOP_VECTORIZE, collecting = self._before.pop()
-        if collecting:
-            gc.enable()
-
-    def start(self, function: Callable[..., Any]) -> None:
-        config = numba.config
-        self._before.append((config.OPT, config.LOOP_VECTORIZE, gc.isenabled()))
-        config.OPT, config.LOOP_VECTORIZE = (self._light, 0) if function in self.inner else self._before[0][:2]
-        if (function.__module__ or "").startswith("banditsim."):
-            gc.disable()
-
-
-_EFFORT = _Effort()
-event.register("numba:compile", _EFFORT)
-
-
-def _options(allocates: bool, options: dict[str, Any]) -> dict[str, Any]:
-    return {"error_model": "numpy", "no_cfunc_wrapper": True, "_nrt": allocates, **options}
-
-
-def kernel(*, allocates: bool = False, **options: Any) -> Callable[[Function], Function]:
-    """Compile and cache a function that Python calls.
-
-    Without `allocates` the function cannot create or return arrays, and in exchange pays for no reference counting.
-    """
-    return lambda function: _with_cache(numba.njit(**_options(allocates, options))(function), function)
 
 
 def _widest(kind: Any) -> Any:
@@ -129,27 +138,18 @@ def _widest(kind: Any) -> Any:
     return numba.float64 if isinstance(kind, numba.types.Float) else kind
 
 
-def inner(*, allocates: bool = False, **options: Any) -> Callable[[Function], Function]:
+class _Inner(CPUDispatcher):
+    def get_call_template(self, arguments: Any, named: Any) -> Any:
+        return super().get_call_template(tuple(map(_widest, arguments)), named)
+
+    def add_overload(self, compiled: Any) -> None:
+        """numba finds a function by its entry point from Python. This has none, so any unique object stands in."""
+        compiled = compiled._replace(entry_point=object())
+        self.targetctx.insert_user_function(compiled.entry_point, compiled.fndesc, [compiled.library])
+        self.overloads[tuple(compiled.signature.args)] = compiled
+
+
+def inner(**options: Any) -> Callable[[Function], Function]:
     """Compile a function that only other compiled functions call. It is cached as part of them."""
-
-    def decorate(function: Function) -> Function:
-        _EFFORT.inner.add(function)
-        compiled = numba.njit(no_cpython_wrapper=True, **_options(allocates, options))(function)
-        typed = compiled.get_call_template
-        compiled.get_call_template = lambda arguments, named: typed(tuple(map(_widest, arguments)), named)
-        return compiled
-
-    return decorate
-
-
-def c_function(function: Callable[[Any], None], argument: Any) -> Any:
-    """Compile a function of one argument for calls by address."""
-    ours = function.__closure__ is None  # a closure wraps a user's function, which may allocate and cannot be cached
-    compiled = CFunc(function, ((argument,), numba.void), {}, {"error_model": "numpy", "_nrt": not ours})
-    with global_compiler_lock:
-        _EFFORT.start(function)
-        try:
-            (_with_cache(compiled, function) if ours else compiled).compile()
-        finally:
-            _EFFORT.on_end(None)
-    return compiled
+    options |= _FUNCTION_OPTIONS | {"no_cpython_wrapper": True}
+    return lambda function: _Inner(function, targetoptions=options, pipeline_class=InnerCompiler)

@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from banditsim.jit.compile import inner, kernel
+from banditsim.jit.structs import Integers, Matrix
 
 _GENERATOR_ROWS = 1024
 
@@ -29,11 +30,12 @@ def uniform_at(key: int, position: int) -> float:
     bits = np.uint64(key) + np.uint64(position) * np.uint64(0x9E3779B97F4A7C15)
     bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return (np.int64((bits ^ (bits >> np.uint64(31))) >> np.uint64(12)) + 0.5) * 2.0**-52
+    bits = bits ^ (bits >> np.uint64(31))
+    return (np.int64(bits >> np.uint64(12)) + 0.5) * 2.0**-52
 
 
 @kernel()
-def _fill(keys: NDArray[np.int64], salt: int, start: int, out: NDArray[np.float64]) -> None:
+def _fill(keys: Integers, salt: int, start: int, out: Matrix) -> None:
     for run in range(len(keys)):
         key = keys[run] ^ salt
         for position in range(out.shape[1]):
@@ -78,7 +80,7 @@ class Draws:
 
     def from_generator(self, name: str, draw: Callable[[np.random.Generator, int], Any]) -> NDArray[np.float64]:
         """Rows from `draw(rng, rows)`. It is called on fixed spans of steps, each with a generator of its own."""
-        spans = range(self.start // _GENERATOR_ROWS, -(-self.stop // _GENERATOR_ROWS))
+        spans = range(self.start // _GENERATOR_ROWS, math.ceil(self.stop / _GENERATOR_ROWS))
         skip = self.start % _GENERATOR_ROWS
         runs = []
         for key in self.keys:

@@ -7,7 +7,7 @@ tuple is unpacked array by array on every call. A struct crosses into compiled c
 import ctypes
 import math
 from collections.abc import Callable, Iterator, Mapping
-from typing import Annotated, Any, ClassVar, TypeVar, get_args
+from typing import Annotated, Any, ClassVar, NamedTuple, TypeVar, get_args, get_origin
 
 import numba
 import numpy as np
@@ -25,21 +25,29 @@ from numba.extending import (
     typeof_impl,
     unbox,
 )
+from numba.np.numpy_support import as_dtype
 from numpy.typing import NDArray
 
-# An array field is annotated with its dtype and its number of dimensions.
+# An array in a struct, or passed to a kernel, is annotated with its dtype and its number of dimensions.
 Floats = Annotated[NDArray[np.float64], np.float64, 1]
 Matrix = Annotated[NDArray[np.float64], np.float64, 2]
 Cube = Annotated[NDArray[np.float64], np.float64, 3]
 Integers = Annotated[NDArray[np.int64], np.int64, 1]
 IntegerMatrix = Annotated[NDArray[np.int64], np.int64, 2]
+Flags = Annotated[NDArray[np.bool_], np.bool_, 1]
 
-_SCALARS: dict[Any, tuple[Any, Any]] = {int: (ctypes.c_int64, types.int64), float: (ctypes.c_double, types.float64)}
+_SCALARS = {int: types.int64, float: types.float64, bool: types.boolean}
+_NUMBER_SLOTS: dict[Any, Any] = {types.int64: ctypes.c_int64, types.float64: ctypes.c_double}
 _CACHE_LINE = 64
 
 
+class Field(NamedTuple):
+    offset: int  # in bytes
+    kind: Any
+
+
 class StructType(types.Type):
-    def __init__(self, name: str, fields: dict[str, tuple[int, Any]]) -> None:
+    def __init__(self, name: str, fields: dict[str, Field]) -> None:
         self.fields = fields
         super().__init__(name)
 
@@ -124,24 +132,37 @@ def _array_header(dtype: Any, dimensions: int) -> Callable[[NDArray[Any]], tuple
     return header
 
 
+def numba_type(annotation: Any) -> Any:
+    """The type of a number, an array alias, a struct, or a named tuple of those."""
+    if annotation in _SCALARS:
+        return _SCALARS[annotation]
+    if get_origin(annotation) is Annotated:
+        _, dtype, dimensions = get_args(annotation)
+        return types.Array(numba.from_dtype(np.dtype(dtype)), dimensions, "C")
+    if hasattr(annotation, "_numba_type_"):
+        return annotation._numba_type_
+    if hasattr(annotation, "_fields"):
+        return types.BaseTuple.from_types(list(map(numba_type, annotation.__annotations__.values())), annotation)
+    raise TypeError(f"compiled code needs an exact type, such as int, Matrix or a struct, not {annotation}")
+
+
 def struct(cls: StructClass) -> StructClass:
-    slots, kinds = [], {}
-    for name, annotation in cls.__annotations__.items():
-        if annotation in _SCALARS:
-            slots.append((name, _SCALARS[annotation][0]))
-            kinds[name] = _SCALARS[annotation][1]
-        elif get_args(annotation):
-            _, dtype, dimensions = get_args(annotation)
-            slots.append((f"_{name}", ctypes.c_int64 * (1 + dimensions)))
-            kinds[name] = types.Array(numba.from_dtype(np.dtype(dtype)), dimensions, "C")
-            setattr(cls, name, _reference(name, _array_header(dtype, dimensions)))
-        else:
+    """Lay out a subclass of `Struct`. An array is held as its address and shape, and a struct as its address."""
+    kinds = {name: numba_type(annotation) for name, annotation in cls.__annotations__.items()}
+    slots = []
+    for name, kind in kinds.items():
+        if isinstance(kind, types.Array):
+            slots.append((f"_{name}", ctypes.c_int64 * (1 + kind.ndim)))
+            setattr(cls, name, _reference(name, _array_header(as_dtype(kind.dtype), kind.ndim)))
+        elif isinstance(kind, StructType):
             slots.append((f"_{name}", ctypes.c_int64 * 1))
-            kinds[name] = annotation._numba_type_
             setattr(cls, name, _reference(name, lambda value: (ctypes.addressof(value),)))
+        else:
+            slots.append((name, _NUMBER_SLOTS[kind]))
     cls._fields_ = slots
-    offsets = [getattr(cls, slot).offset for slot, _ in slots]
-    fields = dict(zip(kinds, zip(offsets, kinds.values(), strict=True), strict=True))
+    fields = {}
+    for (name, kind), (slot, _) in zip(kinds.items(), slots, strict=True):
+        fields[name] = Field(getattr(cls, slot).offset, kind)
     cls._numba_type_ = StructType(f"{cls.__module__}.{cls.__name__}", fields)
     return cls
 
@@ -172,7 +193,7 @@ class _Fields(AttributeTemplate):
     key = StructType
 
     def generic_resolve(self, kind: StructType, name: str) -> Any:
-        return kind.fields[name][1] if name in kind.fields else None
+        return kind.fields[name].kind if name in kind.fields else None
 
 
 def _slot(builder: Any, base: Any, offset: int, element: Any) -> Any:
@@ -206,6 +227,8 @@ def _get(context: Any, builder: Any, owner: StructType, base: Any, name: str) ->
 
 @lower_setattr_generic(StructType)
 def _set(context: Any, builder: Any, signature: Any, arguments: Any, name: str) -> None:
-    offset, kind = signature.args[0].fields[name]
-    value = context.cast(builder, arguments[1], signature.args[1], kind)
-    builder.store(value, _slot(builder, arguments[0], offset, value.type))
+    owner, given_kind = signature.args
+    base, given = arguments
+    offset, kind = owner.fields[name]
+    value = context.cast(builder, given, given_kind, kind)
+    builder.store(value, _slot(builder, base, offset, value.type))

@@ -17,7 +17,7 @@ from scipy import linalg
 
 from banditsim import limits, tuning
 from banditsim.jit.calls import Hook, call, compiled_hook, python_hook
-from banditsim.jit.compile import inner
+from banditsim.jit.compile import hook, inner
 from banditsim.jit.lapack import one_thread
 from banditsim.jit.structs import Floats, Matrix, Struct, prefixed, struct, within
 from banditsim.models.base import ModelPort, ModelSpec, RewardModel
@@ -116,6 +116,7 @@ def _widening(state: CandidateState) -> float:
     return max(math.log((rows + 1) / (tuning.ROWS_PER_EFFECT * (state.effects.table.used + 1))), 1.0)
 
 
+@hook
 def _predict(state: CandidateState) -> None:
     port = state.port
     _read_context(state)
@@ -142,6 +143,7 @@ def _kalman_step(state: CandidateState, error: float, variance: float) -> float:
     return trend
 
 
+@hook
 def _update(state: CandidateState) -> None:
     """A far value is learnt as it is predicted: cut back to near its range, which it does not widen."""
     port = state.port

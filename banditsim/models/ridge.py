@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from banditsim import limits
 from banditsim.data.encoding import Encoder, encode, new_encoder
 from banditsim.jit.calls import Hook, call, compiled_hook, python_hook
-from banditsim.jit.compile import kernel
+from banditsim.jit.compile import hook, kernel
 from banditsim.jit.structs import Cube, Floats, Integers, Matrix, Struct, prefixed, struct, within
 from banditsim.models import regression
 from banditsim.models.base import ModelPort, ModelSpec, PolicyHistory, RewardModel
@@ -37,6 +37,7 @@ class RidgeState(Struct):
     coverage: Coverage
 
 
+@hook
 def _predict(state: RidgeState) -> None:
     ridge = state.ridge
     port = state.port
@@ -47,6 +48,7 @@ def _predict(state: RidgeState) -> None:
         port.leverages[action] = ridge.leverages[action]
 
 
+@hook
 def _update(state: RidgeState) -> None:
     """A row with a far value is not learnt."""
     ridge = state.ridge
@@ -75,6 +77,7 @@ def _update(state: RidgeState) -> None:
     port.since_change = forgetting.rows - forgetting.start
 
 
+@hook
 def _underexplored(state: RidgeState) -> None:
     port = state.port
     port.action = least_covered(state.coverage, state.ridge, port.means, port.rate)
@@ -82,6 +85,7 @@ def _underexplored(state: RidgeState) -> None:
     port.total_coverage = state.coverage.upper
 
 
+@hook
 def _residual_variance(state: RidgeState) -> None:
     state.port.variance = regression.residual_variance(state.ridge, state.port.action)
 
@@ -98,6 +102,7 @@ class WithEffects(Struct):
     action: Terms
 
 
+@hook
 def _predict_with_effects(state: WithEffects) -> None:
     port = state.dense.port
     call(state.predict)
@@ -109,6 +114,7 @@ def _predict_with_effects(state: WithEffects) -> None:
             port.leverages[action] += variance
 
 
+@hook
 def _update_with_effects(state: WithEffects) -> None:
     port = state.dense.port
     ridge = state.dense.ridge
@@ -247,6 +253,7 @@ class Coefficients(Struct):
     taken: int
 
 
+@hook
 def _note_coefficients(notes: Coefficients) -> None:
     for action in range(notes.snapshots.shape[1]):
         for column in range(notes.snapshots.shape[2]):

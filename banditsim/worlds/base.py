@@ -8,7 +8,6 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from banditsim import limits
 from banditsim.data.features import Context, Feature
@@ -17,6 +16,7 @@ from banditsim.data.log import Log
 from banditsim.errors import InputError, check_choice, check_count, check_number, listing
 from banditsim.jit.compile import kernel
 from banditsim.jit.draws import Draws, EvenDraws, key_of, uniform_at
+from banditsim.jit.structs import IntegerMatrix, Integers, Matrix
 from banditsim.worlds.noise import Array, Bounds, Noise, check_bounds
 from banditsim.worlds.rows import Codes, RowFormat, Rows, as_array, as_rows, check_outcomes
 
@@ -57,7 +57,7 @@ class World(ABC):
             return check(as_rows(self.rows(draws)), len(draws))
 
     def rewards(self, rows: Rows, draws: Draws, columns: int = 1) -> Array:
-        """The checked reward of every action in every row. With one column of noise, all actions share their luck."""
+        """The checked reward of every action in every row. With one column of noise, all actions share one draw."""
         with self._naming_errors():
             table = self.noise.observed(rows.means, self.noise.shocks(draws, columns))
             return check_outcomes("rewards", table, rows.means.shape, self.bounds)
@@ -75,15 +75,25 @@ class World(ABC):
     def _format(self) -> RowFormat:
         with self._naming_errors():
             self._check_declaration()
-            declared = tuple(self.features), tuple(self.has_missing), len(self.actions), check_bounds(self.bounds)
-            first = as_rows(self.rows(Draws([0], 0, count := min(self.most_steps or 2, 2))))
-            form = RowFormat(*declared, first.unit is not None, first.available is not None, tuple(first.metrics or ()))
+            bounds = check_bounds(self.bounds)
+            count = min(self.most_steps or 2, 2)
+            first = as_rows(self.rows(Draws([0], 0, count)))
+            form = RowFormat(
+                features=tuple(self.features),
+                has_missing=tuple(self.has_missing),
+                actions=len(self.actions),
+                bounds=bounds,
+                has_units=first.unit is not None,
+                has_availability=first.available is not None,
+                metric_names=tuple(first.metrics or ()),
+            )
             form.check(first, count)
         return form
 
     def _check_declaration(self) -> None:
         for name, kind in (("name", str), ("actions", Sequence), ("features", Sequence), ("noise", Noise)):
-            if not isinstance(value := getattr(self, name, None), kind):
+            value = getattr(self, name, None)
+            if not isinstance(value, kind):
                 raise InputError(f"{name} must be a {kind.__name__}, not {value!r}.")
         count = check_actions(len(self.actions))
         if not all(isinstance(feature, Feature) for feature in self.features):
@@ -91,11 +101,12 @@ class World(ABC):
         as_array("has_missing", np.array(self.has_missing, bool), (len(self.features),), np.bool_)
         if self.noise.in_kernel:
             as_array("the deviations of its noise", self.noise.deviations, (count,))
-            reach = self.noise.bounds or (-np.inf, np.inf)
-            low, high = check_bounds(self.bounds) or reach
-            if self.noise.deviations.any() and not (low <= reach[0] and reach[1] <= high):
+            noise_low, noise_high = self.noise.bounds or (-np.inf, np.inf)
+            low, high = check_bounds(self.bounds) or (noise_low, noise_high)
+            if self.noise.deviations.any() and not (low <= noise_low and noise_high <= high):
                 raise InputError(f"its noise would take rewards outside its bounds, {low:g} to {high:g}.")
-        if (items := self.action_features) is not None:
+        items = self.action_features
+        if items is not None:
             if not isinstance(items, Context):
                 raise InputError("action_features must be a Context with a row for each action.")
             as_array("action_features", items.values, (count, len(items.features)))
@@ -171,11 +182,14 @@ class World(ABC):
         draws = Draws([key_of("log", check_count("seed", seed, at_least=0))], 0, rows)
         drawn = self.draw(draws)
         probabilities = self._probabilities(policy, drawn)
-        by_unit = drawn.unit if sticky else None
-        luck = draws.uniform("action") if by_unit is None else uniform_by_unit(draws, "action", by_unit)[:, None]
-        ladder = probabilities.cumsum(axis=1)
-        action = (ladder < luck * ladder[:, -1:]).sum(axis=1, dtype=np.int32)
-        rewards, played = self.rewards(drawn, draws, len(self.actions)), (np.arange(rows), action)
+        if sticky and drawn.unit is not None:
+            uniform = uniform_by_unit(draws, "action", drawn.unit)[:, None]
+        else:
+            uniform = draws.uniform("action")
+        cumulative = probabilities.cumsum(axis=1)
+        action = (cumulative < uniform * cumulative[:, -1:]).sum(axis=1, dtype=np.int32)
+        rewards = self.rewards(drawn, draws, len(self.actions))
+        played = (np.arange(rows), action)
         extra: dict[str, Any] = {"available": drawn.available, "action_features": self.action_features}
         if drawn.unit is not None:
             units, index = np.unique(drawn.unit, return_inverse=True)
@@ -202,7 +216,8 @@ class World(ABC):
         >>> value = Regions().true_value(lambda rows: np.where(rows[:, 5] < 0.6, 1, 0), delta=0.1)
         """
         check_choice("shift", shift, ("joint", "covariate"))
-        means, probabilities = self.reference.means, self._probabilities(policy, self.reference)
+        means = self.reference.means
+        probabilities = self._probabilities(policy, self.reference)
         used = probabilities > 0
         if check_number("delta", delta, at_least=0) == 0:
             return self.optimal - float((probabilities * np.where(used, self.shortfalls, 0)).sum(axis=1).mean())
@@ -211,7 +226,8 @@ class World(ABC):
         from scipy.optimize import minimize_scalar
         from scipy.special import logsumexp
 
-        expected, weights = (probabilities * means).sum(axis=1), probabilities[used] / len(means)
+        expected = (probabilities * means).sum(axis=1)
+        weights = probabilities[used] / len(means)
 
         def loss(log_tilt: float) -> float:
             tilt = np.exp(log_tilt)
@@ -224,18 +240,18 @@ class World(ABC):
         return -float(minimize_scalar(loss, bounds=(centre - 15, centre + 15), options={"xatol": 1e-4}).fun)
 
     def _probabilities(self, policy: Any, rows: Rows) -> Array:
-        table = self.logging_probabilities(rows) if policy is None else self._wishes(policy, rows)
+        table = self.logging_probabilities(rows) if policy is None else self._unrestricted(policy, rows)
         if rows.available is None:
             return table
         table = table * rows.available
         table = np.where(table.any(axis=1, keepdims=True), table, rows.available)
         return table / table.sum(axis=1, keepdims=True)
 
-    def _wishes(self, policy: Any, rows: Rows) -> Array:
+    def _unrestricted(self, policy: Any, rows: Rows) -> Array:
         """The policy's probabilities, which may fall on actions that are not on offer."""
         if hasattr(policy, "predict"):
-            masks = rows.available is not None and "available" in inspect.signature(policy.predict).parameters
-            offer = {"available": rows.available} if masks else {}
+            takes_offer = rows.available is not None and "available" in inspect.signature(policy.predict).parameters
+            offer = {"available": rows.available} if takes_offer else {}
             chosen = policy.predict(Context(self.features, rows.context), **offer)
         else:
             chosen = policy(rows.context) if callable(policy) else policy
@@ -261,7 +277,7 @@ def check_world(world: Any) -> World:
 
 
 @kernel()
-def _fill_by_unit(keys: Codes, salt: int, unit: NDArray[np.int64], out: Array) -> None:
+def _fill_by_unit(keys: Integers, salt: int, unit: IntegerMatrix, out: Matrix) -> None:
     for run in range(len(keys)):
         for row in range(unit.shape[1]):
             out[run, row] = uniform_at(keys[run] ^ salt, unit[run, row])

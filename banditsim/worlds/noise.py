@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from banditsim.errors import InputError, check_number
 from banditsim.jit.compile import inner, kernel
 from banditsim.jit.draws import Draws
+from banditsim.jit.structs import Floats, Matrix
 from banditsim.limits import REWARD_SIZE
 
 Array = NDArray[np.float64]
@@ -27,7 +28,7 @@ def reward_of(mean: float, deviation: float, shock: float) -> float:
 
 
 @kernel()
-def _fill_rewards(means: Array, deviations: Array, shocks: Array, out: Array) -> None:
+def _fill_rewards(means: Matrix, deviations: Floats, shocks: Matrix, out: Matrix) -> None:
     for row in range(len(means)):
         for action in range(len(deviations)):
             shock = shocks[row, min(action, shocks.shape[1] - 1)]
@@ -87,7 +88,8 @@ class Standard(Noise):
     """Normal noise with a standard deviation for each action, or 0/1 outcomes."""
 
     def __init__(self, deviations: Array) -> None:
-        self.deviations, self.binary = deviations, bool(deviations[0] == _BERNOULLI)
+        self.deviations = deviations
+        self.binary = bool(deviations[0] == _BERNOULLI)
         self.bounds = (0.0, 1.0) if self.binary else None
 
     def quantile(self, means: Array, probabilities: Array) -> Array:
@@ -103,8 +105,8 @@ class Standard(Noise):
     def observed(self, means: Array, shocks: Array) -> Array:
         if means.shape != (len(shocks), len(self.deviations)) or not shocks.shape[1]:
             raise InputError(f"Noise for {len(self.deviations)} actions cannot serve means of shape {means.shape}.")
-        out = np.empty_like(means)
-        _fill_rewards(means, self.deviations, shocks, out)
+        out = np.empty(means.shape)
+        _fill_rewards(np.ascontiguousarray(means), self.deviations, np.ascontiguousarray(shocks), out)
         return out
 
     def log_laplace(self, means: Array, tilt: float) -> Array:
@@ -128,7 +130,8 @@ class ZeroInflated(Noise):
     """
 
     def __init__(self, basket: float, losses: bool, largest: float = math.inf) -> None:
-        self.basket, self._sign = check_number("basket", basket, above=0), -1.0 if losses else 1.0
+        self.basket = check_number("basket", basket, above=0)
+        self._sign = -1.0 if losses else 1.0
         self.bounds = (-largest, 0.0) if losses else (0.0, largest)
 
     @abstractmethod
@@ -138,7 +141,8 @@ class ZeroInflated(Noise):
     def quantile(self, means: Array, probabilities: Array) -> Array:
         above = probabilities if self._sign < 0 else 1 - probabilities
         bought = np.nonzero(above * self.basket < self._sign * means)
-        amounts, rewards = self._sign * means[bought], np.zeros(means.shape)
+        amounts = self._sign * means[bought]
+        rewards = np.zeros(means.shape)
         buyers = np.minimum(amounts / self.basket, 1.0)
         rewards[bought] = self._sign * np.maximum(amounts, self.basket) * self.size(above[bought] / buyers)
         return rewards
@@ -186,7 +190,8 @@ class Student(Noise):
     """
 
     def __init__(self, df: float = 3.0, *, scale: float = 1.0) -> None:
-        self.df, self.scale = check_number("df", df, above=1), check_number("scale", scale, above=0)
+        self.df = check_number("df", df, above=1)
+        self.scale = check_number("scale", scale, above=0)
         self._options = {"df": df, "scale": scale}
 
     def quantile(self, means: Array, probabilities: Array) -> Array:
@@ -214,7 +219,8 @@ class Quantile(Noise):
     def __init__(self, function: Callable[[Array, Array], Any], *, bounds: Bounds = None) -> None:
         if not callable(function):
             raise InputError(f"Quantile needs a function of (means, u), not {function!r}.")
-        self._function, self.bounds = function, check_bounds(bounds)
+        self._function = function
+        self.bounds = check_bounds(bounds)
         self._options = {"function": getattr(function, "__name__", type(function).__name__), "bounds": self.bounds}
 
     def quantile(self, means: Array, probabilities: Array) -> Array:

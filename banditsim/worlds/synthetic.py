@@ -11,13 +11,14 @@ from banditsim.data.features import Feature, numbered
 from banditsim.errors import InputError, check_choice, check_count, check_number
 from banditsim.jit.compile import kernel
 from banditsim.jit.draws import Draws, cosine_of_turns, key_of
+from banditsim.jit.structs import Floats, Matrix
 from banditsim.worlds.base import World, check_actions
 from banditsim.worlds.noise import Array, NoiseOption, as_noise
 from banditsim.worlds.rows import Rows, check_outcomes
 
 
 @kernel(fastmath={"reassoc", "contract"})
-def _fill_affine(context: Array, slopes: Array, intercepts: Array, out: Array) -> None:
+def _fill_affine(context: Matrix, slopes: Matrix, intercepts: Floats, out: Matrix) -> None:
     for row in range(len(context)):
         for action in range(len(slopes)):
             mean = intercepts[action]
@@ -56,7 +57,8 @@ class Cosine(World):
 
     def rows(self, draws: Draws) -> Rows:
         turns = draws.uniform("context", 2)
-        context = cosines = cosine_of_turns(turns).astype(np.float64)
+        cosines = cosine_of_turns(turns).astype(np.float64)
+        context = cosines
         if self._seen != "cosines":
             context = np.hstack([cosines, 2 * np.pi * turns]).take(self._SEEN[self._seen], axis=1)
         return Rows(context, _affine(cosines, self.coefficients))
@@ -123,7 +125,8 @@ class Regions(World):
 
     def rows(self, draws: Draws) -> Rows:
         context = draws.uniform("context", 10)
-        x5, x7 = context[:, 5], context[:, 7]
+        x5 = context[:, 5]
+        x7 = context[:, 7]
         means = np.zeros((len(context), 4))
         means[:, 1] = 1 - np.maximum((1 - x7) / 0.65, x5 / 0.6)
         means[:, 2] = 1 - (x5 / 0.6) ** 2 - (x7 / 0.35) ** 2
@@ -153,7 +156,8 @@ class Rates(World):
         if isinstance(rates, str) or not hasattr(rates, "__iter__"):
             raise InputError(f"rates must give a number for each action, not {rates!r}.")
         named = dict(rates) if isinstance(rates, Mapping) else dict(enumerate(rates))
-        self.actions, self.noise = tuple(named), as_noise(noise, check_actions(len(named)))
+        self.actions = tuple(named)
+        self.noise = as_noise(noise, check_actions(len(named)))
         values = [check_number("rates", rate) for rate in named.values()]
         self.rates = check_outcomes("rates", values, (len(named),), self.bounds)
         self.features = Linear(actions=1, features=features).features

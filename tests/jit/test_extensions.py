@@ -8,7 +8,7 @@ from scipy import stats
 from banditsim.jit import lapack
 from banditsim.jit import vectors as v
 from banditsim.jit.calls import Fault, Hook, call, compiled_hook, python_hook, run_hook
-from banditsim.jit.compile import inner
+from banditsim.jit.compile import hook, inner
 from banditsim.jit.draws import Draws
 from banditsim.jit.rewind import Rewind
 from banditsim.jit.structs import Floats, Matrix, Struct, struct
@@ -33,7 +33,8 @@ def _outer():
     return Outer(table=np.arange(6.0).reshape(2, 3), inner=Inner(scratch=np.zeros(2)))
 
 
-def _work(outer):
+@hook
+def _work(outer: Outer):
     outer.count += 1
     outer.table[1, 2] *= 2
     outer.inner.total += outer.table[1, 2] + len(outer.inner.scratch)
@@ -66,8 +67,9 @@ def test_state_has_all_that_is_not_derived():
 
 def test_rewind_reaches_what_a_hook_works_on():
     outer = _outer()
-    rewind = Rewind([hook := compiled_hook(_work, outer)], skip=())
-    run_hook(hook)
+    work = compiled_hook(_work, outer)
+    rewind = Rewind([work], skip=())
+    run_hook(work)
     rewind()
     assert (outer.count, outer.table[1, 2], outer.inner.total) == (0, 5, 0)
 

@@ -58,7 +58,7 @@ class Solution(NamedTuple):
     root: Matrix
 
 
-@kernel(nogil=True, fastmath={"contract"})
+@inner(fastmath={"contract"})
 def _to_nearness(products: NDArray[Any], squares: NDArray[Any], other_squares: NDArray[Any]) -> None:
     one = np.float32(1)
     two = np.float32(2)
@@ -70,10 +70,21 @@ def _to_nearness(products: NDArray[Any], squares: NDArray[Any], other_squares: N
             products[row, column] = one / (one + distance)
 
 
+@kernel(nogil=True)
+def _singles_to_nearness(products: SingleMatrix, squares: Singles, other_squares: Singles) -> None:
+    _to_nearness(products, squares, other_squares)
+
+
+@kernel(nogil=True)
+def _doubles_to_nearness(products: Matrix, squares: Floats, other_squares: Floats) -> None:
+    _to_nearness(products, squares, other_squares)
+
+
 def _nearness(points: NDArray[Any], others: NDArray[Any]) -> NDArray[Any]:
     """1 / (1 + r) at distance r."""
     table = points @ others.T
-    _to_nearness(table, np.square(points).sum(axis=1), np.square(others).sum(axis=1))
+    to_nearness = _singles_to_nearness if table.dtype == np.float32 else _doubles_to_nearness
+    to_nearness(table, np.square(points).sum(axis=1), np.square(others).sum(axis=1))
     return table
 
 

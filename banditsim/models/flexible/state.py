@@ -1,7 +1,7 @@
 """What the flexible model does with each request and each reward, in compiled code."""
 
 from banditsim.jit.calls import Hook, call
-from banditsim.jit.compile import inner
+from banditsim.jit.compile import hook, inner
 from banditsim.jit.draws import uniform_at
 from banditsim.jit.structs import Floats, Integers, Matrix, Struct, struct
 from banditsim.models.base import ModelPort
@@ -59,6 +59,7 @@ class FlexibleState(Struct):
     reward: float
 
 
+@hook
 def evaluate(state: FlexibleState) -> None:
     ensemble = state.ensemble
     predict_members(ensemble, state.cells, state.wanted)
@@ -69,6 +70,7 @@ def evaluate(state: FlexibleState) -> None:
             ensemble.members[KERNEL, action] += shift
 
 
+@hook
 def train(state: FlexibleState) -> None:
     target = (state.reward - state.ensemble.offset) / state.ensemble.scale
     update_kernel(state.posterior, state.ensemble, state.action, target)
@@ -105,6 +107,7 @@ def _mean_and_leverage(state: FlexibleState, slot: int) -> tuple[float, float]:
     return stacked_mean(state.ensemble, action), leverage
 
 
+@hook
 def predict(state: FlexibleState) -> None:
     port = state.port
     for slot in range(len(port.means)):
@@ -181,6 +184,7 @@ def _catch_up(state: FlexibleState) -> None:
     call(state.train)
 
 
+@hook
 def update(state: FlexibleState) -> None:
     port = state.port
     linear = state.linear
@@ -235,6 +239,7 @@ def _swap_means(port: ModelPort, other: ModelPort) -> None:
         port.means[action], other.means[action] = other.means[action], port.means[action]
 
 
+@hook
 def underexplored(state: FlexibleState) -> None:
     """The linear member is asked about the ensemble's means, and keeps its own."""
     port = state.port

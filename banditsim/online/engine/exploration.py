@@ -10,6 +10,7 @@ import numpy as np
 from banditsim.data.encoding import Encoder, encode, matching_columns, new_encoder, numeric_columns
 from banditsim.errors import InputError, check_choice, check_number
 from banditsim.jit.calls import Hook, compiled_hook, python_hook
+from banditsim.jit.compile import hook
 from banditsim.jit.structs import Floats, Integers, Matrix, Struct, struct
 from banditsim.models.base import ModelPort, ModelSpec
 from banditsim.models.river import river_row
@@ -53,12 +54,14 @@ def new_exploration(choice: Any, port: ModelPort, spec: ModelSpec, earlier: Expl
     return model
 
 
+@hook
 def _share(model: Exploration) -> None:
     model.greedy_propensity = (model.greedy_seen + 1) / (model.seen + 1)
     model.seen += 1
     model.greedy_seen += model.was_greedy
 
 
+@hook
 def _logistic(model: Exploration) -> None:
     """AdaGrad on the standardised context and log time, as a correction to the running share."""
     encoder, moments = model.encoder, model.moments
@@ -91,6 +94,7 @@ def _logistic(model: Exploration) -> None:
     model.greedy_seen += model.was_greedy
 
 
+@hook
 def _constant(model: Exploration) -> None:
     """The propensity was set once."""
 

@@ -1,30 +1,35 @@
 """Features sorted and binned once, in the form that the search's kernels read."""
 
 import math
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from banditsim.data.features import Context
 from banditsim.jit.compile import kernel
-from banditsim.policies.nodes import Floats, Indices, Integers, SplitRule
+from banditsim.jit.structs import Flags, Floats, IntegerMatrix, Integers, Matrix
+from banditsim.policies.nodes import Indices, SplitRule
 
 BINS_PER_ROOT_OF_ROWS = 2.0  # balances a pass over the bins against a look inside the few that matter
 MOST_BINS = 30_000
+
+_RowMatrix = Annotated[NDArray[np.uint32], np.uint32, 2]
+_BinMatrix = Annotated[NDArray[np.uint16], np.uint16, 2]
+_FlagMatrix = Annotated[NDArray[np.bool_], np.bool_, 2]
 
 
 class SortedAxes(NamedTuple):
     """One line an axis. An axis is an order of the rows; a cut is a place in it between two different values."""
 
-    order: NDArray[np.uint32]  # the row at each place
-    place: NDArray[np.uint32]  # the place of each row
-    cut_after: NDArray[np.bool_]  # by place
-    bin_of: NDArray[np.uint16]  # by row
-    edges: NDArray[np.int64]  # the first place of each bin, then the number of rows
-    uniform: NDArray[np.bool_]  # whether a bin holds a single value
-    bins: NDArray[np.int64]
-    categorical: NDArray[np.bool_]
+    order: _RowMatrix  # the row at each place
+    place: _RowMatrix  # the place of each row
+    cut_after: _FlagMatrix  # by place
+    bin_of: _BinMatrix  # by row
+    edges: IntegerMatrix  # the first place of each bin, then the number of rows
+    uniform: _FlagMatrix  # whether a bin holds a single value
+    bins: Integers
+    categorical: Flags
 
 
 class Splits(NamedTuple):
@@ -62,7 +67,7 @@ class BinnedFeatures:
     def __len__(self) -> int:
         return len(self.sources)
 
-    def _lay_out(self, columns: Floats, missing: NDArray[np.bool_]) -> SortedAxes:
+    def _lay_out(self, columns: Matrix, missing: NDArray[np.bool_]) -> SortedAxes:
         listed = [self.context.features[feature].categories for feature, _ in self.sources]
         wanted = math.ceil(self.rows / self.bin_size)
         room = max([2 * wanted + 2, *(len(categories) + 2 for categories in listed if categories is not None)])
@@ -114,7 +119,7 @@ class BinnedFeatures:
 
 
 @kernel(nogil=True)
-def _fill(layout: SortedAxes, axis: int, column: Floats, order: NDArray[np.intp], wanted: int) -> None:
+def _fill(layout: SortedAxes, axis: int, column: Floats, order: Integers, wanted: int) -> None:
     """Bins hold whole runs of equal values: one run, or as many as fit in an even share of the rows."""
     rows = len(order)
     runs = 0

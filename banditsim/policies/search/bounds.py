@@ -9,15 +9,14 @@ A histogram has a line a bin: the sums of gains for each action, then the sums o
 Tables of actions are padded to a multiple of LANES.
 """
 
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from banditsim.jit.compile import inner, kernel
-from banditsim.jit.structs import aligned_zeros
+from banditsim.jit.structs import Cube, Flags, Floats, IntegerMatrix, Integers, Matrix, aligned_zeros
 from banditsim.jit.vectors import add, larger, largest, largest_other, multiply, sources, store, subtract
-from banditsim.policies.nodes import Floats, Integers
 from banditsim.policies.search.binning import SortedAxes
 
 LANES = 4  # actions in one vector
@@ -32,27 +31,27 @@ class Ranges(NamedTuple):
     start: Integers
     low: Integers
     high: Integers
-    row_by_row: NDArray[np.bool_]  # whether to read promising bins row by row, or settle for their bounds
-    open: NDArray[np.bool_]  # range x side x axis: the second splits that are not ruled out yet
+    row_by_row: Flags  # whether to read promising bins row by row, or settle for their bounds
+    open: Annotated[NDArray[np.bool_], np.bool_, 3]  # range x side x axis: the second splits that are not ruled out yet
 
 
 class Bounds(NamedTuple):
     """By range and side. Read row_by_row and with no row undecided, `best` is attained."""
 
-    best: Floats
-    axis: Integers  # of the best second split, or -1 for a leaf
-    stop: Integers  # where its yes side ends
-    by_axis: Floats  # range x side x axis
+    best: Matrix
+    axis: IntegerMatrix  # of the best second split, or -1 for a leaf
+    stop: IntegerMatrix  # where its yes side ends
+    by_axis: Cube  # range x side x axis
 
 
 class Workspace(NamedTuple):
-    to_low: Floats  # the histogram of places start..low
-    to_high: Floats  # and of start..high
-    below: Floats  # one side's totals over the bins before each bin
-    upper: Floats  # its gains inside each bin
+    to_low: Matrix  # the histogram of places start..low
+    to_high: Matrix  # and of start..high
+    below: Matrix  # one side's totals over the bins before each bin
+    upper: Matrix  # its gains inside each bin
     rows: Floats  # its rows before each bin
     bound: Floats
-    running: Floats
+    running: Matrix
 
 
 def bounds_for(ranges: Ranges) -> Bounds:
@@ -69,7 +68,7 @@ def workspace_for(layout: SortedAxes, width: int) -> Workspace:
 
 
 @inner(inline="always")
-def _add_to_bin(histogram: Floats, line: int, gains: Floats, row: int) -> None:
+def _add_to_bin(histogram: Matrix, line: int, gains: Matrix, row: int) -> None:
     width = gains.shape[1]
     for lane in range(0, width, LANES):
         both = load(gains, (row, lane))
@@ -80,7 +79,7 @@ def _add_to_bin(histogram: Floats, line: int, gains: Floats, row: int) -> None:
 
 
 @kernel(nogil=True)
-def fill_histograms(layout: SortedAxes, gains: Floats, totals: Floats) -> None:
+def fill_histograms(layout: SortedAxes, gains: Matrix, totals: Cube) -> None:
     """Every axis's histogram of all rows."""
     for axis in range(len(totals)):
         histogram = totals[axis]
@@ -90,20 +89,20 @@ def fill_histograms(layout: SortedAxes, gains: Floats, totals: Floats) -> None:
 
 
 @inner()
-def _advance(histogram: Floats, bin_of: Any, order: Any, gains: Floats, first: int, stop: int) -> None:
+def _advance(histogram: Matrix, bin_of: Any, order: Any, gains: Matrix, first: int, stop: int) -> None:
     for place in range(np.uint64(first), np.uint64(stop)):
         _add_to_bin(histogram, bin_of[order[place]], gains, place)
 
 
 @inner()
-def _copy(target: Floats, source: Floats, bins: int, factor: float) -> None:
+def _copy(target: Matrix, source: Matrix, bins: int, factor: float) -> None:
     for line in range(bins):
         for lane in range(0, target.shape[1], LANES):
             store(target, (line, lane), multiply(load(source, (line, lane)), splat(factor)))
 
 
 @inner()
-def _accumulate(work: Workspace, total: Floats, bins: int, side: int) -> None:
+def _accumulate(work: Workspace, total: Matrix, bins: int, side: int) -> None:
     """Running totals of one side, whose undecided rows bring their gains and leave their losses."""
     width = work.below.shape[1]
     for lane in range(0, width, LANES):
@@ -165,7 +164,7 @@ def _whole_bins(work: Workspace, bins: int, first: int, stop: int, min_leaf: int
 @inner()
 def _inside_bin(
     layout: SortedAxes,
-    gains: Floats,
+    gains: Matrix,
     work: Workspace,
     root: int,
     span: Any,
@@ -209,7 +208,7 @@ def _inside_bin(
 
 @inner()
 def _best_split(
-    layout: SortedAxes, gains: Floats, work: Workspace, root: int, span: Any, side: int, axis: int, wanted: Any
+    layout: SortedAxes, gains: Matrix, work: Workspace, root: int, span: Any, side: int, axis: int, wanted: Any
 ) -> tuple[float, int, float]:
     """The gain and place (0 for a leaf) of the best split found, and a bound on all the axis's splits.
 
@@ -250,7 +249,7 @@ def _best_split(
 
 
 @inner(inline="always")
-def _add_row(running: Floats, line: int, gains: Floats, place: int) -> float:
+def _add_row(running: Matrix, line: int, gains: Matrix, place: int) -> float:
     best = splat(-np.inf)
     for lane in range(0, gains.shape[1], LANES):
         total = add(load(running, (line, lane)), load(gains, (place, lane)))
@@ -261,7 +260,7 @@ def _add_row(running: Floats, line: int, gains: Floats, place: int) -> float:
 
 @inner()
 def _own_axis(
-    cut_after: Any, gains: Floats, running: Floats, ranges: Ranges, side: int, min_leaf: int, bounds: Any
+    cut_after: Any, gains: Matrix, running: Matrix, ranges: Ranges, side: int, min_leaf: int, bounds: Any
 ) -> None:
     """Bound a second split on the root's own axis, by following the side's best split as it grows row by row.
 
@@ -299,8 +298,8 @@ def _own_axis(
 @kernel(nogil=True)
 def bound_ranges(
     layout: SortedAxes,
-    gains: Floats,
-    totals: Floats,
+    gains: Matrix,
+    totals: Cube,
     root: int,
     ranges: Ranges,
     axes: Integers,

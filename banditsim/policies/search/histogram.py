@@ -6,16 +6,16 @@ A histogram of the scores for each pair of features gives every tree of depth 2 
 
 import copy
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from banditsim.data.features import Context
 from banditsim.jit.compile import inner, kernel
-from banditsim.jit.structs import aligned_zeros
+from banditsim.jit.structs import Cube, Flags, Floats, Integers, Matrix, aligned_zeros
 from banditsim.jit.vectors import add, larger, largest, store, subtract, with_first
-from banditsim.policies.nodes import Floats, Indices, Integers, Leaf, Node, Split, SplitRule, best_leaf
+from banditsim.policies.nodes import Indices, Leaf, Node, Split, SplitRule, best_leaf
 from banditsim.policies.search.bounds import LANES, load, splat
 
 BINS = 48
@@ -23,7 +23,10 @@ KEPT_FEATURES = 24
 FEW_CATEGORIES = 8  # their sets are about as many as a number's thresholds, so they fit noise no better
 _EDGE_ROWS = 20_000
 
-Codes = NDArray[np.uint8]
+Codes = Annotated[NDArray[np.uint8], np.uint8, 1]
+_CodeMatrix = Annotated[NDArray[np.uint8], np.uint8, 2]
+_Sides = Annotated[NDArray[np.float64], np.float64, 4]  # axis x cut x side x lane
+_SecondCuts = Annotated[NDArray[np.int64], np.int64, 4]
 
 
 @dataclass(frozen=True)
@@ -119,7 +122,7 @@ class Histograms:
         part.categories = {feature: codes.take(rows) for feature, codes in self.categories.items()}
         return part
 
-    def set_axes(self, scores: Floats) -> list[Axis]:
+    def set_axes(self, scores: Matrix) -> list[Axis]:
         """Categories in the order of their mean scores, along the two directions in which those differ most.
 
         For two actions, the best set is a run at one end of this order (Fisher, 1958).
@@ -155,7 +158,7 @@ class Histograms:
         p_value = chdtrc(np.count_nonzero(squares.any(axis=1)), statistics.max())
         return bool(p_value * centred.shape[1] * len(self.categories) < 0.05)
 
-    def search(self, scores: Floats, depth: int, min_leaf: int, *, screen: bool = False) -> list[Node]:
+    def search(self, scores: Matrix, depth: int, min_leaf: int, *, screen: bool = False) -> list[Node]:
         """The best tree of depth 1 and of depth 2. Deeper trees take each split as the root of the best of depth 2."""
         sets = self.set_axes(scores)
         axes = self.axes + sets
@@ -175,7 +178,7 @@ class Histograms:
         yes, no = (self.take(rows).search(scores[rows], depth - 1, min_leaf, screen=screen) for rows in sides)
         return trees + [Split(root.rule, *pair) for pair in zip(yes[1:], no[1:], strict=True)]
 
-    def _screened(self, axes: list[Axis], codes: list[Codes], scores: Floats, min_leaf: int) -> list[int]:
+    def _screened(self, axes: list[Axis], codes: list[Codes], scores: Matrix, min_leaf: int) -> list[int]:
         """The axes of the features with the best single splits: of all rows, and of each side of the best one."""
         if not axes:
             return []
@@ -192,7 +195,7 @@ class Histograms:
 class _Cuts:
     """The total of the best tree under each root cut. Lane 0 counts rows; the others are scores less action 0's."""
 
-    def __init__(self, axes: list[Axis], codes: list[Codes], scores: Floats, min_leaf: int, *, pairs: bool) -> None:
+    def __init__(self, axes: list[Axis], codes: list[Codes], scores: Matrix, min_leaf: int, *, pairs: bool) -> None:
         self.axes = axes
         self.actions = scores.shape[1]
         width = -(-scores.shape[1] // LANES) * LANES
@@ -247,7 +250,7 @@ def _digitise(column: Floats, edges: Floats, missing: int, codes: Codes) -> None
 
 
 @kernel(nogil=True)
-def _fill_lanes(scores: Floats, lanes: Floats) -> None:
+def _fill_lanes(scores: Matrix, lanes: Matrix) -> None:
     for row in range(len(scores)):
         lanes[row, 0] = 1.0
         for action in range(1, scores.shape[1]):
@@ -255,13 +258,13 @@ def _fill_lanes(scores: Floats, lanes: Floats) -> None:
 
 
 @inner(inline="always")
-def _add_to(target: Floats, first: Any, second: Any, vector: Any, lane: int) -> None:
+def _add_to(target: Cube, first: Any, second: Any, vector: Any, lane: int) -> None:
     store(target, (first, second, lane), add(load(target, (first, second, lane)), vector))
 
 
 @kernel(nogil=True)
 def _single_cuts(
-    codes: Codes, bins: Integers, ordered: Any, lanes: Floats, min_leaf: float, sides: Floats, best: Floats
+    codes: _CodeMatrix, bins: Integers, ordered: Flags, lanes: Matrix, min_leaf: float, sides: _Sides, best: Cube
 ) -> None:
     """The totals on both sides of every cut, and what each side is worth as a leaf."""
     for axis in range(len(codes)):
@@ -285,14 +288,16 @@ def _single_cuts(
 
 
 @inner(inline="always")
-def _offer(best: Floats, second: Integers, axis: int, cut: int, side: int, total: float, other: int, at: int) -> None:
+def _offer(best: Cube, second: _SecondCuts, axis: int, cut: int, side: int, total: float, other: int, at: int) -> None:
     best[axis, cut, side] = total
     second[axis, cut, side, 0] = other
     second[axis, cut, side, 1] = at
 
 
 @inner()
-def _both_yes(codes: Codes, bins: Integers, ordered: Any, lanes: Floats, one: int, other: int, cells: Floats) -> None:
+def _both_yes(
+    codes: _CodeMatrix, bins: Integers, ordered: Flags, lanes: Matrix, one: int, other: int, cells: Cube
+) -> None:
     """For each pair of cuts of two axes, the totals of the rows on the yes side of both."""
     first = codes[one]
     second = codes[other]
@@ -318,16 +323,16 @@ def _both_yes(codes: Codes, bins: Integers, ordered: Any, lanes: Floats, one: in
 
 @kernel(nogil=True)
 def _paired_cuts(
-    codes: Codes,
+    codes: _CodeMatrix,
     bins: Integers,
-    ordered: Any,
-    lanes: Floats,
+    ordered: Flags,
+    lanes: Matrix,
     min_leaf: float,
     tie: float,
-    sides: Floats,
-    cells: Floats,
-    best: Floats,
-    second: Integers,
+    sides: _Sides,
+    cells: Cube,
+    best: Cube,
+    second: _SecondCuts,
 ) -> None:
     """Raise `best` by the best second cut on each side. Two cuts make four leaves, whichever of them is the root."""
     for one in range(len(codes)):
