@@ -51,7 +51,7 @@ def study(options):
     verdict = [
         f"The 95% intervals held the true accuracy in {held} of {runs} runs ({held / runs:.0%}).",
         f"In each run an agent sees {steps:,} patches of outdoor photographs, and guesses which of "
-        f"{len(world.actions)} things each one shows, such as sky or grass. It learns only whether its guess was right.",
+        f"{len(world.actions)} things each one shows, such as sky or grass. It learns only whether it was right.",
     ]
     notes = [
         "The accuracy is that of the agent's best guesses, averaged over the run. The estimate and its interval come "

@@ -29,7 +29,8 @@ predict tree.json run/log.parquet --out actions.csv
 serve shop.toml --port 0
 compile
 '''.strip().splitlines()
-assert {line.split()[0] for line in COMMANDS} == {each.name or each.callback.__name__ for each in app.registered_commands}
+registered = {each.name or each.callback.__name__ for each in app.registered_commands}
+assert {line.split()[0] for line in COMMANDS} == registered
 
 open("shop.toml", "w").write('actions = ["a", "b"]')
 server.uvicorn.Server.run = lambda *_: None  # it starts, and ends where it would wait for requests
