@@ -54,9 +54,10 @@ def test_exp3_follows_its_formula_with_the_logged_propensities(tmp_path):
 
 
 def test_exp3_does_not_overflow_in_a_long_run():
-    run = bs.simulate(bs.worlds.Rates([0.5, 1.0]), bs.RiverBandit(bandit.Exp3(0.5)), steps=4000)
+    agent = bs.RiverBandit(bandit.Exp3(0.5), clipping="none")
+    run = bs.simulate(bs.worlds.Rates([0.5, 1.0]), agent, steps=4000)
     assert math.log(np.finfo(float).max) < 4000 * 0.5 / 2  # the logarithm of the better action's weight
-    assert run.log.probabilities[-1] == pytest.approx([0.25, 0.75], abs=0.02)
+    assert run.log.probabilities[-1] == pytest.approx([0.25, 0.75])
 
 
 def test_exp3_names_a_reward_that_is_too_large():
