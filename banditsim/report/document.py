@@ -50,6 +50,7 @@ class BarChart:
     lower: ArrayLike | None = None
     upper: ArrayLike | None = None
     marks: Mapping[str, float] = field(default_factory=dict, kw_only=True)  # labelled vertical rules
+    texts: Sequence[str] = field(default=(), kw_only=True)  # each value as a table shows it
 
 
 @dataclass(frozen=True)

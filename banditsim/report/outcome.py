@@ -68,7 +68,9 @@ class Outcome:
 
     @property
     def heading(self) -> str:
-        return self.measure if self.is_rate else f"M{self.measure[1:]}"
+        """A name of the user's own keeps its case."""
+        is_users_name = self.is_rate and self.name not in ("reward", "cost")
+        return self.measure if is_users_name else self.measure[0].upper() + self.measure[1:]
 
     @property
     def scale(self) -> float:
@@ -95,6 +97,10 @@ class Outcome:
         digits = 1 if self.is_rate and not change and (error or 1) < 0.01 else 2
         text = _rounded(self.scale * number, error and self.scale * error, digits=digits, signed=change)
         return f"{text}%" if self.is_rate and not change else text
+
+    def limit(self, limit: float | None) -> str:
+        """A threshold, with the digits that the user gave it."""
+        return "n/a" if limit is None else f"{self.scale * limit + 0.0:.10g}{'%' if self.is_rate else ''}"
 
     def amount(self, number: float, error: float | None = None) -> str:
         """The size of a difference, with its unit."""

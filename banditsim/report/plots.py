@@ -317,22 +317,43 @@ class _Panel:
         return self._legend(rules)
 
     def _bars(self, chart: BarChart) -> float:
-        axes, (values, lower, upper) = self.axes, _bar_values(chart)
+        """Names that are too long to stand beside their bars go above them, where they have the whole width."""
+        axes = self.axes
+        values, lower, upper = _bar_values(chart)
         if not len(values):
             return 0
-        rows, labels = np.arange(len(values)), [self._fitted(x, 0.36 * self.width) for x in chart.labels[:MOST_BARS]]
-        axes.barh(rows, np.nan_to_num(values), height=0.64, color="#56a6d6")
+        rows = np.arange(len(values))
+        names = [str(label) for label in chart.labels[:MOST_BARS]]
+        labels = [self._fitted(name, 0.36 * self.width) for name in names]
+        are_above = any("\n" in label for label in labels)
+        if are_above:
+            labels = self._told_apart(names, self.width - 0.7)
+        label_height = max(map(_height, labels))
+        row_height = label_height + (0.2 if are_above else 0.07)
+        axes.barh(rows, np.nan_to_num(values), height=0.15 / row_height, color="#56a6d6")
         # Whiskers hang from their own middle, since a value may lie outside its bounds.
-        middle, radius = (lower + upper) / 2, abs(upper - lower) / 2
-        if (bounded := np.isfinite(middle)).any():
+        middle = (lower + upper) / 2
+        radius = abs(upper - lower) / 2
+        bounded = np.isfinite(middle)
+        if bounded.any():
             axes.errorbar(middle[bounded], rows[bounded], xerr=radius[bounded], fmt="none", color="#17202a", capsize=3)
+        across = axes.get_yaxis_transform()
         for row, value in enumerate(values):
-            axes.text(1.02, row, str(Interval(value)), va="center", transform=axes.get_yaxis_transform(), **_plain())
+            text = chart.texts[row] if chart.texts else str(Interval(value))
+            axes.text(1.02, row, text, va="center", transform=across, **_plain())
         shown = np.concatenate([values, lower, upper, drawable(list(chart.marks.values()))])
         low, high = padded_range([np.zeros(1), shown], margin=0.03)
         below, above = (np.any(sign * shown > 0) for sign in (-1, 1))
-        axes.set(xlim=(low if below else 0, high if above or not below else 0), ylim=(len(rows) - 0.5, -0.5))
-        axes.set_yticks(rows, labels, **_plain())
+        axes.set(xlim=(low if below else 0, high if above or not below else 0))
+        if are_above:
+            axes.set(ylim=(len(rows) - 1 + 0.12 / row_height, 0.1 / row_height - 1), yticks=[])
+            for row, label in enumerate(labels):
+                axes.text(
+                    0.01, row - 0.09 / row_height, label, va="bottom", transform=across, in_layout=False, **_plain()
+                )
+        else:
+            axes.set_ylim(len(rows) - 0.5, -0.5)
+            axes.set_yticks(rows, labels, **_plain())
         axes.set_xlabel(self._fitted(chart.value_label, 0.65 * self.width, 2), **_plain())
         self._ticks(axes.xaxis, 0.5 * self.width)
         for label, place in chart.marks.items():
@@ -348,8 +369,21 @@ class _Panel:
                 transform=axes.get_xaxis_transform(),
                 **_plain(),
             )
-        rules = TEXT_LINE if chart.marks else 0.0
-        return 0.35 + rules + _height(axes.get_xlabel()) + len(rows) * (0.07 + max(map(_height, labels)))
+        rules = TEXT_LINE if any(chart.marks) else 0.0
+        return 0.35 + rules + _height(axes.get_xlabel()) + len(rows) * row_height
+
+    def _told_apart(self, names: list[str], room: float) -> list[str]:
+        """Labels of at most two lines. If cutting would make some alike, they start where they begin to differ."""
+        labels = [self._fitted(name, room, 2) for name in names]
+        for label in set(labels):
+            alike = [place for place, other in enumerate(labels) if other == label]
+            letters = zip(*(names[place] for place in alike), strict=False)
+            shared = len(list(itertools.takewhile(lambda column: len(set(column)) == 1, letters)))
+            if len({names[place] for place in alike}) > 1:
+                start = names[alike[0]].rfind(" ", max(shared - 10, 0), shared) + 1 or shared
+                for place in alike:
+                    labels[place] = self._fitted("…" + names[place][start:], room, 2)
+        return labels
 
     def _tree(self, chart: TreeChart) -> float:
         """An indented outline, which has room for long questions and many leaves on a narrow page."""

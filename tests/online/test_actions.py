@@ -72,7 +72,7 @@ def test_a_margin_ends_a_tie_and_a_control_changes_the_verdict():
     against = [watch.Winner(margin=0.03, control="old")]
     run = bs.simulate(tie, "ab", steps=50_000, monitors=against)
     assert (run.stopped, run.winner) == ("no_winner", None)
-    assert "No action can beat old by the margin of 0.03" in str(run)
+    assert "Stop and keep old: nothing beats it by 3 points or more" in str(run)
     assert bs.simulate(worlds.Rates({"old": 0.2, "new": 0.3}), "ab", steps=50_000, monitors=against).winner == "new"
 
 

@@ -28,7 +28,7 @@ def test_a_log_that_never_explored_gives_no_interval_and_no_verdict():
     log = COSINE.log(2000, lambda rows: (rows[:, 1] > 0).astype(int))
     status = bs.monitor_log(log, stop_above=0, stop_below=9)
     assert (status.dream.lower, status.ceiling, status.stopped) == (None, None, None)
-    assert "cannot support the greedy policy" in status.warnings[0]
+    assert "cannot support the learnt policy" in status.warnings[0]
     with pytest.raises(bs.InputError, match="cannot support a replay"):
         bs.replay_log(log, bs.UCB())
 

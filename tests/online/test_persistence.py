@@ -197,7 +197,7 @@ def test_a_journal_does_not_grow_with_age(tmp_path, monkeypatch, log):
         assert recovered.decide(id="r7601")[:3] == live.decide(id="r7601")[:3] and recovered.steps == 8000
         with pytest.raises(UnknownIdError, match="too old"):
             recovered.observe("r0", 1.0)
-        assert "Value of the greedy policy" in recovered.document().charts()[0].title
+        assert "Value of the learnt policy" in recovered.document().charts()[0].title
         assert not log or list(recovered.log.id) == [f"r{step}" for step in range(8000)]
 
 

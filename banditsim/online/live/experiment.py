@@ -23,6 +23,7 @@ from banditsim.online.engine.config import Config, ConfigOptions
 from banditsim.online.engine.engine import Engine
 from banditsim.online.engine.exploration import is_river_classifier
 from banditsim.online.engine.requests import ACTION, GREEDY, PROBABILITIES, Batch
+from banditsim.online.estimators.base import Figures
 from banditsim.online.interrupts import DeferringLock
 from banditsim.online.live import batches, log_folder, persistence, repeats
 from banditsim.online.live.calls import Calls
@@ -32,10 +33,10 @@ from banditsim.online.live.ids import id_key
 from banditsim.online.live.progress import Progress
 from banditsim.online.live.store import Store
 from banditsim.online.live.warm_start import read_warm_start, warm_start_from
-from banditsim.online.results import charts
+from banditsim.online.results.findings import window_in_words
 from banditsim.online.results.status import Status
+from banditsim.online.results.summary import Summary
 from banditsim.outputs import atomic
-from banditsim.report.document import Chart
 
 CANDIDATES = "candidates"  # in place of actions
 _OPEN: weakref.WeakSet[Calls] = weakref.WeakSet()
@@ -242,6 +243,10 @@ class Experiment(Status):
         return self._live.window["default_reward"]
 
     @property
+    def reason_to_wait(self) -> str:
+        return window_in_words(self.window, self.default_reward)
+
+    @property
     def on_offer(self) -> tuple[Any, ...]:
         """The actions that are not retired."""
         with self._lock:
@@ -281,12 +286,8 @@ class Experiment(Status):
         is_first = candidates is not None and self._live.may_take_candidates and not self.steps
         return changed(self.engine, ["candidates"])[0] if is_first else self.engine
 
-    def _charts(self) -> list[Chart]:
-        with self._lock:
-            others = super()._charts()
-            if not self.engine.first_held:
-                return others
-            return [charts.intervals_over_time(self, self._calls.progress.trace(self.engine)), *others]
+    def _charted_trace(self, summary: Summary) -> Figures | None:
+        return self._calls.progress.trace(self.engine) if self.engine.first_held else super()._charted_trace(summary)
 
     @property
     def log(self) -> Log:

@@ -178,6 +178,7 @@ class LogMonitor(Status):
             raise InputError("Row weights need the whole log, so they cannot be used while following one.")
         log = sampled_by_weight(log, check_count("seed", options.get("seed", 0), at_least=0))
         self.sign = -1 if log.is_cost else 1
+        self.outcome_name = log.outcome_name
         self._notes = log.notes
         self._growing = growing
         if len(log) > 2 * _SORTED_ROWS and _is_sorted(log.reward):
@@ -317,10 +318,11 @@ class LogMonitor(Status):
 
     @property
     def warnings(self) -> list[str]:
-        sentences, matched = [*self._notes, *super().warnings], int(self.figures("dream")["matched"].item())
+        sentences = [*self._notes, *super().warnings]
+        matched = int(self.figures("dream")["matched"].item())
         if self._config.exploration != "exact":
             sentences.append(
-                "The chance of a greedy decision is modelled, not logged. The intervals hold if that model or the "
+                "The chance of each action is modelled, not logged. The intervals hold if that model or the "
                 "reward model is right, and only if the context holds all that the log's system acted on."
             )
         for role, label in self._config.named_actions().items():
@@ -329,7 +331,7 @@ class LogMonitor(Status):
                     f"The {'baseline action' if role == 'baseline' else role} {label} has not appeared in the log."
                 )
         if self.supported and self.scored >= 50 and matched < _THIN_SHARE * self.scored:
-            sentences.append(f"Only {matched:,} of {self.scored:,} scored rows took the greedy action.")
+            sentences.append(f"Only {matched:,} of {self.scored:,} rows took the learnt policy's action.")
         return sentences
 
 

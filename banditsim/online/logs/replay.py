@@ -37,6 +37,7 @@ from banditsim.online.logs.monitor import (
 )
 from banditsim.online.records import NEVER
 from banditsim.online.results.status import Status
+from banditsim.online.results.summary import Summary
 from banditsim.report.document import Section
 from banditsim.stats.overlap import weights_stray
 
@@ -100,6 +101,8 @@ class Replay(Status):
     `rows` of the log were scored, and the agent learnt from `steps` of them, which are its `log`.
     """
 
+    ends_at_stop = True
+
     def __init__(self, log: Log, config: Config, last_step: int) -> None:
         super().__init__()
         self.context_failures = design.failed_checks(log)
@@ -108,6 +111,7 @@ class Replay(Status):
         context, actions = context_of(log, "Replaying an agent"), log.actions if has_actions(log) else ()
         self.title = f"{config.agent.name} replayed on a log"
         self.sign = -1 if log.is_cost else 1
+        self.outcome_name = log.outcome_name
         self._notes = log.notes
         acting = replace(config, rules={}, monitors=[], estimators=[], exploration="exact", variance="sample")
         self._agent = Engine(acting, actions, **shape_of(log, context))
@@ -201,14 +205,15 @@ class Replay(Status):
             )
         return sentences
 
-    def _sections(self) -> list[Section]:
+    def _sections(self, summary: Summary) -> list[Section]:
         follow = "so that their actions follow its choices"
         if not self._is_exact:
             follow = (
                 "which follow its choices except where the log seldom took them, so a live run would learn differently"
             )
-        note = f"The agent learnt from {self.steps:,} of {self.rows:,} rows, {follow}. Every row is scored."
-        return [*super()._sections(), Section("Replay", notes=[note])]
+        note = f"The agent learnt from {self.steps:,} of {self.rows:,} rows, {follow}. The figures use every row."
+        first, *others = super()._sections(summary)
+        return [first, Section("Replay", notes=[note]), *others]
 
 
 def _least_propensity(log: Log) -> float:

@@ -1,67 +1,111 @@
-"""An experiment's history as charts."""
+"""An experiment's charts: its actions, its policy over time, and how it explored."""
 
 import numpy as np
 
+from banditsim.interval import Interval
 from banditsim.online.estimators.base import Figures
-from banditsim.online.results.estimates import Estimates
+from banditsim.online.results.arms import Arm
+from banditsim.online.results.summary import ROWS_ON_SCREEN, Summary
 from banditsim.report.document import BarChart, Chart, Line, LineChart
 
-_POINTS = 600
+POLICY_TITLE = "Value of the learnt policy"
+_POINTS = 300
 _SPANS = 40
 _SHORTEST_SPAN = 25
-_MOST_BARS = 20
 
 
-def intervals_over_time(status: Estimates, trace: Figures) -> LineChart:
-    rules, step = status.engine.config.rules, trace["step"]
-    lines = [
-        Line(name, step, trace[name], trace[f"{name}_lower"], trace[f"{name}_upper"]) for name in ("current", "dream")
-    ]
-    if "futility" in rules:
-        lines.append(Line("ceiling", step, trace["ceiling"], dashed=True))
-    if "success" in rules:
-        sure = trace["sequence_lower" if status.sign > 0 else "sequence_upper"]
-        lines.append(Line("surely reached", step, sure, dashed=True))
-    return LineChart(
-        f"Value of the greedy policy, with {status.level * 100:g}% intervals",
-        "step",
-        "mean reward" if status.sign > 0 else "mean cost",
-        lines,
-        levels={name: status.sign * rules[name].threshold for name in ("futility", "success") if name in rules},
-        marks={f"stop: {status.stopped}": stop.step} if (stop := status.verdict) else {},
-    )
-
-
-def action_values(status: Estimates) -> list[Chart]:
-    arms = sorted((arm for arm in status.arms if arm.value is not None), key=lambda arm: -arm.count)[:_MOST_BARS]
-    arms.sort(key=lambda arm: -status.sign * (arm.value or 0.0))
-    columns = (np.array([getattr(arm, name) for arm in arms], dtype=float) for name in ("value", "lower", "upper"))
-    label = "mean reward" if status.sign > 0 else "mean cost"
-    return [BarChart("Always taking one action", label, [str(arm.action) for arm in arms], *columns)] if arms else []
-
-
-def history(status: Estimates) -> list[Chart]:
-    engine, state = status.engine, status.engine.state
-    if not status.steps:
+def charts(summary: Summary, trace: Figures | None) -> list[Chart]:
+    """The one that supports the verdict comes first. Without the `trace`, the policy's history is left out."""
+    if not summary.status.steps:
         return []
-    order = np.argsort(-state.played, kind="stable")[: min(len(engine.actions or engine.items), _MOST_BARS)]
-    labels = [str((engine.actions or engine.items.labels)[at]) for at in order]
-    shares = state.played[order] / max(state.played.sum(), 1)
-    by_action = [*action_values(status), BarChart("Actions played", "share of steps", labels, shares)]
-    if engine.first_held:
-        return by_action
-    span, totals = max(-(-status.steps // _SPANS), _SHORTEST_SPAN), np.zeros((3, _SPANS))
-    for chunk in (*engine.history.chunks, engine.chunk):
-        rows, spans = chunk.decisions, np.arange(chunk.first, chunk.first + len(chunk)) // span
-        for total, weights in zip(totals, (None, rows["action"] != rows["greedy"], rows["forced"]), strict=True):
-            total += np.bincount(spans, weights, _SPANS)
-    steps, explored, forced = totals[:, totals[0] > 0]
-    lines = [Line("not greedy", steps.cumsum(), explored / steps)]
-    if engine.chooses:
-        lines.append(Line("forced", steps.cumsum(), forced / steps))
-    looks = np.linspace(state.warmup + 1, max(state.settled, state.warmup + 1), _POINTS)
-    trace = status.trace_at(
-        np.unique(np.append(looks, max(status.verdict.step if status.verdict else 0, looks[0])).astype(np.int64))
+    actions = _actions(summary)
+    policy = [] if trace is None or not summary.status.scored else [_policy(summary, trace)]
+    leading = [*actions, *policy] if summary.leads_with_actions else [*policy, *actions]
+    return [*leading, _shares(summary), *_exploration(summary)]
+
+
+def charted_steps(summary: Summary) -> np.ndarray:
+    """Even ones after the warm-up, and that of the stop."""
+    first = summary.engine.state.warmup + 1
+    steps = np.linspace(first, max(summary.engine.settled, first), _POINTS).astype(np.int64)
+    return np.union1d(steps, [max(summary.stop.step, first) if summary.stop else first])
+
+
+def _policy(summary: Summary, trace: Figures) -> LineChart:
+    rules = summary.rules
+    step = trace["step"]
+    scale = summary.outcome.scale
+    lines = [
+        Line(words, step, scale * trace[name], scale * trace[f"{name}_lower"], scale * trace[f"{name}_upper"])
+        for name, words in (("current", "lately"), ("dream", "whole run so far"))
+    ]
+    levels = {}
+    if "futility" in rules:
+        lines.append(Line("best in reach, by the model", step, scale * trace["ceiling"], dashed=True))
+        levels["give up past this"] = scale * summary.sign * rules["futility"].threshold
+    if "success" in rules:
+        sure = trace["sequence_lower" if summary.sign > 0 else "sequence_upper"]
+        lines.append(Line("surely reached", step, scale * sure, dashed=True))
+        levels["target"] = scale * summary.sign * rules["success"].threshold
+    return LineChart(
+        f"{POLICY_TITLE}, with {100 * summary.level:g}% intervals",
+        "Decisions",
+        summary.outcome.axis(),
+        lines,
+        levels=levels,
+        marks={} if summary.stop is None else {"verdict": summary.stop.step},
     )
-    exploration = LineChart("Exploration", "step", f"share of each {span:,} steps", lines)
-    return [intervals_over_time(status, trace), exploration, *by_action]
+
+
+def _bar(summary: Summary, arm: Arm) -> Interval:
+    """The whiskers are those of the difference, so one that clears the reference's line is a sure difference."""
+    if summary.reference is None or summary.reference.value is None or not summary.is_compared(arm):
+        return Interval(arm.observed if summary.failed_checks else arm.value)
+    base = summary.reference.value
+    lower, upper = (None if bound is None else base + bound for bound in (arm.difference.lower, arm.difference.upper))
+    return Interval(summary.adjusted(arm), None, lower, upper)
+
+
+def _actions(summary: Summary) -> list[Chart]:
+    arms = [arm for arm in summary.ranked[:ROWS_ON_SCREEN] if arm.value is not None]
+    if len(arms) < 2:
+        return []
+    outcome = summary.arm_outcome
+    bars = [_bar(summary, arm) for arm in arms]
+    title = "Each action"
+    marks = {}
+    if summary.reference is not None and summary.reference.value is not None and not summary.failed_checks:
+        title += f". A whisker clear of the line is a sure difference from {summary.reference.action}"
+        marks = {"": outcome.scale * summary.reference.value}
+    values, lower, upper = outcome.columns(bars)
+    labels = [summary.label(arm) for arm in arms]
+    texts = [outcome.number(bar.value, summary.error) for bar in bars]
+    return [BarChart(title, outcome.axis(), labels, values, lower, upper, marks=marks, texts=texts)]
+
+
+def _shares(summary: Summary) -> BarChart:
+    engine = summary.status.acting_engine
+    names = engine.actions or engine.items.labels
+    played = engine.state.played[: len(names)]
+    order = np.argsort(-played, kind="stable")[:ROWS_ON_SCREEN]
+    shares = 100 * played[order] / max(played.sum(), 1)
+    title = "Actions played" if len(names) <= ROWS_ON_SCREEN else f"Actions played most, of {len(names):,}"
+    labels = [str(names[place]) for place in order]
+    return BarChart(title, "Share of decisions (%)", labels, shares, texts=[f"{share:.1f}%" for share in shares])
+
+
+def _exploration(summary: Summary) -> list[Chart]:
+    """It needs every row, and says nothing of a split that was fixed."""
+    engine = summary.status.acting_engine
+    if engine.first_held or engine.agent.fixed_shares or (summary.leads_with_actions and not engine.chooses):
+        return []
+    width = max(-(-engine.state.decided // _SPANS), _SHORTEST_SPAN)
+    counts = np.zeros(_SPANS)
+    explored = np.zeros(_SPANS)
+    for chunk in (*engine.history.chunks, engine.chunk):
+        spans = np.arange(chunk.first, chunk.first + len(chunk)) // width
+        counts += np.bincount(spans, minlength=_SPANS)
+        explored += np.bincount(spans, chunk.decisions["action"] != chunk.decisions["greedy"], _SPANS)
+    used = counts > 0
+    line = Line("", counts[used].cumsum(), 100 * explored[used] / counts[used])
+    return [LineChart("Exploration: decisions that did not follow the learnt policy", "Decisions", "Share (%)", [line])]

@@ -122,6 +122,11 @@ class Estimates:
             return self.engine.pending
 
     @property
+    def reason_to_wait(self) -> str:
+        """A sentence on the window that pending decisions wait for, if there is one."""
+        return ""
+
+    @property
     def scored(self) -> int:
         """Decisions that the intervals rest on: those after the warm-up and before the oldest pending one."""
         return self.engine.state.scored

@@ -4,8 +4,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from banditsim.models.base import ModelPolicy
-from banditsim.online.results import charts, wording
+from banditsim.online.estimators.base import Figures
+from banditsim.online.estimators.rules import Stop
+from banditsim.online.results import cautions, charts, tables
 from banditsim.online.results.estimates import TRACE_COLUMNS, Estimates
+from banditsim.online.results.summary import Summary
+from banditsim.online.results.verdict import verdict
 from banditsim.outputs import atomic, check_outputs, strict_json, write_text
 from banditsim.report.document import Chart, Document, Section
 from banditsim.report.result import Result
@@ -14,6 +18,10 @@ if TYPE_CHECKING:
     import pandas as pd
 
 RUN_FILES = ("summary.json", "report.html", "log.parquet", "trace.parquet", "policy.json")
+
+
+def _stop_as_dict(stop: Stop) -> dict[str, Any]:
+    return {name: value for name, value in vars(stop).items() if value is not None or name not in ("action", "metric")}
 
 
 class Status(Estimates, Result):
@@ -28,7 +36,10 @@ class Status(Estimates, Result):
     def to_dict(self) -> dict[str, Any]:
         with self._lock:
             self._read_all()
-            verdict, gain, personalising, own = self.verdict, self.gain, self.personalising, self.estimates
+            stop = self.verdict
+            gain = self.gain
+            personalising = self.personalising
+            own = self.estimates
             guardrails = {
                 metric: table
                 | {"mean": table["mean"].to_dict()}
@@ -59,8 +70,7 @@ class Status(Estimates, Result):
                 "failed_checks": [check.to_dict() for check in self.failed_checks],
                 "stopped": self.stopped,
                 "contradicted": self.contradicted,
-                "verdict": verdict
-                and {k: v for k, v in vars(verdict).items() if v is not None or k in ("bound", "threshold")},
+                "verdict": None if stop is None else _stop_as_dict(stop),
                 "warnings": self.warnings,
             }
 
@@ -74,34 +84,46 @@ class Status(Estimates, Result):
     @property
     def warnings(self) -> list[str]:
         with self._lock:
-            return wording.warnings(self)
+            return cautions.warnings(self)
 
     def settings(self) -> dict[str, object]:
         return self.engine.config.settings()
 
-    def _sections(self) -> list[Section]:
-        return [wording.estimates(self), *wording.arms(self), *wording.guardrails(self), wording.counts(self)]
+    def _sections(self, summary: Summary) -> list[Section]:
+        return tables.sections(summary)
 
-    def _charts(self) -> list[Chart]:
-        with self._lock:
-            return charts.history(self)
+    def _charted_trace(self, summary: Summary) -> Figures | None:
+        """None once the early rows have been dropped."""
+        return None if self.engine.first_held else self.trace_at(charts.charted_steps(summary))
 
-    def _verdict(self) -> list[str]:
-        return wording.verdict(self)
+    def _charts(self, summary: Summary) -> list[Chart]:
+        return charts.charts(summary, self._charted_trace(summary))
+
+    def _summary(self) -> Summary:
+        self._read_all()
+        return Summary(self, self.outcome_name)
 
     def document(self) -> Document:
+        def charts_when_asked() -> list[Chart]:
+            with self._lock:
+                return self._charts(self._summary())
+
         with self._lock:
-            self._read_all()
-            return Document(self.title, self._verdict(), self.warnings, self._sections(), self._charts, self.settings())
+            summary = self._summary()
+            state, sentences = verdict(summary)
+            sections = self._sections(summary)
+            return Document(self.title, sentences, self.warnings, sections, charts_when_asked, self.settings(), state)
 
     def write_files(self, folder: str | Path, *, overwrite: bool = False) -> None:
         """Write the summary, the report, the greedy policy and, if they were kept in memory, the log and the trace."""
-        summary, report, log, trace, policy_file = paths = [Path(folder) / name for name in RUN_FILES]
+        paths = [Path(folder) / name for name in RUN_FILES]
+        summary, report, log, trace, policy_file = paths
         check_outputs(paths, overwrite=overwrite)
         if self.engine.history.in_memory:
             self.log.save(log, overwrite=True)
             self._save_trace(trace)
-        if not isinstance(policy := self.policy, ModelPolicy):
+        policy = self.policy
+        if not isinstance(policy, ModelPolicy):
             policy.save(policy_file, overwrite=True)
         write_text(report, self.to_html())
         write_text(summary, strict_json(self.to_dict() | {"settings": self.settings()}) + "\n")

@@ -7,12 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from banditsim.interval import Interval, format_number
+from banditsim.interval import Interval
+from banditsim.online.results.charts import POLICY_TITLE
 from banditsim.online.results.status import Status
+from banditsim.online.results.summary import Summary
 from banditsim.online.simulation.event_loop import REGRET
 from banditsim.online.simulation.truth import Oracle, Truth
 from banditsim.online.timing import Timing
 from banditsim.report.document import Chart, Grid, Line, LineChart, Section
+from banditsim.report.outcome import count
 from banditsim.worlds.base import World
 
 
@@ -56,24 +59,40 @@ class Run(Status):
     def settings(self) -> dict[str, object]:
         return self.world.settings() | {"steps": self.steps} | super().settings() | self._timing.settings()
 
-    def _sections(self) -> list[Section]:
-        def row(name: str, truth: float | None, interval: Interval) -> list[object]:
-            known = truth is not None and interval.width is not None and not self.late
-            return [name, format_number(truth, interval.se), ("yes" if interval.covers(truth or 0) else "no") * known]
+    def _truth_row(self, summary: Summary, words: str, interval: Interval, truth: float | None) -> list[object]:
+        is_judged = truth is not None and interval.width is not None and not self.late
+        held = ("yes" if interval.covers(truth or 0.0) else "no") if is_judged else ""
+        return [words, summary.outcome.cell(interval), summary.outcome.number(truth, interval.se), held]
 
+    def _sections(self, summary: Summary) -> list[Section]:
+        outcome = summary.outcome
         truth = self.truth
-        rows = [row("current", truth.current, self.current), row("dream", truth.dream, self.dream)]
-        optimal = f"Always taking the best action is worth {format_number(truth.optimal)}."
-        notes = [f"{optimal} Against that, the run lost {format_number(self.regret)} in all: its regret."]
-        notes += ["True values count every reward, and the estimates only those within the window."] * bool(self.late)
-        known = Section("What the simulation knows", Grid(["estimate", "true value", "covered"], rows), notes=notes)
-        return [*super()._sections(), known]
+        lost = f"{count(self.regret)} {'rewards' if outcome.is_rate else 'in total reward'}"
+        notes = [
+            f"The run cost about {lost}, compared with always taking the best action for each user (its regret). "
+            f"That would give a {outcome.measure} of {outcome.number(truth.optimal, self.dream.se)}."
+        ]
+        if self.late:
+            notes.append("True values count every reward, and the estimates only those within the window.")
+        grid = None
+        if self.scored and (summary.has_context or not summary.leads_with_actions):
+            rows = [
+                self._truth_row(summary, "Learnt policy, lately", self.current, truth.current),
+                self._truth_row(summary, "Learnt policy, whole run", self.dream, truth.dream),
+            ]
+            grid = Grid(["Policy", "Estimate", "True value", "In the interval"], rows)
+        first, *others = super()._sections(summary)
+        return [first, Section("What only a simulation knows", grid, notes=notes), *others]
 
-    def _charts(self) -> list[Chart]:
-        clock, charts = self._oracle.clock, super()._charts()
-        if charts and isinstance(charts[0], LineChart) and self.truth.current is not None:
-            charts[0] = replace(charts[0], levels={**charts[0].levels, "true value lately": self.truth.current})
+    def _charts(self, summary: Summary) -> list[Chart]:
+        charts = super()._charts(summary)
+        for place, chart in enumerate(charts):
+            if isinstance(chart, LineChart) and chart.title.startswith(POLICY_TITLE) and self.truth.current is not None:
+                level = {"true value lately": summary.outcome.scale * self.truth.current}
+                charts[place] = replace(chart, levels={**chart.levels, **level})
+        clock = self._oracle.clock
         steps = np.append(clock.snapshot_steps[: clock.taken], self.steps)
         regret = np.append(clock.snapshot_totals[: clock.taken, REGRET], self.regret)
-        charts.insert(1, LineChart("Regret", "step", "mean reward lost so far", [Line("regret", steps, regret)]))
+        title = "Regret: reward lost against always taking the best action"
+        charts.insert(1, LineChart(title, "Decisions", "Reward lost so far", [Line("", steps, regret)]))
         return charts
