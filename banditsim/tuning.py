@@ -104,6 +104,9 @@ LEFTOVER_CONFOUNDING = 1 / 3
 # The level of the test that an action changes the number of visits. It switches all figures from visits to units'
 # totals, which should hardly ever happen by chance.
 VISITS_TEST_LEVEL = 0.001
+# A new population is uncovered once this many times the rows that chance would put outside the log's range are there.
+# At 1, half of all samples from the logged population itself would be.
+OUTSIDE_BY_CHANCE = 3
 # Times are cut into the longest periods that give this many. Fewer would make the bound for a new one very wide.
 WANTED_PERIODS = 6
 # Standard errors by which a group must grow in the worst case to be named. Hundreds are tried, and some always grow.
@@ -177,6 +180,8 @@ KEPT_AFTER_CHANGE = 0.2
 HALF_LIFE_AFTER_CHANGE = 0.25
 HALF_LIFE_GROWTH = 0.2
 
+# By how much new rows may pass a budget, in about 1 log in 40. At 0, even a large log would leave budget unused.
+BUDGET_TOLERANCE = 0.01
 # The groups in which a robust tree is to do better, with --across: the worst fifth.
 WORST_GROUPS = 0.2
 

@@ -6,6 +6,7 @@ Worlds are drawn at random from the seed. The exit code is 1 if a figure misses 
 """
 
 import argparse
+import warnings
 from dataclasses import dataclass
 
 import numpy as np
@@ -173,6 +174,7 @@ def main():
     parser.add_argument("--tree-logs", type=int, default=60, help="for each world's trees")
     parser.add_argument("--survey", metavar="FILE", help="a copy of the survey, with a column year")
     asked = parser.parse_args()
+    warnings.filterwarnings("ignore", "This policy was learnt")  # a few sound logs fail the check of their design
     failed = survey(asked.survey) if asked.survey else []
     for name in asked.parts or parts:
         failed += parts[name](asked.seed, asked)

@@ -71,12 +71,10 @@ def segments(log: Log, column: str) -> Grouping:
 
 def _seconds(log: Log, column: str) -> Floats | None:
     """The column as times, if it holds dates."""
-    if log.table is None:
+    table = log.table
+    if table is None or not table.has(column) or not table.column(table.find(column)).holds_dates():
         return None
-    try:
-        return log.table.seconds(log.table.find(column))
-    except InputError:
-        return None
+    return table.seconds(table.find(column))
 
 
 def _period_starts(seconds: Floats, noun: str) -> Any:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from banditsim import tuning
 from banditsim.data.context import as_context
 from banditsim.data.features import UNSEEN, Context, Feature
 from banditsim.data.propensity import encoded
@@ -21,7 +22,6 @@ from banditsim.stats.sums import Codes, Floats, Sums
 
 _FEWEST_ROWS = 20
 _SMALLEST_PROBABILITY = 1e-6  # keeps the odds finite
-_OUTSIDE_BY_CHANCE = 3  # times the share of new rows that falls outside a sample's range by chance
 
 
 def read_population(population: Any, logged: Context, *, decimal: str | None = None) -> Context:
@@ -70,7 +70,7 @@ class Coverage:
         pairs = list(zip(logged.values.T, new.values.T, strict=True))
         outside = np.array([_outside(feature, *pair) for feature, pair in zip(logged.features, pairs, strict=True)])
         uncovered = float(outside.any(axis=0).mean())
-        by_chance = _OUTSIDE_BY_CHANCE * max(2 * len(pairs) / len(logged), 1 / len(new))
+        by_chance = tuning.OUTSIDE_BY_CHANCE * max(2 * len(pairs) / len(logged), 1 / len(new))
         if uncovered <= by_chance:
             return cls(0.0, (logged.names[int(np.argmax([_largest_gap(*pair) for pair in pairs]))],))
         shares = outside.mean(axis=1)

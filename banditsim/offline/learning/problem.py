@@ -23,8 +23,6 @@ from banditsim.stats.crossfit import Folds, Rows
 from banditsim.stats.sample import Sample
 from banditsim.stats.sums import Floats, Sums
 
-_SHARE_TOLERANCE = 0.01  # by how much new rows may pass a budget
-
 
 @dataclass(frozen=True, eq=False)
 class Problem:
@@ -114,7 +112,7 @@ class Problem:
         aims = {}
         for action, share in budget.items():
             draws = Sums.of(self.log.reward, self.rows.weights, self.log.unit_index).effective_rows
-            margin = max(2 * math.sqrt(share * (1 - share) / draws) - _SHARE_TOLERANCE, 0.0)
+            margin = max(2 * math.sqrt(share * (1 - share) / draws) - tuning.BUDGET_TOLERANCE, 0.0)
             if share < 1:
                 aims[action] = max(share - margin, 0.0)
         return aims
