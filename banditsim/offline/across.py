@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from banditsim.errors import InputError
 from banditsim.offline.contrast import Contrast
 from banditsim.offline.estimators.base import Estimator
 from banditsim.offline.groups import Grouping, check_enough_groups
@@ -21,23 +22,30 @@ def _is_supported(part: Contrast) -> bool:
     return all(each.policy.gives_value for each in part.estimators)
 
 
-def _variance(estimators: list[Estimator]) -> float:
+def _squared_errors(estimators: list[Estimator]) -> float:
     """Of the first estimate less any second, for policies that are taken as given."""
     errors = estimators[0].errors(0.0) - sum(each.errors(0.0) for each in estimators[1:])
-    draws = int(np.count_nonzero(errors))
-    return float(errors @ errors) * draws / max(draws - 1, 1)
+    return float(errors @ errors)
+
+
+def _expected_squared_errors(estimator: Estimator) -> float:
+    """For rows of variance 1. Errors are measured from the group's own mean, which takes up one of its draws."""
+    sums, _ = estimator.sample.mean_of(np.copy)
+    return (1 - 1 / float(sums.effective_rows)) / estimator.sample.effective_rows
 
 
 def _model(groups: list[list[Estimator]]) -> RandomEffects:
     """Each group has the policy's estimator, and for a lead the baseline's too.
 
-    A small group's own variance is rough, and with rare rewards it follows the estimate. So the variances share one
-    scale, and differ only as the groups' effective rows do.
+    A small group's own variance is rough, and with rare rewards it follows the estimate. So the variance of a row is
+    pooled, and the groups' variances differ only as their effective rows do.
     """
     estimates = np.array([first.value(0.0) - sum(each.value(0.0) for each in rest) for first, *rest in groups])
     sizes = np.array([1 / sum(1 / each.sample.effective_rows for each in group) for group in groups])
-    own = np.array([_variance(group) for group in groups])
-    return RandomEffects(estimates, np.average(own * sizes, weights=sizes) / sizes)
+    observed = sizes**2 @ [_squared_errors(group) for group in groups]
+    expected = sizes**2 @ [sum(map(_expected_squared_errors, group)) for group in groups]
+    pooled = observed / expected if expected > 0 else 0.0
+    return RandomEffects(estimates, pooled / sizes)
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,7 +69,14 @@ class History:
 
     @cached_property
     def values(self) -> RandomEffects:
-        return _model([[part.policy] for part in self.usable])
+        groups = [[part.policy] for part in self.usable]
+        policy = self.contrast.policy
+        if policy.sample.lowest == policy.sample.highest:
+            raise InputError(
+                f"Every row that matches {policy.policy.name} has the same outcome, so the log cannot show how much "
+                f"the groups in {self.grouping.column!r} differ. Leave out --across until it has more rows."
+            )
+        return _model(groups)
 
     @cached_property
     def value(self) -> float:

@@ -131,3 +131,29 @@ def test_the_survey_across_years(cli, public_data):
     assert (across["value"], across["difference"], across["delta"]) == pytest.approx((0.28, 0.238, 0.048), abs=0.015)
     learned = cli("learn", log, *asked, "--context", "partyid,polviews", "--depth", 1).json
     assert learned["delta"] == learned["across"]["delta"] == pytest.approx(across["delta"], rel=0.1)
+
+
+def test_groups_of_a_few_rows_do_not_seem_to_differ():
+    found = [bs.evaluate(sites(400, rows=4, seed=seed), "bold", across="site").history.values for seed in range(3)]
+    assert min(each.p_value for each in found) > 0.01
+
+
+def test_an_outcome_that_never_varied_gives_no_bound():
+    with pytest.raises(bs.InputError, match="always:bold has the same outcome"):
+        bs.evaluate(sites(8).rename(columns={"reward": "cost"}).assign(cost=0), "bold", across="site", cost="cost")
+
+
+def test_a_bound_below_every_logged_outcome_has_no_radius():
+    table = sites(4)
+    table["reward"] += 100 * table.site
+    found = bs.evaluate(table, "bold", across="site")
+    assert (found.across.value < table.reward.min(), found.across.delta) == (True, None)
+    assert "No radius of the joint ball" in str(found)
+    with pytest.raises(bs.InputError, match=r"no radius of the joint ball .* Give --delta\.$"):
+        bs.learn_tree(table, across="site", context="x")
+
+
+def test_rows_with_no_group_are_counted():
+    table = sites(8)
+    found = bs.evaluate(table.assign(site=table.site.where(table.site > 0)), "bold", across="site")
+    assert (found.across.groups, found.warnings[0][:22]) == (7, "300 rows have no site,")

@@ -171,3 +171,18 @@ def test_hillstrom(cli, public_data):
     found = cli("evaluate", public_data / "logs/hillstrom.csv", *columns, "--json").json
     assert (found["winner"], found["arms"][0]["count"]) == ("Mens E-Mail", 21_307)
     assert found["arms"][0]["lift"]["value"] == pytest.approx(0.182757 / 0.106167 - 1, abs=1e-4)
+
+
+def test_numbered_actions_are_called_actions():
+    log = bs.Log(action=[0, 1] * 200, reward=[0, 1, 1, 1, 0, 0, 0, 1] * 50, propensity=0.5)
+    choice, figures = bs.evaluate(log, control=0).document().verdict
+    assert choice == "Choose action 1: it is better than action 0."
+    assert "under action 1 against" in figures
+
+
+def test_a_failed_count_of_units_speaks_of_units():
+    user = np.repeat(np.arange(1_000), 5)
+    log = bs.Log(action=user < 620, reward=np.arange(5_000) % 7 == 0, propensity=0.5, unit=user)
+    (check,) = bs.evaluate(log).failed_checks
+    assert "380 units where 500 were due" in check.message
+    assert "--unit" not in check.message

@@ -291,8 +291,8 @@ def _learnt_across(problem: Problem, question: Question, baseline: Baseline, bud
     delta = question.radii[-1] if question.radii else history_of(plain).radius
     if delta is None:
         raise InputError(
-            "The groups differ by more than any shift in the mix of contexts would make them, so the covariate ball "
-            "has no radius for them. Use shift joint, or give --delta."
+            f"The groups differ so much that no radius of the {question.shift} ball reaches the bound for a new one. "
+            f"Give --delta{', or use shift joint' * (question.shift != 'joint')}."
         )
     radius_was_given = question.radii is not None
     question = replace(question, radii=tuple(sorted({0.0, delta})))

@@ -147,8 +147,7 @@ class Learned(TreeFigures, Result):
             amount = self.outcome.in_words(self.gain_mean, self.level, change=True)
             yield f"It {words} always choosing {self.best_action}: the {self._gain_name.lower()} is {amount}."
         if self.across is not None and self.trade_off is not None:
-            baseline = sentences.baseline_name(evaluation)
-            yield from sentences.across_sentences(self.across, self.outcome, self.level, "the rule", baseline)
+            yield from sentences.across_sentences(evaluation, self.across, "the rule")
             yield self._trade_off_sentence(self.across, self.trade_off)
         else:
             yield from sentences.worst_case(evaluation)
@@ -156,7 +155,7 @@ class Learned(TreeFigures, Result):
 
     def _trade_off_sentence(self, across: Across, trade_off: TradeOff) -> str:
         if trade_off.is_one_tree:
-            return f"Learning for radius {self.delta:.2g} gives the same rule as learning for the plain mean."
+            return f"Learning for a shift of radius {self.delta:.2g} gives the same rule as learning for no shift."
         error = self.held_out_mean.se
         gain = trade_off.gain_in_worst_groups
         loss = trade_off.loss_on_average

@@ -127,7 +127,12 @@ def _population(found: Findings) -> Iterator[str]:
 
 def _across(found: Findings) -> Iterator[str]:
     across = found.across
-    if across is not None and across.groups < len(across.by_group):
+    if across is None or found.question.across is None:
+        return
+    empty = int((found.question.across.codes < 0).sum())
+    if empty:
+        yield f"{empty:,} rows have no {across.column}, and are left out of the bound for a new {across.kind}."
+    if across.groups < len(across.by_group):
         yield (
             f"{len(across.by_group) - across.groups:,} of the {len(across.by_group):,} {across.kind}s in "
             f"{across.column} are left out, because the log hardly tried there what the policies do."

@@ -42,6 +42,11 @@ def _always(kind: type[Estimator], rows: LoggedRows, action: int) -> Estimator:
     return kind(LoadedPolicy(rows, choices, TargetPolicy(str(rows.log.actions[action]), choices)))
 
 
+def _named(action: Any) -> str:
+    """In a sentence, a bare number would read as one more figure."""
+    return action if isinstance(action, str) else f"action {action}"
+
+
 def _planned_shares(log: Log) -> Floats | None:
     """Each action's mean probability, where the propensities settle it."""
     if log.propensity_estimated:
@@ -232,12 +237,14 @@ class Readout(Result):
         outcome = self.question.outcome
         level = self.question.level
         difference = outcome.in_words(arm.difference, level, change=True)
+        action = _named(arm.action)
+        rival = _named(arm.versus)
         if arm.value is None or self[arm.versus].value is None:
-            return f"The difference in {outcome.measure} between {arm.action} and {arm.versus} is {difference}."
+            return f"The difference in {outcome.measure} between {action} and {rival} is {difference}."
         ours, theirs = (outcome.number(each.value, arm.se) for each in (arm, self[arm.versus]))
         lift = "" if arm.lift.value is None else f", or {arm.lift.value:+,.1%}"
         return (
-            f"The {outcome.measure} is {ours} under {arm.action} against {theirs} under {arm.versus}: a difference of "
+            f"The {outcome.measure} is {ours} under {action} against {theirs} under {rival}: a difference of "
             f"{difference}{lift}."
         )
 
@@ -253,11 +260,11 @@ class Readout(Result):
             listing([self.arms[at].action for at in compared if self.arms[at].better is is_so], _NAMED_IN_A_SENTENCE)
             for is_so in (True, False)
         )
-        leader = self.arms[self._ranking[0]].action
-        rival = leader if self.control is None else self.control
+        leader = _named(self.arms[self._ranking[0]].action)
+        rival = leader if self.control is None else _named(self.control)
         if self.winner is not None:
-            others = "every other action" if len(self.arms) > 2 else self.arms[self._ranking[1]].action
-            yield f"Choose {self.winner}: it is better than {others}."
+            others = "every other action" if len(self.arms) > 2 else _named(self.arms[self._ranking[1]].action)
+            yield f"Choose {leader}: it is better than {others}."
         elif self.control is None or not better:
             yield (
                 "No action is clearly the best."
@@ -265,9 +272,9 @@ class Readout(Result):
                 else f"No action clearly beats the control, {rival}."
             )
         if len(self.arms) > 2 and better and self.control is not None:
-            undecided = "" if self.winner is not None else f" {leader} leads, but is not clearly the best."
+            undecided = "" if self.winner is not None else f" The leader, {leader}, is not clearly the best."
             yield f"Better than {rival}: {better}.{undecided}"
-        if len(self.arms) > 2 and worse and self.winner != rival:
+        if len(self.arms) > 2 and worse and (self.winner is None or leader != rival):
             yield f"Worse than {rival}: {worse}."
         yield self._figures_sentence(self.arms[compared[0]])
         yield from sentences.reservations(self._findings[compared[0]])
@@ -307,7 +314,7 @@ class Readout(Result):
         shares = []
         for at in self._order[:_NAMED_IN_A_SENTENCE]:
             planned = f" (planned {self.split['planned'][at]:.1%})" if self.split["planned"] else ""
-            shares.append(f"{self.arms[at].action} {self.split['shares'][at]:.1%}{planned}")
+            shares.append(f"{_named(self.arms[at].action)} {self.split['shares'][at]:.1%}{planned}")
         more = ", and so on" if len(self.arms) > len(shares) else ""
         return f"The split is {'' if as_planned else 'not '}as planned: {listing(shares)}{more}."
 
@@ -318,8 +325,8 @@ class Readout(Result):
             how = "the context" if self._kind is Augmented else "the propensities"
             notes.append(f"Differences and lifts are of the means adjusted for {how}.")
         if self.control is None and len(self.arms) > 1:
-            leader = self.arms[self._ranking[0]]
-            notes.append(f"With no --control, each is compared with {leader.action}, and that with {leader.versus}.")
+            leader, runner_up = (_named(self.arms[at].action) for at in self._ranking[:2])
+            notes.append(f"With no --control, each is compared with {leader}, and that with {runner_up}.")
         if any(each.contrast.offered is not None for each in self._findings):
             notes.append("Each action is valued where it was on offer, and two are compared where both were.")
         if question.comparisons > 1:

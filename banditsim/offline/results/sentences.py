@@ -8,7 +8,7 @@ from banditsim.offline.radii import LARGEST_BREAK_EVEN, radius_example
 from banditsim.offline.results.findings import Findings
 from banditsim.offline.results.records import Across, BreakEven
 from banditsim.offline.verdicts import verdict
-from banditsim.report.outcome import Outcome, percent
+from banditsim.report.outcome import percent
 from banditsim.stats.plays import FailedCheck
 
 SHIFT_WORDS = {"joint": "contexts and outcomes shift", "covariate": "the mix of contexts shifts"}
@@ -112,25 +112,29 @@ def new_group(across: Across) -> str:
     return f"a new {across.column}" if across.kind == "group" else f"a new {across.kind}"
 
 
-def across_sentences(across: Across, outcome: Outcome, level: float, subject: str, baseline: str) -> Iterator[str]:
+def across_sentences(found: Findings, across: Across, subject: str) -> Iterator[str]:
+    outcome = found.outcome
     error = abs(across.mean - across.value) / 4
     bound = "at most" if outcome.is_cost else "at least"
+    value = outcome.number(across.value, error)
+    chance = "" if across.differ else ", and they differ by no more than chance would make them"
     yield (
-        f"In {new_group(across)}, the {outcome.measure} of {subject} would be {bound} "
-        f"{outcome.number(across.value, error)} with {100 * level:g}% probability. A typical one of the "
-        f"{across.groups:,} in the log has {outcome.number(across.mean, error)}."
+        f"In {new_group(across)}, the {outcome.measure} of {subject} would be {bound} {value} with "
+        f"{100 * found.level:g}% probability. A typical one of the {across.groups:,} in the log has "
+        f"{outcome.number(across.mean, error)}{chance}."
     )
     if across.difference is not None and across.difference != 0:
         amount = outcome.amount(across.difference, error)
         if outcome.number_in_units(across.difference) > 0:
-            yield f"With the same probability, it would beat {baseline} there by at least {amount}."
+            yield f"With the same probability, it would beat {baseline_name(found)} there by at least {amount}."
         else:
-            yield f"It could be worse than {baseline} there, by up to {amount}."
-    chance = "" if across.differ else f" The {across.kind}s differ by no more than chance would make them."
+            yield f"It could be worse than {baseline_name(found)} there, by up to {amount}."
+
+
+def across_radius(found: Findings, across: Across) -> str:
     if across.delta is None:
-        yield f"No shift in the mix of contexts alone goes that far, so --shift covariate has no radius for it.{chance}"
-    else:
-        yield f"That amounts to a shift of radius {across.delta:.2g}.{chance}"
+        return f"No radius of the {found.question.shift} ball goes as far as the bound on its {found.outcome.measure}."
+    return f"The bound on its {found.outcome.measure} amounts to a shift of radius {across.delta:.2g}."
 
 
 def _radius_text(delta: float | None) -> str:
@@ -197,7 +201,8 @@ def leading_sentences(found: Findings, capped: Findings | None) -> Iterator[str]
     yield from answer(found)
     yield from _population(found)
     if found.across is not None:
-        yield from across_sentences(found.across, found.outcome, found.level, found.name, baseline_name(found))
+        yield from across_sentences(found, found.across, found.name)
+        yield across_radius(found, found.across)
     if found.question.asks_about_shift:
         yield from worst_case(found)
         yield from capped_case(found, capped)
