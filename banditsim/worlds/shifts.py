@@ -21,6 +21,8 @@ class Derived(World):
 
     def __init__(self, world: World, change: str) -> None:
         self.world, self.name = check_world(world), f"{world.name}, {change}"
+        if not world.actions:
+            raise InputError(f"{world.name} has no list of actions to build on. Write the change into its requests.")
         self.actions, self.features, self.noise = world.actions, world.features, world.noise
         self.action_features = world.action_features
         self.most_steps, self.probes_per_step = world.most_steps, world.probes_per_step

@@ -26,8 +26,11 @@ def save_simulation(path: str | Path, oracle: Oracle, world: World, identity: di
         "snapshot_totals": clock.snapshot_totals[: clock.taken],
         "shortfalls": oracle.measured(world),
     }
+    header = {"settings": identity}
+    if not oracle.engine.actions:  # then its features have come with the requests
+        header["schemas"] = {name: getattr(oracle.engine, name).to_json() for name in ("schema", "candidate_schema")}
     with atomic(path) as scratch, scratch.open("wb") as file:
-        write(file, _KIND, oracle.engine, {"settings": identity}, arrays)
+        write(file, _KIND, oracle.engine, header, arrays)
 
 
 def with_stored_defaults(config: Config, path: str | Path) -> Config:
@@ -51,6 +54,8 @@ def resume_simulation(path: str | Path, oracle: Oracle, world: World, identity: 
                 raise InputError(f"It belongs to another run: its {name} {change}.")
         if (done := int(arrays["step.decided"])) > steps:
             raise InputError(f"It has {done:,} steps already, more than the {steps:,} asked for.")
+        schemas = header.get("schemas", {})
+        engine.reshape(**{name: getattr(engine, name).from_json(schema) for name, schema in schemas.items()})
         restore(engine, header, arrays)
         clock.load_state(within("clock", arrays))
         oracle.go_on_from(world, arrays["shortfalls"])

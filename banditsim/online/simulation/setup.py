@@ -9,7 +9,6 @@ import numpy as np
 
 from banditsim.agents.loading import built_in_name
 from banditsim.data.context import as_context
-from banditsim.data.logs.reading import read_log
 from banditsim.data.schema import Schema
 from banditsim.errors import InputError, check_choice, check_count, check_number, listing
 from banditsim.jit.calls import Hook
@@ -21,11 +20,14 @@ from banditsim.online.engine.engine import Engine
 from banditsim.online.engine.exploration import is_river_classifier
 from banditsim.online.engine.state import Requests
 from banditsim.online.estimators.rules import last_horizon
+from banditsim.online.live.warm_start import read_warm_start, warm_start_from
 from banditsim.online.records import NEVER, TABLES
 from banditsim.online.simulation.event_loop import Clock, WorldBlock
+from banditsim.online.simulation.requests import BLOCK_REQUESTS, draw_requests
 from banditsim.online.timing import Arrivals, Delay, Timing
 from banditsim.stats.late import LATE
 from banditsim.worlds.base import World, check_world
+from banditsim.worlds.requests import FromRequests
 
 DEFAULT_STEPS = 2_000
 # Arrays that a rewind need not restore, because a run writes each entry before it reads it.
@@ -94,20 +96,25 @@ def new_engine(
     wanted: Sequence[str] | None = None,
 ) -> Engine:
     items, described = world.action_features, None
+    has_requests = isinstance(world, FromRequests)
+    if has_requests:
+        described = Schema(subject="candidate")
     if items is not None:
         described = Schema.of(items.features, np.isnan(items.values).any(axis=0).tolist(), subject="candidate")
     engine = Engine(
         config,
         world.actions,
-        Schema.of(world.features, world.has_missing, closed=True),
+        Schema.of(world.features, world.has_missing, closed=not has_requests),
         candidate_schema=described,
         catalogue=None if items is None else items.values,
         log=log,
         metrics=world.metric_names,
         wanted=wanted,
     )
-    if warm_start is not None:
-        earlier = read_log(warm_start, need_propensity=False)
+    if warm_start is not None and has_requests:
+        warm_start_from(engine, read_warm_start(warm_start))
+    elif warm_start is not None:
+        earlier = read_warm_start(warm_start)
         contexts = np.empty((len(earlier), 0))
         if world.features:
             contexts = as_context(earlier.require_context("A warm start"), world.features).values
@@ -128,11 +135,15 @@ def world_key(seed: int, replication: int = 0) -> int:
 
 
 def block_rows(world: World) -> int:
+    if isinstance(world, FromRequests):
+        return BLOCK_REQUESTS
     return max(_BLOCK_CELLS // (len(world.features) + len(world.actions) + 4), 256)
 
 
 def draw_block(world: World, timing: Timing, draws: Draws, engine: Engine) -> WorldBlock:
     """The one way from a world and a delay to the kernel. Both are checked on every call."""
+    if isinstance(world, FromRequests):
+        return draw_requests(world, timing, draws, engine)
     rows, noise, nothing = world.draw(draws), world.noise, np.empty((0, 0))
     if (rows.context.shape[1], rows.means.shape[1]) != (len(engine.schema.names), len(engine.actions)):
         raise InputError(f"The world {world.name!r} has changed its features or actions during the run.")

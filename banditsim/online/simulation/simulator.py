@@ -27,10 +27,11 @@ from banditsim.online.simulation.event_loop import WorldBlock, deliver_due, run_
 from banditsim.online.simulation.processes import Events, Every
 from banditsim.online.simulation.run import Run
 from banditsim.online.simulation.setup import SimulationOptions
-from banditsim.online.simulation.truth import Oracle
+from banditsim.online.simulation.truth import Oracle, RequestOracle
 from banditsim.online.timing import Timing
 from banditsim.outputs import check_outputs, strict_json
 from banditsim.worlds.base import World
+from banditsim.worlds.requests import FromRequests
 from banditsim.worlds.shifts import Succession
 
 Process = Callable[["Simulation"], Events]
@@ -61,22 +62,26 @@ class Simulation(Status):
     ) -> None:
         super().__init__()
         self.engine = setup.new_engine(world, config, timing, log=log, **engine)
-        if log:
-            hint = "Take fewer steps, or keep no log (--no-log, log=False): the intervals do not need it."
-            limits.check_limit(
-                f"Bytes in the log of {steps:,} steps", steps * self.engine.layout.row_bytes, limits.LOG_BYTES, hint
-            )
         self.engine.state.key = agent_key(config.seed, replication)
         self._key = setup.world_key(config.seed, replication)
         self._world = world
         self._timing = timing
         self._last_step = steps
-        self.oracle = Oracle(self.engine, setup.new_clock(timing, steps), self._key)
+        self._check_log_size()
+        oracle = RequestOracle if isinstance(world, FromRequests) else Oracle
+        self.oracle = oracle(self.engine, setup.new_clock(timing, steps), self._key)
         self._warm = _digest(*self.engine.model.stored().values()) if self.engine.state.head_start else None
         self._block: WorldBlock | None = None
         self._block_start = self._block_stop = 0
         self._slice = _FIRST_SLICE
         self.env = simpy.Environment()
+
+    def _check_log_size(self) -> None:
+        """With candidates, the size of a row is known only once some have been drawn."""
+        if self.engine.history.in_memory:
+            size = self._last_step * self.engine.layout.row_bytes
+            hint = "Take fewer steps, or keep no log (--no-log, log=False): the intervals do not need it."
+            limits.check_limit(f"Bytes in the log of {self._last_step:,} steps", size, limits.LOG_BYTES, hint)
 
     @property
     def world(self) -> World:
@@ -123,10 +128,12 @@ class Simulation(Status):
         """Run the kernel up to a step or a time, the end of a block or of the buffer, or a monitor's turn."""
         engine, step = self.engine, self.steps
         if self._block is None or step >= self._block_stop:
-            self._block_start = step
-            self._block_stop = min(step + setup.block_rows(self._world), self._last_step)
-            draws = Draws([self._key], step, self._block_stop)
+            draws = Draws([self._key], step, min(step + setup.block_rows(self._world), self._last_step))
             self._block = setup.draw_block(self._world, self._timing, draws, engine)
+            self._block_start = step
+            self._block_stop = step + len(self._block.means)
+            if step == 0:
+                self._check_log_size()
             setup.make_heap_room(self.oracle.clock, self._timing, len(draws))
         room = engine.make_room(self._last_step - step)
         engine.drop_rows()

@@ -1,7 +1,8 @@
 """The true values behind a simulated run, measured afterwards from the policies that it went through.
 
 A policy is scored on the world's reference rows, never on the run's own contexts: those share their luck with the
-estimate, and would make every interval look as if it covered.
+estimate, and would make every interval look as if it covered. The exceptions are worlds with no population apart from
+their steps: a table in file order, and requests whose items come and go.
 """
 
 from dataclasses import dataclass
@@ -9,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from banditsim.jit.calls import run_hook
-from banditsim.jit.draws import Draws
+from banditsim.jit.calls import python_hook, run_hook
+from banditsim.jit.draws import Draws, key_of
 from banditsim.jit.structs import Floats, Integers, Matrix
 from banditsim.online.engine.engine import Engine
 from banditsim.online.estimators.block import FirstVisits
@@ -18,9 +19,11 @@ from banditsim.online.simulation.event_loop import BEST_MEAN, GREEDY_MEAN, Clock
 from banditsim.online.simulation.setup import block_rows, snapshot_steps
 from banditsim.stats.looks import stretch_start
 from banditsim.worlds.base import World
+from banditsim.worlds.requests import FromRequests
 
 _SHARE_POINTS = 256
 _LEAST_FINAL_STEPS = 256  # the latest policy is measured as closely as if it had stood for so many steps
+_REQUESTS_AT_ONCE = 1_024
 
 Parts = list[tuple[World, Floats]]
 
@@ -165,3 +168,35 @@ class Oracle:
             current=self._value(world, first, stop) if state.settled > state.warmup else None,
             optimal=self._optimal(world, first, stop),
         )
+
+
+class RequestOracle(Oracle):
+    """Where items come and go, no noted policy could stand for its neighbours. Each counts on its own request."""
+
+    def __init__(self, engine: Engine, clock: Clock, world_key: int = 0) -> None:
+        super().__init__(engine, clock, world_key)
+        clock.note_policy = python_hook(lambda: None, engine.state.fault)
+
+    def measured(self, world: World) -> Matrix:
+        return np.empty((0, 0))
+
+    def go_on_from(self, world: World, measured: Matrix) -> None:
+        """The clock's totals are all that is needed."""
+
+    def _optimal(self, world: World, first: int, stop: int) -> float:
+        return self._own_mean(BEST_MEAN, first, stop)
+
+    def _value(self, world: World, first: int, stop: int) -> float | None:
+        return self._own_mean(GREEDY_MEAN, first, stop) if stop > first else None
+
+    def policy_value(self, world: World, start: int | None = None) -> float:
+        """Its shortfall is measured on a second draw of the latest stretch's requests."""
+        assert isinstance(world, FromRequests)
+        first, stop = self._latest_stretch(start)
+        policy = self.engine.policy()
+        shortfall = 0.0
+        for step in range(first, stop, _REQUESTS_AT_ONCE):
+            draws = Draws([key_of("policy", self._world_key)], step, min(step + _REQUESTS_AT_ONCE, stop))
+            rows = world.draw(draws)
+            shortfall += float((rows.best - rows.means[np.arange(len(draws)), rows.slots_of(policy)]).sum())
+        return self._optimal(world, first, stop) - shortfall / (stop - first)
