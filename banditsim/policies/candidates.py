@@ -49,7 +49,8 @@ class CandidatePolicy(GreedyPolicy):
         if self.catalogue is None:
             raise InputError(
                 "This policy chooses among candidates, and has no list of items of its own. Give each row's "
-                "candidates: as candidates=[{id: features}, ...], or in a log that has them."
+                "candidates: as candidates=[{id: features}, ...], or in a file's columns candidate:1 for the first "
+                "one's id, candidate:1:price for its price, candidate:2, and so on."
             )
         return self._conformed(self.catalogue.features)
 

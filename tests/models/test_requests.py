@@ -104,9 +104,9 @@ def test_a_study_repeats_it():
 def test_its_log_serves_monitor_evaluate_and_predict(run, cli, tmp_path):
     run.save(tmp_path)
     status = json.loads(cli("monitor", tmp_path / "log.parquet", "--json").out)
-    assert status["dream"]["value"] == pytest.approx(run.dream.value)
+    assert status["dream"]["value"] == pytest.approx(run.dream.value, abs=0.001)  # it knows all features at once
     policy = bs.load_policy(tmp_path / "policy.json")
-    value = bs.evaluate(NEWS.log(2_000), policy).value
+    value = bs.evaluate(NEWS.log(2_000), policy)
     assert abs(value.value - NEWS.true_value(policy)) < 3.5 * value.se
     unseen = {"a": {"topic": "sport", "fresh": 0.5}, "b": {"topic": "science", "fresh": 0.5}}
     assert policy.predict([{"likes": "science", "age": 30, "device": "phone"}], candidates=unseen).tolist() == ["b"]

@@ -10,6 +10,7 @@ from banditsim import limits
 from banditsim.agents.base import Agent
 from banditsim.agents.clipping import Clipping
 from banditsim.data import design
+from banditsim.data.checks import Location
 from banditsim.data.features import Context
 from banditsim.data.labels import match_labels
 from banditsim.data.log import Log
@@ -109,9 +110,11 @@ def in_cost_terms(options: dict[str, Any], is_cost: bool) -> dict[str, Any]:
 
 def check_log(log: Log, config: Config) -> None:
     log.check_sizes(limits.REWARD_SIZE, limits.CONTEXT_SIZE)
-    if config.bounds and len(log) and not config.bounds[0] <= log.reward.min() <= log.reward.max() <= config.bounds[1]:
+    if config.bounds:
+        location = Location("the log") if log.table is None else log.table.row_location("the outcome")
+        is_outside = (log.reward < config.bounds[0]) | (log.reward > config.bounds[1])
         outcomes = -log.reward if log.is_cost else log.reward
-        raise InputError(f"The log's outcomes run from {outcomes.min():g} to {outcomes.max():g}, outside the bounds.")
+        location.refuse(is_outside, "A number is outside the bounds", "Correct it, or widen the bounds.", outcomes)
 
 
 def sampled_by_weight(log: Log, seed: int) -> Log:
