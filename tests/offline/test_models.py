@@ -154,3 +154,11 @@ def test_an_action_that_stops_at_a_threshold_has_none_beyond_it():
     assert (RewardModels(log).untried(2) == (x[:, 1] > 0.85)).mean() > 0.97
     assert bs.evaluate(log, 2, delta=0).value is None
     assert 1 / log.propensity.min() < 50 / np.bincount(action).min() * 4_000  # the shrinkage's cap
+
+
+def test_the_covariate_worst_case_is_never_above_the_mean():
+    for seed in range(6):
+        rng = np.random.default_rng(seed)
+        columns = {"context": rng.random((600, 2)), "action": rng.integers(2, size=600), "reward": rng.normal(size=600)}
+        plain, shifted = bs.evaluate(bs.Log(**columns, propensity=0.5), 1, shift="covariate", delta=[0, 0.2]).values
+        assert shifted.lower <= shifted.value <= plain.value

@@ -101,7 +101,8 @@ class Covariate(Augmented):
         return self._latest
 
     def value(self, delta: float) -> float:
-        return self._fit(delta).value
+        """No shift is one of the shifts, though the noise of a model's worst case may hide that."""
+        return min(self._fit(delta).value, self._unshifted.value)
 
     def errors(self, delta: float) -> Floats:
         return self._fit(delta).errors
@@ -125,6 +126,13 @@ class Covariate(Augmented):
             return found
         found = allowing_for_the_model(found, self.value(0.0), self._products, delta, level)
         return within(found, *self.policy.limits)
+
+    def interval(self, delta: float, level: float) -> Interval:
+        found = super().interval(delta, level)
+        if not delta or found.value is None:
+            return found
+        value = min(found.value, max(self._unshifted.value, self.policy.limits[0]))
+        return replace(found, value=value, lower=None if found.lower is None else min(found.lower, value))
 
     def _follows_mean(self) -> bool:
         return False

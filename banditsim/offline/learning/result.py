@@ -127,6 +127,11 @@ class Learned(TreeFigures, Result):
     def _gain_name(self) -> str:
         return "Saving" if self.is_cost else "Gain"
 
+    def _has_other_single_action(self, evaluation: Evaluation) -> bool:
+        """Whether the best single action is neither the rule nor the baseline."""
+        is_baseline = sentences.baseline_name(evaluation) == f"always:{self.best_action}"
+        return self.tree.depth > 0 and self.best_action is not None and not is_baseline
+
     def _verdict(self) -> Iterator[str]:
         evaluation = self.evaluation
         if self.failed_checks:
@@ -142,7 +147,7 @@ class Learned(TreeFigures, Result):
         if self.fell_back:
             yield f"No tree does clearly better than a single action, so the rule is: always choose {self.best_action}."
         yield from sentences.answer(evaluation, "The tree below" if self.tree.depth else "That rule")
-        if self.tree.depth and self.gain_mean.value is not None:
+        if self._has_other_single_action(evaluation) and self.gain_mean.value is not None:
             words = "beats" if verdict(self.gain_mean) else "may beat" if self.gain_mean.value > 0 else "does not beat"
             amount = self.outcome.in_words(self.gain_mean, self.level, change=True)
             yield f"It {words} always choosing {self.best_action}: the {self._gain_name.lower()} is {amount}."
@@ -187,7 +192,7 @@ class Learned(TreeFigures, Result):
     def _compared(self, evaluation: Evaluation) -> dict[str, tuple[Interval, Interval]]:
         """Each policy's plain mean and robust value, by its name."""
         found = {"The rule": (self.held_out_mean, self.held_out)}
-        if self.tree.depth and self.best_action is not None:
+        if self._has_other_single_action(evaluation):
             found[f"Always {self.best_action}"] = self.single_action_mean, self.single_action
         if not evaluation.same_policy:
             worst = self._value(evaluation.contrast.baseline, self.delta)

@@ -260,3 +260,11 @@ def test_the_held_out_result_is_an_evaluation():
     assert type(evaluation) is type(bs.evaluate(calls(halves, rows=100), "call"))
     assert (evaluation.at(0.1).lower, evaluation.better) == (learned.held_out.lower, learned.better)
     assert 0 < evaluation.break_even["baseline"].confident_delta < evaluation.break_even["baseline"].delta
+
+
+def test_a_baseline_that_is_the_best_single_action_is_shown_once():
+    learned = bs.learn_tree(calls(lambda x: halves(x) + 0.2, rows=2000), delta=0, depth=1, baseline="always:call")
+    assert (learned.best_action, learned.tree.depth) == ("call", 1)
+    assert "better than always:call" in str(learned)
+    assert "lways call" not in str(learned)
+    assert "always choosing" not in str(learned)
