@@ -1,17 +1,22 @@
 """An engine in a checkpoint, as docs/formats.md describes it."""
 
+import copy
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 
+from banditsim.agents.base import Agent, Decay
+from banditsim.agents.clipping import Clipping
+from banditsim.agents.loading import BUILT_IN
 from banditsim.data.codebook import CodeBook
 from banditsim.errors import InputError
 from banditsim.jit.structs import prefixed, within
-from banditsim.migration.checkpoints import upgraded
+from banditsim.migration.checkpoints import Parts, model_state, upgraded
+from banditsim.online.engine.config import Config
 from banditsim.online.engine.engine import Engine
 from banditsim.online.engine.exploration import is_river_classifier
 from banditsim.online.estimators.rules import Stop
@@ -36,14 +41,16 @@ def books_of(engine: Engine) -> dict[str, CodeBook]:
 
 
 def write(file: IO[bytes], kind: str, engine: Engine, header: dict[str, Any], arrays: Arrays) -> None:
-    """With the log in memory, only the monitors' totals are kept: the others follow from the log."""
+    """With the log in memory, only the monitors' totals are kept, and the gate's if the log lacks late rewards."""
     if is_river_classifier(engine.config.exploration):
         raise InputError("A river exploration model cannot be saved. The built-in 'logistic' model can.")
     inference, history = engine.inference, engine.history
     engine.watch()
     if not history.in_memory:
         inference.catch_up(engine)
-    names = inference.watched() if history.in_memory else list(inference.totals)
+    names = list(inference.totals)
+    if history.in_memory:
+        names = inference.watched() + ["gate"] * bool(history.late_dropped)
     totals = {name: inference.totals[name] for name in names if name in inference.totals}
     buffer = engine.chunk
     chunks = [*(chunk.between(0, buffer.first) for chunk in history.chunks if chunk.first < buffer.first), buffer]
@@ -60,6 +67,8 @@ def write(file: IO[bytes], kind: str, engine: Engine, header: dict[str, Any], ar
         "chunks": [chunk.first for chunk in chunks],
         "totals": {name: look for name, (look, _) in totals.items()},
         "totals_from": inference.start,
+        "since": inference.since,
+        "defaults": engine.config.defaults,
         "judged": inference.judged,
         "stop": inference.stop and asdict(inference.stop),
         "retired_after": list(engine.retired_after.items()),
@@ -72,10 +81,33 @@ def write(file: IO[bytes], kind: str, engine: Engine, header: dict[str, Any], ar
 
 
 @contextmanager
-def opened(source: Any, name: str | Path, kind: str) -> Iterator[tuple[dict[str, Any], Arrays]]:
+def opened(
+    source: Any, name: str | Path, kind: str, parts: Parts | None = None
+) -> Iterator[tuple[dict[str, Any], Arrays]]:
     """A checkpoint of any version, as today's."""
     with open_container(source, name, kind, VERSION) as (header, arrays):
-        yield upgraded(header, arrays)
+        yield upgraded(header, arrays, Path(name).resolve(), parts)
+
+
+def with_stored_defaults(config: Config, header: dict[str, Any]) -> Config:
+    """An option that is left to its default keeps the one that the experiment began with."""
+    defaults = header["defaults"]
+    agent = copy.copy(config.agent)
+    blank = type(agent)() if type(agent) in BUILT_IN.values() else Agent()
+
+    def kept(owner: str, given: Any, untouched: Any) -> dict[str, Any]:
+        options = defaults.get(owner, {}).items()
+        return {name: value for name, value in options if getattr(given, name, ()) == getattr(untouched, name, None)}
+
+    for name, value in kept("agent", agent, blank).items():
+        setattr(agent, name, Decay(**value) if isinstance(value, dict) else value)
+    clipping = Clipping.of(agent.clipping)
+    agent.clipping = replace(clipping, **kept("clipping", clipping, Clipping()))
+    rules = {
+        name: replace(rule, **kept(name, rule, type(rule))) if name in defaults else rule
+        for name, rule in config.rules.items()
+    }
+    return replace(config, agent=agent, rules=rules, defaults=defaults)
 
 
 def restore(engine: Engine, header: dict[str, Any], arrays: Arrays) -> None:
@@ -97,7 +129,7 @@ def restore(engine: Engine, header: dict[str, Any], arrays: Arrays) -> None:
     engine.agent.load_state(within("agent", arrays))
     for name, model in (("model", engine.model), ("ordered", engine.ordered)):
         if model is not None:
-            model.restore(within(name, arrays))
+            model.restore(model_state(header, within(name, arrays), model, engine.catalogue))
     tables = ([arrays[f"chunk.{index}.{name}"] for name in TABLES] for index in range(len(header["chunks"])))
     _adopt_chunks(engine, [LogChunk(first, *parts) for first, parts in zip(header["chunks"], tables, strict=True)])
     _restore_figures(engine, header, arrays)
@@ -114,7 +146,8 @@ def _restore_figures(engine: Engine, header: dict[str, Any], arrays: Arrays) -> 
     history.late_dropped = header["late_count"] - len(late)
     history.add_late(history.late_dropped, late)
     inference.start = header["totals_from"]
-    inference.judged = header["judged"]
+    inference.since = header["since"]
+    inference.judged = inference.last_look(header["judged"])
     inference.stop = header["stop"] and Stop(**header["stop"])
     inference.first_visits.arrays = within("first_visits", arrays)
     totals = within("totals", arrays)

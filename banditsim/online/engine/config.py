@@ -75,6 +75,7 @@ class Config:
     rules: dict[str, Any] = field(default_factory=dict)  # the built-in monitors, by `rule_name`
     monitors: list[Any] = field(default_factory=list)  # those that run in Python
     estimators: list[Estimator] = field(default_factory=list)
+    defaults: dict[str, Any] = field(default_factory=dict)  # those that it began with, where today's are others
 
     @classmethod
     def of(cls, agent: Any, **options: Unpack[ConfigOptions]) -> "Config":

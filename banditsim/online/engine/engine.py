@@ -26,7 +26,7 @@ from banditsim.models.registry import new_model
 from banditsim.online.engine.config import Config
 from banditsim.online.engine.decision_log import LogLabels
 from banditsim.online.engine.exploration import exploration_hooks, new_exploration
-from banditsim.online.engine.history import History
+from banditsim.online.engine.history import NOT_KEPT, History
 from banditsim.online.engine.own_monitors import OwnMonitors
 from banditsim.online.engine.state import NOTHING, EngineState
 from banditsim.online.estimators.base import Setting
@@ -305,6 +305,15 @@ class Engine:
     @property
     def first_held(self) -> int:
         return self.history.chunks[0].first if self.history.chunks else self.state.buffer.first
+
+    @property
+    def has_all_rows(self) -> bool:
+        """Rows from before the totals' start may be held without their contexts, for retries and late rewards."""
+        return not self.first_held and not self.inference.start
+
+    def check_all_rows(self) -> None:
+        if not self.has_all_rows:
+            raise InputError(NOT_KEPT)
 
     def move_buffer(self, first: int, rows: int, slots: int = 0) -> None:
         """Give the buffer room for so many rows from step `first` on. The earlier ones join the history."""

@@ -10,6 +10,8 @@ from banditsim.errors import InputError
 from banditsim.online.records import Layout, LogChunk, join
 from banditsim.stats.late import LATE, NO_LATE
 
+NOT_KEPT = "This needs the earlier decisions, and they were not kept in memory (log=True)."
+
 
 @dataclass
 class History:
@@ -29,7 +31,7 @@ class History:
                 break
             parts.append(chunk.between(start, min(stop, parts[-1].first)))
         if parts[-1].first > start and start < stop:
-            raise InputError("This needs the earlier decisions, and they were not kept in memory (log=True).")
+            raise InputError(NOT_KEPT)
         return join(parts[::-1], layout) if start < stop else LogChunk.blank(start, 0, layout)
 
     @property

@@ -100,6 +100,8 @@ def _add(block: Block, running: Running, setting: Setting) -> None:
     if block.is_first is not None and block.units is not None:
         excess = running.group_segments(drawn * (scores.weights - 1), block.units)
         running.add_segments("values.scores group excess", excess)
+    running.add("values.rewarded", block.rewarded)
+    running.add("values.rewards", block.reward)
     running.add("values.weights", scores.weights * drawn)
     running.add("values.inverses", scores.inverses * drawn)
     running.add_largest("values.negated first offer", np.where(block.offered, -1.0 * block.steps, np.nan))
@@ -169,8 +171,7 @@ class ActionValues:
     @property
     def mean_reward(self) -> Floats:
         """Of one decision, over all actions."""
-        visits = self.running.sums("values.observed")
-        return self.setting.origin + np.nansum(visits.mean * visits.count, axis=0) / visits.count.sum(axis=0)
+        return self.setting.origin + self.running["values.rewards"] / self.running["values.rewarded"]
 
     @cached_property
     def contends(self) -> Mask:

@@ -19,7 +19,8 @@ _BASELINES = ("reward", "ipw", "direct")
 def _add_baselines(block: Block, running: Running, setting: Setting) -> None:
     """The mean reward after the warm-up, inverse weighting, and the model alone."""
     weighted = block.greedy.weight * (block.reward + setting.origin) - setting.origin
-    add_value(running, "baselines.scores", block, block.scored, np.array([block.reward, weighted, block.greedy.mean]))
+    counted = block.scored if block.is_first is None else block.scored & (block.greedy.slot >= 0)
+    add_value(running, "baselines.scores", block, counted, np.array([block.reward, weighted, block.greedy.mean]))
 
 
 def _baseline_figures(running: Running, setting: Setting) -> Figures:

@@ -180,7 +180,7 @@ class Block:
         return Greedy(slot, mean, inverse, weight, self.reward - mean)
 
     def _greedy_of_first_visit(self, mean: Floats, propensity: Floats) -> tuple[Any, Floats, Floats]:
-        """That of a unit's first visit, for as long as it is on offer."""
+        """That of a unit's first visit, for as long as it is on offer; or -1 if that visit is not known."""
         own = self.decisions["greedy"]
         action = self.at_first_visit("greedy", self._action_in(own))
         first_mean = self.at_first_visit("mean", mean)
@@ -190,7 +190,7 @@ class Block:
         now = pick(self.probabilities, action)
         first_propensity = np.where(self.setting.exact & (now > 0), now, first_propensity)
         return (
-            np.where(is_offered, slot, own),
+            np.where(action < 0, -1, np.where(is_offered, slot, own)),
             np.where(is_offered, first_mean, mean),
             np.where(is_offered, first_propensity, propensity),
         )

@@ -97,6 +97,7 @@ class Inference:
         self.first_visits = FirstVisits()
         self.totals: dict[str, tuple[int, State]] = {}  # by estimator: the look that they stand at, and the totals
         self.start = 0  # the first row that an estimator without totals takes in
+        self.since: dict[str, int] = {}  # the first row in the totals of those that lack the earliest
         self.judged = 0  # the latest look at which the monitors were judged
         self.due = 0  # no monitor can fire before so many decisions are settled
         self.stop: Stop | None = None  # its action is a position

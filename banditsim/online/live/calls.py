@@ -236,7 +236,7 @@ class Calls:
         engine = live.engine
         if rules.upkeep_at < engine.state.decided + rows:
             if not engine.history.in_memory:
-                self._drop_rows(now, is_recovering)
+                self.drop_rows(now, is_recovering)
             rules.upkeep_at = NEVER if engine.history.in_memory else engine.state.decided + max(rows, UPKEEP_ROWS)
         self._make_room(engine, rows)
 
@@ -250,7 +250,7 @@ class Calls:
         state.pause_at_settled = engine.inference.due if state.baseline >= 0 and math.isnan(state.share) else NEVER
         self.live.rules.upkeep_at = max(self.live.rules.upkeep_at, state.decided + rows)
 
-    def _drop_rows(self, now: float, is_recovering: bool) -> None:
+    def drop_rows(self, now: float, is_recovering: bool) -> None:
         """Bring the figures and the log's folder up to date, and forget what no call can name any more."""
         live, engine = self.live, self.live.engine
         self.progress.note(engine)

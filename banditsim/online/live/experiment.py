@@ -287,13 +287,13 @@ class Experiment(Status):
         return changed(self.engine, ["candidates"])[0] if is_first else self.engine
 
     def _charted_trace(self, summary: Summary) -> Figures | None:
-        return self._calls.progress.trace(self.engine) if self.engine.first_held else super()._charted_trace(summary)
+        return super()._charted_trace(summary) if self.engine.has_all_rows else self._calls.progress.trace(self.engine)
 
     @property
     def log(self) -> Log:
         with self._lock:
             store = self._calls.store
-            if store.folder is None or not self.engine.first_held:
+            if store.folder is None or self.engine.has_all_rows:
                 return super().log
             store.write_log(self.engine, "all")
             return store.folder.read(self.engine)

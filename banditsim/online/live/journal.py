@@ -6,12 +6,13 @@ import itertools
 import json
 import os
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
 
 from banditsim.errors import StorageError
+from banditsim.migration.journals import after_head
 from banditsim.online.interrupts import to_the_end
 from banditsim.outputs import atomic, make_folder
 from banditsim.storage import WriterLock, check_version
@@ -81,8 +82,8 @@ class Journal:
             with suppress(StorageError):
                 self.rewrite(self.write_checkpoint)
 
-    def rewrite(self, write_checkpoint: Callable[[IO[bytes]], None]) -> None:
-        """Replace the file, atomically, by one that holds only a checkpoint."""
+    def rewrite(self, write_checkpoint: Callable[[IO[bytes]], object], calls: Iterable[Any] = ()) -> None:
+        """Replace the file, atomically, by one that holds a checkpoint and these calls since."""
         if self._file is not None:
             self.check()
         scratch_name = f".{self.path.name}.partial"  # always the same, so that kills leave no heap of them
@@ -92,6 +93,7 @@ class Journal:
                 lines = _CheckpointLines(file)
                 write_checkpoint(lines)  # type: ignore[arg-type]
                 lines.flush()
+                file.writelines(_line(encode(events).encode()) for events in calls)
                 self._in_doubt, self._rewritten = True, (os.fstat(file.fileno()), file.tell())
             self._settle_doubt()
         except BaseException:
@@ -173,7 +175,9 @@ class JournalReader:
             raise StorageError(f"{path} is not a journal.")
         check_version(path, "journal", head.get("version"), VERSION)
         self.version = head["version"]
-        self.checkpoint, self.checkpoint_size = io.BytesIO(base64.b64decode(head.get("checkpoint", ""))), self.size
+        self._values = after_head(head, self._values)
+        self.checkpoint = io.BytesIO()
+        self.checkpoint_size = self.size
         while isinstance(value := next(self._values, None), str):
             self.checkpoint.write(base64.b64decode(value))
             self.checkpoint_size = self.size

@@ -118,6 +118,8 @@ def propose(state: EngineState, rules: Rules, proposal: Proposal, now: float, ke
         if not keeps_choices:
             choice[ACTION] = slot
             choice[FORCED] = state.forcing
+        if keeps_choices and choice[GREEDY] != NOTHING:
+            scores.greedy = int(choice[GREEDY])
         choice[GREEDY] = scores.greedy
         state.forcing = int(choice[FORCED])
         for other in range(len(scores.probabilities)):
@@ -176,6 +178,7 @@ def are_in_range(proposal: Proposal, units: int, items: int) -> bool:
     requests, is_sound = proposal.requests, True
     for row in range(len(proposal.choices)):
         is_sound &= 0 <= proposal.choices[row, ACTION] < proposal.choices.shape[1] - PROBABILITIES
+        is_sound &= NOTHING <= proposal.choices[row, GREEDY] < proposal.choices.shape[1] - PROBABILITIES
         is_sound &= -1 <= requests.units[row] < units
         for slot in range(requests.items.shape[1] if len(requests.items) else 0):
             is_sound &= requests.items[row, slot] < items and (

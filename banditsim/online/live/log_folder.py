@@ -51,7 +51,8 @@ class LogFolder:
                 raise StorageError(f"The log goes to a new or empty folder, and {self.path} is neither.")
             for leftover in self.path.glob(".*.partial"):
                 leftover.unlink()
-            if self.last_step() > decided:
+            ours = set(map(_part_name, range(self.complete_until, decided, self.part_rows)))
+            if self.last_step() > decided or any(path.name not in ours for path in self.later_parts()):
                 self._set_aside_later_parts()
             importlib.import_module("banditsim.data.logs.log_format")  # which may be too late at the process's exit
             self.lock = lock
@@ -66,6 +67,9 @@ class LogFolder:
         return sorted(
             path for path in self.path.glob("steps-*.parquet") if path.name >= _part_name(self.complete_until)
         )
+
+    def complete_parts(self) -> list[Path]:
+        return sorted(set(self.path.glob("steps-*.parquet")) - set(self.later_parts()))
 
     def last_step(self) -> int:
         """The latest step, counted from 1, in those parts. A part that cannot be read will be written again."""
@@ -126,7 +130,7 @@ class LogFolder:
         if self.lock is not None:
             return read_log(self.path)
         with tempfile.TemporaryDirectory() as name:
-            for path in set(self.path.glob("steps-*.parquet")) - set(self.later_parts()):
+            for path in self.complete_parts():
                 shutil.copy(path, name)
             for start in range(self.complete_until, engine.state.decided, self.part_rows):
                 self._part(engine, start).save(Path(name, _part_name(start)))

@@ -1,15 +1,21 @@
 """How a live experiment goes into a snapshot, and comes back from one and from the events since."""
 
 import base64
+import functools
+import io
 import os
+import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 
+from banditsim.data.log import Log
+from banditsim.data.logs.reading import read_log
 from banditsim.data.schema import Schema
 from banditsim.errors import InputError, StorageError
-from banditsim.migration.journals import upgraded_calls
+from banditsim.migration.journals import upgraded_events
 from banditsim.online.engine import checkpoints
 from banditsim.online.engine.config import Config
 from banditsim.online.engine.engine import Engine
@@ -19,6 +25,7 @@ from banditsim.online.live.events import Changed, Decided, Expired, Live, Reward
 from banditsim.online.live.journal import VERSION, Journal, JournalReader
 from banditsim.online.live.log_folder import LogFolder
 from banditsim.online.live.progress import COLUMNS, Progress
+from banditsim.online.live.repeats import late_record
 from banditsim.online.live.store import Store
 from banditsim.stats.late import LATE
 from banditsim.storage import is_container
@@ -67,11 +74,14 @@ def write(calls: Calls, file: IO[bytes], path: str | Path) -> None:
 
 
 def read(source: Any, path: str | Path, *, log: str | Path | None, **code: Any) -> Calls:
-    with checkpoints.opened(source, path, _KIND) as (header, arrays):
+    def parts(stored: dict[str, Any]) -> Iterator[Log]:
+        return map(read_log, _find_folder(stored, Path(path).resolve(), log).complete_parts())
+
+    with checkpoints.opened(source, path, _KIND, parts) as (header, arrays):
         catalogue = np.array(arrays["catalogue"], np.float64) if "catalogue" in arrays else None
         candidates = Schema(subject="candidate" if catalogue is None else "action")
         engine = Engine(
-            Config.from_json(header["design"], **code),
+            checkpoints.with_stored_defaults(Config.from_json(header["design"], **code), header),
             header["actions"],
             Schema().from_json(header["schema"]),
             candidate_schema=header["candidate_schema"] and candidates.from_json(header["candidate_schema"]),
@@ -91,7 +101,10 @@ def read(source: Any, path: str | Path, *, log: str | Path | None, **code: Any) 
         if header["folder"] is None and log is not None:
             raise InputError("Its log was not on disk, so log= has nothing to find.")
         folder = header["folder"] and _find_folder(header["folder"], Path(path).resolve(), log)
-        return Calls(live, Store(folder), progress)
+        calls = Calls(live, Store(folder), progress)
+        if any(look < engine.inference.start for look, _ in engine.inference.totals.values()):
+            calls.drop_rows(time.time(), is_recovering=True)
+        return calls
 
 
 def _find_folder(stored: dict[str, Any], path: Path, given: str | Path | None) -> LogFolder:
@@ -130,11 +143,16 @@ def start_journal(calls: Calls, path: str | Path, *, sync: bool) -> None:
 
 
 def _keep(calls: Calls, journal: Journal) -> None:
-    agent = calls.live.engine.agent
     calls.store.journal = journal
     calls.keep_agent_for_journal()
-    if not agent.has_state or agent.state():  # otherwise only the calls themselves can rebuild the agent
+    if _fits_snapshot(calls):
         journal.write_checkpoint = lambda file: write(calls, file, journal.path)
+
+
+def _fits_snapshot(calls: Calls) -> bool:
+    """Otherwise only the calls themselves can rebuild the agent."""
+    agent = calls.live.engine.agent
+    return not agent.has_state or bool(agent.state())
 
 
 def recover(path: str | Path, *, sync: bool, read_only: bool, **options: Any) -> Calls:
@@ -147,7 +165,11 @@ def recover(path: str | Path, *, sync: bool, read_only: bool, **options: Any) ->
             reader = JournalReader(path, file)
             calls = read(reader.checkpoint, path, **options)
             reader.checkpoint.close()
-            _replay(calls, reader)
+            start, events = io.BytesIO(), None
+            if reader.version < VERSION and not _fits_snapshot(calls):
+                write(calls, start, path)
+                events = []
+            _replay(calls, reader, events)
         if journal is None:
             calls.store.stop_writing(calls.live, f"This is a view of {path}, opened with read_only=True.")
             return calls
@@ -155,7 +177,9 @@ def recover(path: str | Path, *, sync: bool, read_only: bool, **options: Any) ->
         journal.resume(reader.size, reader.checkpoint_size)
         calls.store.prepare(calls.live)
         _keep(calls, journal)
-        if reader.version < VERSION:
+        if events is not None:
+            journal.rewrite(lambda file: file.write(start.getvalue()), events)
+        elif reader.version < VERSION:
             journal.rewrite(lambda file: write(calls, file, path))
         return calls
     except BaseException as error:
@@ -178,20 +202,24 @@ def _check_log_is_not_ahead(calls: Calls, path: str | Path) -> None:
         )
 
 
-def _replay(calls: Calls, reader: JournalReader) -> None:
+def _replay(calls: Calls, reader: JournalReader, applied: list[Any] | None) -> None:
     """A journal's actions and probabilities stand, whatever today's agent would choose."""
+    live = calls.live
     try:
-        for events in upgraded_calls(reader.version, reader.calls(), calls):
-            for kind, *values in events:
-                if kind == "decisions":
-                    _replay_decisions(calls, *values)
-                elif kind == "rewards":
-                    _replay_rewards(calls, *values)
-                elif kind == "expire":
-                    calls.live.limit_backlog()
-                    Expired(calls.live.engine, min(int(values[0]), calls.live.engine.state.decided)).apply(calls.live)
-                else:
-                    Changed(calls.live, [kind, *values]).apply(calls.live)
+        for kind, *values in upgraded_events(
+            reader.version, reader.calls(), live, functools.partial(late_record, live)
+        ):
+            if kind == "decisions":
+                _replay_decisions(calls, *values)
+            elif kind == "rewards":
+                _replay_rewards(calls, *values)
+            elif kind == "expire":
+                live.limit_backlog()
+                Expired(live.engine, min(int(values[0]), live.engine.state.decided)).apply(live)
+            else:
+                Changed(live, [kind, *values]).apply(live)
+            if applied is not None:
+                applied.append([[kind, *values]])
     except InputError:
         raise
     except (ValueError, TypeError, LookupError, AssertionError) as error:

@@ -25,7 +25,7 @@ class Progress:
         points, warmup = self.points, engine.state.warmup
         if engine.settled <= max(warmup, points[-1, 0] * (1 + 1 / _POINTS) if len(points) else 0):
             return
-        if not len(points) and not engine.first_held:
+        if not len(points) and engine.has_all_rows:
             steps = np.unique(np.linspace(warmup + 1, engine.settled, _POINTS // 4).astype(np.int64))
             points = np.vstack(
                 [self._table(reading)[shown] for reading, shown in engine.inference.trace(engine, _CHARTED, steps)]

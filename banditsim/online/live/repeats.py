@@ -97,7 +97,7 @@ def sorted_out(
         elif step >= state.settled and state.buffer.decisions["status"][step - state.buffer.first] == PENDING:
             kept.append(place)
         elif _is_late(live, id, row, is_discard, allow_repeat, now):
-            late.append(_late_record(live, step, row[REWARD]))
+            late.append(late_record(live, step, row[REWARD]))
         earlier[step] = row
     return rows[kept], np.array(late, LATE)
 
@@ -137,7 +137,7 @@ def _is_late(live: Live, id: Any, row: list[float], is_discard: bool, allow_repe
     raise DuplicateError(f"Decision {plain(id)!r} {what}. The duplicate is refused.")
 
 
-def _late_record(live: Live, step: int, reward: float) -> tuple[Any, ...]:
+def late_record(live: Live, step: int, reward: float) -> tuple[Any, ...]:
     state, known = live.engine.state, _row_of(live.engine, step)
     taken = live.rules.default_reward
     if math.isnan(taken) or (known is not None and known.decisions["status"][0] == DISCARDED):

@@ -97,7 +97,7 @@ def _shares(summary: Summary) -> BarChart:
 def _exploration(summary: Summary) -> list[Chart]:
     """It needs every row, and says nothing of a split that was fixed."""
     engine = summary.status.acting_engine
-    if engine.first_held or engine.agent.fixed_shares or (summary.leads_with_actions and not engine.chooses):
+    if not engine.has_all_rows or engine.agent.fixed_shares or (summary.leads_with_actions and not engine.chooses):
         return []
     width = max(-(-engine.state.decided // _SPANS), _SHORTEST_SPAN)
     counts = np.zeros(_SPANS)

@@ -196,14 +196,14 @@ class Estimates:
         """The first and last decision, counted from 1, that each figure speaks of."""
         with self._lock:
             engine, settled = self.engine, self.engine.settled
-            start, warmup = engine.inference.start, engine.state.warmup
+            since, warmup = engine.inference.since, engine.state.warmup
             firsts = {
-                "current": max(int(stretch_start(settled)), start, warmup),
-                "dream": warmup,
-                "arms": 0,
+                "current": max(int(stretch_start(settled)), since.get("current", 0), warmup),
+                "dream": max(since.get("dream", 0), warmup),
+                "arms": since.get("values", 0),
                 "mean_reward": 0,
             }
-            firsts |= dict.fromkeys(("sequence", "ceiling"), max(warmup, start))
+            firsts |= {name: max(since.get(name, 0), warmup) for name in ("sequence", "ceiling")}
             lasts = dict.fromkeys(firsts, settled) | {"arms": min(settled, engine.setting().horizon("winner"))}
             return {name: (first + 1, lasts[name]) if first < lasts[name] else None for name, first in firsts.items()}
 
@@ -361,11 +361,13 @@ class Estimates:
     def log(self) -> Log:
         """The decisions so far, ready for `evaluate` and `learn_tree`."""
         with self._lock:
+            self.engine.check_all_rows()
             return self.engine.to_log(self.engine.rows(0, self.engine.state.decided))
 
     def trace_parts(self, steps: NDArray[np.int64] | None = None) -> Iterator[Figures]:
         """The trace a piece at a time. It is not stored: the log is scored again, by the same code. Hold the lock."""
         engine, settled = self.engine, self.engine.settled
+        engine.check_all_rows()
         steps = np.arange(1, settled + 1) if steps is None else steps
         readings = engine.inference.trace(engine, _TRACED, steps[steps < settled])
         last = [(engine.reading(_TRACED), np.array([True]))] if settled and settled in steps else []

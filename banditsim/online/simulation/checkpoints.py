@@ -6,11 +6,14 @@ from typing import Any
 import numpy as np
 
 from banditsim.errors import InputError
+from banditsim.jit.draws import Draws
 from banditsim.jit.structs import prefixed, within
-from banditsim.online.engine.checkpoints import opened, restore, write
+from banditsim.migration.simulations import with_world
+from banditsim.online.engine.checkpoints import opened, restore, with_stored_defaults, write
 from banditsim.online.engine.config import Config
 from banditsim.online.engine.engine import Engine
 from banditsim.online.simulation.event_loop import ACTION, EVENT, Clock
+from banditsim.online.simulation.setup import snapshot_steps, world_key
 from banditsim.online.simulation.truth import Oracle
 from banditsim.outputs import atomic
 from banditsim.stats.late import LATE
@@ -33,8 +36,10 @@ def save_simulation(path: str | Path, oracle: Oracle, world: World, identity: di
         write(file, _KIND, oracle.engine, header, arrays)
 
 
-def with_stored_defaults(config: Config, path: str | Path) -> Config:
-    return config
+def config_for(path: str | Path, config: Config) -> Config:
+    """That with which to resume a checkpoint."""
+    with opened(path, path, _KIND) as (header, _):
+        return with_stored_defaults(config, header)
 
 
 def _in_words(name: str, setting: Any) -> str:
@@ -45,7 +50,12 @@ def _in_words(name: str, setting: Any) -> str:
 
 def resume_simulation(path: str | Path, oracle: Oracle, world: World, identity: dict[str, Any], steps: int) -> None:
     engine, clock = oracle.engine, oracle.clock
+
+    def draw(start: int, stop: int) -> Any:
+        return world.draw(Draws([world_key(engine.config.seed)], start, stop))
+
     with opened(path, path, _KIND) as (header, arrays):
+        header, arrays = with_world(header, arrays, identity, world, draw, snapshot_steps())
         stored = header["settings"]
         for name in stored | identity:
             if identity.get(name) != stored.get(name):

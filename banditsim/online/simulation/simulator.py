@@ -22,7 +22,7 @@ from banditsim.online.interrupts import Interrupted, deferred_interrupts
 from banditsim.online.records import NEVER
 from banditsim.online.results.status import Status
 from banditsim.online.simulation import setup
-from banditsim.online.simulation.checkpoints import resume_simulation, save_simulation, with_stored_defaults
+from banditsim.online.simulation.checkpoints import config_for, resume_simulation, save_simulation
 from banditsim.online.simulation.event_loop import WorldBlock, deliver_due, run_block
 from banditsim.online.simulation.processes import Events, Every
 from banditsim.online.simulation.run import Run
@@ -240,7 +240,7 @@ def simulate(
         raise InputError("A SimPy process cannot be saved, so a run that has processes cannot have a checkpoint.")
     check_outputs([checkpoint], overwrite=resume or overwrite)
     stored = checkpoint if resume and checkpoint is not None and Path(checkpoint).exists() else None
-    config = config if stored is None else with_stored_defaults(config, stored)
+    config = config if stored is None else config_for(stored, config)
     simulation = Simulation(world, config, timing, last_step, log=bool(log), warm_start=warm_start)
     identity, saved_at = {} if checkpoint is None else simulation.identity(), time.monotonic()
     if stored is not None:
