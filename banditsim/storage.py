@@ -20,7 +20,6 @@ if TYPE_CHECKING:
 Arrays = dict[str, NDArray[Any]]
 
 LOCK_NAME = ".lock"  # of the file inside a locked folder; a folder that holds nothing else counts as empty
-_HEADER, _STUDY_V1_HEADER = "header.npy", "stamp.json"
 
 
 def check_version(name: str | Path, kind: str, version: object, newest_version: int) -> None:
@@ -48,7 +47,7 @@ def write_container(
 
 def is_container(path: str | Path) -> bool:
     with suppress(OSError, zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
-        return not {_HEADER, _STUDY_V1_HEADER}.isdisjoint(archive.namelist())
+        return "header.npy" in archive.namelist()
     return False
 
 
@@ -57,11 +56,8 @@ def _read_container(source: str | Path | IO[bytes]) -> tuple[dict[str, Any], Arr
         arrays = {
             entry.removesuffix(".npy"): np.lib.format.read_array(archive.open(entry), allow_pickle=False)
             for entry in archive.namelist()
-            if entry != _STUDY_V1_HEADER
         }
-        return json.loads(
-            arrays.pop("header").tobytes() if "header" in arrays else archive.read(_STUDY_V1_HEADER)
-        ), arrays
+        return json.loads(arrays.pop("header").tobytes()), arrays
 
 
 @contextmanager

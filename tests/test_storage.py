@@ -34,7 +34,7 @@ def test_a_container_gives_back_what_it_was_given():
     assert {name: array.tolist() for name, array in arrays.items()} == {"file": list(range(40)), "n": 7}
 
 
-@pytest.mark.parametrize("kind", ["study", "simulation", "live experiment"])
+@pytest.mark.parametrize("kind", ["simulation", "live experiment"])
 def test_version_1_checkpoints_open(kind):
     path = STORED / f"{kind.split()[-1]}-v1.npz"
     with open_container(path, path, kind, 2) as (header, arrays):

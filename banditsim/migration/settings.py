@@ -30,14 +30,18 @@ def earlier_defaults(header: Settings, design: Settings) -> Settings:
     }
 
 
+def with_added_options(settings: Settings) -> Settings:
+    """Each monitor gets the options that came later, at the values with which it does as it did."""
+    return settings | {rule: added | settings[rule] for rule, added in _ADDED_OPTIONS.items() if rule in settings}
+
+
 def upgraded_settings(header: Settings, wanted: Settings) -> Settings:
     """A simulation's settings, to compare with the `wanted` ones. What cannot be compared is taken on trust.
 
     Version 1 did not record a `Drift` monitor, and version 2 knew a warm start by the arrays of its own model.
     """
-    stored = {name: value for name, value in header["settings"].items() if name != "began_in_version_1"}
-    for rule in _ADDED_OPTIONS.keys() & stored.keys():
-        stored[rule] = _ADDED_OPTIONS[rule] | stored[rule]
+    stored = with_added_options(header["settings"])
+    stored.pop("began_in_version_1", None)
     if header["version"] == 1 and "drift" in wanted:
         stored["drift"] = wanted["drift"]
     if "warm_start" in stored and "warm_start" in wanted:

@@ -255,6 +255,7 @@ class OldSums:
             **self._residuals("values", old),
             **self._range("values"),
             **self._observed(),
+            "values.residuals rows": self._own_residuals(scores),
             "values.scores draws": old["outcomes.count"],
             "values.rewarded": self.arrays["step.settled_rewards"],
             "values.rewards": self.arrays["step.reward_sum"] - self.origin * self.arrays["step.settled_rewards"],
@@ -267,6 +268,18 @@ class OldSums:
             "values.steady weights": steadiness * weights,
             "values.steady inverses": steadiness**2 * np.maximum(scores[WWH] - scores[COUNT], 0.0),
         }
+
+    def _own_residuals(self, scores: _Series) -> Array:
+        """Only pooled residuals were kept. But a score has 1 / p times the variance of its action's residual, and
+        1 / p^2 times the third moment, if the modelled mean is constant. Otherwise this errs on the wide side.
+        """
+        centred = Sums(scores.powers(0.0), 0.0)
+        centred = centred.about(_ratio(centred.table[POWERS.index("t")], scores[COUNT]))
+        inverse = _ratio(scores[WWH], scores[COUNT])
+        variance = _ratio(centred.table[POWERS.index("tt")], scores[WWH])
+        third_moment = _ratio(centred.table[POWERS.index("ttt")], scores[WWH] * inverse)
+        count = self.arrays["step.learnt"]
+        return _even_sums(count, 0 * count, count * variance, count * third_moment, 0.0).table
 
     def _observed(self) -> Totals:
         """Each action's plain sums were not kept, but a ridge model that has learnt just the settled rows has them."""

@@ -18,6 +18,7 @@ import numpy as np
 from banditsim.agents.loading import BUILT_IN
 from banditsim.errors import InputError
 from banditsim.jit.draws import Draws
+from banditsim.migration.studies import as_container, upgraded_study
 from banditsim.online.monitors import BUILT_IN as MONITORS
 from banditsim.outputs import atomic, strict_json
 from banditsim.storage import Arrays, open_container, write_container
@@ -25,15 +26,10 @@ from banditsim.studies.grid import Setting, flattened
 from banditsim.studies.tasks import ResultTable
 from banditsim.version import __version__
 
-VERSION = 2
+VERSION = 3
 SAVE_SECONDS = 2.0
 _PATIENCE = 50  # work goes on for this many times as long as the last save took
 _NOT_SETTINGS = ("data", "looks", "grid", "behaviour")
-_V1_DEFAULTS = flattened({
-    "optimism": "1", "spread": "1", "epsilon": "5 / step^0.5", "ridge": 1, "rescale": True, "half_life": None,
-    "clipping": {"warmup": None, "clip_rate": None, "clip_decay": 0, "budget": 0.04, "greedy_share": 0.2, "floor": 1},
-    "exploration": "exact", "variance": "sample", "sequence": "asymptotic", "baseline": {"share": 0.1},
-})  # fmt: skip
 
 Identity = dict[str, Any]
 
@@ -61,14 +57,16 @@ def _defaults(setting: Setting) -> Identity:
     return {name: value for name, value in defaults.items() if name not in chosen} | {"baseline.share": None}
 
 
-def _changed_by_user(old: Identity, new: Identity, old_defaults: Identity, setting: Setting) -> list[str]:
+def _changed_by_user(
+    old: Identity, new: Identity, old_defaults: Identity, unrecorded: Sequence[str], setting: Setting
+) -> list[str]:
     """Between releases, it is no change by the user that a default has moved or that a setting has come or gone."""
     defaults, rules = _defaults(setting), setting.plan()[0].rules
 
     def by_user(name: str) -> bool:
         group = name.split(".")[0]
-        if group in ("grid", "bounds") or (old_defaults is _V1_DEFAULTS and group in ("monitors", "drift")):
-            return False  # labels, the world's business, and what version 1 left out
+        if group in ("grid", "bounds", *unrecorded):  # the first two are labels, and the world's business
+            return False
         if name not in new:
             return group.partition(" ")[0] in (*MONITORS, "monitors", "processes", "warm_start") and group not in rules
         is_default = name in defaults and new[name] == defaults[name]
@@ -110,8 +108,9 @@ class Checkpoint:
         self._due = time.monotonic() + max(SAVE_SECONDS, _PATIENCE * (time.monotonic() - started))
 
     def load(self) -> None:
-        with open_container(self.path, self.path, "study", VERSION) as (header, arrays):
-            ours = header["version"] == VERSION and header["release"] == __version__
+        with open_container(as_container(self.path), self.path, "study", VERSION) as stored:
+            header, arrays = upgraded_study(*stored)
+            ours = header["release"] == __version__
             if difference := self._difference(header, ours):
                 raise InputError(
                     f"It cannot be resumed: {difference}. Use the same settings, or start afresh with --overwrite."
@@ -143,8 +142,10 @@ class Checkpoint:
             return f"the grid had {len(header['settings']):,} settings and now has {len(self._identities):,}"
         for at, setting in enumerate(self._settings):
             old, new = flattened(header["settings"][at]), flattened(self._identities[at])
-            defaults = _V1_DEFAULTS if header["version"] == 1 else header["defaults"][at]
-            if names := _changed(old, new) if ours else _changed_by_user(old, new, defaults, setting):
+            names = _changed(old, new)
+            if not ours:
+                names = _changed_by_user(old, new, header["defaults"][at], header.get("unrecorded", ()), setting)
+            if names:
                 return "; ".join(f"{name} was {old.get(name)} and is now {new.get(name)}" for name in names[:3])
             if old["data"] != new["data"]:
                 return "the data have changed"

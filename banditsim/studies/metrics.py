@@ -102,7 +102,7 @@ def of_runs(runs: Columns) -> dict[str, Estimate]:
         "optimal_value": mean(runs["true_optimal"]),
         "exploration": mean(_ratio(runs["exploration"], runs["steps"])),
         "forced": mean(_ratio(runs["forced"], runs["steps"])),
-        **{name: mean(runs[name]) for name in ("pending", "late") if name in runs},  # the first release kept no `late`
+        **{name: mean(runs[name]) for name in ("pending", "late") if name in runs},
     }
 
 
