@@ -112,7 +112,7 @@ def _live(header: Header, arrays: Arrays, first_held: int) -> Header:
     candidate_schema, described = None, header["action_features"]
     if described is not None:
         levels = {name: max(len(kinds), limits.MODELLED_CATEGORIES) for name, kinds in described if kinds is not None}
-        gaps = np.isnan(arrays["action_features"]).any(axis=0).tolist()
+        gaps: Any = np.isnan(arrays["action_features"]).any(axis=0).tolist()
         has_missing = [has_gaps and name not in levels for (name, _), has_gaps in zip(described, gaps, strict=True)]
         stored = {"features": described, "gappy": has_missing, "levels": levels, "closed": False}
         candidate_schema, _ = upgraded_schema(stored, "action")
@@ -183,7 +183,7 @@ def _late_records(arrays: Arrays, rows: Rows, default_reward: float | None) -> A
     lag = arrays["step.late.lags"] / (arrays["step.late.sums"][:, 1].sum() or np.inf)
     usual = arrays["step.reward_sum"] / max(arrays["step.settled_rewards"], 1)
     late = np.zeros(len(steps), LATE)
-    late["after"] = np.clip(steps + np.ceil(lag), 1, max(arrays["step.settled"], 1))
+    late["after"] = np.clip(steps + np.ceil(lag), 1, max(int(arrays["step.settled"]), 1))
     late["step"] = steps
     late["action"] = decisions["action"]
     late["was_greedy"] = decisions["action"] == decisions["greedy"]
@@ -209,7 +209,7 @@ def _go_on_from_sums(header: Header, arrays: Arrays, old: OldSums, held: Rows, h
         arrays |= prefixed("first_visits", old.first_visits())
     if not old.has_bets:
         late_starters = ("values", "sequence") if old.design["sequence"] == "finite" else ("values",)
-        since = dict.fromkeys(late_starters, header["estimates_from"]) | since
+        since = {name: int(header["estimates_from"]) for name in late_starters} | since
     header |= {"totals_from": settled, "since": since}
     arrays |= {"late": NO_LATE, "step.first_rewarded": np.asarray(0), "step.origin": np.asarray(old.origin)}
     if not has_all_rows:

@@ -157,7 +157,7 @@ def _logged(log: Any, first: int, units: dict[str, int], header: dict[str, Any],
     rows.put(places, log.probabilities, predictions)
     for name, values in log.metrics.items():
         rows.metrics[places, header["metrics"].index(name)] = values
-    usual = arrays["step.reward_sum"] / arrays["step.settled_rewards"]
+    usual = float(arrays["step.reward_sum"] / arrays["step.settled_rewards"])
     means = within_rewards(np.nan_to_num(rows.predictions[places, log.greedy_index], nan=usual), arrays)
     known = {
         "status": OBSERVED,

@@ -165,7 +165,8 @@ def recover(path: str | Path, *, sync: bool, read_only: bool, **options: Any) ->
             reader = JournalReader(path, file)
             calls = read(reader.checkpoint, path, **options)
             reader.checkpoint.close()
-            start, events = io.BytesIO(), None
+            start = io.BytesIO()
+            events: list[Any] | None = None
             if reader.version < VERSION and not _fits_snapshot(calls):
                 write(calls, start, path)
                 events = []

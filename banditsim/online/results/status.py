@@ -94,7 +94,7 @@ class Status(Estimates, Result):
 
     def _charted_trace(self, summary: Summary) -> Figures | None:
         """None once the early rows have been dropped."""
-        return None if self.engine.first_held else self.trace_at(charts.charted_steps(summary))
+        return self.trace_at(charts.charted_steps(summary)) if self.engine.has_all_rows else None
 
     def _charts(self, summary: Summary) -> list[Chart]:
         return charts.charts(summary, self._charted_trace(summary))
