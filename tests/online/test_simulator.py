@@ -116,6 +116,17 @@ def test_a_process_reads_intervals_changes_the_world_and_stops():
     assert (run.sequence, run.truth) == (drifted.sequence, drifted.truth)
 
 
+def test_a_process_may_change_the_world_any_number_of_times():
+    def process(simulation):
+        for day in range(1, 331):
+            yield simulation.env.timeout(3)
+            simulation.world = bs.worlds.Rates([day, day], noise=0.0)
+
+    run = bs.simulate(bs.worlds.Rates([0, 0], noise=0.0), steps=993, processes=[process])
+    assert run.log.reward.tolist() == [step // 3 for step in range(993)]
+    assert run.to_dict()["regret"] == 0
+
+
 @pytest.mark.parametrize("options", [{}, EVENTFUL])
 def test_a_resumed_run_is_the_straight_one(tmp_path, options):
     saving = {"checkpoint": tmp_path / "run.npz", **options}
