@@ -37,6 +37,32 @@ WRONG_MODEL = 2.5
 # Its sequence is tightest from about this many scores on. Futility on `cosine` stops a fifth later at 3,000.
 CEILING_TIGHTEST_AT = 300
 
+# --- Clipping.
+
+# From this step on, the share of steps that may be forced falls as 1 / sqrt(step). Without that, their number and their
+# cost could grow in proportion to the run.
+BUDGET_SHRINKS_AFTER = 2_500
+
+# --- Recognising a policy's training rows in a log.
+
+# A log is taken to hold training rows only if unrelated rows would match as well with at most this chance.
+FALSE_MATCH_RATE = 1e-3
+# A log is too small to be checked if it could consist of training rows, and go unrecognised with more than this chance.
+MISSED_MATCH_RATE = 0.05
+# Of the sampled contexts that turn up, this share must have the same outcome. A few may have been corrected since.
+LEAST_AGREEMENT = 0.9
+
+# --- Searching for a tree.
+
+# The default search is exact where its worst case is expected to take at most this long. Pruning usually cuts that to a
+# tenth.
+AFFORDABLE_SECONDS = 30.0
+# Where a table is too wide for that, this many of its most promising features are searched.
+KEPT_FEATURES = 24
+# A feature with more categories is tested before it is split. The sets of this many are about as numerous as a number's
+# thresholds, so they fit noise no better.
+FEW_CATEGORIES = 8
+
 # --- Replaying an agent on a log.
 
 # Rejection sampling is exact where no propensity is below this share of an even one. It then keeps at least that share

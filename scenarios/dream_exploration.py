@@ -11,7 +11,9 @@ AGENTS = {
     "Thompson": bs.Thompson(spread=1, **PAPER),
     "epsilon-greedy": bs.EpsilonGreedy(epsilon=bs.Decay(0.1, 0.4), **PAPER),
 }
-WARMUP, CLIP_RATE, NOISE = 30, 0.05, 0.5
+WARMUP = 30
+CLIP_RATE = 0.05
+NOISE = 0.5
 EIGENVALUE = 0.5  # the smallest of E[x x'] for x = (1, cos x1, cos x2), whose entries are at most 1
 
 
@@ -28,7 +30,8 @@ def theorem(agent, first, last, gaps):
 
 
 def study(options):
-    world, last = bs.worlds.Cosine(), 400 if options.quick else 6_400
+    world = bs.worlds.Cosine()
+    last = 400 if options.quick else 6_400
     looks = [WARMUP, *(step for step in (50, 100, 200, 400, 800, 1_600, 3_200, 6_400) if step <= last)]
     result = bs.replicate(
         world,
@@ -40,7 +43,10 @@ def study(options):
     )
     figures = result.to_frame().query(f"step > {WARMUP}").set_index(["agent", "measure"]).sort_index()
     gaps = world.shortfalls.max(axis=1)  # how much worse the other action is
-    steps, lines, rows, powers = np.array(looks[1:]), [], [], {}
+    steps = np.array(looks[1:])
+    lines = []
+    rows = []
+    powers = {}
     for agent in AGENTS:
         explored, forced = (figures.loc[agent, f"recent_{name}"].value.to_numpy() for name in ("exploration", "forced"))
         said = np.array([theorem(agent, first, step, gaps) for first, step in zip(looks, steps, strict=False)])

@@ -13,14 +13,16 @@ AGENTS = {
     "Thompson": bs.Thompson(spread=1, **PAPER),
     "epsilon-greedy": bs.EpsilonGreedy(epsilon=bs.Decay(0.1, 0.4), **PAPER),
 }
-WORLD, ACTION = bs.worlds.Cosine(), 1
+WORLD = bs.worlds.Cosine()
+ACTION = 1
 CONTEXT = [0.5, 0.0]  # cos x1 and cos x2
 FAR = 0.5  # the summed error of the coefficients whose tail is measured
 
 
 def one_run(agent, looks, seed):
     """At each look: the summed error of one action's coefficients, and its mean's error in standard errors."""
-    truth, found = WORLD.coefficients[ACTION], []
+    truth = WORLD.coefficients[ACTION]
+    found = []
 
     def watch(simulation):  # a SimPy process; `look` decisions have been made at time `look`
         for look in looks:
@@ -38,10 +40,14 @@ def one_run(agent, looks, seed):
 def study(options):
     runs, looks = (15, [50, 200]) if options.quick else (1_000, [50, 100, 200, 400, 800, 1_600, 3_200])
     normal = [NormalDist().inv_cdf((rank + 0.5) / runs) for rank in range(runs)]
-    tails, quantiles, rows, verdict = [], [], [], []
+    tails = []
+    quantiles = []
+    rows = []
+    verdict = []
     for name, agent in AGENTS.items():
         misses, scores = np.array([one_run(agent, looks, options.seed * runs + run) for run in range(runs)]).T
-        far, covered = (misses > FAR).mean(axis=1), (np.abs(scores) < 1.96).mean(axis=1)
+        far = (misses > FAR).mean(axis=1)
+        covered = (np.abs(scores) < 1.96).mean(axis=1)
         tails.append(Line(name, looks, far))
         quantiles.append(Line(name, normal, np.sort(scores[-1])))
         for at, look in enumerate(looks):

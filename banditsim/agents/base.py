@@ -115,7 +115,9 @@ class Agent:
         """Plain values that rebuild the agent, but for any code of the user's."""
         clipping = asdict(Clipping.of(self.clipping))
         shared = {"ridge": self.ridge, "clipping": clipping, "rescale": self.rescale, "half_life": self.half_life}
-        return shared | ({"model": self.model} if isinstance(self.model, str) and self.model != "ridge" else {})
+        if isinstance(self.model, str) and self.model != "ridge":
+            shared["model"] = self.model
+        return shared
 
     def own_options(self) -> dict[str, Any]:
         """The plain attributes of a user's agent, so that a report shows them and a resumed run can check them."""
@@ -132,10 +134,13 @@ class Agent:
         if is_jitted(self.probabilities):
             link.rule = compiled_hook(_compiled_rule(self.probabilities), scores)
             return
-        rule = self.probabilities
-        link.rule = python_hook(
-            lambda: self._take(scores, rule(scores.means.copy(), scores.widths.copy(), int(scores.step))), link.fault
-        )
+        probabilities = self.probabilities
+
+        def rule() -> None:
+            answer = probabilities(scores.means.copy(), scores.widths.copy(), int(scores.step))
+            self._take(scores, answer)
+
+        link.rule = python_hook(rule, link.fault)
 
     def _take(self, scores: ActionScores, answer: Any) -> None:
         try:
@@ -156,10 +161,10 @@ class Agent:
         defaults = type(self)().options() if type(self).__module__.startswith("banditsim.") and self.plain else {}
         changed = {name: getattr(self, name) for name, value in self.options().items() if defaults.get(name) != value}
         shown = self.own_options() | changed if defaults else self.own_options()
-        words = (
-            f"{name}={value.start if isinstance(value, Decay) and not value.power else value!r}"
-            for name, value in shown.items()
-        )
+        words = []
+        for name, value in shown.items():
+            is_constant = isinstance(value, Decay) and not value.power
+            words.append(f"{name}={value.start if is_constant else value!r}")
         return f"{self.name}({', '.join(words)})"
 
     def invalid_answer(self, detail: str = "") -> InputError:
@@ -191,7 +196,8 @@ class BuiltInAgent(Agent):
 
     def _rule_on(self, scores: ActionScores) -> Hook:
         schedule = getattr(self, self.parameter)
-        scores.size, scores.decay = schedule.start, schedule.power
+        scores.size = schedule.start
+        scores.decay = schedule.power
         return compiled_hook(type(self).rule, scores)
 
     def probabilities(self, means: ArrayLike, widths: ArrayLike, step: int) -> ArrayLike:

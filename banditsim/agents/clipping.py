@@ -10,8 +10,7 @@ from banditsim.jit.calls import call
 from banditsim.jit.compile import inner
 from banditsim.jit.structs import Struct, struct
 from banditsim.models.base import ModelPort
-
-_BUDGET_SHRINKS_AFTER = 2_500  # steps
+from banditsim.tuning import BUDGET_SHRINKS_AFTER
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -97,7 +96,7 @@ def clip(clipper: Clipper, model: ModelPort, scores: ActionScores) -> bool:
     if (
         model.least_coverage < rate * model.total_coverage
         and rate > 0
-        and clipper.forced + 1 <= clipper.budget * min(step, math.sqrt(_BUDGET_SHRINKS_AFTER * step))
+        and clipper.forced + 1 <= clipper.budget * min(step, math.sqrt(BUDGET_SHRINKS_AFTER * step))
         and model.underexplored.address
     ):
         model.rate = rate

@@ -27,7 +27,8 @@ def _situations() -> list[tuple[str, list[float], list[float]]]:
 
 def _answer(agent: Agent, means: list[float], widths: list[float], step: int) -> list[float]:
     link = AgentLink(scores_of(means, widths, step), Fault(), tuple(range(len(means))), lambda: ((), np.empty(0)))
-    (own := copy.deepcopy(agent)).attach(link)
+    own = copy.deepcopy(agent)
+    own.attach(link)
     run_hook(link.rule)
     link.fault.check()
     if link.scores.invalid:

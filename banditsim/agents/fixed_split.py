@@ -26,7 +26,8 @@ class _Split(Struct):
 @hook
 def _rule(split: _Split) -> None:
     """An even split has no shares of its own, so it also serves candidates."""
-    scores, total = split.scores, 0.0
+    scores = split.scores
+    total = 0.0
     for slot in range(len(scores.means)):
         share = split.shares[scores.items[slot]] if len(split.shares) else 1.0
         scores.probabilities[slot] = share if scores.means[slot] > -math.inf else 0.0
@@ -48,7 +49,8 @@ class FixedSplit(Agent):
     """
 
     clipping = Clipping.of("none")
-    plain = fixed_shares = True
+    plain = True
+    fixed_shares = True
 
     def __init__(self, shares: Sequence[float] | Mapping[Any, float] | None = None, **options: Unpack[AgentOptions]):
         super().__init__(**options)

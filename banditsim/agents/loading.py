@@ -62,7 +62,9 @@ def load_agent(name: str, **options: Any) -> Agent:
             f"The agent must be {', '.join(BUILT_IN)} or module:Class, not {name!r}.{near_miss(name, BUILT_IN)}"
         )
     build = BUILT_IN.get(name) or import_named(name)
-    shared = {key: options.pop(key) for key in list(options) if key in AgentOptions.__annotations__ and ":" in name}
+    shared = {}
+    if name not in BUILT_IN:  # a user's class need not accept the options that all agents have
+        shared = {key: options.pop(key) for key in list(options) if key in AgentOptions.__annotations__}
     try:
         agent = as_agent(build(**options))
     except TypeError as error:

@@ -55,10 +55,13 @@ def decayed(size: float, decay: float, step: float) -> float:
 @inner(forceinline=True)
 def highest(values: Floats) -> tuple[int, int]:
     """The first position of the highest value, and how many share it."""
-    best, top, ties = 0, values[0], 1
+    best = 0
+    top = values[0]
+    ties = 1
     for action in range(1, len(values)):
         higher = values[action] > top
-        best, ties = (action if higher else best), (1 if higher else ties + (values[action] == top))
+        best = action if higher else best
+        ties = 1 if higher else ties + (values[action] == top)
         top = max(top, values[action])
     return best, ties
 
@@ -71,7 +74,8 @@ def find_greedy(scores: ActionScores) -> None:
 @inner(forceinline=True)
 def mix(scores: ActionScores, kept: float, greedy: float, uniform: float) -> None:
     """Mix the probabilities with the greedy choice and with the uniform one, with these weights."""
-    means, top = scores.means, scores.means[np.uint64(scores.greedy)]
+    means = scores.means
+    top = scores.means[np.uint64(scores.greedy)]
     uniform /= scores.available
     if scores.ties > 1:
         greedy /= scores.ties
@@ -83,7 +87,8 @@ def mix(scores: ActionScores, kept: float, greedy: float, uniform: float) -> Non
 @inner()
 def take_probabilities(scores: ActionScores, answer: Floats) -> None:
     """Take these probabilities, and move what they give to unavailable actions onto the rest."""
-    total = usable = 0.0
+    total = 0.0
+    usable = 0.0
     scores.invalid = len(answer) != len(scores.means)
     for action in range(0 if scores.invalid else len(answer)):
         scores.invalid |= not answer[action] >= 0
@@ -103,7 +108,9 @@ def accept(scores: ActionScores, answer: Floats) -> None:
 def scores_of(means: ArrayLike, widths: ArrayLike, step: int) -> ActionScores:
     """One decision outside any run."""
     scores = new_scores(np.size(means))
-    scores.means[:], scores.widths[:], scores.step = means, widths, step
+    scores.means[:] = means
+    scores.widths[:] = widths
+    scores.step = step
     scores.available = int(np.isfinite(scores.means).sum())
     find_greedy(scores)
     return scores

@@ -14,11 +14,13 @@ _REACH = 4.5  # deviations; a score strays further once in 150,000 draws
 _PANEL = 4.6  # deviations of the narrowest score that one quadrature rule may span
 _NODES, _WEIGHTS = (np.ascontiguousarray(part) for part in np.polynomial.legendre.leggauss(8))
 
-_TABLE_REACH, _TABLE_DENSITY = 7, 64
+_TABLE_REACH = 7
+_TABLE_DENSITY = 64
 _GRID = np.linspace(-_TABLE_REACH, _TABLE_REACH, 2 * _TABLE_REACH * _TABLE_DENSITY + 1)
-_CDF, _PDF = (np.array([function(z) for z in _GRID]) for function in (NormalDist().cdf, NormalDist().pdf))
+_CDF = np.array([NormalDist().cdf(z) for z in _GRID])
+_PDF = np.array([NormalDist().pdf(z) for z in _GRID])
 
-# Columns of the scratch table, which has a row for each contender.
+# Columns of the scratch table, which has a row for each action that could be the best. _HAZARDS is density / cdf.
 _ACTION, _MEAN, _DEVIATION, _WINS, _HAZARDS = range(5)
 
 
@@ -28,7 +30,8 @@ def _normal(z: float) -> tuple[float, float]:
     z = min(max(z, -_TABLE_REACH), _TABLE_REACH)
     index = np.int32((z + _TABLE_REACH) * _TABLE_DENSITY + 0.5)
     near = index / _TABLE_DENSITY - _TABLE_REACH
-    step, density = z - near, _PDF[np.uint32(index)]
+    step = z - near
+    density = _PDF[np.uint32(index)]
     cdf = _CDF[np.uint32(index)] + density * step * (1 - near * step / 2)
     return cdf, density * (1 - step * (near - (near * near - 1) * step / 2))
 
@@ -49,7 +52,8 @@ def _integrate(table: np.ndarray, count: int, at: float) -> None:
         if narrowest == math.inf:
             return
         for node in range(nodes):
-            z, all_lower = at + half * (1 + _NODES[node]), half * _WEIGHTS[node]
+            z = at + half * (1 + _NODES[node])
+            all_lower = half * _WEIGHTS[node]
             for row in range(count):
                 precision = 1 / table[row, _DEVIATION]
                 cdf, density = _normal((z - table[row, _MEAN]) * precision)
@@ -62,12 +66,19 @@ def _integrate(table: np.ndarray, count: int, at: float) -> None:
 
 @hook
 def _rule(scores: ActionScores) -> None:
-    spread, table = decayed(scores.size, scores.decay, scores.step), scores.scratch
-    top, top_deviation = scores.means[np.uint64(scores.greedy)], spread * scores.widths[np.uint64(scores.greedy)]
-    count, start, widest = 0, -math.inf, 0.0
+    spread = decayed(scores.size, scores.decay, scores.step)
+    table = scores.scratch
+    top = scores.means[np.uint64(scores.greedy)]
+    top_deviation = spread * scores.widths[np.uint64(scores.greedy)]
+    count = 0
+    start = -math.inf
+    widest = 0.0
     for action in range(len(scores.means)):
-        gap, deviation = scores.means[action] - top, spread * scores.widths[action]
-        table[count, _ACTION], table[count, _MEAN], table[count, _DEVIATION] = action, gap, deviation
+        gap = scores.means[action] - top
+        deviation = spread * scores.widths[action]
+        table[count, _ACTION] = action
+        table[count, _MEAN] = gap
+        table[count, _DEVIATION] = deviation
         count += gap * gap <= _REACH**2 * (deviation * deviation + top_deviation * top_deviation)
         scores.probabilities[action] = 0.0
     if count == 1:
@@ -84,7 +95,8 @@ def _rule(scores: ActionScores) -> None:
         table[1, _WINS] = 1 - table[0, _WINS]
     else:
         for row in range(count):
-            table[row, _DEVIATION], table[row, _WINS] = max(table[row, _DEVIATION], 1e-9 * widest), 0.0
+            table[row, _DEVIATION] = max(table[row, _DEVIATION], 1e-9 * widest)
+            table[row, _WINS] = 0.0
             start = max(start, table[row, _MEAN] - _REACH * table[row, _DEVIATION])
         _integrate(table, count, start)
     total = 0.0

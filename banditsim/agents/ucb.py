@@ -10,11 +10,15 @@ from banditsim.jit.compile import hook
 
 @hook
 def _rule(scores: ActionScores) -> None:
-    optimism, bounds = decayed(scores.size, scores.decay, scores.step), scores.probabilities
-    top, ties = -math.inf, 0.0
+    optimism = decayed(scores.size, scores.decay, scores.step)
+    bounds = scores.probabilities
+    top = -math.inf
+    ties = 0.0
     for action in range(len(bounds)):
-        bound = bounds[action] = scores.means[action] + optimism * scores.widths[action]
-        ties, top = (0.0 if bound > top else ties) + (bound >= top), max(top, bound)
+        bound = scores.means[action] + optimism * scores.widths[action]
+        bounds[action] = bound
+        ties = (0.0 if bound > top else ties) + (bound >= top)
+        top = max(top, bound)
     share = 1.0 if ties == 1 else 1 / ties
     for action in range(len(bounds)):
         bounds[action] = share if bounds[action] == top else 0.0

@@ -103,7 +103,8 @@ def new_ensemble(arrays: Mapping[str, Any], actions: int, features: int, correct
     sizes = {"actions": actions, "members": 3, "sides": 2}
     parts = {}
     for name, (dtype, *axes) in _SHAPES.items():
-        parts[name] = part = np.array(arrays[name], dtype=dtype, order="C")
+        part = np.array(arrays[name], dtype=dtype, order="C")
+        parts[name] = part
         expected = tuple(sizes.setdefault(axis, size) for axis, size in zip(axes, part.shape, strict=False))
         if part.ndim != len(axes) or part.shape != expected or not np.isfinite(part).all():
             raise ValueError(f"{name} has the wrong shape, or a number that is not finite")

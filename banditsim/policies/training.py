@@ -9,6 +9,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from banditsim import tuning
 from banditsim.data.context import as_context
 from banditsim.data.features import Context, Feature
 from banditsim.data.log import Log
@@ -19,9 +20,6 @@ Hashes = NDArray[np.uint64]
 
 SAMPLE_ROWS = 256
 _BLOCK_ROWS = 1 << 15
-_LEAST_AGREEMENT = 0.9  # of the sampled contexts that turn up; a few outcomes may have been corrected since
-_COINCIDENCE = 1e-3
-_OVERSIGHT = 0.05
 
 
 def _mixed(hashes: Hashes, more: NDArray[Any]) -> Hashes:
@@ -84,11 +82,9 @@ class Fingerprint:
         """Whether a log of this size could be made of training rows, and yet hold too few of the sample to be known."""
         sampled = len(self.sample) // 32
         share = min(rows, self.rows - 1) / self.rows
-        too_few = (hits for hits in range(sampled + 1) if self.chance**hits > _COINCIDENCE)
-        return (
-            sum(math.comb(sampled, hits) * share**hits * (1 - share) ** (sampled - hits) for hits in too_few)
-            > _OVERSIGHT
-        )
+        too_few = (hits for hits in range(sampled + 1) if self.chance**hits > tuning.FALSE_MATCH_RATE)
+        missed = sum(math.comb(sampled, hits) * share**hits * (1 - share) ** (sampled - hits) for hits in too_few)
+        return missed > tuning.MISSED_MATCH_RATE
 
     def shared_rows(self, logs: Iterable[Log], features: Sequence[Feature]) -> int:
         """About how many training rows are among these pieces of a log."""
@@ -110,7 +106,7 @@ class Fingerprint:
         if total % 2**64 == int(self.digest, 16):
             return self.rows
         by_chance = np.prod(1 - (1 - self.chance) ** seen[agrees])
-        if by_chance > _COINCIDENCE or agrees.sum() < _LEAST_AGREEMENT * np.count_nonzero(seen):
+        if by_chance > tuning.FALSE_MATCH_RATE or agrees.sum() < tuning.LEAST_AGREEMENT * np.count_nonzero(seen):
             return 0
         return min(round(self.rows * float(agrees.mean())), self.rows - 1)  # all of them would claim the same log
 

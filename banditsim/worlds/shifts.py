@@ -73,12 +73,13 @@ class Shifted(Derived):
         super().__init__(world, "shifted" if callable(towards) else f"shifted towards {dict(towards)}")
         if world.has_units:
             raise InputError("Shift the population before its users return: Returning(Shifted(world, ...)).")
-        self.most_steps, self.probes_per_step = None, 64
+        self.most_steps = None
+        self.probes_per_step = 64
         context = world.reference.context
         weights = np.asarray(towards(context.copy()) if callable(towards) else self._tilt(context, towards), float)
         if weights.shape != (len(context),) or not np.isfinite(weights).all() or weights.min() < 0 or not weights.any():
             raise InputError("towards must give each row a finite weight of at least 0, and some row more than 0.")
-        self._ladder = weights.cumsum()
+        self._cumulative_weights = weights.cumsum()
 
     def _tilt(self, context: Array, strengths: Mapping[str, float]) -> Array:
         names = [feature.name for feature in self.features]
@@ -91,7 +92,8 @@ class Shifted(Derived):
         return np.exp(exponent - exponent.max())
 
     def rows(self, draws: Draws) -> Rows:
-        return self.world.reference.take(np.searchsorted(self._ladder, draws.uniform("row")[:, 0] * self._ladder[-1]))
+        points = draws.uniform("row")[:, 0] * self._cumulative_weights[-1]
+        return self.world.reference.take(np.searchsorted(self._cumulative_weights, points))
 
 
 class _NewMeans(Changed):
@@ -150,7 +152,8 @@ class ScaledEffects(_NewMeans):
     """
 
     def __init__(self, world: World, factor: float, *, control: Any = None) -> None:
-        self.factor, self.control = check_number("effect", factor, at_least=0), control
+        self.factor = check_number("effect", factor, at_least=0)
+        self.control = control
         super().__init__(world, f"effects times {factor:g}")
         self._anchors = list(range(len(self.actions))) if control is None else [find_label(self.actions, control)]
 
@@ -184,21 +187,23 @@ class WithoutContext(Derived):
 class _Levels(Derived):
     """Means that are multiplied by a number between 1 and `factor`, which depends on the step."""
 
-    def __init__(self, world: World, change: str, factor: float, lasting: float) -> None:
+    def __init__(self, world: World, change: str, factor: float, long_run_progress: float) -> None:
         super().__init__(world, change)
-        self._scaled, self._lasting = Scaled(world, factor), Scaled(world, 1 + lasting * (factor - 1))
+        self._scaled = Scaled(world, factor)
+        self._long_run = Scaled(world, 1 + long_run_progress * (factor - 1))
 
     @abstractmethod
     def _progress(self, steps: Codes) -> Array:
         """0 where the multiplier is 1, and 1 where it is the factor."""
 
     def rows(self, draws: Draws) -> Rows:
-        rows, level = self.world.draw(draws), 1 + (self._scaled.factor - 1) * self._progress(draws.steps)
+        rows = self.world.draw(draws)
+        level = 1 + (self._scaled.factor - 1) * self._progress(draws.steps)
         return replace(rows, means=rows.means * level[:, None])
 
     @functools.cached_property
     def reference(self) -> Rows:
-        return self._lasting.reference
+        return self._long_run.reference
 
     def mixture(self, steps: Codes) -> Mixture:
         return _blend(self.world, self._scaled, steps, self._progress(steps))
@@ -231,7 +236,8 @@ class Weekly(_Levels):
     """
 
     def __init__(self, world: World, *, weekend: float, per_day: int) -> None:
-        self.per_day, factor = check_count("per_day", per_day), check_number("weekend", weekend, at_least=0)
+        self.per_day = check_count("per_day", per_day)
+        factor = check_number("weekend", weekend, at_least=0)
         super().__init__(world, f"weekends times {factor:g} at {per_day:,} steps a day", factor, 2 / 7)
 
     def _progress(self, steps: Codes) -> Array:
@@ -249,7 +255,9 @@ class Drift(Derived):
 
     def __init__(self, before: World, after: World, *, at: int, over: int = 0) -> None:
         check_same_shape(check_world(before), check_world(after))
-        self.after, self.at, self.over = after, check_count("at", at, at_least=0), check_count("over", over, at_least=0)
+        self.after = after
+        self.at = check_count("at", at, at_least=0)
+        self.over = check_count("over", over, at_least=0)
         super().__init__(before, f"then from step {at:,}{f' to {at + over:,}' if over else ''} {after.name}")
 
     def _progress(self, steps: Codes) -> Array:
@@ -300,7 +308,8 @@ class Succession(Derived):
         return np.searchsorted(self.starts, steps, "right") - 1
 
     def rows(self, draws: Draws) -> Rows:
-        places, rows = self._places(draws.steps), None
+        places = self._places(draws.steps)
+        rows = None
         for place in np.unique(places).tolist():
             drawn = self.worlds[place].draw(draws)
             if drawn.available is None:

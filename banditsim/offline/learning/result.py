@@ -16,10 +16,10 @@ from banditsim.offline.results.charts import across_charts
 from banditsim.offline.results.evaluation import Evaluation
 from banditsim.offline.results.records import Across
 from banditsim.offline.verdicts import verdict
-from banditsim.policies.search.histogram import KEPT_FEATURES
 from banditsim.report.document import BarChart, Chart, Document, Grid, Line, LineChart, Section
 from banditsim.report.outcome import percent
 from banditsim.report.result import Result
+from banditsim.tuning import KEPT_FEATURES
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -129,7 +129,8 @@ def _fill(layout: SortedAxes, axis: int, column: Floats, order: Integers, wanted
         layout.cut_after[axis, place] = place + 1 < rows and column[order[place]] != column[order[place + 1]]
         runs += layout.cut_after[axis, place]
     size = 0 if layout.categorical[axis] or runs < wanted else rows // wanted + 1
-    bins = run_start = 0
+    bins = 0
+    run_start = 0
     for place in range(rows):
         if layout.cut_after[axis, place] or place + 1 == rows:
             fresh = bins == 0 or place + 1 - layout.edges[axis, bins - 1] > size

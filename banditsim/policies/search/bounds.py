@@ -129,7 +129,9 @@ def _bound_bins(work: Workspace, bins: int, min_leaf: int) -> int:
     top = 0
     top_bound = -np.inf
     for line in range(bins):
-        left = right = pairs = splat(-np.inf)
+        left = splat(-np.inf)
+        right = splat(-np.inf)
+        pairs = splat(-np.inf)
         for lane in range(0, work.below.shape[1], LANES):
             upper = load(work.upper, (line, lane))
             yes = add(load(work.below, (line, lane)), upper)
@@ -153,7 +155,8 @@ def _whole_bins(work: Workspace, bins: int, first: int, stop: int, min_leaf: int
     count = work.rows[stop] - work.rows[first]
     if count < min_leaf or work.rows[bins] - count < min_leaf:
         return -np.inf
-    left = right = splat(-np.inf)
+    left = splat(-np.inf)
+    right = splat(-np.inf)
     for lane in range(0, work.below.shape[1], LANES):
         yes = subtract(load(work.below, (stop, lane)), load(work.below, (first, lane)))
         left = larger(left, yes)
@@ -190,7 +193,8 @@ def _inside_bin(
         perhaps = (start <= place) & (place < high)
         present, decided = (1.0 * perhaps, 1.0 * surely) if side == 0 else (1.0 - surely, 1.0 - perhaps)
         count += present
-        left = right = splat(-np.inf)
+        left = splat(-np.inf)
+        right = splat(-np.inf)
         for lane in range(0, gains.shape[1], LANES):
             both = load(gains, (place, lane))
             gain = larger(both, splat(0.0))
@@ -321,13 +325,15 @@ def bound_ranges(
         bins = layout.bins[axis]
         bin_of = layout.bin_of[axis]
         total = totals[axis]
-        start = reached = -1
+        start = -1
+        reached = -1
         for at in range(len(ranges.low)):
             settled = axis == root and ranges.low[at] < ranges.high[at]
             if settled or not (ranges.open[at, 0, axis] or ranges.open[at, 1, axis]):
                 continue
             if ranges.start[at] != start:
-                start = reached = ranges.start[at]
+                start = ranges.start[at]
+                reached = ranges.start[at]
                 _copy(work.to_high, total, bins, 0.0)
             span = (start, ranges.low[at], ranges.high[at])
             _advance(work.to_high, bin_of, order, gains, reached, span[1])

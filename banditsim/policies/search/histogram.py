@@ -17,10 +17,9 @@ from banditsim.jit.structs import Cube, Flags, Floats, Integers, Matrix, aligned
 from banditsim.jit.vectors import add, larger, largest, store, subtract, with_first
 from banditsim.policies.nodes import Indices, Leaf, Node, Split, SplitRule, best_leaf
 from banditsim.policies.search.bounds import LANES, load, splat
+from banditsim.tuning import FEW_CATEGORIES, KEPT_FEATURES
 
 BINS = 48
-KEPT_FEATURES = 24
-FEW_CATEGORIES = 8  # their sets are about as many as a number's thresholds, so they fit noise no better
 _EDGE_ROWS = 20_000
 
 Codes = Annotated[NDArray[np.uint8], np.uint8, 1]
@@ -340,7 +339,10 @@ def _paired_cuts(
             _both_yes(codes, bins, ordered, lanes, one, other, cells)
             for cut in range(bins[one]):
                 for at in range(bins[other]):
-                    yes_yes = yes_no = no_yes = no_no = splat(0.0)
+                    yes_yes = splat(0.0)
+                    yes_no = splat(0.0)
+                    no_yes = splat(0.0)
+                    no_no = splat(0.0)
                     for lane in range(lanes.shape[1] - LANES, -1, -LANES):
                         both = load(cells, (cut, at, lane))
                         later = subtract(load(sides, (other, at, 0, lane)), both)

@@ -13,14 +13,14 @@ from banditsim.policies.nodes import Floats, Node, played_actions, row_scores
 from banditsim.policies.search.binning import BinnedFeatures
 from banditsim.policies.search.budget import Progress, SearchBudget
 from banditsim.policies.search.deep import depth_two_seconds, exact, exact_seconds, top_down
-from banditsim.policies.search.histogram import KEPT_FEATURES, Histograms
+from banditsim.policies.search.histogram import Histograms
 from banditsim.policies.search.local import refine
 from banditsim.policies.search.prune import prune
 from banditsim.policies.search.shallow import TIE
 from banditsim.policies.tree import Tree
+from banditsim.tuning import AFFORDABLE_SECONDS, KEPT_FEATURES
 
 SEARCHES = ("auto", "exact", "lookahead", "greedy")
-AFFORDABLE_SECONDS = 30.0  # of a worst case, which pruning usually cuts to a tenth
 HUGE = 1e150
 
 
