@@ -69,7 +69,16 @@ def test_blocks_and_pages_change_nothing(monkeypatch, options):
     assert bs.simulate(COSINE, bs.Thompson(), steps=3000, log=False, **options).to_dict() == usual.to_dict()
 
 
-@pytest.mark.parametrize("options", [{}, EVENTFUL, {"stop_above": 2.9, "exploration": "logistic"}])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        EVENTFUL,
+        {"stop_above": 2.9, "exploration": "logistic"},
+        {"variance": "published"},
+        {"variance": "published", "stop_above": 2.5, "batch": 7},
+    ],
+)
 def test_a_replication_depends_on_its_number_alone(monkeypatch, options):
     together = run_replications(COSINE, bs.UCB(), range(6), steps=300, looks=[100], **options)
     for name, column in run_replications(COSINE, bs.UCB(), range(4, 6), steps=300, looks=[100], **options).items():

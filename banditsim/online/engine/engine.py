@@ -495,9 +495,9 @@ class Engine:
 
     def model_variance(self) -> float:
         """The second term of the published variance: that of today's highest mean over past contexts."""
-        contexts = self.rows(min(self.state.warmup, self.settled), self.settled).contexts
-        return (
-            float(self.policy().means(Context(self.schema.features, contexts)).max(axis=1).var())
-            if len(contexts)
-            else 0.0
-        )
+        return self.variance_of_highest_mean(self.rows(min(self.state.warmup, self.settled), self.settled).contexts)
+
+    def variance_of_highest_mean(self, contexts: np.ndarray) -> float:
+        if not len(contexts):
+            return 0.0
+        return float(self.policy().means(Context(self.schema.features, contexts)).max(axis=1).var())

@@ -75,6 +75,7 @@ class _SideBySide:
         self.world = world
         self.timing = timing
         self.length = length
+        self.is_published = engine.config.variance == "published"
         # With delays, runs have settled different counts. Totals are then kept at every row, or each run is read alone,
         # so that no bit of a run's figures depends on the others in its group.
         self.at_every_row = not timing.is_immediate and length <= _TRIED_LENGTHS[-1]
@@ -143,24 +144,36 @@ class _SideBySide:
         group, stops = list(ends), list(ends.values())
         block, counters, state = self.draw(group), [], self.engine.state
         starts = stretch_start(np.arange(self.length + 1)).tolist()
+        variances = []
         for place, (replication, stop) in enumerate(zip(group, stops, strict=True)):
             for look in self.run(block, place, replication, looks, NEVER if stop is None else stop.step):
                 known = _true_values(self.oracle, self.world, starts[state.settled]) if truth else _UNKNOWN
                 has_stopped = stop is not None and state.settled >= stop.step
                 counters.append(_counters(replication, look, self.oracle, stop if has_stopped else None, known))
+                variances.append(self._model_variance(place) if self.is_published else np.nan)
         settled = np.maximum([counts[_COUNTS.index("settled")] for counts, *_ in counters], 1).reshape(len(group), -1)
         stopped_at = np.array([[NEVER if stop is None or stop.monitor == "horizon" else stop.step] for stop in stops])
         # The last look is read by itself, so that no bit of its figures depends on which others were asked for.
-        parts = [self._figures(names, some, stopped_at) for some in (settled[:, :-1], settled[:, -1:]) if some.size]
+        spans = (slice(-1), slice(-1, None)) if len(looks) > 1 else (slice(None),)
+        model_variance = np.reshape(variances, settled.shape)
+        parts = [self._figures(names, settled[:, span], stopped_at, model_variance[:, span]) for span in spans]
         figures = {name: np.concatenate([part[name] for part in parts], axis=1) for name in parts[0]}
         return _columns(counters, {name: table.reshape(-1, *table.shape[2:]) for name, table in figures.items()})
 
-    def _figures(self, names: Sequence[str], settled: NDArray[np.int64], stopped_at: Any) -> Figures:
+    def _model_variance(self, place: int) -> float:
+        """The second term of the published variance, for the run that has paused."""
+        state = self.engine.state
+        contexts = state.buffer.contexts[place * self.length :]
+        return self.engine.variance_of_highest_mean(contexts[state.warmup : state.settled])
+
+    def _figures(self, names: Sequence[str], settled: NDArray[np.int64], stopped_at: Any, variances: Any) -> Figures:
         """Each figure with the runs along its first axis and the looks along its second, as `settled` has them."""
         wanted, runs = np.unique(settled), len(settled)
-        reading = self.reading(runs, ["gate", *names], wanted, stopped_at)
+        reading = self.reading(runs, ["gate", *names, *["published"] * self.is_published], wanted, stopped_at)
+        model_variance = np.zeros((runs, len(wanted)))
+        np.put_along_axis(model_variance, wanted.searchsorted(settled), variances, axis=1)
         figures = {}
-        for name, table in shown_figures(reading, names).items():
+        for name, table in shown_figures(reading, names, model_variance if self.is_published else None).items():
             table = np.broadcast_to(table, (*table.shape[:-2], runs, len(wanted)))
             table = table[..., np.arange(runs)[:, None], wanted.searchsorted(settled)]
             figures[name] = np.moveaxis(table, (-2, -1), (0, 1))
@@ -236,7 +249,9 @@ def _lengths(last: int, *, has_monitors: bool) -> list[int]:
 def _fits_side_by_side(engine: Engine, world: World, timing: Timing) -> bool:
     """The rows of such runs must have nothing that is scored by code of their own: no units, windows or drift test."""
     config = engine.config
-    is_plain = not (config.estimators or config.variance == "published" or "drift" in config.rules or world.has_units)
+    if config.variance == "published" and not timing.is_immediate:  # the model can then change while no row settles
+        return False
+    is_plain = not (config.estimators or "drift" in config.rules or world.has_units)
     return setup.can_rewind(engine) and is_plain and timing.refresh is None and timing.window is None
 
 
