@@ -126,13 +126,15 @@ def test_a_process_reads_intervals_changes_the_world_and_stops():
 
 
 def test_a_process_may_change_the_world_any_number_of_times():
+    week = [bs.worlds.Rates([weekday, weekday], noise=0.0) for weekday in range(7)]
+
     def process(simulation):
         for day in range(1, 331):
             yield simulation.env.timeout(3)
-            simulation.world = bs.worlds.Rates([day, day], noise=0.0)
+            simulation.world = week[day % 7]
 
-    run = bs.simulate(bs.worlds.Rates([0, 0], noise=0.0), steps=993, processes=[process])
-    assert run.log.reward.tolist() == [step // 3 for step in range(993)]
+    run = bs.simulate(week[0], steps=993, processes=[process])
+    assert run.log.reward.tolist() == [step // 3 % 7 for step in range(993)]
     assert run.to_dict()["regret"] == 0
 
 
