@@ -210,6 +210,8 @@ class Engine:
 
     def make_room_for_actions(self, count: int) -> None:
         state = self.state
+        if count <= len(state.played) and not state.sticky:
+            return
         for name, fill in (_BY_ACTION | {"last_offered": state.decided}).items():
             if len(getattr(state, name)) < count:
                 setattr(state, name, padded(getattr(state, name), (count if self.actions else 2 * count,), fill))
