@@ -103,7 +103,11 @@ class RewardModel:
     """Each action's mean reward at a context, and its uncertainty, learnt a row at a time.
 
     A model in Python writes `predict`, `update`, `state` and `load_state`. A compiled one writes `connect` in place of
-    the first two. Either joins by one line in `registry.py`.
+    the first two. Either joins by one line in `registry.py`. A live experiment needs `grow` to take new actions,
+    features and categories, and a policy that can be saved needs `policy`.
+
+    A context is one array, in the order of `spec.features`, with a category as its position and NaN for a missing cell.
+    A live experiment lists only the first 50 categories of an undeclared feature, so a position can lie past the list.
 
     >>> class Average(RewardModel):
     ...     def build(self):

@@ -29,7 +29,8 @@ _REFERENCE_CELLS = 2**23
 class World(ABC):
     """A population of contexts with a mean reward for each action. It holds no state: runs can share one.
 
-    A subclass sets `name`, `actions`, `features` and `noise`, and gives `rows`. Everything else reads it by `draw`.
+    A subclass sets `name`, `actions`, `features` and `noise`, and gives `rows`, which returns `Rows` and takes all
+    randomness from its `draws`. Everything else reads it by `draw`, which checks shapes, codes, offers and bounds.
 
     >>> from banditsim.worlds import Rates
     >>> world = Rates([0.10, 0.12])
@@ -171,8 +172,8 @@ class World(ABC):
     def log(self, rows: int, policy: Any = None, *, seed: int = 0, sticky: bool = False) -> Log:
         """A log of a fixed policy: by default the world's own, which is uniform except in `Regions`.
 
-        A policy has `.predict`, or is a function from contexts to actions or to a table of probabilities. With
-        `sticky`, the action is drawn once for each unit.
+        A policy is an action, has `.predict`, or is a function from contexts to actions or to a table of probabilities.
+        With `sticky`, the action is drawn once for each unit.
 
         >>> from banditsim.worlds import Regions
         >>> log = Regions().log(5_000, seed=1)
@@ -210,7 +211,8 @@ class World(ABC):
     def true_value(self, policy: Any, delta: float = 0.0, shift: str = "joint") -> float:
         """A policy's mean reward, or its lowest one over all populations within KL distance `delta`.
 
-        A policy keeps to the actions on offer. Where it wants none of them, it takes one at random.
+        A policy keeps to the actions on offer. Where it wants none of them, it takes one at random. The joint worst
+        case is refused for rewards with a long tail below, and for returning users unless rewards are 0 or 1.
 
         >>> from banditsim.worlds import Regions
         >>> value = Regions().true_value(lambda rows: np.where(rows[:, 5] < 0.6, 1, 0), delta=0.1)

@@ -25,7 +25,7 @@ class Function(World):
     array of numbers. Or `context` returns a dict of columns, or a data frame with some text, and `mean` gets a data
     frame. `features` names the columns; as a dict it also lists each one's categories (None for a number), which an
     array holds by position. `noise` is a standard deviation, one for each action, "bernoulli", a `Noise` such as
-    `LogNormal`, or the function of a `Quantile`.
+    `LogNormal`, or the function of a `Quantile`. Categories that are not listed are found in 16,384 trial rows.
 
     >>> from banditsim.worlds import LogNormal
     >>> world = Function(

@@ -37,7 +37,8 @@ def _affine(context: Array, coefficients: Array) -> Array:
 class Cosine(World):
     """The two-action world of the DREAM paper: means are linear in cos x1 and cos x2, with x uniform on (0, 2 pi).
 
-    `features` is what the agent sees. Only "cosines" and "spare" let a linear model be right. The paper is
+    `features` is what the agent sees: "cosines", "spare" (those and x1, x2), "mixed" (cos x1, x2) or "raw" (x1, x2).
+    Only the first two let a linear model be right. The optimal value is 3.274128. The paper is
     Shen, Cai and Song, "Doubly robust interval estimation for optimal policy evaluation in online learning".
 
     >>> value = Cosine(features="raw").optimal

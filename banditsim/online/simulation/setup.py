@@ -46,14 +46,7 @@ class _TimingOptions(TypedDict, total=False):
 
 
 class SimulationOptions(ConfigOptions, _TimingOptions, total=False):
-    """The options of any experiment, and those of the clock.
-
-    arrivals: "fixed", "poisson" or an `Arrivals`.
-    delay: a mean for exponential delays, or a `Delay`.
-    batch: rewards are taken in after every this many decisions.
-    refresh: or after every this much simulated time.
-    window: how long to wait for a reward. After that the decision gets `default_reward`, or without one is discarded.
-    """
+    """The options of any experiment, and those of the clock, which `simulate` describes."""
 
 
 def plan(world: World, agent: Any, **options: Unpack[SimulationOptions]) -> tuple[Config, Timing]:

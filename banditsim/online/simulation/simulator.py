@@ -223,7 +223,12 @@ def simulate(
     checkpoint: a file that is saved every minute, on Ctrl-C and at the end. With `resume`, the run goes on from it;
         with `overwrite`, it starts afresh. `checkpoint_every` also saves it after each such span of simulated time.
     warm_start: an earlier log for the model to learn from. Its rows do not enter the intervals.
-    The other options are those of `SimulationOptions` and `ConfigOptions`.
+    The other options are those of `ConfigOptions`, as for a live experiment, and those of the clock:
+    arrivals: "fixed", "poisson" or an `Arrivals`.
+    delay: a mean for exponential delays, or a `Delay`.
+    batch: rewards are taken in after every this many decisions.
+    refresh: or after every this much simulated time.
+    window: how long to wait for a reward. After that the decision gets `default_reward`, or without one is discarded.
 
     Ctrl-C raises `Interrupted`, a KeyboardInterrupt whose `run` holds what was done.
 
