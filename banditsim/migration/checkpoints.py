@@ -43,6 +43,8 @@ def upgraded(header: Header, arrays: Arrays, path: Path, parts: Parts | None = N
     new = {name: array for name, array in arrays.items() if not name.startswith(("chunk.", "recent.", "estimator."))}
     if not design["sticky"]:
         new["step.assigned_probabilities"] = np.empty((0, 0))
+    if arrays["step.head_start"] and "ordered.port" not in arrays:  # after a warm start there are now two models
+        new |= prefixed("ordered", within("model", arrays))
     if is_live:
         new |= {"late_steps": arrays["late"], "progress": arrays["history"]}
     if header["action_features"] is not None:
@@ -81,6 +83,11 @@ def _described(header: Header, arrays: Arrays, design: Header) -> Header:
         notes.append(
             "This verdict was given by banditsim 0.2, which compared the actions by visit. They are now compared by "
             "each unit's total reward, so check that the table of actions agrees."
+        )
+    if arrays["step.head_start"] and "futility" in design["rules"]:
+        notes.append(
+            "An earlier banditsim gave this experiment its warm start, and let the ceiling rest on that log too. If "
+            "rewards have changed since that log was made, a stop for futility may be wrong."
         )
     return {
         "defaults": earlier_defaults(header, design),

@@ -105,7 +105,7 @@ class Experiment(Status):
         if not isinstance(log, bool | None):
             rows = min(max(log_folder.PART_BYTES // engine.layout.row_bytes, 256), log_folder.PART_ROWS)
             store.folder = log_folder.LogFolder(log, rows)
-            store.folder.claim(0, new=True)
+            store.folder.claim(engine, new=True)
         self._take_over(Calls(live, store, Progress()), journal, sync)
 
     def _take_over(self, calls: Calls, new_journal: str | Path | None = None, sync: bool = False) -> Self:

@@ -33,7 +33,8 @@ class _CheckpointLines:
     """A file to write a checkpoint to, which becomes lines without ever being whole in memory."""
 
     def __init__(self, file: IO[bytes]) -> None:
-        self._file, self._waiting = file, bytearray()
+        self._file = file
+        self._waiting = bytearray()
 
     def write(self, data: bytes) -> int:
         self._waiting += data
@@ -54,7 +55,8 @@ class Journal:
     """
 
     def __init__(self, path: str | Path, *, sync: bool) -> None:
-        self.path, self._sync = Path(path).resolve(), sync
+        self.path = Path(path).resolve()
+        self._sync = sync
         if self.path.is_dir():
             raise StorageError(f"A journal is a file, and {path} is a folder.")
         make_folder(self.path.parent)
@@ -63,6 +65,7 @@ class Journal:
         self.write_checkpoint: Callable[[IO[bytes]], None] | None = None  # for `compact`
         self._file: Any = None
         self._in_doubt = False  # whether the file may be longer than `size`, or may have been replaced
+        self._was_changed = False  # by something else, after which no line of ours may go there
         self._rewritten: tuple[os.stat_result, int] | None = None
 
     def resume(self, size: int, checkpoint_size: int) -> None:
@@ -72,7 +75,8 @@ class Journal:
         except OSError as error:
             raise self._cannot_write(error) from error
         # A large checkpoint is rewritten less often, so that a call's share of that work stays constant.
-        self.size, self.compact_at = size, checkpoint_size + max(COMPACT_BYTES, checkpoint_size // 2)
+        self.compact_at = checkpoint_size + max(COMPACT_BYTES, checkpoint_size // 2)
+        self.size = size
         self._in_doubt = True
 
     def compact(self) -> None:
@@ -109,7 +113,7 @@ class Journal:
                     self._file.close()
                 self.resume(self._rewritten[1], self._rewritten[1])
             self._rewritten = None
-            if os.fstat(self._file.fileno()).st_size > self.size:
+            if os.fstat(self._file.fileno()).st_size > self.size and not self._was_changed:
                 self._file.truncate(self.size)
         except OSError as error:
             raise self._cannot_write(error) from error
@@ -137,7 +141,7 @@ class Journal:
             self._settle_doubt()
 
     def check(self) -> None:
-        """Raise if the file is no longer the one that is being written, or has lost lines."""
+        """Raise if the file is no longer the one that is being written, or something else has changed it."""
         self.lock.check()
         if self._in_doubt:
             self._settle_doubt()
@@ -145,7 +149,9 @@ class Journal:
             there = self.path.stat()
         except OSError as error:
             raise self._cannot_write(error) from error
-        if not os.path.samestat(there, os.fstat(self._file.fileno())) or there.st_size < self.size:
+        ours = os.fstat(self._file.fileno())
+        self._was_changed |= ours.st_size != self.size
+        if self._was_changed or not os.path.samestat(there, ours):
             raise StorageError(f"Cannot write the journal {self.path}: it was replaced or cut short while in use.")
 
     def flush_to_disk(self) -> None:
@@ -168,7 +174,9 @@ class JournalReader:
     """A last line without its end was never acknowledged, and is left out. Damage anywhere else is an error."""
 
     def __init__(self, path: str | Path, file: IO[bytes]) -> None:
-        self.path, self.size, self.line = path, 0, 0
+        self.path = path
+        self.size = 0
+        self.line = 0
         self._values = self._read(file)
         head = next(self._values, None)
         if not isinstance(head, dict) or head.get("format") != _FORMAT:

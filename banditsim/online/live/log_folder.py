@@ -1,13 +1,16 @@
 """A live experiment's log on disk: Parquet parts that each cover a fixed stretch of decisions."""
 
 import importlib
+import logging
 import shutil
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from banditsim.data.log import Log
 from banditsim.data.logs.base import PENDING
@@ -17,7 +20,9 @@ from banditsim.online.engine.engine import Engine
 from banditsim.outputs import make_folder, sync_folder
 from banditsim.storage import WriterLock
 
-PART_ROWS, PART_BYTES = 2**15, 2**24
+PART_ROWS = 2**15
+PART_BYTES = 2**24
+_LOGGER = logging.getLogger("banditsim")
 
 
 def _part_name(first: int) -> str:
@@ -38,7 +43,7 @@ class LogFolder:
         self.refusal = ""  # why this experiment may read the folder but not write to it
         self._written: dict[int, tuple[int, ...]] = {}  # what each later part held when it was last written
 
-    def claim(self, decided: int, *, new: bool = False) -> None:
+    def claim(self, engine: Engine, *, new: bool = False) -> None:
         """Become the folder's one writer."""
         if self.refusal:
             raise StorageError(self.refusal)
@@ -51,9 +56,11 @@ class LogFolder:
                 raise StorageError(f"The log goes to a new or empty folder, and {self.path} is neither.")
             for leftover in self.path.glob(".*.partial"):
                 leftover.unlink()
-            ours = set(map(_part_name, range(self.complete_until, decided, self.part_rows)))
-            if self.last_step() > decided or any(path.name not in ours for path in self.later_parts()):
+            ours = set(map(_part_name, range(self.complete_until, engine.state.decided, self.part_rows)))
+            has_other_parts = any(path.name not in ours for path in self.later_parts())
+            if has_other_parts or not all(self._is_known(rows, engine) for rows in self._later_rows()):
                 self._set_aside_later_parts()
+            self._warn_of_missing_parts()
             importlib.import_module("banditsim.data.logs.log_format")  # which may be too late at the process's exit
             self.lock = lock
         except BaseException as error:
@@ -71,15 +78,31 @@ class LogFolder:
     def complete_parts(self) -> list[Path]:
         return sorted(set(self.path.glob("steps-*.parquet")) - set(self.later_parts()))
 
-    def last_step(self) -> int:
-        """The latest step, counted from 1, in those parts. A part that cannot be read will be written again."""
+    def _later_rows(self) -> Iterator[dict[str, NDArray[Any]]]:
+        """The steps, rewards and any times in each of the later parts. One that cannot be read is written again."""
         from pyarrow import ArrowException
         from pyarrow.parquet import ParquetFile
 
-        for path in reversed(self.later_parts()):
+        for path in self.later_parts():
             with suppress(ArrowException), ParquetFile(path) as part:
-                return int(part.read(["step"])[0].to_numpy().max(initial=0))
-        return 0
+                table = part.read(["step", "reward", "time"])
+                yield {name: table[name].to_numpy() for name in table.column_names}
+
+    def last_step(self) -> int:
+        """The latest step, counted from 1, in the later parts."""
+        return max((int(rows["step"].max(initial=0)) for rows in self._later_rows()), default=0)
+
+    def _is_known(self, rows: dict[str, NDArray[Any]], engine: Engine) -> bool:
+        """Whether the engine has these decisions and their rewards, so that writing them again loses nothing."""
+        steps = rows["step"] - 1
+        first = int(steps.min(initial=engine.state.decided))
+        stop = int(steps.max(initial=first - 1)) + 1
+        if first < self.complete_until or stop > engine.state.decided:
+            return False
+        known = engine.rows(first, stop).decisions[steps - first]
+        has_reward = (known["status"] != PENDING) & (known["reward"] == rows["reward"])
+        is_at_another_time = np.abs(known["time"] - rows.get("time", np.nan)) > 0
+        return bool((has_reward | np.isnan(rows["reward"])).all() and not is_at_another_time.any())
 
     def _set_aside_later_parts(self) -> None:
         """Rows from after the checkpoint that this experiment goes on from move to a subfolder, which readers skip."""
@@ -89,6 +112,22 @@ class LogFolder:
         for path in reversed(self.later_parts()):
             path.rename(aside / path.name)
         sync_folder(self.path)
+        _LOGGER.warning(
+            "Warning: the log had decisions or rewards that this checkpoint or journal lacks. They are kept in %s.",
+            aside,
+        )
+
+    def _warn_of_missing_parts(self) -> None:
+        """They cannot be written again. No figure of the experiment needs them, so it goes on."""
+        names = map(_part_name, range(0, self.complete_until, self.part_rows))
+        missing = [name for name in names if not (self.path / name).exists()]
+        if missing:
+            _LOGGER.warning(
+                "Warning: the log in %s lacks %s of its parts, from %s on. Put them back before you analyse it.",
+                self.path,
+                f"{len(missing):,}",
+                missing[0],
+            )
 
     def _part(self, engine: Engine, start: int) -> Log:
         return engine.to_log(engine.rows(start, min(start + self.part_rows, engine.state.decided)), is_part=True)
@@ -115,7 +154,7 @@ class LogFolder:
                 len(engine.late_of(start, stop)),
                 len(engine.retired_after),
             )
-            if contents != self._written.get(start):
+            if contents != self._written.get(start) or not (self.path / _part_name(start)).exists():
                 self.lock.check()
                 if before_writing is not None:
                     before_writing()
@@ -127,6 +166,7 @@ class LogFolder:
 
     def read(self, engine: Engine) -> Log:
         """The log as this experiment knows it, whatever a writer has put in the folder since."""
+        self._warn_of_missing_parts()
         if self.lock is not None:
             return read_log(self.path)
         with tempfile.TemporaryDirectory() as name:

@@ -122,7 +122,9 @@ def _is_late(live: Live, id: Any, row: list[float], is_discard: bool, allow_repe
         is_past = known is None or not now - known.decisions["time"][0] < rules.window
     else:
         is_past = engine.state.decided - step - 1 >= rules.window
-    is_past = is_past or status == DEFAULTED or (status == DISCARDED and engine.state.decided - step > rules.backlog)
+    if known is not None and status == DISCARDED:  # `waited` tells of a window that a wrong clock closed early
+        is_past = is_past or known.decisions["waited"][0] > 0 or engine.state.decided - step > rules.backlog
+    is_past = is_past or status == DEFAULTED
     if known is not None and status == OBSERVED:
         before = [float(known.decisions["reward"][0]), *known.metrics[0].tolist()]
         is_same = not is_discard and _same(before, [reward, *row[METRICS:]])

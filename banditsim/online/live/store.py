@@ -44,7 +44,7 @@ class Store:
         if self.refusal:
             raise StorageError(self.refusal)
         if self.folder is not None and self.folder.lock is None:
-            self.folder.claim(live.engine.state.decided)
+            self.folder.claim(live.engine)
         if self.journal is not None and self.journal.size >= self.journal.compact_at:
             self.journal.compact()
 
