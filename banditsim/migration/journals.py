@@ -2,6 +2,7 @@
 
 import base64
 import itertools
+import logging
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -36,6 +37,18 @@ def upgraded_events(
             continue
         for event in [_as_version_2(*call)] if version == 1 else call:
             yield from _as_version_3(live.engine, late_record, *event)
+    if version < VERSION:
+        _warn_of_new_methods(live.engine)
+
+
+def _warn_of_new_methods(engine: Any) -> None:
+    """A built-in monitor's verdict was no event, so there is no telling whether one fired during the calls."""
+    engine.watch()
+    if engine.config.rules and engine.settled and engine.inference.stop is None:
+        logging.getLogger("banditsim").warning(
+            "Warning: this journal is from an earlier banditsim. Its latest calls were judged again by today's "
+            "methods, and no monitor has fired. If one had fired before, that verdict needs more decisions now."
+        )
 
 
 def _text(*tables: Array) -> str:

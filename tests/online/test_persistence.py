@@ -278,10 +278,11 @@ def test_stored_experiments_open(tmp_path, name, reopen):
 
 
 @pytest.mark.parametrize(("name", "reopen"), [("experiment-v2.npz", "load"), ("journal-v2.txt", "recover")])
-def test_stored_experiments_of_version_2_open(tmp_path, name, reopen):
+def test_stored_experiments_of_version_2_open(tmp_path, caplog, name, reopen):
     expected = json.loads((STORED / "experiment-v2.json").read_text())
     with getattr(bs.Experiment, reopen)(shutil.copy(STORED / name, tmp_path)) as experiment:
         log = experiment.log
+        assert ("judged again" in caplog.text) == (reopen == "recover")
         assert (experiment.steps, experiment.late, experiment.pending_ids) == (72, 1, ["r69"])
         assert (experiment.on_offer, log.action_features.names) == (("boots", "scarf"), ["price", "kind"])
         assert (len(log), log.reward.sum(), len(log.units), list(log.metrics)) == (70, 34, 26, ["returned", "seconds"])
