@@ -28,7 +28,7 @@ def test_a_monitor_fires_at_the_first_crossing_and_shows_that_bound(options, nam
         pytest.approx(crossed[column], rel=1e-12),
     )
     assert run.dream == run.sequence
-    assert f"This was sure after {run.steps:,} decisions" in str(run)
+    assert f"The verdict came after {run.steps:,} decisions" in str(run)
 
 
 def test_a_stopped_simulation_reports_the_bound_that_stopped_it_despite_a_backlog():

@@ -2,7 +2,7 @@
 
 from banditsim import tuning
 from banditsim.errors import listing
-from banditsim.online.results.estimates import Estimates
+from banditsim.online.results.conclusions import Conclusions
 
 # Rewards that are held back are worth a warning past both the first two of these, or past the third.
 _FEW_HELD = 20
@@ -10,7 +10,7 @@ _SMALL_SHARE_HELD = 0.2
 _MANY_HELD = 5_000
 
 
-def warnings(status: Estimates) -> list[str]:
+def warnings(status: Conclusions) -> list[str]:
     return [
         *status.engine.notes,
         *_held_back(status),
@@ -21,7 +21,7 @@ def warnings(status: Estimates) -> list[str]:
     ]
 
 
-def _held_back(status: Estimates) -> list[str]:
+def _held_back(status: Conclusions) -> list[str]:
     """With a window, waiting is as planned, and the verdict says so."""
     state = status.engine.state
     held = state.decided - state.settled - status.pending
@@ -37,8 +37,8 @@ def _held_back(status: Estimates) -> list[str]:
     ]
 
 
-def _unsupported(status: Estimates) -> list[str]:
-    if status.supported:
+def _unsupported(status: Conclusions) -> list[str]:
+    if status.supported or status.failed_checks:
         return []
     return [
         "The log cannot support the learnt policy: for some users its action was never tried, or the propensities are "
@@ -46,7 +46,7 @@ def _unsupported(status: Estimates) -> list[str]:
     ]
 
 
-def _idle_monitors(status: Estimates) -> list[str]:
+def _idle_monitors(status: Conclusions) -> list[str]:
     engine = status.engine
     sentences = []
     for metric, table in status.guardrails.items() if status.scored >= tuning.LEAST_SCORES else ():
@@ -61,7 +61,7 @@ def _idle_monitors(status: Estimates) -> list[str]:
     return sentences
 
 
-def _withheld(status: Estimates) -> list[str]:
+def _withheld(status: Conclusions) -> list[str]:
     sequence = status.sequence
     sides = [side for side, bound in (("lower", sequence.lower), ("upper", sequence.upper)) if bound is None]
     if not sides or sequence.se is None or not status.supported:

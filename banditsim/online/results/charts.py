@@ -5,7 +5,7 @@ import numpy as np
 from banditsim.interval import Interval
 from banditsim.online.estimators.base import Figures
 from banditsim.online.results.arms import Arm
-from banditsim.online.results.summary import ROWS_ON_SCREEN, Summary
+from banditsim.online.results.summary import ROWS_ON_SCREEN, Summary, name_of
 from banditsim.report.document import BarChart, Chart, Line, LineChart
 
 POLICY_TITLE = "Value of the learnt policy"
@@ -60,22 +60,22 @@ def _policy(summary: Summary, trace: Figures) -> LineChart:
 def _bar(summary: Summary, arm: Arm) -> Interval:
     """The whiskers are those of the difference, so one that clears the reference's line is a sure difference."""
     if summary.reference is None or summary.reference.value is None or not summary.is_compared(arm):
-        return Interval(arm.observed if summary.failed_checks else arm.value)
+        return Interval(summary.adjusted(arm) if summary.shows_adjusted else arm.observed)
     base = summary.reference.value
     lower, upper = (None if bound is None else base + bound for bound in (arm.difference.lower, arm.difference.upper))
     return Interval(summary.adjusted(arm), None, lower, upper)
 
 
 def _actions(summary: Summary) -> list[Chart]:
-    arms = [arm for arm in summary.ranked[:ROWS_ON_SCREEN] if arm.value is not None]
+    arms = [arm for arm in summary.ranked[:ROWS_ON_SCREEN] if _bar(summary, arm).value is not None]
     if len(arms) < 2:
         return []
     outcome = summary.arm_outcome
     bars = [_bar(summary, arm) for arm in arms]
     title = "Each action"
     marks = {}
-    if summary.reference is not None and summary.reference.value is not None and not summary.failed_checks:
-        title += f". A whisker clear of the line is a sure difference from {summary.reference.action}"
+    if summary.reference is not None and summary.reference.value is not None and summary.compared:
+        title += f". A whisker clear of the line is a sure difference from {name_of(summary.reference.action)}"
         marks = {"": outcome.scale * summary.reference.value}
     values, lower, upper = outcome.columns(bars)
     labels = [summary.label(arm) for arm in arms]

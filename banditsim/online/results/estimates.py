@@ -1,11 +1,9 @@
 """An experiment's figures. Simulated runs, live experiments and monitored logs are all read through this."""
 
-import itertools
 import math
 import threading
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,23 +13,14 @@ from banditsim.interval import Interval, defined
 from banditsim.jit.calls import run_hook
 from banditsim.online.engine import previews
 from banditsim.online.engine.engine import Engine
-from banditsim.online.estimators.base import PARTS, Figures
+from banditsim.online.estimators.base import Figures
 from banditsim.online.estimators.registry import BUILT_IN, ESTIMATORS
-from banditsim.online.estimators.rules import WATCHED_BY, Rules, Stop
 from banditsim.online.results.arms import Arm, arms_of, interval_of
 from banditsim.online.results.figures import agreeing_with, shown_figures
 from banditsim.policies.linear import GreedyPolicy
 from banditsim.stats.looks import stretch_start
 from banditsim.stats.plays import FailedCheck
 
-if TYPE_CHECKING:
-    import pandas as pd
-
-TRACE_COLUMNS = (
-    *(f"{name}{part}" for name in ("dream", "current") for part in PARTS),
-    *("sequence_lower", "sequence_upper", "ceiling", "mean_reward"),
-)
-_TRACED = ("dream", "sequence", "current", "ceiling", "baselines")
 # Figures that are in the outcome's own units. For costs each is negated, and its bounds change places.
 _OUTCOMES = (
     "dream",
@@ -59,7 +48,7 @@ class Estimates:
     def __init__(self) -> None:
         self._lock: Any = threading.RLock()
 
-    def _in_own_units(self, figures: Figures) -> Figures:
+    def in_own_units(self, figures: Figures) -> Figures:
         if self.sign > 0:
             return figures
         mirrored = dict(figures)
@@ -81,17 +70,14 @@ class Estimates:
             engine = self.engine
             engine.watch()
             is_published = "dream" in names and engine.config.variance == "published"
-            more = ["published"] * is_published + ["sequence"] * (
-                "dream" in names and engine.inference.stop is not None
-            )
+            more = ["published"] if is_published else []
+            if "dream" in names and engine.inference.stop is not None:
+                more.append("sequence")
             reading = engine.reading(self._with_gate([*names, *more]))
             variance = engine.model_variance() if is_published else None
             figures = shown_figures(reading, names, variance, bool(self.context_failures))
             stop = engine.inference.stop
-            return self._in_own_units(figures if stop is None else agreeing_with(stop, figures, reading))
-
-    def _rules(self, *names: str) -> Rules:
-        return self.engine.reading(self._with_gate(["outcomes", *names])).rules
+            return self.in_own_units(figures if stop is None else agreeing_with(stop, figures, reading))
 
     def _interval(self, estimator: str, name: str = "") -> Interval:
         return interval_of(self.figures(estimator), name or estimator)
@@ -238,34 +224,6 @@ class Estimates:
             return arms_of(self.engine, self.figures("actions") if self.engine.compared_actions else {})
 
     @property
-    def beats_control(self) -> list[Any]:
-        """The actions that surely beat the control of a `Winner` monitor, at any look."""
-        with self._lock, np.errstate(all="ignore"):
-            if self.control is None or len(self.actions) < 2 or self.context_failures:
-                return []
-            beats = self._rules("pairs").beats_control()[:, -1]
-            named = self.winner if self.stopped == "winner" else None
-            return [action for action, is_sure in zip(self.actions, beats, strict=True) if is_sure or action == named]
-
-    @property
-    def winner(self) -> Any:
-        """The action that a `Winner` monitor named, or else the one that is surely the best, at any look; or None.
-
-        An action that breaks a guardrail is no winner, and nor is one that later rows have shown to be worse.
-        """
-        with self._lock, np.errstate(all="ignore"):
-            stop = self.standing_stop
-            if stop is not None and stop.monitor == "winner":
-                return None if self.contradicted else self.actions[stop.action]
-            if self.context_failures or not self.engine.compared_actions or (stop and stop.monitor == "no_winner"):
-                return None
-            rules = self._rules("pairs")
-            best = np.flatnonzero(rules.surely_best()).tolist() if "pair" in rules.figures("pairs") else []
-            if not best or (stop is not None and stop.monitor == "guardrail" and stop.action in (None, best[0])):
-                return None
-            return self.actions[best[0]]
-
-    @property
     def personalising(self) -> Interval | None:
         """How far the greedy policies beat the best single action, at any look. None without a context."""
         return self._interval("personalising") if self.engine.schema.names and self.engine.compared_actions else None
@@ -292,66 +250,6 @@ class Estimates:
         return bool(self.figures("dream")["supported"].item())
 
     @property
-    def failed_checks(self) -> list[FailedCheck]:
-        """The checks of the design that the decisions fail. There is then no verdict, and no bound."""
-        with self._lock, np.errstate(all="ignore"):
-            labels = self.actions if self.engine.compared_actions else ()
-            found = self._rules().gate.failed_checks(labels)
-            strongest = min([*found, *self.context_failures], key=lambda check: check.p_value, default=None)
-            return [] if strongest is None else [strongest]
-
-    @property
-    def gate_cautions(self) -> list[str]:
-        """Sentences on the rewards that are late or missing."""
-        with self._lock:
-            return self._rules().gate.cautions()
-
-    def _behind(self, stop: Stop) -> list[str]:
-        """The estimators that a verdict rests on."""
-        monitor = stop.monitor.removeprefix("no_")
-        return [WATCHED_BY[monitor]] if monitor in WATCHED_BY and stop.bound is not None else []
-
-    @property
-    def standing_stop(self) -> Stop | None:
-        """The engine's stop, unless the gate has since withdrawn it."""
-        with self._lock:
-            self.engine.watch()
-            stop = self.engine.inference.stop
-            if stop is None or not self._with_gate([]):
-                return stop
-            with np.errstate(all="ignore"):
-                return (
-                    None if self._rules(*self._behind(stop)).is_withdrawn(stop, bool(self.context_failures)) else stop
-                )
-
-    @property
-    def stopped(self) -> str | None:
-        """The name of the first monitor that fired, or "guardrail" once one has broken.
-
-        It is None again if the decisions come to fail a check, or if late or missing rewards now reverse the verdict.
-        """
-        stop = self.standing_stop
-        return None if stop is None else stop.monitor
-
-    @property
-    def contradicted(self) -> bool:
-        """Whether the decisions since the stop point the other way."""
-        with self._lock, np.errstate(all="ignore"):
-            stop = self.standing_stop
-            if stop is None or stop.step >= self.engine.settled or not self._behind(stop):
-                return False
-            return self._rules(*self._behind(stop), "lately").is_contradicted(stop)
-
-    @property
-    def verdict(self) -> Stop | None:
-        stop = self.standing_stop
-        if stop is None:
-            return None
-        if stop.monitor in ("futility", "success") and stop.bound is not None and stop.threshold is not None:
-            return replace(stop, bound=self.sign * stop.bound, threshold=self.sign * stop.threshold)
-        return stop if stop.action is None else replace(stop, action=self.actions[stop.action])
-
-    @property
     def policy(self) -> GreedyPolicy:
         """A copy of the greedy policy as it stands now. It never takes an action that is no longer offered."""
         with self._lock:
@@ -363,31 +261,6 @@ class Estimates:
         with self._lock:
             self.engine.check_all_rows()
             return self.engine.to_log(self.engine.rows(0, self.engine.state.decided))
-
-    def trace_parts(self, steps: NDArray[np.int64] | None = None) -> Iterator[Figures]:
-        """The trace a piece at a time. It is not stored: the log is scored again, by the same code. Hold the lock."""
-        engine, settled = self.engine, self.engine.settled
-        engine.check_all_rows()
-        steps = np.arange(1, settled + 1) if steps is None else steps
-        readings = engine.inference.trace(engine, _TRACED, steps[steps < settled])
-        last = [(engine.reading(_TRACED), np.array([True]))] if settled and settled in steps else []
-        for reading, shown in itertools.chain(readings, last):  # the last row has the very figures that are shown
-            figures = self._in_own_units(shown_figures(reading, _TRACED))
-            figures |= {"step": reading.running.ends, "mean_reward": figures["reward"]}
-            yield {name: np.broadcast_to(figures[name], shown.shape)[shown] for name in ("step", *TRACE_COLUMNS)}
-
-    def trace_at(self, steps: NDArray[np.int64] | None = None) -> Figures:
-        """The trace's columns at the given steps (rising, counted from 1), or at all."""
-        with self._lock:
-            parts = list(self.trace_parts(steps))
-        return {name: np.concatenate([part.pop(name) for part in parts]) for name in list(parts[0])}
-
-    @property
-    def trace(self) -> "pd.DataFrame":
-        """The intervals after each decision, up to the oldest pending one."""
-        import pandas as pd
-
-        return pd.DataFrame(self.trace_at(), copy=False)
 
     def _engine_for(self, candidates: Any) -> Engine:
         return self.acting_engine

@@ -5,22 +5,26 @@ from datetime import timedelta
 from banditsim import tuning
 from banditsim.errors import listing
 from banditsim.online.results.arms import Arm
-from banditsim.online.results.summary import Summary, span
+from banditsim.online.results.summary import Summary, has_bound, name_of, span
 from banditsim.report.outcome import lift_cell
 
 _SECONDS = {"day": 86_400, "hour": 3_600, "minute": 60, "second": 1}
 _MOST_NAMED = 4  # actions in one sentence
 
 
-def names(arms: list[Arm]) -> str:
-    return listing((arm.action for arm in arms), _MOST_NAMED)
+def names(arms: list[Arm], conjunction: str = "and") -> str:
+    *first, last = (name_of(arm.action) for arm in arms)
+    if len(arms) > _MOST_NAMED:
+        return listing([*first, last], _MOST_NAMED)
+    return f"{', '.join(first)} {conjunction} {last}" if first else last
 
 
 def _contender(summary: Summary) -> Arm | None:
     """The action whose comparison says most: the leader, or the control's best rival."""
     if summary.leader is not summary.control:
         return summary.leader
-    return max(filter(summary.is_compared, summary.arms), key=summary.merit, default=None)
+    rivals = [arm for arm in summary.arms if arm.versus is not None]
+    return max(rivals, key=summary.merit, default=None)
 
 
 def comparison(summary: Summary) -> list[str]:
@@ -30,28 +34,30 @@ def comparison(summary: Summary) -> list[str]:
         return []
     outcome = summary.arm_outcome
     rival = summary.arm(arm.versus)
-    means = [summary.adjusted(each) if summary.shows_adjusted else each.observed for each in (arm, rival)]
+    is_adjusted = summary.shows_adjusted and has_bound(arm.difference)
+    means = [summary.adjusted(each) if is_adjusted else each.observed for each in (arm, rival)]
     if None in means:
         return []
     ours, theirs = (outcome.number(mean, summary.error) for mean in means)
-    kind = "adjusted " if summary.shows_adjusted else ""
-    fact = f"The {kind}{outcome.measure} is {ours} for {arm.action}, against {theirs} for {rival.action}"
-    if arm.difference.width is None:
-        return [f"{fact}. It is too early for an interval."]
+    kind = "adjusted " if is_adjusted else ""
+    fact = f"The {kind}{outcome.measure} is {ours} for {name_of(arm.action)}, "
+    fact += f"against {theirs} for {name_of(rival.action)}"
+    if not has_bound(arm.difference):
+        return [f"{fact}. There is no interval yet, so that could be chance."]
     if arm.lift.width is None or not summary.is_compared(arm):
         return [f"{fact}: a difference of {outcome.in_words(arm.difference, summary.level, change=True)}."]
-    lift = lift_cell(arm.lift).replace("(", f"({100 * summary.level:g}% interval ")
+    lift = lift_cell(summary.lift(arm)).replace("(", f"({100 * summary.level:g}% interval ")
     return [f"{fact}: a {'lift' if summary.sign > 0 else 'change'} of {lift}."]
 
 
 def against_control(summary: Summary) -> list[str]:
-    """With two actions, the headline has said it."""
+    """With two actions, the headline has said it. With no winner, it names those that beat the control."""
     if summary.control is None or len(summary.arms) < 3:
         return []
     sentences = []
     better = summary.better_than_control
-    if better and not (summary.winner is not None and better == [summary.leader]):
-        sentences.append(f"Surely better than the control, {summary.control.action}: {names(better)}.")
+    if summary.winner is not None and better not in ([], [summary.leader]):
+        sentences.append(f"Surely better than the control: {names(better)}.")
     if summary.worse_than_control:
         sentences.append(f"Surely worse than the control: {names(summary.worse_than_control)}.")
     return sentences
@@ -71,15 +77,34 @@ def ruled_out(summary: Summary) -> list[str]:
         lift = summary.best_case(arm.lift)
         if lift is not None:
             size = f"{abs(lift):.{0 if (arm.lift.se or 0.0) > 0.02 else 1}%} ({size})"
-        who = "any action" if len(rivals) > 1 else arm.action
+        who = "any action" if len(rivals) > 1 else name_of(arm.action)
         gain = "A lift" if summary.sign > 0 else "A saving"
-        sentences.append(f"{gain} of more than {size} for {who} over {arm.versus} is ruled out.")
+        sentences.append(f"{gain} of more than {size} for {who} over {name_of(arm.versus)} is ruled out.")
     gain_over_baseline = summary.status.gain
     if gain_over_baseline is not None and gain_over_baseline.upper is not None:
         size = summary.outcome.amount(max(gain_over_baseline.upper, 0.0), gain_over_baseline.se)
-        baseline = summary.rules["baseline"].action
+        baseline = name_of(summary.rules["baseline"].action)
         sentences.append(f"A gain of more than {size} for the learnt policy over {baseline} is ruled out.")
     return sentences
+
+
+def open_guardrails(summary: Summary, arm: Arm | None) -> tuple[bool, list[str]]:
+    """Whether an action, or with None the experiment, seems to be past a limit; and which limits it may be past."""
+    seems_past = False
+    sentences = []
+    for metric, table in summary.guardrails.items():
+        mean = table["mean"] if arm is None else table["by_action"].get(arm.action, table["mean"])
+        outcome = summary.metric_outcome(metric)
+        for sign, limit, bound in ((1, table["above"], mean.upper), (-1, table["below"], mean.lower)):
+            if limit is None or mean.value is None or (bound is not None and sign * (bound - limit) <= 0):
+                continue
+            seems_past = seems_past or sign * (mean.value - limit) > 0
+            value = outcome.in_words(mean, summary.level)
+            sentences.append(
+                f"The guardrail is not yet surely met: the {outcome.measure} is {value}, and it must be "
+                f"{'at most' if sign > 0 else 'at least'} {outcome.limit(limit)}."
+            )
+    return seems_past, sentences
 
 
 def policy_value(summary: Summary) -> list[str]:
@@ -87,7 +112,7 @@ def policy_value(summary: Summary) -> list[str]:
     if not status.supported and not summary.engine.chooses:
         return ["This log cannot tell how well the learnt policy does."]
     for name, interval in (("current", status.current), ("dream", status.dream)):
-        if interval.lower is not None or interval.upper is not None:
+        if has_bound(interval):
             value = summary.outcome.in_words(interval, summary.level)
             stretch = span(status.stretches[name])
             return [f"The learnt policy's {summary.outcome.measure} was {value} over decisions {stretch}."]
@@ -151,5 +176,6 @@ def changes(summary: Summary) -> list[str]:
     when = f"after {found['last_step']:,} decisions"
     when = when if found["count"] == 1 else f"{found['count']:,} times, last {when}"
     return [
-        f"The model detected a change in the rewards {when}, and has relearnt. Figures from before may not hold now."
+        f"The model detected a change in the rewards {when}, and has relearnt. Figures that span the change mix what "
+        "came before and after it."
     ]

@@ -7,10 +7,11 @@ from banditsim.models.base import ModelPolicy
 from banditsim.online.estimators.base import Figures
 from banditsim.online.estimators.rules import Stop
 from banditsim.online.results import cautions, charts, tables
-from banditsim.online.results.estimates import TRACE_COLUMNS, Estimates
+from banditsim.online.results.conclusions import Conclusions
 from banditsim.online.results.summary import Summary
+from banditsim.online.results.trace import save_trace, trace_at
 from banditsim.online.results.verdict import verdict
-from banditsim.outputs import atomic, check_outputs, strict_json, write_text
+from banditsim.outputs import check_outputs, strict_json, write_text
 from banditsim.report.document import Chart, Document, Section
 from banditsim.report.result import Result
 
@@ -24,7 +25,7 @@ def _stop_as_dict(stop: Stop) -> dict[str, Any]:
     return {name: value for name, value in vars(stop).items() if value is not None or name not in ("action", "metric")}
 
 
-class Status(Estimates, Result):
+class Status(Conclusions, Result):
     title = "Experiment"
     outcome_name: str | None = None  # what the reward measures, such as "purchase"
 
@@ -82,6 +83,14 @@ class Status(Estimates, Result):
         return pd.DataFrame([{"estimate": name, **interval.to_dict()} for name, interval in intervals.items()])
 
     @property
+    def trace(self) -> "pd.DataFrame":
+        """The intervals after each decision, up to the oldest pending one."""
+        import pandas as pd
+
+        with self._lock:
+            return pd.DataFrame(trace_at(self), copy=False)
+
+    @property
     def warnings(self) -> list[str]:
         with self._lock:
             return cautions.warnings(self)
@@ -94,7 +103,7 @@ class Status(Estimates, Result):
 
     def _charted_trace(self, summary: Summary) -> Figures | None:
         """None once the early rows have been dropped."""
-        return self.trace_at(charts.charted_steps(summary)) if self.engine.has_all_rows else None
+        return trace_at(self, charts.charted_steps(summary)) if self.engine.has_all_rows else None
 
     def _charts(self, summary: Summary) -> list[Chart]:
         return charts.charts(summary, self._charted_trace(summary))
@@ -121,24 +130,13 @@ class Status(Estimates, Result):
         check_outputs(paths, overwrite=overwrite)
         if self.engine.history.in_memory:
             self.log.save(log, overwrite=True)
-            self._save_trace(trace)
+            with self._lock:
+                save_trace(self, trace)
         policy = self.policy
         if not isinstance(policy, ModelPolicy):
             policy.save(policy_file, overwrite=True)
         write_text(report, self.to_html())
         write_text(summary, strict_json(self.to_dict() | {"settings": self.settings()}) + "\n")
-
-    def _save_trace(self, path: Path) -> None:
-        import pyarrow as pa
-        import pyarrow.parquet as pq
-
-        schema = pa.schema([("step", pa.int64()), *((name, pa.float64()) for name in TRACE_COLUMNS)])
-        options = {"use_dictionary": False, "compression": "none", "write_statistics": ["step"]}
-        with self._lock, atomic(path) as scratch, pq.ParquetWriter(scratch, schema, **options) as writer:
-            for part in self.trace_parts():
-                writer.write_table(
-                    pa.table({name: pa.array(column, from_pandas=True) for name, column in part.items()})
-                )
 
     def __repr__(self) -> str:
         figures = f"steps={self.steps}, dream={self.dream}, current={self.current}, stopped={self.stopped!r}"

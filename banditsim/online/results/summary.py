@@ -1,12 +1,13 @@
 """What the sentences, tables and charts of an experiment share: the outcome's units, and what to show first."""
 
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 from banditsim.interval import Interval
 from banditsim.online.estimators.outcomes import Tails
 from banditsim.online.results.arms import Arm
-from banditsim.online.results.estimates import Estimates
+from banditsim.online.results.conclusions import Conclusions
 from banditsim.report.outcome import Outcome
 
 ROWS_ON_SCREEN = 12
@@ -18,10 +19,19 @@ def span(stretch: tuple[int, int] | None) -> str:
     return "none yet" if stretch is None else f"{stretch[0]:,} to {stretch[1]:,}"
 
 
+def name_of(action: Any) -> str:
+    """In a sentence, a bare number would read as a figure."""
+    return f"action {action}" if str(action).isdecimal() else str(action)
+
+
+def has_bound(interval: Interval) -> bool:
+    return interval.lower is not None or interval.upper is not None
+
+
 class Summary:
     """An experiment's figures, each read once. Hold its lock while you use this."""
 
-    def __init__(self, status: Estimates, outcome_name: str | None = None) -> None:
+    def __init__(self, status: Conclusions, outcome_name: str | None = None) -> None:
         self.status = status
         self.engine = status.engine
         self.rules = status.engine.config.rules
@@ -92,6 +102,8 @@ class Summary:
             return self.arm(self.winner)
         if all(arm.value is None for arm in self.arms):
             return None
+        if self.control is not None and self.compared:
+            return max([self.control, *self.compared], key=self.merit)
         return self.arms[self.status.figures("actions")["leader"].item()]
 
     @cached_property
@@ -107,33 +119,53 @@ class Summary:
         return self.arm(next((arm.versus for arm in self.arms if arm is not self.leader), self.leader.action))
 
     def is_compared(self, arm: Arm) -> bool:
-        """Whether the table gives the action's difference from the reference."""
+        """Whether the table gives the action's difference from the reference. One with no bound is mostly noise."""
         if self.reference is None or arm is self.reference or self.failed_checks:
             return False
-        return arm.versus == self.reference.action and arm.difference.value is not None
+        return arm.versus == self.reference.action and has_bound(arm.difference)
+
+    @cached_property
+    def compared(self) -> list[Arm]:
+        return list(filter(self.is_compared, self.arms))
+
+    def lift(self, arm: Arm) -> Interval:
+        """A rate cannot fall by more than all of it."""
+        if self.outcome.is_rate and arm.lift.lower is not None:
+            return replace(arm.lift, lower=max(arm.lift.lower, -1.0))
+        return arm.lift
 
     def adjusted(self, arm: Arm) -> float | None:
         """The reference's value plus the difference, so that the figures in a row agree.
 
         It is the action's own value, unless the two were on offer for different decisions.
         """
-        if self.reference is None or self.reference.value is None or not self.is_compared(arm):
-            return arm.value
-        return self.reference.value + (arm.difference.value or 0.0)
+        if self.reference is not None and self.reference.value is not None and self.is_compared(arm):
+            return self.reference.value + (arm.difference.value or 0.0)
+        return arm.value if has_bound(arm.interval) or (arm is self.reference and self.compared) else None
 
     @cached_property
     def error(self) -> float | None:
         """The standard error that sets how many digits the table of actions shows."""
-        errors = [arm.difference.se or arm.se for arm in self.ranked[:ROWS_ON_SCREEN]]
+        shown = self.ranked[:ROWS_ON_SCREEN]
+        errors = [arm.difference.se for arm in shown if self.is_compared(arm)] or [arm.se for arm in shown]
         return min(filter(None, errors), default=None)
 
     @cached_property
     def shows_adjusted(self) -> bool:
-        if self.failed_checks:
+        if self.failed_checks or not (self.compared or self.has_context):
             return False
         pairs = [(self.adjusted(arm), arm.observed) for arm in self.arms]
         gaps = [abs(adjusted - seen) for adjusted, seen in pairs if adjusted is not None and seen is not None]
         return max(gaps, default=0.0) > _UNSEEN_GAP * (self.error or float("inf"))
+
+    @property
+    def is_slightly_adjusted(self) -> bool:
+        """Whether a reader who subtracts two observed means would find another difference than the table's."""
+        if self.reference is None or self.reference.observed is None:
+            return False
+        base = self.reference.observed
+        pairs = [(arm.difference.value, arm.observed - base) for arm in self.compared if arm.observed is not None]
+        return any(len({self.arm_outcome.number(each, self.error) for each in pair}) > 1 for pair in pairs)
 
     def best_case(self, interval: Interval) -> float | None:
         """The bound on the good side, of a figure in the outcome's own units."""
@@ -154,7 +186,7 @@ class Summary:
     @cached_property
     def worse_than_control(self) -> list[Arm]:
         """The worst comes first."""
-        compared = [arm for arm in self.arms if self.control is not None and self.is_compared(arm)]
+        compared = [] if self.control is None else self.compared
         worse = [arm for arm in compared if self.sign * (self.best_case(arm.difference) or 0.0) < 0]
         return sorted(worse, key=self.merit)
 
@@ -174,10 +206,14 @@ class Summary:
 
     @cached_property
     def ranked(self) -> list[Arm]:
-        """The leader, the control, harmful actions and those that beat the control; then the rest, best first."""
+        """The leader, the control, harmful actions and those that beat the control; then the rest, best first.
+
+        Those with no interval come last, by how often they were played.
+        """
         worse = self.worse_than_control
         first = [self.leader, self.control, *self.breaking_guardrails, *worse[: ROWS_ON_SCREEN // 2]]
-        later = [*self.better_than_control, *worse, *sorted(self.arms, key=self.merit, reverse=True)]
+        others = sorted(self.arms, key=lambda arm: (self.merit(arm), arm.count), reverse=True)
+        later = [*self.better_than_control, *worse, *others]
         return list({arm.action: arm for arm in (*first, *later) if arm is not None}.values())
 
     @cached_property

@@ -4,13 +4,13 @@ from banditsim.errors import listing
 from banditsim.interval import Interval
 from banditsim.online.results import findings
 from banditsim.online.results.arms import Arm
-from banditsim.online.results.summary import ROWS_ON_SCREEN, Summary, span
+from banditsim.online.results.summary import ROWS_ON_SCREEN, Summary, has_bound, name_of, span
 from banditsim.report.document import Grid, Section
 from banditsim.report.outcome import lift_cell
 
 _MOST_LISTED = 200  # actions on a page
 _POPULATIONS = {
-    "decisions": "Each decision counts as a different user. If users come back, name them as the unit.",
+    "decisions": "Each decision counts as a new user. If users come back, name them as the unit.",
     "units": "Each user keeps their first action, so these figures hold for new users.",
     "traffic": "These figures are for this traffic, returning users included.",
 }
@@ -53,7 +53,7 @@ def _action_row(summary: Summary, arm: Arm) -> dict[str, object]:
         row["Adjusted"] = outcome.number(summary.adjusted(arm), summary.error)
     if summary.is_compared(arm):
         row[outcome.change_heading()] = outcome.cell(arm.difference, change=True)
-        row["Lift" if summary.sign > 0 else "Change"] = lift_cell(arm.lift)
+        row["Lift" if summary.sign > 0 else "Change"] = lift_cell(summary.lift(arm))
     return row
 
 
@@ -62,17 +62,19 @@ def _action_notes(summary: Summary) -> list[str]:
     if stretch is None:
         return []
     notes = []
-    if summary.reference is not None and any(map(summary.is_compared, summary.arms)):
+    if summary.reference is not None and summary.compared:
         widened = ", and allow for the number of actions" if len(summary.arms) > 2 else ""
         notes.append(
-            f"Each action is compared with {summary.reference.action}. In brackets are {100 * summary.level:g}% "
-            f"intervals, which hold however often you look{widened}."
+            f"Each action is compared with {name_of(summary.reference.action)}. In brackets are "
+            f"{100 * summary.level:g}% intervals, which hold however often you look{widened}."
         )
     if summary.shows_adjusted:
         notes.append(
             "Adjusted is what the action would give if everyone got it. It corrects the observed figure for when, and "
             "to whom, the action was shown, and the differences are of it."
         )
+    elif summary.is_slightly_adjusted:
+        notes.append("Differences are corrected for chance imbalance, so they stray a little from the observed ones.")
     counted = f"The figures rest on decisions {span(stretch)}. " if stretch[1] < summary.engine.state.decided else ""
     return [*notes, counted + _POPULATIONS[summary.status.population]]
 
@@ -81,7 +83,7 @@ def _actions(summary: Summary) -> list[Section]:
     """The table of the first few, and then any that go with it."""
     if len(summary.arms) < 2:
         return []
-    heading = f"{summary.arm_outcome.heading} by action" if summary.engine.settled else "Actions"
+    heading = f"Each action's {summary.arm_outcome.measure}" if summary.engine.settled else "Actions"
     shown = summary.ranked[:ROWS_ON_SCREEN]
     notes = _action_notes(summary)
     more = []
@@ -108,10 +110,11 @@ def _policy(summary: Summary) -> list[Section]:
             rows.append([words, outcome.cell(getattr(status, name)), span(stretches[name])])
     if summary.leader is not None and len(summary.arms) > 1:
         value = summary.leader.per_visit or summary.leader.interval
-        words = f"Always {summary.leader.action}, the leading single action"
-        rows.append([words, outcome.cell(value), span(stretches["arms"])])
+        if has_bound(value):
+            words = f"Always {name_of(summary.leader.action)}, the leading action"
+            rows.append([words, outcome.cell(value), span(stretches["arms"])])
     earned = outcome.number(status.mean_reward, status.dream.se)
-    rows.append(["What the experiment itself got", earned, span(stretches["mean_reward"])])
+    rows.append(["As it was run, exploring included", earned, span(stretches["mean_reward"])])
     for name, own in status.estimates.items():
         rows.append([f"Your estimator {name}", outcome.cell(own), span(stretches["sequence"])])
     notes = [

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from banditsim.online.estimators.rules import Stop, last_horizon
 from banditsim.online.records import NEVER
 from banditsim.online.results import findings
-from banditsim.online.results.summary import Summary
+from banditsim.online.results.summary import Summary, name_of
 from banditsim.report.document import State
 from banditsim.report.outcome import Outcome
 
@@ -32,14 +32,27 @@ def verdict(summary: Summary) -> Verdict:
         state = State("doubt", "Verdict contradicted")
         lead = [
             f"Do not act on the verdict given after {stop.step:,} decisions: later results contradict it.",
-            f"That verdict was: {_stopped(summary, stop).sentences[0]}",
+            f"That verdict was “{_stopped(summary, stop).sentences[0]}”",
         ]
     elif stop is not None:
-        found = _stopped(summary, stop)
+        found = _guarded(summary, _stopped(summary, stop))
         return Verdict(found.state, [*found.sentences, *_sureness(summary, stop), *_reservations(summary)])
     else:
-        return _running(summary)
+        return _guarded(summary, _running(summary))
     return Verdict(state, [*lead, *_evidence(summary), *_reservations(summary)])
+
+
+def _guarded(summary: Summary, found: Verdict) -> Verdict:
+    """Good news says which guardrails are still open, and gives way to one that seems to be broken."""
+    if found.state is None or found.state.tone != "settled":
+        return found
+    leader = summary.leader if summary.leads_with_actions else None
+    seems_past, sentences = findings.open_guardrails(summary, leader)
+    if not seems_past:
+        return Verdict(found.state, [*found.sentences, *sentences])
+    who = "the learnt policy" if leader is None else name_of(leader.action)
+    headline = f"Do not ship {who} yet: it does well on {summary.arm_outcome.measure}, but seems to break a guardrail."
+    return Verdict(State("doubt", "Guardrail in doubt"), [headline, *sentences, *found.sentences[1:]])
 
 
 def _evidence(summary: Summary) -> list[str]:
@@ -57,7 +70,7 @@ def _sureness(summary: Summary, stop: Stop) -> list[str]:
         return []
     condition = ", if the reward model is right" if stop.monitor == "futility" else ""
     return [
-        f"This was sure after {stop.step:,} decisions. The risk of a false verdict is at most "
+        f"The verdict came after {stop.step:,} decisions. The risk of a false verdict is at most "
         f"{100 * (1 - summary.level):.3g}%, however often you look{condition}."
     ]
 
@@ -92,11 +105,25 @@ def _stopped(summary: Summary, stop: Stop) -> Verdict:
 
 
 def _horizon(summary: Summary, stop: Stop) -> Verdict:
-    finding = "no action is surely the best" if "winner" in summary.rules else "the learnt policy is not surely better"
+    ended = f"All {stop.step:,} planned decisions are in."
     better = summary.better_than_control
-    headline = f"Stop: all {stop.step:,} planned decisions are in, and {finding}."
-    sentences = [headline, *([] if better else findings.ruled_out(summary)), *_evidence(summary)]
-    return Verdict(State("settled", "Control beaten") if better else State("negative", "No winner"), sentences)
+    if better:
+        subject = "it surely beats" if len(better) == 1 else "each surely beats"
+        headline = f"Stop and choose {findings.names(better, 'or')}: {subject} the control."
+        sentences = [headline, f"{ended} No action is surely the best.", *_evidence(summary)]
+        return Verdict(State("settled", "Control beaten"), sentences)
+    if summary.control is not None:
+        headline = f"Stop and keep {name_of(summary.control.action)}: nothing has surely beaten it."
+    elif "winner" in summary.rules:
+        headline = "Stop: no action is surely the best."
+    else:
+        baseline = name_of(summary.rules["baseline"].action)
+        headline = f"Stop and keep {baseline}: the learnt policy has not surely beaten it."
+    if summary.status.is_verdict_held:
+        lead = ["No verdict: rewards that are late or missing could reverse the result.", ended]
+        return Verdict(State("doubt", "Verdict withheld"), [*lead, *_evidence(summary)])
+    sentences = [headline, " ".join([ended, *findings.ruled_out(summary)]), *_evidence(summary)]
+    return Verdict(State("negative", "No winner"), sentences)
 
 
 def _guardrail(summary: Summary, stop: Stop) -> Verdict:
@@ -108,7 +135,7 @@ def _guardrail(summary: Summary, stop: Stop) -> Verdict:
         subject = f"Over all decisions, the {outcome.measure} is"
         mean = table["mean"]
     else:
-        headline = f"Stop offering {stop.action}: it breaks the guardrail on {stop.metric}."
+        headline = f"Stop offering {name_of(stop.action)}: it breaks the guardrail on {stop.metric}."
         subject = f"If everyone got it, the {outcome.measure} would be"
         mean = table["by_action"][stop.action]
     side = "at most" if stop.threshold == table["above"] else "at least"
@@ -131,16 +158,16 @@ def _winner(summary: Summary, stop: Stop) -> Verdict:
     if stop.monitor == "no_winner":
         state = State("negative", "Keep the control")
         finding = f"nothing beats it by {margin} or more" if rule.margin else "nothing beats it"
-        headline = f"Stop and keep {summary.status.control}: {finding}."
+        headline = f"Stop and keep {name_of(summary.status.control)}: {finding}."
     elif not rule.best and len(summary.arms) > 2:
         state = State("settled", "Control beaten")
-        headline = f"Stop: {stop.action} beats the control, though it may not be the best action."
+        headline = f"Stop: {name_of(stop.action)} beats the control, though it may not be the best action."
     elif (stop.bound or 0.0) < 0:
-        headline = f"Stop and choose {stop.action}: it is the best, or within {margin} of it."
+        headline = f"Stop and choose {name_of(stop.action)}: it is the best, or within {margin} of it."
     elif len(summary.arms) == 2:
-        headline = f"Stop and choose {stop.action}: it is the better action."
+        headline = f"Stop and choose {name_of(stop.action)}: it is the better action."
     else:
-        headline = f"Stop and choose {stop.action}: it is the best of {len(summary.arms):,} actions."
+        headline = f"Stop and choose {name_of(stop.action)}: it is the best of {len(summary.arms):,} actions."
     return Verdict(state, [headline, *_evidence(summary)])
 
 
@@ -165,10 +192,8 @@ def _of_policy(summary: Summary, stop: Stop) -> Verdict:
         state = State("settled", "Baseline beaten")
         margin = f" by more than {_margin(outcome, stop.threshold)}" if (stop.threshold or 0.0) > 0 else ""
         verb = "beats" if (stop.bound or 0.0) >= 0 else f"is within {_margin(outcome, stop.threshold)} of"
-        lead = [
-            f"Stop and use the learnt policy: it {verb} always choosing {summary.rules['baseline'].action}{margin}."
-        ]
-        lead += _gain(summary)
+        baseline = name_of(summary.rules["baseline"].action)
+        lead = [f"Stop and use the learnt policy: it {verb} always choosing {baseline}{margin}.", *_gain(summary)]
     else:
         state = State("settled", "Precise enough")
         lead = [f"Stop: the learnt policy's {outcome.measure} is known to within {_margin(outcome, stop.threshold)}."]
@@ -181,7 +206,7 @@ def _gain(summary: Summary) -> list[str]:
     if gain is None or gain.value is None:
         return []
     size = summary.outcome.in_words(gain, summary.level, change=True)
-    return [f"Its gain over {summary.rules['baseline'].action} is {size}."]
+    return [f"Its gain over {name_of(summary.rules['baseline'].action)} is {size}."]
 
 
 def _running(summary: Summary) -> Verdict:
@@ -194,9 +219,14 @@ def _running(summary: Summary) -> Verdict:
         return Verdict(State("continue", "Waiting"), [headline, *waiting])
     is_clear, finding = _standing(summary)
     has_goal = any(not name.startswith("guardrail") for name in summary.rules) or bool(summary.engine.own_monitors)
-    if is_clear and not has_goal:
+    if status.is_verdict_held:
+        state = State("doubt", "Verdict withheld")
+        headline = "No verdict: rewards that are late or missing could still reverse the result."
+    elif is_clear and not has_goal:
         state = State("settled", "Winner" if summary.leads_with_actions else "Personalising pays")
-        headline = finding[0].upper() + finding[1:]
+        headline = f"Use the learnt policy: {finding}"
+        if summary.leads_with_actions:
+            headline = f"Choose {name_of(summary.winner)}: it is surely the best action."
     elif status.ends_at_stop:
         state = State("continue", "No verdict")
         headline = f"No verdict after {summary.engine.state.decided:,} decisions: {finding}"
@@ -216,8 +246,13 @@ def _standing(summary: Summary) -> tuple[bool, str]:
     rules = summary.rules
     if summary.leads_with_actions:
         if summary.winner is not None:
-            return True, f"the best action is {summary.winner}."
-        return False, f"no action is surely the best{'' if summary.status.ends_at_stop else ' yet'}."
+            return True, f"the best action is surely {name_of(summary.winner)}, but no monitor has fired."
+        finding = f"no action is surely the best{'' if summary.status.ends_at_stop else ' yet'}."
+        better = summary.better_than_control
+        if better:
+            verb = "beats" if len(better) == 1 else "beat"
+            finding = f"{findings.names(better)} surely {verb} the control, but {finding}"
+        return False, finding
     if "success" in rules:
         target = summary.outcome.limit(summary.sign * rules["success"].threshold)
         return False, f"the learnt policy has not surely beaten the target of {target}."
@@ -225,19 +260,24 @@ def _standing(summary: Summary) -> tuple[bool, str]:
         target = summary.outcome.limit(summary.sign * rules["futility"].threshold)
         return False, f"the target of {target} has not been ruled out."
     if "baseline" in rules:
-        return False, f"the learnt policy has not surely beaten always choosing {rules['baseline'].action}."
+        return False, f"the learnt policy has not surely beaten always choosing {name_of(rules['baseline'].action)}."
     if "precision" in rules:
         radius = _margin(summary.outcome, rules["precision"].radius)
         return False, f"the learnt policy's {summary.outcome.measure} is not known to within {radius}."
     if findings.personalising_pays(summary):
-        return True, "the learnt policy beats giving everyone the same action."
-    if summary.status.personalising is not None:
+        return True, "personalising surely beats giving everyone the same action."
+    gain = summary.status.personalising
+    if gain is not None and gain.width is None:
+        return False, "there is too little data on single actions to say whether personalising beats them."
+    if gain is not None:
         return False, "the learnt policy has not surely beaten giving everyone the best single action."
     return False, "no monitor has fired."
 
 
 def _progress(summary: Summary) -> list[str]:
     sentences = []
+    if summary.better_than_control and summary.winner is None and not summary.status.ends_at_stop:
+        sentences.append("If beating the control is enough, it is safe to stop now.")
     horizon = last_horizon(summary.rules)
     if horizon != NEVER:
         sentences.append(f"So far {min(summary.engine.settled, horizon):,} of {horizon:,} planned decisions are in.")
