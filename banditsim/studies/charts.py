@@ -9,8 +9,10 @@ from banditsim.report.document import BarChart, Chart, Line, LineChart
 from banditsim.studies import metrics
 from banditsim.studies.comparison import FEW_GROUPS, Group, half_width, regret_ratios
 from banditsim.studies.metrics import TOO_FEW, Estimate, Summary
+from banditsim.studies.numbers import interval_name, verdict_name
 
-_MOST_LINES, _MOST_PANELS = 7, 24
+_MOST_LINES = 7
+_MOST_PANELS = 24
 _STOP_POINTS = 200
 
 Measure = Callable[[Columns], Estimate]
@@ -45,7 +47,7 @@ def _over_time(
         for label, s, measure in series
     ]
     gaps = np.diff(np.asarray(lines[0].x))
-    return LineChart(title, "step", y_label, lines, levels or {}, log_x=len(gaps) > 2 and gaps[-1] > 4 * gaps[0])
+    return LineChart(title, "decisions", y_label, lines, levels or {}, log_x=len(gaps) > 2 and gaps[-1] > 4 * gaps[0])
 
 
 def _of_estimator(estimator: str, name: str) -> Measure:
@@ -65,16 +67,23 @@ def _histories(summaries: Sequence[Summary], estimators: Sequence[str]) -> list[
     alone = len(summaries) == 1
 
     def lines(name: str, some: Sequence[str]) -> list[tuple[str, Summary, Measure]]:
-        return [(e if alone else s.name, s, _of_estimator(e, name)) for s in summaries for e in some]
+        return [(interval_name(e) if alone else s.name, s, _of_estimator(e, name)) for s in summaries for e in some]
 
-    groups = {"": estimators} if alone else {f" of {estimator}": [estimator] for estimator in estimators}
+    groups = {"": estimators} if alone else {f", {interval_name(estimator)}": [estimator] for estimator in estimators}
     of, first = next(iter(groups.items()))
-    exploring = [(s.name or "not greedy", s, _recent("exploration")) for s in summaries]
-    exploring += [("forced", summaries[0], _recent("forced"))] * alone
+    exploring = [(s.name or "exploring", s, _recent("exploration")) for s in summaries]
+    if alone:
+        exploring.append(("to try a little-known action", summaries[0], _recent("forced")))
     values = [(s.name or "true value", s, lambda runs: metrics.mean(runs["true_policy"])) for s in summaries]
     calibration = [
         *(
-            _over_time(f"Coverage{name}", "share of runs", lines("coverage", some), _nominal(summaries), is_share=True)
+            _over_time(
+                f"Coverage{name}",
+                "share that held the truth",
+                lines("coverage", some),
+                _nominal(summaries),
+                is_share=True,
+            )
             for name, some in groups.items()
         ),
         _over_time(f"Bias{of}", "estimate minus true value", lines("bias", first), {"no bias": 0}),
@@ -96,25 +105,28 @@ def _bars(title: str, value_label: str, figures: Mapping[str, Estimate], *, most
 
 def _ends(summaries: Sequence[Summary], estimators: Sequence[str]) -> list[Chart]:
     if len(summaries) == 1:
-        coverage = {estimator: summaries[0].estimator(estimator)["coverage"] for estimator in estimators}
+        coverage = {interval_name(estimator): summaries[0].estimator(estimator)["coverage"] for estimator in estimators}
         return [_bars("Coverage", "share of runs", coverage, most=1)]
     coverages = {e: {s.name: s.estimator(e)["coverage"] for s in summaries} for e in estimators}
-    return [_bars(f"Coverage of {name}", "share of runs", figures, most=1) for name, figures in coverages.items()]
+    return [
+        _bars(f"Coverage, {interval_name(name)}", "share of runs", figures, most=1)
+        for name, figures in coverages.items()
+    ]
 
 
 def _stopping(summaries: Sequence[Summary]) -> list[Chart]:
     if not any(summary.any_stopped for summary in summaries):
         return []
     if len(summaries) > _MOST_LINES:
-        return [_bars("Length of a run", "mean steps", {s.name: s.run["steps"] for s in summaries})]
+        return [_bars("Length of a run", "mean decisions", {s.name: s.run["steps"] for s in summaries})]
     lines = []
     for summary in summaries:
         stopped, steps = summary.final["stopped"], np.linspace(0, summary.setting.steps, _STOP_POINTS + 1)
-        causes = {name: stopped == name for name in summary.stops.stopped}
+        causes = {verdict_name(name): stopped == name for name in summary.stops.stopped}
         for label, flags in (causes if len(summaries) == 1 else {summary.name: stopped != ""}).items():
             counts = np.searchsorted(np.sort(summary.final["steps"][flags]), steps, "right")
             lines.append(Line(label, steps, counts / len(stopped)))
-    return [LineChart("Runs stopped so far", "step", "share of runs", lines)]
+    return [LineChart("Runs stopped so far", "decisions", "share of runs", lines)]
 
 
 def _regret_line(label: str, summary: Summary, reference: Summary | None = None) -> Line:
@@ -136,7 +148,9 @@ def _regret_panel(group: Group) -> Chart:
         return _bars(title, "mean reward lost", {group.label(member): member.run["regret"] for member in group.members})
     lines = [_regret_line(group.label(member), member, first) for member in group.members]
     bands = f"bands: {100 * first.config.level:g}% for the difference from {group.label(first)}"
-    return LineChart(title, f"step\n{bands}" if first.table.replications > 1 else "step", "reward lost so far", lines)
+    return LineChart(
+        title, f"decisions\n{bands}" if first.table.replications > 1 else "decisions", "reward lost so far", lines
+    )
 
 
 def _regret(summaries: Sequence[Summary], groups: Sequence[Group]) -> list[Chart]:
@@ -150,7 +164,7 @@ def _regret(summaries: Sequence[Summary], groups: Sequence[Group]) -> list[Chart
     if len(summaries) > _MOST_LINES or not any(summary.table.looks for summary in summaries):
         return [_bars("Regret", "mean reward lost", {s.name or "regret": s.run["regret"] for s in summaries})]
     lines = [_regret_line(summary.name or "reward lost", summary) for summary in summaries]
-    return [LineChart("Regret", "step", "reward lost so far", lines)]
+    return [LineChart("Regret", "decisions", "reward lost so far", lines)]
 
 
 def of_study(summaries: Sequence[Summary], groups: Sequence[Group], estimators: Sequence[str]) -> list[Chart]:

@@ -17,6 +17,7 @@ from banditsim.studies import charts, wording
 from banditsim.studies.comparison import Group, default_axis, difference, groups_along
 from banditsim.studies.grid import Setting, name_of
 from banditsim.studies.metrics import PAIRED, TIDY_COLUMNS, Summary
+from banditsim.studies.tables import sections
 from banditsim.studies.tasks import ResultTable
 
 if TYPE_CHECKING:
@@ -186,7 +187,7 @@ class Replications(Result):
             self.title,
             wording.verdict(summaries, groups, self.estimators),
             self.warnings,
-            wording.sections(summaries, groups, self.estimators),
+            sections(summaries, groups, self.estimators),
             functools.partial(charts.of_study, summaries, groups, self.estimators),
             self.settings(),
         )

@@ -1,115 +1,110 @@
-"""A study's verdict, warnings and tables in plain words."""
+"""A study's title, verdict and warnings in plain words."""
 
 import math
 from collections import Counter
 from collections.abc import Sequence
 
 from banditsim.errors import listing
-from banditsim.interval import Interval, defined, format_number, z_score
-from banditsim.report.document import Grid, Section
-from banditsim.studies.comparison import FEW_GROUPS, Group, difference, interval_of, regret_ratios
-from banditsim.studies.metrics import OPTIMAL, TOO_FEW, Estimate, Summary
+from banditsim.interval import z_score
+from banditsim.report.outcome import count
+from banditsim.studies.comparison import FEW_GROUPS, Group, regret_ratios
+from banditsim.studies.metrics import TOO_FEW, Summary
+from banditsim.studies.numbers import give_or_take, interval_name, outcome_of, percent, verdict_name, with_bounds
 
+BEST = {"regret": "lost least", "steps": "stopped soonest"}
 _SLIGHT = 0.025  # of coverage
 _FALSE_ALARM = 0.02  # the chance of calling any setting's sound interval short
-_MEANINGS = {
-    "dream": "dream estimates the average value of the greedy policies used so far",
-    "current": "current estimates the value of the last greedy policy",
-    "sequence": "sequence is dream with bounds that hold however often you look",
-    "mean_reward": "mean_reward is the plain average reward, judged like dream",
-    "ipw": "ipw is inverse weighting, judged like dream",
-    "direct": "direct is the model alone, judged like dream",
+_SUBJECTS = {
+    "dream": "for the learnt policy over the whole run",
+    "current": "for the learnt policy in the latest stretch",
+    "sequence": "that is safe to check at any time",
+    "mean_reward": "from the plain average reward",
+    "ipw": "from inverse weighting",
+    "direct": "from the model alone",
 }
-_BEST = {"regret": "lost least", "steps": "stopped soonest"}
-
-Row = tuple[Summary, list[object]]
-
-
-def percent(value: float) -> str:
-    return "n/a" if math.isnan(value) else f"{100 * value:.1f}%"
-
-
-def _between(lowest: float, highest: float) -> str:
-    return " to ".join(dict.fromkeys(map(percent, (lowest, highest))))
-
-
-def give_or_take(figure: Estimate, *, as_share: bool = False) -> str:
-    """A figure and its Monte Carlo error, to the error's second digit."""
-    value, error = defined(figure.value), defined(figure.error)
-    if value is None or not error:
-        return percent(figure.value) if as_share else format_number(value)
-    if as_share:
-        digits = 1 if error >= 5e-4 else 2
-        return f"{100 * value:.{digits}f} ± {100 * error:.{digits}f}%"
-    digits = max(1 - math.floor(math.log10(error)), 0)
-    return f"{value:,.{digits}f} ± {error:,.{digits}f}" if digits <= 8 else format_number(value)
-
-
-def _rounded(interval: Interval) -> str:
-    """Its value and bounds, to the second digit of its standard error."""
-    digits = max(1 - math.floor(math.log10(interval.se)), 0) if interval.se else 9
-    numbers = interval.value, interval.lower, interval.upper
-    return str(interval) if digits > 8 else "{} ({} to {})".format(*(f"{number:,.{digits}f}" for number in numbers))
 
 
 def title(summaries: Sequence[Summary]) -> str:
     agents = listing(dict.fromkeys(summary.setting.agent.name for summary in summaries), 3)
     names = dict.fromkeys(summary.setting.world.name for summary in summaries)
     worlds = listing(names) if len(names) < 3 else f"{len(names):,} worlds"
-    count = summaries[0].table.replications
-    runs = f"{count:,} run{'s' * (count > 1)}"
+    replications = summaries[0].table.replications
+    runs = "1 run" if replications == 1 else f"{replications:,} runs"
     return f"{agents} on {worlds}: {runs}" + (f" of each of {len(summaries):,} settings" if len(summaries) > 1 else "")
 
 
-def _shortfall(summary: Summary, estimator: str, tests: int) -> float:
-    """How far coverage is below its level, if that is more than chance."""
-    coverage, level = summary.estimator(estimator)["coverage"], summary.config.level
-    noise = z_score(1 - 2 * _FALSE_ALARM / tests) * math.sqrt(level * (1 - level) / coverage.count)
-    return level - coverage.value if level - coverage.value > noise + 0.5 / coverage.count else 0.0
+def _judged(summaries: Sequence[Summary], estimator: str) -> list[Summary]:
+    """Those in which some run gave a bound, from the lowest coverage to the highest."""
+    judged = [summary for summary in summaries if summary.estimator(estimator)["coverage"].count]
+    return sorted(judged, key=lambda summary: summary.estimator(estimator)["coverage"].value)
+
+
+def _shortfalls(summaries: Sequence[Summary], estimator: str) -> dict[str, float]:
+    """By setting, how far coverage is below its level, where that is more than chance."""
+    judged = _judged(summaries, estimator)
+    found = {}
+    for summary in judged:
+        coverage = summary.estimator(estimator)["coverage"]
+        level = summary.config.level
+        noise = z_score(1 - 2 * _FALSE_ALARM / len(judged)) * math.sqrt(level * (1 - level) / coverage.count)
+        if level - coverage.value > noise + 0.5 / coverage.count:
+            found[summary.name] = level - coverage.value
+    return found
 
 
 def _coverage(summaries: Sequence[Summary], estimator: str) -> str:
-    judged = [summary for summary in summaries if summary.estimator(estimator)["coverage"].count]
+    subject = _SUBJECTS.get(estimator, f"from your estimator {estimator}")
+    judged = _judged(summaries, estimator)
     if not judged:
-        return f"No run gave a bound for {estimator}."
-    judged.sort(key=lambda summary: summary.estimator(estimator)["coverage"].value)
+        return f"No run gave an interval {subject}."
     lowest, highest = (summary.estimator(estimator)["coverage"] for summary in (judged[0], judged[-1]))
     levels = listing(dict.fromkeys(f"{100 * summary.config.level:g}%" for summary in summaries))
     often = give_or_take(lowest, as_share=True)
     if len(summaries) > 1:
-        often = _between(lowest.value, highest.value)
-    fact = f"The {levels} {estimator} interval held its true value in {often} of runs"
-    fact += " that gave a bound" * any(summary.estimator(estimator)["withheld"].value for summary in summaries)
-    short = {summary.name: gap for summary in judged if (gap := _shortfall(summary, estimator, len(judged)))}
+        often = " to ".join(dict.fromkeys((percent(lowest.value), percent(highest.value))))
+    fact = f"The {levels} interval {subject} held the true value in {often} of runs"
+    if any(summary.estimator(estimator)["withheld"].value for summary in summaries):
+        fact += " that gave a bound"
+    short = _shortfalls(summaries, estimator)
     if not short:
         return f"{fact}: too few runs to judge it by." if lowest.count < TOO_FEW else f"{fact}, as it should."
     degree = "a little too seldom" if max(short.values()) < _SLIGHT else "too seldom"
     if len(summaries) > 1:
-        degree += (
-            f" in {len(short):,} of {len(summaries):,} settings, most of all in {max(short, key=short.__getitem__)}"
-        )
+        worst = max(short, key=short.__getitem__)
+        degree += f" in {len(short):,} of {len(summaries):,} settings, most of all in {worst}"
     return f"{fact}: {degree}."
 
 
+def _loss(summary: Summary) -> str:
+    unit = "rewards" if outcome_of(summary).is_rate else "in total reward"
+    return f"{count(summary.run['regret'].value)} {unit}"
+
+
 def _learning(summary: Summary) -> str:
-    value, optimal = (format_number(summary.run[name].value) for name in ("policy_value", "optimal_value"))
-    sentence = f"The policy learnt was worth {value} on average, and always taking the best action is worth {optimal}."
-    held = summary.estimator("dream", OPTIMAL)["coverage"]
-    return sentence + (
-        f" The dream interval held that optimal value in {percent(held.value)} of runs." * bool(held.count)
+    outcome = outcome_of(summary)
+    value, optimal = (outcome.number(float(summary.run[name].value)) for name in ("policy_value", "optimal_value"))
+    return (
+        f"The policy learnt by the end had a {outcome.measure} of {value} on average, against {optimal} for always "
+        f"taking the best action. Compared with that, a run cost about {_loss(summary)}."
     )
 
 
-def _subject(monitor: str) -> str:
-    return "The verdict that no action beats the control" if monitor == "no_winner" else f"The {monitor} monitor"
+def _ending(monitor: str) -> str:
+    if monitor == "winner":
+        return "named a winner"
+    if monitor == "horizon":
+        return "reached the horizon with no verdict"
+    return f"stopped with the verdict “{verdict_name(monitor)}”"
 
 
 def _stop(summary: Summary, monitor: str) -> str:
     stopped, steps, mistakes = summary.stops
     if not stopped[monitor].value:
-        return f"{_subject(monitor)} never fired."
-    sentence = f"{_subject(monitor)} stopped {percent(stopped[monitor].value)} of runs"
-    sentence += f", on average at step {steps[monitor].value:,.0f}."
+        return f"No run {_ending(monitor)}."
+    sentence = f"{percent(stopped[monitor].value)} of runs {_ending(monitor)}"
+    if monitor == "horizon":
+        return f"{sentence}."
+    sentence += f", after {steps[monitor].value:,.0f} decisions on average."
     if monitor not in mistakes:
         return sentence
     if not mistakes[monitor].value:
@@ -117,100 +112,124 @@ def _stop(summary: Summary, monitor: str) -> str:
     if monitor == "futility":
         in_hand = percent(mistakes["futility_in_hand"].value)
         return (
-            f"{sentence} The best possible policy does reach the threshold, though the model may be unable to learn "
+            f"{sentence} The best possible policy does reach the target, though the model may be unable to learn "
             f"it. The policy in hand had reached it in {in_hand} of all runs."
         )
     return f"{sentence} It was wrong in {percent(mistakes[monitor].value)} of all runs."
 
 
 def _stops(summaries: Sequence[Summary], monitor: str) -> str:
-    shares = {s.name: s.stops.stopped[monitor].value for s in summaries if monitor in s.stops.stopped}
-    wrong = [summary.stops.false_stop[monitor].value for summary in summaries if monitor in summary.stops.false_stop]
-    fewest, most = (pick(shares, key=shares.__getitem__) for pick in (min, max))
-    sentence = f"{_subject(monitor)} stopped {percent(shares[most])} of runs"
+    shares = {each.name: each.stops.stopped[monitor].value for each in summaries if monitor in each.stops.stopped}
+    wrong = [each.stops.false_stop[monitor].value for each in summaries if monitor in each.stops.false_stop]
+    fewest = min(shares, key=shares.__getitem__)
+    most = max(shares, key=shares.__getitem__)
     if not shares[most]:
-        return f"{_subject(monitor)} never fired."
+        return f"No run {_ending(monitor)}."
+    sentence = f"{percent(shares[most])} of runs {_ending(monitor)}"
     if shares[fewest] < shares[most]:
         sentence += f" with {most}, down to {percent(shares[fewest])} with {fewest}"
     elif len(shares) < len(summaries):
         sentence += f" with {listing(shares, 3)}"
     if not wrong:
         return f"{sentence}."
-    return f"{sentence}. " + (f"At most {percent(max(wrong))} stopped falsely." if max(wrong) else "None falsely.")
+    return f"{sentence}. " + (f"At most {percent(max(wrong))} were wrong." if max(wrong) else "None was wrong.")
 
 
 def _winners(summary: Summary) -> list[str]:
     ranked = sorted(summary.winners.items(), key=lambda pair: -pair[1].value)
     shares = listing((f"action {action} in {percent(figure.value)}" for action, figure in ranked), 4)
-    return [f"The winner named was {shares} of runs."] * bool(ranked)
+    return [f"The winner named was {shares} of runs."] if ranked else []
 
 
-def _answer(group: Group, measure: str) -> str:
-    """Which member of one group did best, and by how much."""
+def _answer(group: Group, measure: str) -> list[str]:
+    """Which member of one group did best, and then by how much."""
     best, rival, lead, clear = group.ranking(measure)
     least, more = (float(member.run[measure].value) for member in (best, rival))
-    figures = f"mean {measure} {format_number(least)} against {format_number(more)}"
+    ours = group.label(best)
+    theirs = group.label(rival)
+    figures = f"A run took {count(least)} decisions on average with {ours}, and {count(more)} with {theirs}."
+    if measure == "regret":
+        figures = (
+            f"Compared with always taking the best action, a run cost {_loss(best)} with {ours}, and {count(more)} "
+            f"with {theirs}."
+        )
     if lead.lower is None:
-        return f"One run cannot rank them. {group.label(best)} had {figures} for {group.label(rival)}."
-    paired = f"a paired difference of {_rounded(lead)}"
-    if clear:
-        claim = f"{group.label(best)} {_BEST[measure]}, {1 - least / more:.0%} below {group.label(rival)}"
-        return f"{claim}: {figures}, {paired}."
+        return ["One run cannot rank them.", figures]
     if not lead.se and least == more:
-        return f"{group.label(best)} and {group.label(rival)} did exactly alike: mean {measure} {format_number(least)}."
-    return f"{group.label(best)} and {group.label(rival)} are too close to call: {figures}, {paired}."
+        return [f"{ours} and {theirs} did exactly alike.", figures]
+    figures += f" The difference, with its {100 * best.config.level:g}% interval, is {with_bounds(lead)}."
+    if clear:
+        return [f"{ours} {BEST[measure]}, {1 - least / more:.0%} below {theirs}.", figures]
+    return [f"{ours} and {theirs} are too close to call.", figures]
+
+
+def _tally(groups: Sequence[Group], measure: str) -> list[str]:
+    """How often each member was clearly the best, over many groups."""
+    rankings = [(group, group.ranking(measure)) for group in groups]
+    wins = Counter(group.label(ranking.best) for group, ranking in rankings if ranking.clear)
+    worlds = len({id(group.members[0].setting.world) for group in groups})
+    total = f"{len(groups):,} {'worlds' if worlds == len(groups) else 'comparisons'}"
+    tally = f"None clearly {BEST[measure]} in any of {total}"
+    if wins:
+        (first, times), *others = wins.most_common()
+        parts = [f"{first} {BEST[measure]} in {times:,} of {total}", *(f"{name} in {n:,}" for name, n in others)]
+        tally = listing(parts, 5)
+        close = len(groups) - wins.total()
+        if close:
+            tally += f"; {close:,} {'is' if close == 1 else 'are'} too close to call"
+    ratios = regret_ratios(groups) if measure == "regret" else {}
+    if not ratios:
+        return [f"{tally}."]
+    shares = listing((f"{with_bounds(ratio)} for {name}" for name, ratio in ratios.items()), 5)
+    reference = groups[0].label(groups[0].members[0])
+    return [f"{tally}.", f"The reward lost relative to {reference}, as a geometric mean, is {shares}."]
 
 
 def _answers(groups: Sequence[Group]) -> list[str]:
-    ranked = [(group, group.measure) for group in groups if group.measure]
-    each = [f"{group.name}: " * bool(group.name) + _answer(group, measure) for group, measure in ranked]
-    if len(ranked) < 2 or len(measures := {measure for _, measure in ranked}) > 1:
-        return each[:FEW_GROUPS]
-    rankings = [(group, group.ranking(measure)) for group, measure in ranked]
-    wins = Counter(group.label(ranking.best) for group, ranking in rankings if ranking.clear)
-    worlds = len({id(group.members[0].setting.world) for group, _ in ranked})
-    total, overall = f"{len(ranked):,} {'worlds' if worlds == len(ranked) else 'comparisons'}", []
-    if wins:
-        (first, count), *others = wins.most_common()
-        parts = [f"{first} {_BEST[ranked[0][1]]} in {count:,} of {total}", *(f"{name} in {n:,}" for name, n in others)]
-        close = len(ranked) - wins.total()
-        overall.append(
-            listing(parts, 5) + f"; {close:,} {'is' if close == 1 else 'are'} too close to call" * (close > 0)
-        )
-    else:
-        overall.append(f"None clearly {_BEST[ranked[0][1]]} in any of {total}")
-    if measures == {"regret"} and (ratios := regret_ratios([group for group, _ in ranked])):
-        shares = listing((f"{_rounded(ratio)} for {name}" for name, ratio in ratios.items()), 5)
-        reference = groups[0].label(groups[0].members[0])
-        overall.append(f"Regret relative to {reference}, as a geometric mean, is {shares}")
-    return [". ".join(overall) + ".", *(each if len(each) <= FEW_GROUPS else ())]
+    ranked = [group for group in groups if group.measure]
+    each = []
+    for group in ranked[:FEW_GROUPS]:
+        claim, figures = _answer(group, str(group.measure))
+        each += [f"{group.name}: {claim} {figures}"] if group.name else [claim, figures]
+    measures = {str(group.measure) for group in ranked}
+    if len(ranked) < 2 or len(measures) > 1:
+        return each
+    return [*_tally(ranked, measures.pop()), *(each if len(ranked) <= FEW_GROUPS else ())]
 
 
 def verdict(summaries: Sequence[Summary], groups: Sequence[Group], estimators: Sequence[str]) -> list[str]:
+    """Where a study compares or stops, its intervals get a sentence only for the first, and for any that fall short."""
     monitors = dict.fromkeys(monitor for summary in summaries for monitor in summary.stops.stopped)
-    coverage = [_coverage(summaries, estimator) for estimator in estimators]
+    only = summaries[0]
     if len(summaries) == 1:
-        only = summaries[0]
-        return [*(_stop(only, monitor) for monitor in monitors), *_winners(only), *coverage, _learning(only)]
-    return [*_answers(groups), *(_stops(summaries, monitor) for monitor in monitors), *coverage]
+        by_share = sorted(monitors, key=lambda monitor: -only.stops.stopped[monitor].value)
+        lead = [*(_stop(only, monitor) for monitor in by_share), *_winners(only)]
+    else:
+        lead = [*_answers(groups), *(_stops(summaries, monitor) for monitor in monitors)]
+    told = [name for name in estimators if not lead or name == estimators[0] or _shortfalls(summaries, name)]
+    coverage = [_coverage(summaries, estimator) for estimator in told]
+    return [*lead, *coverage, *([_learning(only)] if len(summaries) == 1 else [])]
 
 
 def warnings(summaries: Sequence[Summary], estimators: Sequence[str]) -> list[str]:
-    total, found = sum(summary.table.replications for summary in summaries), []
+    total = sum(summary.table.replications for summary in summaries)
+    found = []
     lacking = {
-        name: round(sum(s.estimator(name)["withheld"].value * s.table.replications for s in summaries))
+        name: round(sum(each.estimator(name)["withheld"].value * each.table.replications for each in summaries))
         for name in estimators
     }
     if any(lacking.values()):
-        counts = listing(f"{name} in {count:,}" for name, count in lacking.items() if count)
+        counts = "; ".join(f"{runs:,} ({interval_name(name)})" for name, runs in lacking.items() if runs)
         found.append(
-            f"Of {total:,} runs, a bound was withheld for {counts}. That is no miss, and coverage judges the bounds "
-            "that were given. A single run of the setting says what a bound needs."
+            f"Of {total:,} runs, an interval lacked a bound in {counts}. That is no miss, and coverage judges the "
+            "bounds that were given. A single run of the setting says what a bound needs."
         )
-    if late := [s.name for s in summaries if "late" in s.run and s.run["late"].value]:
+    late = [each.name for each in summaries if "late" in each.run and each.run["late"].value]
+    if late:
+        where = f" with {listing(late, 3)}" if any(late) else ""
         found.append(
-            f"Some rewards missed their window{f' with {listing(late, 3)}' * any(late)}. The intervals then speak of "
-            "rewards within the window, and the true values of all rewards, so coverage shows what the window loses."
+            f"Some rewards missed their window{where}. The intervals then speak of rewards within the window, and the "
+            "true values of all rewards, so coverage shows what the window loses."
         )
     if any(summary.setting.world.most_steps is not None for summary in summaries):
         found.append(
@@ -218,96 +237,3 @@ def warnings(summaries: Sequence[Summary], estimators: Sequence[str]) -> list[st
             "Sample the rows to judge the intervals."
         )
     return found
-
-
-def _table(heading: str, columns: list[str], rows: Sequence[Row], *notes: str) -> list[Section]:
-    named = any(summary.name for summary, _ in rows)
-    grid = Grid(["setting"] * named + columns, [[summary.name] * named + cells for summary, cells in rows])
-    return [Section(heading, grid, notes=notes)] if rows else []
-
-
-def _shares(*figures: Estimate) -> list[object]:
-    return [give_or_take(figure, as_share=True) for figure in figures]
-
-
-def _learning_table(summaries: Sequence[Summary]) -> list[Section]:
-    def row(summary: Summary) -> Row:
-        amounts = (give_or_take(summary.run[name]) for name in ("regret", "mean_reward", "policy_value"))
-        return summary, [*amounts, *_shares(summary.run["exploration"], summary.run["forced"])]
-
-    columns = ["regret", "mean reward", "last policy's value", "exploring", "forced"]
-    note = "± is one Monte Carlo standard error. exploring is the chance of a non-greedy action, over all steps."
-    return _table("Learning", columns, list(map(row, summaries)), note)
-
-
-def _ranking_table(groups: Sequence[Group], measure: str) -> Section:
-    def row(group: Group) -> list[object]:
-        ranking, figures = group.ranking(measure), (give_or_take(member.run[measure]) for member in group.members)
-        return [group.name, *figures, group.label(ranking.best) if ranking.clear else "too close"]
-
-    grid = Grid(["", *map(groups[0].label, groups[0].members), _BEST[measure]], list(map(row, groups)))
-    return Section(f"Mean {measure}", grid, notes=["Ranked run by run, on the same contexts and noise."])
-
-
-def _differences_table(groups: Sequence[Group]) -> list[Section]:
-    if not (groups := [group for group in groups if group.measure]):
-        return []
-    if len(groups) > FEW_GROUPS and len({(g.measure, *map(g.label, g.members)) for g in groups}) == 1:
-        return [_ranking_table(groups, str(groups[0].measure))]
-    shown = {"regret": "regret", "policy_value": "last policy's value"}
-    shown = {"steps": "steps"} | shown if any(group.measure == "steps" for group in groups) else shown
-    rows: list[Row] = []
-    for first, *others in (group.members for group in groups):
-        for other in others:
-            intervals = [interval_of(difference(other, first, name), first.config.level) for name in shown]
-            gaps = [*map(_rounded, intervals)]
-            reference = float(first.run["regret"].value)
-            rows.append((other, [*gaps, other.run["regret"].value / reference if reference > 0 else None]))
-    first = groups[0].members[0]
-    note = f"Run by run, on the same contexts and noise, with {100 * first.config.level:g}% intervals."
-    return _table(f"Differences from {groups[0].label(first)}", [*shown.values(), "regret ratio"], rows, note)
-
-
-def _stopping_tables(summaries: Sequence[Summary]) -> list[Section]:
-    stops: list[Row] = []
-    for summary in summaries:
-        stopped, steps, mistakes = summary.stops
-        for name, share in stopped.items():
-            wrong = _shares(mistakes[name]) if name in mistakes else ["n/a"]
-            stops.append((summary, [name, *_shares(share), give_or_take(steps[name]), *wrong]))
-    note = "Shares are of all runs. A stop is false if the true values contradict it."
-    if any("futility" in summary.stops.stopped for summary in summaries):
-        note += " For futility that is if the best possible policy reaches the threshold, learnable or not."
-    winners: list[Row] = [(s, [str(name), *_shares(share)]) for s in summaries for name, share in s.winners.items()]
-    return [
-        *_table("Stopping", ["monitor", "stopped", "mean step", "false stops"], stops, note),
-        *_table("Winners", ["action", "named in"], winners),
-    ]
-
-
-def _intervals_table(summaries: Sequence[Summary], estimators: Sequence[str]) -> list[Section]:
-    withheld = any(summary.estimator(name)["withheld"].value for name in estimators for summary in summaries)
-
-    def row(summary: Summary, name: str) -> Row:
-        own, optimal = summary.estimator(name), summary.estimator(name, OPTIMAL)["coverage"]
-        shares = [*_shares(own["coverage"]), *[percent(own["withheld"].value)] * withheld]
-        figures = map(give_or_take, (own["bias"], own["se_ratio"], own["width"]))
-        return summary, [name, *shares, *figures, percent(optimal.value)]
-
-    return _table(
-        "Intervals at the end of a run",
-        ["interval", "coverage", *["withheld"] * withheld, "bias", "se / spread", "width", "holds optimal"],
-        [row(summary, name) for name in estimators for summary in summaries],
-        "; ".join(_MEANINGS.get(name, f"{name} is your own, judged like dream") for name in estimators) + ".",
-        "se / spread is the reported standard error over the real one, and should be near 1. An interval can hold the "
-        "optimal value only once the agent has nearly learnt the best policy.",
-    )
-
-
-def sections(summaries: Sequence[Summary], groups: Sequence[Group], estimators: Sequence[str]) -> list[Section]:
-    return [
-        *_stopping_tables(summaries),
-        *_differences_table(groups),
-        *_learning_table(summaries),
-        *_intervals_table(summaries, estimators),
-    ]

@@ -21,7 +21,7 @@ def test_the_answer_comes_first_and_agents_are_named_by_what_differs():
     low, high = stats.ttest_rel(wasteful, careful).confidence_interval()
     answer = result.document().verdict[0]
     assert answer.startswith(f"EpsilonGreedy epsilon=0.05 lost least, {1 - careful.mean() / wasteful.mean():.0%} below")
-    assert f"({low:.1f} to {high:.1f})" in answer
+    assert f"({low:.1f} to {high:.1f})" in result.document().verdict[1]
 
     reference, other = result.document().charts()[0].lines
     assert reference.lower is None and reference.y[-1] == pytest.approx(wasteful.mean())
@@ -36,7 +36,7 @@ def test_each_world_has_its_own_panel_and_ranking():
     regret = result.runs.pivot_table(index="world", columns="agent", values="regret")
     ratio, document = stats.gmean(regret.careful / regret.wasteful), result.document()
     assert document.verdict[0].startswith("careful lost least in 4 of 4 worlds.")
-    assert f"relative to wasteful, as a geometric mean, is {ratio:.2f}"[:-1] in document.verdict[0]
+    assert f"relative to wasteful, as a geometric mean, is {ratio:.2f}"[:-1] in document.verdict[1]
     assert document.charts()[0].values == pytest.approx([ratio])
     assert [chart.title for chart in document.charts()[1:5]] == [f"Regret: linear actions={n}" for n in (2, 3, 4, 5)]
     assert [row[-1] for row in document.sections[0].grid.rows] == ["careful"] * 4
