@@ -81,8 +81,8 @@ def _described(header: Header, arrays: Arrays, design: Header) -> Header:
     notes = list(header["notes"])
     if stop and stop["monitor"] in ("winner", "no_winner", "baseline") and design["sticky"] and header["units"]:
         notes.append(
-            "This verdict was given by banditsim 0.2, which compared the actions by visit. They are now compared by "
-            "each unit's total reward, so check that the table of actions agrees."
+            "This verdict was given by an earlier banditsim, which compared the actions by visit. They are now "
+            "compared by each unit's total reward, so check that the table of actions agrees."
         )
     if arrays["step.head_start"] and "futility" in design["rules"]:
         notes.append(
@@ -213,7 +213,7 @@ def _go_on_from_sums(header: Header, arrays: Arrays, old: OldSums, held: Rows, h
     for totals in (old.ceiling(), *(totals for name, totals in carried.items() if name not in since)):
         arrays |= prefixed("totals", totals)
     if old.is_by_unit and not has_all_rows:
-        arrays |= prefixed("first_visits", old.first_visits())
+        arrays |= prefixed("first_visits", old.first_visits()) | prefixed("totals", old.later_visits())
     if not old.has_bets:
         late_starters = ("values", "sequence") if old.design["sequence"] == "finite" else ("values",)
         since = {name: int(header["estimates_from"]) for name in late_starters} | since

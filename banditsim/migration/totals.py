@@ -335,6 +335,16 @@ class OldSums:
                 totals["gate.discarded plays"] = [discards, count * shares, count * shares * (1 - shares)]
         return totals
 
+    def later_visits(self) -> Arrays:
+        """The units that are not scored still come back. So the mean of later rewards must count their draws too."""
+        units = len(self.header["units"])
+        rewards = self.arrays["step.settled_rewards"]
+        later = _ratio(self.arrays["step.reward_sum"], rewards) * np.maximum(rewards - units, 0)
+        totals: Totals = {}
+        for name in ("values.scores", "pairs.differences", "gain.differences", "personalising.differences"):
+            totals |= {f"{name} draws": units, f"{name} later rewards": later}
+        return _with_ends(totals)
+
     def first_visits(self) -> Arrays:
         """Sticky units whose first visits are gone have no greedy action, and had none on offer. So none is scored."""
         drawn = self.arrays["step.assigned"] >= 0

@@ -82,6 +82,24 @@ def test_every_kind_of_experiment_resumes_exactly(tmp_path, options, way):
     assert timeless(resumed.log).equals(timeless(straight.log))
 
 
+@pytest.mark.parametrize("actions", [None, "candidates"])
+def test_a_journal_of_candidates_recovers(tmp_path, actions):
+    def steps(experiment, span):
+        for step in span:
+            films = {f"film {film}": {"year": film, "kind": "ab"[film % 2]} for film in range(step % 7, step % 7 + 3)}
+            made = experiment.decide({"age": step % 50}, candidates=films)
+            experiment.observe(made.id, films[made.action]["year"] + np.sin(step))
+
+    straight = bs.Experiment(actions=actions, seed=0)
+    steps(straight, range(100))
+    with bs.Experiment(actions=actions, seed=0, journal=tmp_path / "journal") as halted:
+        steps(halted, range(60))
+    with bs.Experiment.recover(tmp_path / "journal") as resumed:
+        steps(resumed, range(60, 100))
+    assert resumed.to_dict() == straight.to_dict()
+    assert timeless(resumed.log).equals(timeless(straight.log))
+
+
 def test_a_killed_process_loses_nothing_it_acknowledged(tmp_path):
     code = """import sys, banditsim as bs
 from tests.driving import drive

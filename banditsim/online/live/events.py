@@ -286,7 +286,7 @@ class Expired(Event):
 
 
 class Changed(Event):
-    """An action was added or retired, a window was set, or one of Python's monitors fired."""
+    """The engine took a new shape, a window was set, or one of Python's monitors fired."""
 
     def __init__(self, live: Live, change: Change) -> None:
         self.change = change
@@ -300,11 +300,11 @@ class Changed(Event):
 
     def apply(self, live: Live) -> bool:
         self.has_begun = True
-        kind, value, *_ = self.change
+        kind, *values = self.change
         if kind == "window":
-            live.use_window(value)
+            live.use_window(values[0])
         elif kind == "stop":
-            self.engine.stop(value)
+            self.engine.stop(values[0])
         else:
             add_labels(self.engine, self.labels)
             live.may_take_candidates = False

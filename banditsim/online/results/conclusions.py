@@ -110,6 +110,8 @@ class Conclusions(Estimates):
             stop = self.standing_stop
             if stop is None or stop.step >= self.engine.settled or not self._behind(stop):
                 return False
+            if any(map(self.engine.inference.since.get, self._behind(stop))):  # they lack the verdict's own rows
+                return False
             return self._rules(*self._behind(stop), "lately").is_contradicted(stop)
 
     @property
