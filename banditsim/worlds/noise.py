@@ -254,7 +254,8 @@ def check_bounds(bounds: Any) -> Bounds:
     try:
         low, high = map(float, bounds)
     except (TypeError, ValueError):
-        low = high = math.nan
+        low = math.nan
+        high = math.nan
     if not low < high:
         raise InputError(f"bounds must be the lowest and the highest reward, such as (0, inf), not {bounds!r}.")
     return None if (low, high) == (-math.inf, math.inf) else (low, high)

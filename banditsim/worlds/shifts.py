@@ -20,12 +20,16 @@ class Derived(World):
     """A world with the actions, features and noise of another."""
 
     def __init__(self, world: World, change: str) -> None:
-        self.world, self.name = check_world(world), f"{world.name}, {change}"
+        self.world = check_world(world)
+        self.name = f"{world.name}, {change}"
         if not world.actions:
             raise InputError(f"{world.name} has no list of actions to build on. Write the change into its requests.")
-        self.actions, self.features, self.noise = world.actions, world.features, world.noise
+        self.actions = world.actions
+        self.features = world.features
+        self.noise = world.noise
         self.action_features = world.action_features
-        self.most_steps, self.probes_per_step = world.most_steps, world.probes_per_step
+        self.most_steps = world.most_steps
+        self.probes_per_step = world.probes_per_step
 
     @property
     def has_missing(self) -> tuple[bool, ...]:
