@@ -110,7 +110,8 @@ def test_shifted_test_sets_lie_on_the_ball():
 
 def test_late_trial(script):
     text = script("late_trial")
-    assert numbers(text, "useless drug", "futility")[0] == numbers(text, "good drug", "success")[0] == 100
+    assert numbers(text, "useless drug", "target out of reach")[0] == 100
+    assert numbers(text, "good drug", "target met")[0] == 100
 
 
 def test_whole_loop(script):
