@@ -51,9 +51,9 @@ def source_of(name: str) -> str:
 
 
 def _split_bounds(figure: str) -> tuple[str, str]:
-    """A narrow page shows the bounds below the value."""
-    value, bracket, bounds = figure.partition(" (")
-    return value, bracket.strip() + bounds
+    """A narrow page shows the bounds, or the error, below the value."""
+    value, mark, bounds = figure.partition(" ±" if " ±" in figure else " (")
+    return value, mark.strip() + bounds
 
 
 def _setting_text(value: object) -> str:

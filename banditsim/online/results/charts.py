@@ -20,8 +20,9 @@ def charts(summary: Summary, trace: Figures | None) -> list[Chart]:
         return []
     actions = _actions(summary)
     policy = [] if trace is None or not summary.status.scored else [_policy(summary, trace)]
-    leading = [*actions, *policy] if summary.leads_with_actions else [*policy, *actions]
-    return [*leading, _shares(summary), *_exploration(summary)]
+    if summary.leads_with_actions:
+        return [*actions, _shares(summary), *policy, *_exploration(summary)]
+    return [*policy, *actions, _shares(summary), *_exploration(summary)]
 
 
 def charted_steps(summary: Summary) -> np.ndarray:
