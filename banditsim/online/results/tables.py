@@ -32,7 +32,8 @@ def sections(summary: Summary) -> list[Section]:
         leading = [*actions[:1], *guardrails, *policy]
     else:
         leading = [*policy, *guardrails, *actions[:1]]
-    return [*leading, *actions[1:], _decisions(summary), _methods(summary)]
+    methods = [_methods(summary)] if summary.status.scored else []
+    return [*leading, *actions[1:], _decisions(summary), *methods]
 
 
 def _grid(rows: list[dict[str, object]]) -> Grid:
