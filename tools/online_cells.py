@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+from scipy.special import ndtri
 
 import banditsim as bs
 from banditsim import worlds
@@ -15,7 +16,9 @@ from banditsim.worlds.noise import as_noise
 
 OPENML = {"credit-g": 31, "banknote": 1462, "electricity": 151, "pc1": 1068, "cmc": 23, "anneal": 2}
 TABLES = (*OPENML, "ImageSegments", "Phishing", "Bananas")
-FACTORS = ("family", "effects", "agent", "model", "timing", "window", "change", "users", "offers")
+FACTORS = ("family", "effects", "agent", "model", "timing", "window", "change", "users", "offers", "start")
+HEAVY_FAMILIES = ("revenue", "pareto", "student", "losses", "shapes")
+STEP_BUDGET = 60_000  # of the smallest model, so that every cell can afford hundreds of runs
 
 
 @functools.cache
@@ -36,15 +39,17 @@ class Formula(worlds.Linear):
 
     def __init__(self, effects, *, actions, features, base, size, noise, seed):
         super().__init__(actions=actions, features=features, seed=seed)
-        self.noise, self.effects, self.base, self.size = as_noise(noise, actions), effects, base, size
+        self.noise = as_noise(noise, actions)
         self.name = effects
+        self.base = base
+        self.size = size
         if effects in ("equal", "constant"):
             self.coefficients[:, 1:] = 0
             self.coefficients[:, 0] = (effects == "constant") * np.random.default_rng(seed).normal(size=actions)
 
     def rows(self, draws):
         context, signal = super().rows(draws)
-        if self.effects == "nonlinear":
+        if self.name == "nonlinear":
             signal = 2 * np.abs(signal) - 1.5 + np.sign(context[:, -1:]) * signal
         signal *= self.size
         signal += 1 + 0.4 * context[:, :1]
@@ -64,13 +69,19 @@ class Cell:
     stop: str  # the monitor that is meant to fire, in the runs that measure coverage at a stop
     on_time: float  # the share of the value that arrives within the window, which is what the figures then speak of
 
+    @property
+    def is_heavy_tailed(self):
+        return self.factors["family"] in HEAVY_FAMILIES
+
     def new_agent(self):
         return load_agent(self.agent, **({"model": "flexible"} if self.model == "flexible" else {}))
 
 
-class _Dice:
+class Dice:
     def __init__(self, seed, index):
-        self.rng, self.factors, self.words = np.random.default_rng([seed, index]), {}, []
+        self.rng = np.random.default_rng([seed, index])
+        self.factors = {}
+        self.words = []
 
     def pick(self, factor, weights):
         shares = np.array(list(weights.values()), float)
@@ -85,46 +96,66 @@ class _Dice:
         return round(self.between(low, high))
 
 
-def _rewards(dice):
-    family = dice.pick("family", {"clicks": 7, "normal": 3, "revenue": 3, "pareto": 2, "student": 1, "losses": 2})
+def _shapes(dice, actions):
+    """Each action has its own price, or its own spread of log-normal rewards, whatever its mean."""
+    if dice.rng.random() < 0.5:
+        sigma = dice.rng.uniform(0.2, 1.5, actions).round(1)
+        dice.words.append(f"log-normal sigmas {sigma.min():g} to {sigma.max():g}")
+        return worlds.Quantile(lambda means, u: means * np.exp(sigma * ndtri(u) - sigma**2 / 2), bounds=(0, math.inf))
+    price = np.exp(dice.rng.uniform(math.log(10), math.log(200), actions)).round()
+    dice.words.append(f"prices {price.min():g} to {price.max():g}")
+    return worlds.Quantile(lambda means, u: np.maximum(price, means) * (u > 1 - means / price), bounds=(0, math.inf))
+
+
+def _rewards(dice, actions):
+    """The mean reward and its noise."""
+    weights = {"clicks": 7, "normal": 3, "revenue": 2, "pareto": 1, "student": 1, "losses": 1, "shapes": 3}
+    family = dice.pick("family", weights)
     if family == "clicks":
-        return dice.between(0.001, 0.2), "bernoulli"
+        return dice.between(0.005, 0.2), "bernoulli"
     if family == "normal":
         return 1.0, dice.between(0.5, 3)
     if family == "student":
         return 1.0, worlds.Student(dice.between(2.2, 6), scale=dice.between(0.5, 2))
-    losses, buyers = family == "losses", dice.between(0.01, 0.4)
+    if family == "shapes":
+        return 1.0, _shapes(dice, actions)
+    losses = family == "losses"
+    mean = 50 * dice.between(0.01, 0.4) * (-1) ** losses
     if family == "pareto" or (losses and dice.rng.random() < 0.5):
-        return 50 * buyers * (-1) ** losses, worlds.Pareto(dice.between(1.5, 4), losses=losses)
-    return 50 * buyers * (-1) ** losses, worlds.LogNormal(dice.between(0.5, 2), losses=losses)
+        return mean, worlds.Pareto(dice.between(1.5, 4), losses=losses)
+    return mean, worlds.LogNormal(dice.between(0.5, 2), losses=losses)
 
 
-def _population(dice):
-    """The world, and the most steps for which its true values are precise enough."""
-    effects = dice.pick("effects", {"equal": 6, "constant": 4, "linear": 4, "nonlinear": 3, "table": 2, "catalogue": 1})
+def _population(dice, are_alike):
+    weights = {"equal": 2, "constant": 4, "linear": 4, "nonlinear": 3, "table": 3, "catalogue": 1}
+    effects = dice.pick("effects", {"equal": 1} if are_alike else weights)
     seed = int(dice.rng.integers(2**31))
     if effects == "table":
         name = TABLES[dice.rng.integers(len(TABLES))]
         dice.factors["family"] = "labels"
         dice.words.append(name)
-        return data_set(name), 20_000
+        return data_set(name)
     if effects == "catalogue":
-        items, family = dice.whole(10, 50), dice.pick("family", {"clicks": 1, "normal": 1})
-        offered, noise = dice.whole(2, items / 2), "bernoulli" if family == "clicks" else 1.0
+        items = dice.whole(10, 50)
+        offered = dice.whole(2, items / 2)
+        family = dice.pick("family", {"clicks": 1, "normal": 1})
         dice.words.append(f"catalogue of {family}, {offered} of {items} on offer")
-        return worlds.Catalogue(
-            items=items, on_offer=offered, features=3, item_features=3, noise=noise, seed=seed
-        ), 5_000
-    (base, noise), size = _rewards(dice), dice.between(0.05, 0.5)
-    actions, features = 1 + dice.whole(0.7, 49), dice.whole(1, 6)
+        noise = "bernoulli" if family == "clicks" else 1.0
+        return worlds.Catalogue(items=items, on_offer=offered, features=3, item_features=3, noise=noise, seed=seed)
+    # With two actions, a false winner has only one comparison to pass.
+    actions = 2 if dice.rng.random() < (0.7 if are_alike else 0.3) else dice.whole(3, 6 if are_alike else 20)
+    features = dice.whole(1, 6)
+    size = dice.between(0.05, 0.5)
+    base, noise = _rewards(dice, actions)
     world = Formula(effects, actions=actions, features=features, base=base, size=size, noise=noise, seed=seed)
     by = "" if effects == "equal" else f" by {size:g}"
-    dice.words.append(f"{actions} {effects}{by}, d={features}, mean {base:g}, noise {world.noise.describe()}")
-    return world, 100_000
+    described = "" if dice.factors["family"] == "shapes" else f", noise {world.noise.describe()}"
+    dice.words.append(f"{actions} {effects}{by}, d={features}, mean {base:g}{described}")
+    return world
 
 
 def _users(dice, world, steps):
-    users = dice.pick("users", {"none": 14, "pool": 2, "sessions": 2, "sticky": 2})
+    users = dice.pick("users", {"none": 12, "pool": 2, "sessions": 2, "sticky": 4})
     if users == "none":
         return world
     visits, spread = dice.between(2, 20), dice.between(0.3, 1.3)
@@ -168,9 +199,34 @@ def _change(dice, world, steps):
     return worlds.Weekly(world, weekend=factor, per_day=per_day)
 
 
-def _timing(dice, world, steps):
+def _losing_zeros(every):
+    """Delays by which the first action never reports one of its zeros in so many."""
+
+    def delays(rewards):
+        is_lost = (rewards == 0) & (np.arange(len(rewards)) % every == 0)[:, None] & (np.arange(rewards.shape[1]) == 0)
+        return np.where(is_lost, math.inf, 1.0)
+
+    return bs.Delay(delays, "fixed")
+
+
+def _lost_rewards(dice, world, steps, are_alike):
+    """No figure can mend a loss that depends on the reward, so that is drawn only where verdicts are judged."""
+    dice.factors["window"] = "discard"
+    window = dice.whole(steps / 500, steps / 20) + 2
+    if are_alike and dice.factors["family"] in ("clicks", "revenue"):
+        every = dice.whole(3, 30)
+        dice.words.append(f"one action loses a zero in {every}")
+        return {"delay": _losing_zeros(every), "window": window}
+    lost = dice.between(0.01, 0.3)
+    dice.words.append(f"{lost:.0%} of rewards are lost")
+    return {"delay": bs.Delay(1, "fixed", lost=lost), "window": window}
+
+
+def _timing(dice, world, steps, are_alike):
     """The options of the clock, and the share of the value that arrives within the window."""
-    timing = dice.pick("timing", {"prompt": 8, "delay": 3, "batch": 3, "both": 3, "by outcome": 2})
+    timing = dice.pick("timing", {"prompt": 8, "delay": 3, "batch": 3, "both": 2, "by outcome": 2, "lost": 3})
+    if timing == "lost":
+        return _lost_rewards(dice, world, steps, are_alike), 1.0
     options, on_time, dice.factors["window"] = {}, 1.0, "none"
     mean, counts = dice.whole(steps / 500, steps / 4), world.bounds is not None and world.bounds[0] == 0
     if timing in ("batch", "both"):
@@ -199,18 +255,37 @@ def _timing(dice, world, steps):
     return options, on_time
 
 
-def draw_cell(seed, index):
-    dice = _Dice(seed, index)
-    world, longest = _population(dice)
-    agent = dice.pick("agent", {"ucb": 3, "ts": 3, "eg": 2, "ab": 1, "toptwo": 1})
-    learns = agent in ("ucb", "ts", "eg") and len(world.actions) <= 10
-    model = dice.pick(
-        "model", {"ridge": 93, "flexible": 7 * learns} if world.action_features is None else {"shared": 1}
-    )
-    steps = dice.whole(500, 1_500 if model == "flexible" else longest)
+def _warm_start(dice, world):
+    """A log from a time when the actions had each other's rewards, and all of them fewer."""
+    if dice.pick("start", {"cold": 4, "warm": world.action_features is None}) == "cold":
+        return {}
+    rows = dice.whole(500, 5_000)
+    dice.words.append(f"a stale warm start of {rows:,} rows")
+    return {"warm_start": worlds.Scaled(worlds.Rotated(world), 0.7).log(rows)}
+
+
+def _steps(dice, world, model):
+    size = len(world.actions) * (len(world.features) + 3) / 10
+    cost = 100 if model == "flexible" else 4 + size if model == "candidates" else 1 + size
+    most = min(max(STEP_BUDGET / cost, 600), 20_000)
+    return dice.whole(min(1_000, most / 1.2), most)
+
+
+def draw_cell(seed, index, *, are_alike=False):
+    """With `are_alike`, every action has the same mean in every context, as in an A/A test."""
+    dice = Dice(seed, 2 * index + are_alike)
+    world = _population(dice, are_alike)
+    agent = dice.pick("agent", {"ucb": 3, "ts": 3, "eg": 2, "ab": 1 + 4 * are_alike, "toptwo": 1 + are_alike})
+    may_be_flexible = agent in ("ucb", "ts", "eg") and len(world.actions) <= 10 and not are_alike
+    models = {"ridge": 93, "flexible": 7 * may_be_flexible} if world.action_features is None else {"candidates": 1}
+    model = dice.pick("model", models)
+    if model == "candidates" and agent == "toptwo":
+        agent = dice.factors["agent"] = "ts"
+    steps = _steps(dice, world, model)
+    start = _warm_start(dice, world)
     world = _change(dice, _offers(dice, _users(dice, world, steps)), steps)
-    options, on_time = _timing(dice, world, steps)
-    options |= {"seed": seed * 10_000 + index} | ({"sticky": True} if dice.factors["users"] == "sticky" else {})
+    options, on_time = _timing(dice, world, steps, are_alike)
+    options |= start | {"seed": seed * 10_000 + index, "sticky": dice.factors["users"] == "sticky"}
     stop = ("success", "futility", "precision")[dice.rng.integers(3)]
     words = "; ".join([f"{agent}{'' if model == 'ridge' else f' ({model})'}, {steps:,} steps", *dice.words])
     return Cell(str(index), dice.factors, words, world, agent, model, steps, options, stop, on_time)

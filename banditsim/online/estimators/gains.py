@@ -55,7 +55,9 @@ def _noise_of_others(noise: Noise, places: Any) -> Noise:
 
 def _gains(running: Running, setting: Setting, name: str, places: Any, error: float, horizon: int) -> np.ndarray:
     values = ActionValues(running, setting)
-    greedy = Side(values.tails.events, setting.warmup, support(running, setting)[1], _noise_of_others(values.noise, places))
+    greedy = Side(
+        values.tails.events, setting.warmup, support(running, setting)[1], _noise_of_others(values.noise, places)
+    )
     fixed = Side.of_actions(values, places)._replace(comparable=values.supported[places])
     return np.array(Differences(values, f"{name}.differences", greedy, fixed, error, horizon).interval())
 
