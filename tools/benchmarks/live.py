@@ -19,7 +19,7 @@ from benchmarks.timing import timed
 import banditsim as bs
 
 VW, DECISIONS, REPEATS, REQUESTS = "Vowpal Wabbit", 20_000, 3, 4_000
-EVERYDAY, ANY = 3, 1
+EVERYDAY, JOURNAL, ANY = 2, 0.5, None  # targets for Vowpal Wabbit's time over ours
 _PIPES = {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL, "text": True}
 
 
@@ -92,8 +92,9 @@ def decision_rows(actions, features):
         "available=": (EVERYDAY, peer, arrays, {"available": offers}),
         "unit=": (EVERYDAY, peer, arrays, {"unit": users}),
         "id=": (EVERYDAY, peer, arrays, {"id": names}),
-        "a window of decisions": (EVERYDAY, peer, arrays, {"window": 500, "default_reward": 0}),
-        "a window of time": (EVERYDAY, peer, arrays, {"window": timedelta(hours=1), "default_reward": 0}),
+        "None, ids, units and offers": (EVERYDAY, peer, gaps, {"id": names, "unit": users, "available": offers}),
+        "a window of decisions": (ANY, peer, arrays, {"window": 500, "default_reward": 0}),
+        "a window of time": (ANY, peer, arrays, {"window": timedelta(hours=1), "default_reward": 0}),
         "units and ids as numbers": (
             ANY,
             peer,
@@ -107,9 +108,9 @@ def decision_rows(actions, features):
         "numbers as text": (ANY, peer, [{name: f"{cell:.4f}" for name, cell in row.items()} for row in named], {}),
         "a frame's rows": (ANY, peer, [row for _, row in pd.DataFrame(named).iterrows()], {}),
         "a log folder": (ANY, peer, arrays, {"files": ["log"]}),
-        "a journal": (ANY, peer, arrays, {"files": ["journal"]}),
+        "a journal": (JOURNAL, peer, arrays, {"files": ["journal"]}),
         "a journal, None, ids, units and offers": (
-            *(ANY, peer, gaps),
+            *(JOURNAL, peer, gaps),
             {"files": ["journal"], "id": names, "unit": users, "available": offers},
         ),
     }

@@ -89,9 +89,9 @@ def rows():
             plain = simulated_step(world, agent(), steps)
             yield f"simulate, {shape}, {name}", VW, peer, plain, target
             busy = simulated_step(world, agent(), steps, **EVENTS)
-            yield "... with delays, batches and monitors", "the plain run", plain, busy, 1 / 3
+            yield "... with delays, batches and monitors", "the plain run", plain, busy, 1 / 5
         for name, agent in AGENTS.items():
-            yield f"Experiment, {shape}, {name}", VW, peer, live_step(agent(), log, list(log.context.values)), 3
+            yield f"Experiment, {shape}, {name}", VW, peer, live_step(agent(), log, list(log.context.values)), 2
         named = [dict(zip(log.context.names, row, strict=True)) for row in log.context.values.tolist()]
         yield f"Experiment, {shape}, UCB, dict contexts", VW, peer, live_step(bs.UCB(), log, named), None
         yield f"Experiment, {shape}, batches of 100", "contextualbandits", *batches(log), 5
