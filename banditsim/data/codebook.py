@@ -54,3 +54,11 @@ class CodeBook:
         codes = [self.codes[label] if label in self.codes else self.code(label, new) for label in labels]
         self.extend(len(self), [label for _, label in new.get(self, {}).values()])
         return codes
+
+
+def labels_by_name(new: NewLabels) -> dict[str, tuple[int, list[Any]]]:
+    """For the name of each book that has new labels: the first new code, and the labels from there on."""
+    named = {}
+    for book, own in new.items():
+        named[book.name] = (len(book.labels), [label for _, label in own.values()])
+    return named

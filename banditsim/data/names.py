@@ -15,15 +15,14 @@ import numpy as np
 
 from banditsim.errors import InputError
 
-# Python's and Arrow's regular expressions read these patterns alike.
-NO_ID = r"^(|nan|NaN|NA|NULL|null|None|<NA>|\\N)$"
+NO_ID = frozenset({"", "nan", "NaN", "NA", "NULL", "null", "None", "<NA>", "\\N"})
+# Python's and Arrow's regular expressions read this pattern alike.
 NO_NUMBER = (  # in lower case
     r"^(|na|n/a|n\.a\.|<na>|nan|null|none|nil|missing|\\n|\?|\.|-+|" + "\u2013|\u2014"
     r"|#(n/a|div/0!|value!|ref!|num!|null!|name\?))$"
 )
 TRUTH = {"true": 1, "yes": 1, "false": 0, "no": 0}  # in lower case
 
-_NO_ID = re.compile(NO_ID)
 _NO_NUMBER = re.compile(NO_NUMBER)
 _NUMERAL = re.compile(r"[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf(inity)?)", re.ASCII)
 _MEASUREMENT = re.compile(r"[+-]?((0|[1-9]\d{0,14})(\.\d*)?|\.\d+)([eE][+-]?\d{1,2})?", re.ASCII)
@@ -138,13 +137,13 @@ def as_id(value: Any, what: str = "An id") -> str | None:
     >>> [as_id(value) for value in (17, 17.0, " 17", "017", "null", None)]
     ['17', '17', '17', '017', None, None]
     """
-    value = plain(value)
-    if is_missing(value):
-        return None
-    if isinstance(value, float) and value.is_integer():
-        value = int(value)
-    text = _valid(str(value), what).strip()
-    return None if _NO_ID.match(text) else text
+    if type(value) is not str:
+        value = plain(value)
+        if is_missing(value):
+            return None
+        value = str(int(value) if isinstance(value, float) and value.is_integer() else value)
+    text = (value if value.isascii() else _valid(value, what)).strip()
+    return None if text in NO_ID else text
 
 
 def as_number(value: Any) -> float | None:

@@ -68,7 +68,6 @@ class Schema:
         self.may_be_missing = [gaps or name in self.books for name, gaps in zip(self.names, has_missing, strict=True)]
         self._places = {name: place for place, name in enumerate(self.names)}
         self._numbers = {name: place for name, place in self._places.items() if name not in self.books}
-        self._blank = np.full(len(self.names), np.nan).data
         self._shape = (len(self.names),) if not self.books and (self.names or closed) else None
 
     @classmethod
@@ -114,7 +113,7 @@ class Schema:
         return Schema(modelled, stored["has_missing"], stored["levels"], **options)
 
     def write(self, context: Any, row: Any, new: NewLabels) -> bool:
-        """Write one context into a memoryview of doubles. False if it has a name or a category that needs a column.
+        """Write one context into a memoryview of NaN. False if it has a name or a category that needs a column.
 
         The caller checks that each number is within the limit, or NaN where it `may_be_missing`.
         """
@@ -125,7 +124,6 @@ class Schema:
             context = self._named(context)
             if context is None:
                 return False
-        row[:] = self._blank
         numbers = self._numbers
         for name, value in context.items():
             if type(value) in _PLAIN_NUMBERS and name in numbers:
@@ -133,6 +131,8 @@ class Schema:
                     row[numbers[name]] = value
                 except ValueError:  # a whole number that no float can hold
                     row[numbers[name]] = math.inf
+            elif type(value) is str and name in self.books and value in self.books[name].codes:
+                row[self._places[name]] = self.books[name].codes[value]
             elif value is not None and not self._write_cell(name, value, row, new, context):
                 return False
         return True
@@ -204,19 +204,22 @@ class Schema:
     def _named(self, context: Any) -> Mapping[Any, Any] | None:
         """Any mapping, a frame's row, or a value for each feature, as a mapping. None for the first row of numbers."""
         if context is None:
-            context = () if self.closed and self.modelled == numbered(len(self.names)) else {}
-        if isinstance(context, Mapping):
+            if not self.closed or self.modelled != numbered(len(self.names)):
+                return {}
+            context = ()
+        is_list = type(context) is list  # which spares the slower tests below
+        if not is_list and isinstance(context, Mapping):
             return context
         if hasattr(context, "iloc") and context.ndim == 1 and all(isinstance(name, str) for name in context.index):
             return dict(zip(context.index, context.tolist(), strict=True))
-        values = self._values(context)
+        values = context if is_list else self._values(context)
         if not self.names and not self.closed:
             return None if len(values) else {}
         if len(values) != len(self.names):
             raise InputError(
                 f"The {self.subject} has length {len(values)}, but this experiment's have {len(self.names)}."
             )
-        if not self.books and None in map(as_number, values):
+        if not self.books and not _PLAIN_NUMBERS.issuperset(map(type, values)) and None in map(as_number, values):
             raise InputError(
                 f"A {self.subject} must be a sequence of numbers, or a dict of named values, not {context!r:.80}."
             )
@@ -268,6 +271,7 @@ class Schema:
     def write_all(self, contexts: Sequence[Any] | Columns, table: Floats, new: NewLabels) -> bool:
         if isinstance(contexts, dict | np.ndarray):
             return self.write_columns(contexts, table, new)
+        table[:] = np.nan
         return all(self.write(context, row.data, new) for context, row in zip(contexts, table, strict=True))
 
     def _own_columns(self, columns: dict[Any, Any]) -> dict[str, Any]:

@@ -11,7 +11,7 @@ import inspect
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, ParamSpec, Protocol, TypeVar
 
 import numba
 from numba.core.caching import NullCache
@@ -26,6 +26,8 @@ from banditsim.jit.pipelines import InnerCompiler, OuterCompiler
 from banditsim.jit.structs import numba_type
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+Arguments = ParamSpec("Arguments")
+Answer = TypeVar("Answer", covariant=True)
 
 if numba.config.DISABLE_JIT:
     raise InputError("banditsim needs numba's compiler, and NUMBA_DISABLE_JIT switches it off. Unset that variable.")
@@ -76,6 +78,12 @@ def _annotated_types(function: Callable[..., Any]) -> tuple[Any, ...]:
     return tuple(numba_type(parameter.annotation) for parameter in inspect.signature(function).parameters.values())
 
 
+class Kernel(Protocol[Arguments, Answer]):
+    def __call__(self, *arguments: Arguments.args, **named: Arguments.kwargs) -> Answer: ...
+
+    def unchecked(self, *arguments: Arguments.args, **named: Arguments.kwargs) -> Answer: ...
+
+
 class _Kernel(CPUDispatcher):
     """numba would compile again for an int in place of a float, or for an array that is read-only."""
 
@@ -90,16 +98,21 @@ class _Kernel(CPUDispatcher):
         self._insert([kind._code for kind in given], entry_point, False)  # the next such call goes straight there
         return entry_point
 
+    @functools.cached_property
+    def unchecked(self) -> Callable[..., Any]:
+        """The machine code itself, for a caller that is sure of its types. numba takes a microsecond to check them."""
+        return super().compile(_annotated_types(self.py_func))
+
     def _fits(self, given: Any, annotated: Any) -> bool:
         if isinstance(given, numba.types.Array):
             given = given.copy(readonly=False)
         return self.typingctx.can_convert(given, annotated) in (Conversion.exact, Conversion.promote, Conversion.safe)
 
 
-def kernel(**options: Any) -> Callable[[Function], Function]:
+def kernel(**options: Any) -> Callable[[Callable[Arguments, Answer]], Kernel[Arguments, Answer]]:
     """Compile and cache a function that Python calls. Pass it contiguous arrays of the types that it names."""
 
-    def decorate(function: Function) -> Function:
+    def decorate(function: Callable[Arguments, Answer]) -> Kernel[Arguments, Answer]:
         compiled: Any = _Kernel(function, targetoptions=_FUNCTION_OPTIONS | options, pipeline_class=OuterCompiler)
         compiled._cache = _cache_for(function)
         types = _annotated_types(function)

@@ -49,7 +49,7 @@ def _state(experiment):
 @contextlib.contextmanager
 def _interrupt(rng, _):
     """Ctrl-C before a random line of ours."""
-    left = int(rng.choice([30, 60, 200, 1500]) * rng.random())
+    left = int(rng.choice([30, 60, 120, 200, 1500]) * rng.random())
 
     def trace(frame, event, _):
         nonlocal left

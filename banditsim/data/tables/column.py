@@ -79,7 +79,7 @@ class Column:
     def id_text(self) -> pa.ChunkedArray:
         """The cells without their padding, and null where they name nobody."""
         text = pc.utf8_trim_whitespace(self.text())
-        nameless = pc.match_substring_regex(text, NO_ID)
+        nameless = pc.is_in(text, pa.array(sorted(NO_ID), text.type))
         return pc.if_else(nameless, pa.nulls(len(text), pa.string()), text)
 
     def objects(self) -> NDArray[Any]:

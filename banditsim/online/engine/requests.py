@@ -1,5 +1,6 @@
 """What callers give for some decisions, written into the tables that the step reads. No engine is changed."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -20,6 +21,8 @@ from banditsim.online.records import NEVER, NO_UNIT
 ACTION, GREEDY, FORCED, PROBABILITIES = range(4)  # the columns of a choice
 _KEPT_BYTES = 2**18
 _KEPT_SHAPES = 64
+_KEPT_OFFERS = 1_024
+_ID_TYPES = (str, int)
 _CANDIDATES = "candidates must be a dict from each item's id to its features, such as {'film 12': {'rating': 4.1}}"
 
 
@@ -98,7 +101,14 @@ class Staged:
             candidate_may_be_missing=np.array(() if candidates is None else candidates.may_be_missing, np.int64),
         )
         self.new: NewLabels = {}
+        tables["contexts"][:] = np.nan
+        tables["units"][:] = NO_UNIT
+        tables["items"][:] = -1
+        if candidates is None:
+            tables["available"][:] = engine.state.retired_at[:slots] == NEVER
+        self.blank = self.memory.tobytes()  # no values, no units, no candidates, and every action that is in use
         # Python writes single cells several times faster through these than through NumPy.
+        self.bytes = self.memory.data
         self.context_rows = [row.data for row in tables["contexts"]]
         self.candidate_rows = [[row.data for row in table] for table in tables["candidates"]]
         self.item_rows = [row.data for row in tables["items"]]
@@ -110,16 +120,13 @@ class Staged:
     def is_usable(self) -> bool:
         return _check(self.proposal)
 
-    def new_labels(self) -> dict[str, tuple[int, list[Any]]]:
-        """For each code book that these decisions add to: the first new code, and the labels from there on."""
-        return {book.name: (len(book), [label for _, label in own.values()]) for book, own in self.new.items()}
-
     def make_room(self, engine: Engine) -> None:
         """For these candidates and units. No figure changes."""
         if self.item_rows:
             engine.use_slots(self.slots)
             engine.make_room_for_actions(len(engine.items) + len(self.new.get(engine.items, ())))
-        engine.make_room_for_units(len(engine.units) + len(self.new.get(engine.units, ())))
+        if engine.state.sticky:
+            engine.make_room_for_units(len(engine.units) + len(self.new.get(engine.units, ())))
 
 
 class Staging:
@@ -135,7 +142,7 @@ class Staging:
         self._offers = Offers(engine.actions)
         self._in_use = engine.state.retired_at[: len(engine.actions)] == NEVER
         self._has_retired = not self._in_use.all()
-        self._all = bytes(self._in_use)
+        self._mask_of_list = functools.lru_cache(_KEPT_OFFERS, typed=True)(lambda *cells: self._mask(list(cells)))
         self._engine = engine
 
     def blank(self, engine: Engine, count: int, slots: int) -> Staged:
@@ -146,6 +153,7 @@ class Staging:
             staged = Staged(engine, count, slots)
             if len(staged.memory) < _KEPT_BYTES and len(self._kept) < _KEPT_SHAPES:
                 self._kept[count, slots] = staged
+        staged.bytes[:] = staged.blank
         return staged
 
     def write(self, engine: Engine, batch: Batch) -> Staged | None:
@@ -156,27 +164,39 @@ class Staging:
             if candidates is not None:
                 raise InputError(_NO_CANDIDATES)
             staged = self.blank(engine, count, len(engine.actions))
-            for row, mask in enumerate(staged.mask_rows):
-                mask[:] = self._all if available is None or available[row] is None else self._mask(available[row])
+            if available is not None:
+                self._write_offers(staged, available)
         else:
             listed = self._write_candidates(engine, batch, new)
             if listed is None:
                 return None
             staged = listed
-        if type(contexts) is list or type(contexts) is tuple:
-            write = engine.schema.write
-            for row, cells in enumerate(staged.context_rows):
-                if not write(contexts[row], cells, new):
+        if type(contexts) is tuple or type(contexts) is list:
+            row = 0
+            for context in contexts:
+                if not engine.schema.write(context, staged.context_rows[row], new):
                     return None
+                row += 1
         elif not engine.schema.write_columns(contexts, staged.requests.contexts, new):  # type: ignore[arg-type]
             return None
-        codes, known = staged.unit_codes, engine.units.codes
-        for row in range(count):
-            unit = None if units is None else units[row]
-            is_known = type(unit) in (str, int) and unit in known
-            codes[row] = NO_UNIT if unit is None else known[unit] if is_known else unit_code(engine, unit, new)
+        if units is not None:
+            row = 0
+            for unit in units:
+                staged.unit_codes[row] = unit_code(engine, unit, new)
+                row += 1
         staged.new = new
         return staged
+
+    def _write_offers(self, staged: Staged, available: Sequence[Any]) -> None:
+        row = 0
+        for offer in available:
+            if offer is not None:
+                try:
+                    mask = self._mask_of_list(*offer) if type(offer) is list else self._mask(offer)
+                except TypeError:  # a list of dicts or lists cannot be looked up, and the rule says why it is wrong
+                    mask = self._mask(offer)
+                staged.mask_rows[row][:] = mask
+            row += 1
 
     def _mask(self, available: Any) -> bytes:
         mask = self._offers.mask(available)
@@ -197,15 +217,13 @@ class Staging:
         for offer, items, rows in zip(offers, staged.item_rows, staged.candidate_rows, strict=True):
             slot = 0
             for label, features in offer.items():
-                is_known = type(label) in (str, int) and label in known
+                is_known = type(label) in _ID_TYPES and label in known
                 items[slot] = known[label] if is_known else book.code(_item_label(label), new)
                 if not write({} if features is None else features, rows[slot], new):
                     return None
                 slot += 1
             if len(set(items[:slot])) < slot:
                 raise InputError("One item is among the candidates twice, in two spellings. Give each its own id.")
-            for empty in range(slot, slots):
-                items[empty] = -1
         return staged
 
     def _write_catalogue(self, engine: Engine, catalogue: Matrix, batch: Batch) -> Staged:
@@ -217,7 +235,6 @@ class Staging:
         lists = [self._listed(None if batch.available is None else batch.available[row]) for row in range(batch.rows)]
         staged = self.blank(engine, batch.rows, max(map(len, lists), default=1))
         items = staged.requests.items
-        items[:] = -1
         for row, places in enumerate(lists):
             items[row, : len(places)] = places
         catalogue.take(items, axis=0, out=staged.requests.candidates, mode="clip")
@@ -290,5 +307,7 @@ def checked_id(value: Any, what: str) -> str | int | None:
 
 
 def unit_code(engine: Engine, unit: Any, new: NewLabels) -> int:
+    if type(unit) in _ID_TYPES and unit in engine.units.codes:
+        return engine.units.codes[unit]
     label = checked_id(unit, "A unit")
     return NO_UNIT if label is None else engine.units.code(label, new)

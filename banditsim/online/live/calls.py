@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from banditsim import limits
+from banditsim.data.codebook import labels_by_name
 from banditsim.data.labels import find_label
 from banditsim.data.names import plain
 from banditsim.errors import DuplicateError, InputError, StorageError
@@ -40,7 +41,7 @@ class Calls:
         self.store = store
         self.progress = progress
         self.staging = Staging()
-        self._one_reward = np.zeros((1, METRICS))
+        self._reward_cells: Any = np.zeros((1, METRICS)).data  # used again while calls keep its shape
         agent = live.engine.agent
         # Choosing may change such an agent, and the decision may then be refused by a full disk or the user's model.
         self._keeps_agent = agent.has_state and agent.saves_quickly and not isinstance(agent.model, str)
@@ -52,7 +53,7 @@ class Calls:
     def commit(self, event: Event) -> bool:
         """Append the event and apply it. If either is cut short, the journal keeps just the part that was applied."""
         store = self.store
-        size = store.size
+        size = 0 if store.journal is None else store.journal.size
         try:
             if size:
                 store.append(event.encoded(), self.live)
@@ -85,7 +86,7 @@ class Calls:
                 assert staged is not None
                 self.propose(engine, staged, now)
             assert staged is not None
-            self.commit(Decided(engine, changes, staged, keys, staged.new_labels() if staged.new else None, now))
+            self.commit(Decided(engine, changes, staged, keys, labels_by_name(staged.new) if staged.new else None, now))
         except BaseException:
             if kept is not None and self.live.engine.state.decided == kept[0]:
                 self.live.engine.agent.load_state(kept[1])
@@ -107,9 +108,10 @@ class Calls:
     def propose(self, engine: Engine, staged: Staged, now: float, keeps_choices: bool = False) -> int:
         if staged.new or staged.item_rows:
             staged.make_room(engine)
-        while (
-            outcome := kernels.propose(engine.state, self.live.rules, staged.proposal, now, keeps_choices)
-        ) == NOT_READY:
+        while True:
+            outcome = kernels.propose.unchecked(engine.state, self.live.rules, staged.proposal, now, keeps_choices)
+            if outcome != NOT_READY:
+                break
             if engine is self.live.engine:
                 self.make_ready(staged.count, now, is_recovering=keeps_choices)
             self._make_room(engine, staged.count)
@@ -128,7 +130,10 @@ class Calls:
                 limits.check_limit("Metrics", len(names), limits.METRICS, "Report fewer.")
                 engine, changes = self._branch(engine, changes, ["metrics", names], now)
         rows = self._reward_rows(engine, ids, rewards, metrics)
-        while (outcome := kernels.check_rewards(engine.state, live.rules, rows, now, rewards is None)) == NOT_READY:
+        while True:
+            outcome = kernels.check_rewards.unchecked(engine.state, live.rules, rows, now, rewards is None)
+            if outcome != NOT_READY:
+                break
             self.make_ready(0, now)
             engine = changed(live.engine, changes[0])[0] if changes else live.engine
         if outcome == IRREGULAR:
@@ -141,30 +146,28 @@ class Calls:
 
     def _reward_rows(self, engine: Engine, ids: Sequence[Any], rewards: Any, metrics: Any) -> Matrix:
         names, known = engine.metrics, self.live.ids
-        width = METRICS + len(names)
-        rows = self._one_reward
-        if len(ids) != 1 or width != rows.shape[1]:
-            rows = np.empty((len(ids), width))
-            self._one_reward = rows if len(ids) == 1 else self._one_reward
-        cells: Any = rows.data
+        shape = (len(ids), METRICS + len(names))
+        if self._reward_cells.shape != shape:
+            self._reward_cells = np.empty(shape).data
+        cells = self._reward_cells
         row = 0
         for id in ids:
             if type(id) is known.number_type:
                 cells[row, STEP] = id
+            elif type(id) is str and id in known.steps:
+                cells[row, STEP] = known.steps[id]
             else:
-                cells[row, STEP] = (
-                    known.steps[id]
-                    if type(id) is str and id in known.steps
-                    else known.step_of(id, engine.state.decided)
-                )
+                cells[row, STEP] = known.step_of(id, engine.state.decided)
             reward = math.nan if rewards is None else rewards[row]
             cells[row, REWARD] = (
                 reward if type(reward) is float else number(f"The reward of decision {plain(id)!r}", reward)
             )
-            for column in range(METRICS, width):
-                cells[row, column] = ((metrics and metrics[row]) or {}).get(names[column - METRICS], math.nan)
-            row += 1  # noqa: SIM113 (enumerate is slower)
-        return rows
+            if names:
+                given = (metrics and metrics[row]) or {}
+                for column, name in enumerate(names, METRICS):
+                    cells[row, column] = given.get(name, math.nan)
+            row += 1
+        return cells.obj
 
     def _consult_own_monitors(self, status: Any) -> None:
         try:

@@ -15,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from banditsim import limits
+from banditsim.data.codebook import labels_by_name
 from banditsim.data.logs.base import PENDING
 from banditsim.data.schema import Schema
 from banditsim.errors import check_count
@@ -102,7 +103,7 @@ def changed(engine: Engine, change: Change) -> tuple[Engine, Labels]:
             widths = ((0, 0), (0, row.shape[1] - engine.catalogue.shape[1]))
             shape["catalogue"] = np.vstack([np.pad(engine.catalogue, widths, constant_values=np.nan), row])
             shape["candidate_schema"] = schema
-            labels = {book.name: (len(book), [label for _, label in own.values()]) for book, own in new.items()}
+            labels = labels_by_name(new)
         engine.reshape(**shape)
     else:
         raise ValueError(f"there is no event {kind!r}")
@@ -110,7 +111,7 @@ def changed(engine: Engine, change: Change) -> tuple[Engine, Labels]:
 
 
 def add_labels(engine: Engine, labels: Labels) -> None:
-    books = {"unit": engine.units} if labels.keys() == {"unit"} else books_of(engine)
+    books = {"unit": engine.units} if len(labels) == 1 and "unit" in labels else books_of(engine)
     for name, (first, new) in labels.items():
         books[name].extend(first, new)
 
@@ -173,7 +174,7 @@ class Decided(Event):
         )
 
     def apply(self, live: Live) -> bool:
-        outcome = kernels.enter_decisions(self.engine.state, live.rules, self.staged.count)
+        outcome = kernels.enter_decisions.unchecked(self.engine.state, live.rules, self.staged.count)
         if outcome == kernels.FAILED and self.engine.state.decided < self.first + self.staged.count:
             self.engine.raise_failure()  # of a river exploration model, with which there is no journal
         self._note(live, self.staged.count)
@@ -185,7 +186,7 @@ class Decided(Event):
         if self.labels:
             add_labels(self.engine, self.labels)
         if self.keys is not None or self.first >= live.ids.listed_from:
-            live.ids.add(self.first, (self.keys or [None] * count)[:count])
+            live.ids.add(self.first, [None] * count if self.keys is None else self.keys[:count])
         live.engine = self.engine
 
     def finish(self, live: Live) -> Event | None:
@@ -214,7 +215,7 @@ class Rewarded(Event):
     def apply(self, live: Live) -> bool:
         if self.late is not NO_LATE:
             self.late["after"] = max(self.engine.settled, 1)
-        outcome = kernels.take_rewards(self.engine.state, self.rows)
+        outcome = kernels.take_rewards.unchecked(self.engine.state, self.rows)
         if outcome == kernels.FAILED:
             self._raise_failure()
         if self.late is not NO_LATE:

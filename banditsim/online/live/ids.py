@@ -62,14 +62,10 @@ class DecisionNumbers(np.ndarray):
 
 def id_key(id: Any) -> str:
     """17 and "17" are one id, since a form or a database may turn either into the other."""
-    return str(_label(id))
-
-
-def _label(id: Any) -> str | int:
     label = checked_id(id, "An id")
     if label is None:
         raise InputError(f"An id must be text or a whole number that names one decision, not {id!a:.80}.")
-    return label
+    return str(label)
 
 
 class Ids:
@@ -101,23 +97,26 @@ class Ids:
         if first < self.listed_from and any(keys):
             self.listed_from = first
         if first >= self.listed_from:
-            for step, key in enumerate(keys, first):
+            step = first
+            for key in keys:
                 self.steps[step if key is None else key] = step
+                step += 1
 
     def step_of(self, id: Any, decided: int) -> int:
+        own = numbered = None
         if isinstance(id, DecisionNumber):
             if type(id) is not self.number_type and id >= self.earlier.get(id.experiment, 0):
                 raise UnknownIdError(f"The id {id} is from another experiment.")
-            own, numbered = None, int(id) if id < decided else None
+            numbered = int(id) if id < decided else None
         else:
-            own = self.steps.get(str(label := _label(id)))
-            is_number = isinstance(label, int) and (
-                0 <= label < decided and (label < self.listed_from or label in self.steps)
-            )
-            numbered = int(label) if is_number else None
+            own = self.steps.get(id_key(id))
+            label = checked_id(id, "An id")
+            if isinstance(label, int) and 0 <= label < decided and (label < self.listed_from or label in self.steps):
+                numbered = label
         if own is not None and numbered is not None:
             raise InputError(f"{id} is both your id of one decision and the number of another. Give yours as '{id}'.")
-        if (step := numbered if own is None else own) is None:
+        step = numbered if own is None else own
+        if step is None:
             forgotten = len(self.steps) < decided - self.listed_from
             raise UnknownIdError(f"There is no decision with id {plain(id)!r}{', or it is too old' * forgotten}.")
         return step
