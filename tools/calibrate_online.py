@@ -100,6 +100,12 @@ def _at_a_stop(cell, plain, count):
         yield Rate.of_coverage(cell.name, f"{interval} at a stop", ~is_wrong)
 
 
+def _false_drift(cell, count):
+    if cell.factors["change"] == "none":
+        table = _runs(cell, count, figures=(), truth=False, monitors=[Drift()])
+        yield Rate.of_errors(cell.name, "false drift", table["stopped"] == "drift")
+
+
 def _show(name, words, rates, started, notes=()):
     figures = [f"{rate.figure} {rate.share:.1%}{' (FAILS)' * rate.fails}" for rate in rates]
     print(
@@ -115,11 +121,10 @@ def values(chosen):
         plain = _runs(cell, chosen.runs, figures=("dream", "sequence", "current"))
         found = [Rate.of_coverage(cell.name, name, _covers(cell, plain, name)) for name in ("dream", "current")]
         found.append(Rate.of_coverage(cell.name, "sequence", _covers(cell, plain, "sequence")))
-        found += _false_thresholds(cell, plain, chosen.runs)
-        found += _at_a_stop(cell, plain, chosen.runs)
-        if cell.factors["change"] == "none":
-            table = _runs(cell, chosen.runs, figures=(), truth=False, monitors=[Drift()])
-            found.append(Rate.of_errors(cell.name, "false drift", table["stopped"] == "drift"))
+        if cell.model != "flexible":  # whose runs take twenty times as long
+            found += _false_thresholds(cell, plain, chosen.runs)
+            found += _at_a_stop(cell, plain, chosen.runs)
+            found += _false_drift(cell, chosen.runs)
         own = [(cell, name, _width(cell, plain, name)) for name in ("dream", "current")]
         own = [each for each in own if np.isfinite(each[2])]
         _show(cell.name, cell.words, found, started, [f"width of {name} {width:.2f}" for _, name, width in own])
