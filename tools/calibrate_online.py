@@ -101,7 +101,8 @@ def _at_a_stop(cell, plain, count):
 
 
 def _false_drift(cell, count):
-    if cell.factors["change"] == "none":
+    """A stale warm start is from another world, so it counts as a change."""
+    if cell.factors["change"] == "none" and cell.factors["start"] == "cold":
         table = _runs(cell, count, figures=(), truth=False, monitors=[Drift()])
         yield Rate.of_errors(cell.name, "false drift", table["stopped"] == "drift")
 

@@ -30,9 +30,10 @@ def _memory_of(structs: Sequence[Struct], skip: Collection[str]) -> list[NDArray
         if id(owner) in found:
             continue
         found[id(owner)] = owner.raw()
-        waiting += [value for value in vars(owner).values() if isinstance(value, Struct)]
-        for name, value in owner.fields():
-            if isinstance(value, np.ndarray) and value.size and name not in skip:
+        for name, value in vars(owner).items():
+            if isinstance(value, Struct):
+                waiting.append(value)
+            elif isinstance(value, np.ndarray) and value.size and name not in skip:
                 found[id(value)] = value
     return list(found.values())
 

@@ -35,6 +35,7 @@ class Terms(NamedTuple):
     stake: Any  # multiplies the stakes, and 0 passes the row over
     offset: Any = 0.0  # is known before the row, and is taken off its term
     scale: Any = 0.0  # of the terms; by default, the first that is above 0
+    largest: Any = math.inf  # of a stake times the centre, for stakes that would grow without end
 
 
 @kernel(fastmath={"contract"})
@@ -56,8 +57,9 @@ def _place_bets(terms: Cube, ends: Integers, memory: Matrix, gains: Cube, stakes
                 size /= memory[series, _SCALE]
                 centre = max(memory[series, _TOTAL] / max(memory[series, _COUNT], 1.0), 0.0)
                 room = 1 / max(terms[2, series, row], 1e-300)
+                largest = terms[6, series, row] / centre
                 for bet in range(len(_SIZES)):
-                    stake = _SIZES[bet] * size
+                    stake = min(_SIZES[bet] * size, largest)
                     against = min(stake * centre, _MOST_STAKED)
                     gain = stake * weighted + min(stake, (_MOST_LOST - against) * room) * control - against
                     loss = min(gain, 0.0)

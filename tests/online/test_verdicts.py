@@ -110,6 +110,25 @@ def test_a_stale_warm_start_causes_no_futility():
     )
 
 
+def test_a_warm_start_with_the_wrong_labels_is_unlearnt_before_futility_is_judged(public_data):
+    world = worlds.Classification.read(public_data / "openml" / "1462" / "dataset.arff")
+    options = {"steps": 3_000, "warm_start": worlds.Rotated(world).log(800)}
+    assert np.min(run_replications(world, "ucb", range(3), **options)["true_policy"]) > 0.9
+    assert is_rare(stops(world, "ucb", 20, stop_below=0.9, **options)["stopped"] == "futility")
+
+
+def test_sticky_figures_do_not_depend_on_readings_made_before_the_first_reward():
+    def run(log):
+        experiment = bs.Experiment("ab", sticky=True, seed=0, log=log)
+        for step in range(60):
+            made = experiment.decide(unit=step % 25)
+            experiment.discard(made.id) if step < 10 else experiment.observe(made.id, 5.0 + step % 3)
+            arms = experiment.arms if not log or step == 59 else None
+        return arms
+
+    assert run(log=True) == run(log=False)
+
+
 def test_a_policy_that_is_still_improving_is_not_futile(public_data):
     world = worlds.Classification.read(public_data / "openml" / "1462" / "dataset.arff")
     reached = run_replications(world, "eg", range(20 * RUNS), steps=16_000)["true_policy"]

@@ -44,20 +44,31 @@ def _favour_baseline(state: EngineState) -> None:
 
 
 @inner()
+def _reach(state: EngineState, slot: int) -> float:
+    """How high an action's mean could plausibly be."""
+    model = state.model
+    level = min(model.leverages[slot], 1 / state.learnt[model.items[slot]])
+    variance = tuning.HEADROOM_ERRORS**2 * level + tuning.HEADROOM_CONTEXT_ERRORS**2 * (model.leverages[slot] - level)
+    return state.scores.means[slot] + math.sqrt(model.noise * variance)
+
+
+@inner()
 def _favour_untried(state: EngineState) -> None:
-    """Futility needs every action ruled out. So one that the agent neglects, and that could still pass, gets half."""
-    model, scores = state.model, state.scores
-    untried, top = NOTHING, state.futility
+    """Futility needs every action ruled out. So one that the agent neglects, and that could still pass, gets half.
+
+    A warm start's rows rule out nothing. After one, half is spread evenly while the rewards are below the threshold.
+    """
+    scores = state.scores
+    if state.head_start and state.reward_sum < state.futility * state.settled_rewards:
+        mix(scores, 0.5, 0.0, 0.5)
+        return
+    untried = NOTHING
+    top = state.futility
     for slot in range(len(scores.means)):
-        action = model.items[slot]
-        if 2 * scores.available * state.played[action] < state.decided:
-            level = min(model.leverages[slot], 1 / state.learnt[action])
-            errors = tuning.HEADROOM_ERRORS**2 * level + tuning.HEADROOM_CONTEXT_ERRORS**2 * (
-                model.leverages[slot] - level
-            )
-            bound = scores.means[slot] + math.sqrt(model.noise * errors)
-            if bound > top:
-                untried, top = slot, bound
+        is_neglected = 2 * scores.available * state.played[state.model.items[slot]] < state.decided
+        if is_neglected and _reach(state, slot) > top:
+            untried = slot
+            top = _reach(state, slot)
     for slot in range(len(scores.means) if untried != NOTHING else 0):
         scores.probabilities[slot] = (scores.probabilities[slot] + (slot == untried)) / 2
 

@@ -384,6 +384,7 @@ class Engine:
             exact=config.exploration == "exact",
             rescale=self.agent.rescale,
             warmup=state.warmup,
+            warm_started=state.head_start > 0,
             origin=state.origin,
             first_rewarded=state.first_rewarded,
             parameters=(self.ordered or self.model).parameters,

@@ -58,15 +58,13 @@ def doubly_robust(block: Block, counted: Mask, means: Floats, weights: Floats, i
 
 
 def action_scores(block: Block, running: Running, setting: Setting, name: str, horizon: int) -> Scores:
-    """A sticky unit counts even if its first reward was discarded, since it was drawn."""
-    rows = block.rewarded if block.is_first is None else block.rewarded | (block.units >= 0)  # type: ignore[operator]
-    counted = block.eligible & rows & (block.steps < horizon)
+    counted = block.eligible & block.is_counted & (block.steps < horizon)
     return doubly_robust(block, counted, _kept_in_range(block, running, setting, name), block.weights, block.inverses)
 
 
 def add_later_visits(block: Block, running: Running, name: str) -> None:
     """Keep the mean reward that sticky units bring after their first visit."""
-    running.add(f"{name} draws", block.rewarded if block.is_first is None else block.is_first)
+    running.add(f"{name} draws", block.is_counted if block.is_first is None else block.is_counted & block.is_first)
     if block.is_first is not None:
         running.add(f"{name} later rewards", np.nan_to_num(block.outcome) * ~block.is_first)
 

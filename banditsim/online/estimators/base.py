@@ -32,6 +32,7 @@ class Setting:
     estimated: bool = False  # the propensities were fitted
     rescale: bool = True
     warmup: int = 0
+    warm_started: bool = False
     origin: Any = 0.0  # the first reward, from which all are measured
     first_rewarded: int = NEVER  # its step
     parameters: float = 0.0  # of the reward model

@@ -311,8 +311,13 @@ class Block:
 
     @cached_property
     def eligible(self) -> Mask:
-        """Whether each action was on offer when the row's unit was drawn."""
-        return self.at_first_visit("offered", self.offered)
+        """Whether each action was on offer when the row's unit was drawn. Scores begin with the first reward."""
+        return self.at_first_visit("offered", self.offered & (self.steps >= self.setting.first_rewarded))
+
+    @cached_property
+    def is_counted(self) -> Mask:
+        """A row needs a reward, but a sticky unit counts even if its first one was discarded, since it was drawn."""
+        return self.rewarded if self.is_first is None else self.rewarded | (self.decisions["unit"] >= 0)
 
 
 def masked(values: Floats, mask: Mask) -> Floats:

@@ -5,6 +5,10 @@ action could plausibly exceed the best. Scores are weighted by their step, so th
 and the upper confidence sequence of their mean is taken. Its radius and the mean headroom add in squares, and a term
 for a wrong model, in proportion to its parameters over the scores, comes on top. The model is the in-order one, which
 never learns a warm start. The ceiling is never below the upper bound of always taking one action, which needs no model.
+
+A stale warm start makes the agent play so badly that the model sees little of the better actions, and understates its
+lead. So after a warm start there is no ceiling while the mean lead is larger than the radius, and it is never below the
+upper bound of the rewards that exploring has had.
 """
 
 import numpy as np
@@ -20,6 +24,7 @@ from banditsim.stats.running import Running, padded
 from banditsim.stats.sums import Floats
 
 _NOMINAL_STEP = 4_096  # at which the bets have their usual stakes
+_LARGEST_STAKE = 0.4  # with more, a bet could not afford the model's part of a score when p is one half
 
 
 def _learnt_before(block: Block, running: Running) -> Floats:
@@ -62,7 +67,12 @@ def _add(block: Block, running: Running, setting: Setting) -> None:
     add_value(running, "ceiling.scores", block, weights, scores + lead + headroom, inflation)
     running.add("ceiling.headroom", weights * headroom)
     running.add("ceiling.noise", weights * masked(noise, block.scored))
-    add_greedy_bets(running, "ceiling.bets", block, setting, 1, place / _NOMINAL_STEP, lead + headroom)
+    if setting.warm_started:
+        running.add("ceiling.lead", weights * lead)
+        is_exploring = block.scored & (block.greedy.weight == 0)
+        add_value(running, "ceiling.explored", block, is_exploring, block.reward)
+    stake = place / _NOMINAL_STEP
+    add_greedy_bets(running, "ceiling.bets", block, setting, 1, stake, offset=lead + headroom, largest=_LARGEST_STAKE)
 
 
 def _figures(running: Running, setting: Setting) -> Figures:
@@ -78,6 +88,10 @@ def _figures(running: Running, setting: Setting) -> Figures:
     ceiling = np.where(bound < tails.limit(1), ceiling, bound)
     if setting.actions:
         ceiling = np.maximum(ceiling, ActionValues(running, setting).highest_upper_bound())
+    if setting.warm_started:
+        explored = Value(running, "ceiling.explored", setting, tails).interval()[3]
+        is_stale = running["ceiling.lead"] / value.sums.weight > radius
+        ceiling = np.where(is_stale, np.nan, np.maximum(ceiling, explored))
     return {"ceiling": np.where(support(running, setting)[1], np.minimum(ceiling, tails.limit(1)), np.nan)}
 
 

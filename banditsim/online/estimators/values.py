@@ -167,9 +167,12 @@ def possible_limits(setting: Setting, sign: int) -> tuple[float, ...]:
 
 
 def add_greedy_bets(
-    running: Running, name: str, block: Block, setting: Setting, sign: int, stake: Any = 1.0, offset: Any = 0.0
+    running: Running, name: str, block: Block, setting: Setting, sign: int, stake: Any = 1.0, **options: Any
 ) -> None:
-    """Bet that the greedy policies' value is away from the limit on one side. Limits that are ruled out are skipped."""
+    """Bet that the greedy policies' value is away from the limit on one side. Limits that are ruled out are skipped.
+
+    The options are those of `Terms`.
+    """
     greedy = block.greedy
     is_declared = math.isfinite(setting.high if sign > 0 else setting.low)
     for limit in possible_limits(setting, sign):
@@ -196,7 +199,7 @@ def add_greedy_bets(
             control=modelled * (1 - weight),
             worst=modelled * (greedy.inverse - 1),
             stake=stakes,
-            offset=offset,
             scale=span if math.isfinite(span) else 0.0,
+            **options,
         )
         add_bets(running, key, terms)
