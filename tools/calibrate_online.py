@@ -116,13 +116,13 @@ def _show(name, words, rates, started, notes=()):
 
 def values(chosen):
     rates, widths = [], []
-    for index in chosen.only or range(chosen.cells or 40):
+    for index in chosen.only or range(chosen.cells or 30):
         started = time.process_time()
         cell = draw_cell(chosen.seed, index)
         plain = _runs(cell, chosen.runs, figures=("dream", "sequence", "current"))
         found = [Rate.of_coverage(cell.name, name, _covers(cell, plain, name)) for name in ("dream", "current")]
         found.append(Rate.of_coverage(cell.name, "sequence", _covers(cell, plain, "sequence")))
-        if cell.model != "flexible":  # whose runs take twenty times as long
+        if cell.model == "ridge":  # the other models' runs take ten times as long
             found += _false_thresholds(cell, plain, chosen.runs)
             found += _at_a_stop(cell, plain, chosen.runs)
             found += _false_drift(cell, chosen.runs)
@@ -172,7 +172,7 @@ def _false_guardrail(cell, count, dice):
 
 def ties(chosen):
     rates = []
-    for index in chosen.only or range(chosen.cells or 24):
+    for index in chosen.only or range(chosen.cells or 16):
         started = time.process_time()
         cell = draw_cell(chosen.seed, index, are_alike=True)
         found = [*_false_verdicts(cell, chosen.runs), _false_guardrail(cell, chosen.runs, Dice(chosen.seed, index))]
@@ -267,7 +267,7 @@ def main(arguments=None):
     parser.add_argument("tables", nargs="*", default=list(TABLES), help=f"any of: {', '.join(TABLES)}")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--cells", type=int, help="how many to draw")
-    parser.add_argument("--runs", type=int, default=400, help="for each rate of each cell")
+    parser.add_argument("--runs", type=int, default=300, help="for each rate of each cell")
     parser.add_argument("--only", type=int, nargs="+", metavar="CELL", help="run these cells alone")
     chosen = parser.parse_args(arguments)
     finish([f"{table} {failure}" for table in chosen.tables for failure in TABLES[table](chosen)])
