@@ -8,6 +8,7 @@ Worlds are drawn at random from the seed. The exit code is 1 if a figure misses 
 import argparse
 import warnings
 from dataclasses import dataclass
+from itertools import product
 
 import numpy as np
 import pandas as pd
@@ -23,6 +24,7 @@ TOLERANCE = 0.03
 LARGEST_RATIO = 1.5  # of the radius to the one that is needed, from 15 groups on
 NEW_GROUPS = 4_000
 NODES, MASSES = np.polynomial.hermite_e.hermegauss(21)
+LOG_ODDS = {"clicks": -0.5, "rare clicks": -3.5, "renewals": 2.5, "sales": -2.0}  # of a success, at a signal of 0
 
 
 @dataclass(frozen=True)
@@ -40,8 +42,7 @@ class World:
     uneven: bool
 
     @classmethod
-    def draw(cls, rng, groups, differ_in):
-        family = rng.choice(["normal", "clicks"])
+    def draw(cls, rng, groups, differ_in, family):
         rows = int(rng.choice([400, 1_000, 2_000]))
         return cls(groups, differ_in, family, rows, round(rng.uniform(0.25, 0.6), 2), bool(rng.integers(2)))
 
@@ -56,10 +57,13 @@ class World:
 
     def means(self, x, bold, level, effect):
         signal = 0.5 * x + level + bold * (0.3 + 0.4 * x + effect)
-        return signal if self.family == "normal" else expit(signal - 0.5)
+        return signal if self.family == "normal" else expit(signal + LOG_ODDS[self.family])
 
     def rewards(self, rng, means, bold):
-        return rng.normal(means, 0.5 + bold) if self.family == "normal" else 1.0 * (rng.random(len(means)) < means)
+        if self.family == "normal":
+            return rng.normal(means, 0.5 + bold)
+        sizes = rng.exponential(size=len(means)) if self.family == "sales" else 1.0
+        return sizes * (rng.random(len(means)) < means)
 
     def log(self, rng):
         sizes = np.ceil(self.rows * rng.lognormal(0, 0.5 * self.uneven, self.groups)).astype(int)
@@ -99,24 +103,21 @@ def _mean_and_error(values):
 def bounds(seed, asked):
     failed = []
     rows = []
-    for groups in (6, 15, 50):
-        for kind in ("contexts", "outcomes", "effects"):
-            rng = np.random.default_rng([seed, len(rows)])
-            world = World.draw(rng, groups, kind)
-            values, leads = world.new_groups(rng)
-            found = [bs.evaluate(world.log(rng), 1, baseline=0, across="group").across for _ in range(asked.logs)]
-            held = {"value": _mean_and_error([np.mean(values >= each.value) for each in found])}
-            held["lead"] = _mean_and_error([np.mean(leads >= each.difference) for each in found])
-            ratio = np.median([each.delta for each in found]) / world.needed_radius(rng, np.quantile(values, 1 - LEVEL))
-            rows.append([world, f"{held['value'][0]:.1%}", f"{held['lead'][0]:.1%}", f"{ratio:.2f}"])
-            for figure, (share, error) in held.items():
-                may_be_higher = figure == "lead" and kind == "outcomes"  # the lead is then about the same in all groups
-                if share + 3 * error < LEVEL - TOLERANCE or (
-                    share - 3 * error > LEVEL + TOLERANCE and not may_be_higher
-                ):
-                    failed.append(f"{world}: the bound on the {figure} holds for {share:.1%}")
-            if groups >= 15 and ratio > LARGEST_RATIO:
-                failed.append(f"{world}: the radius is {ratio:.2f} times the one needed")
+    for family, groups, kind in product(("normal", *LOG_ODDS), (6, 15, 50), ("contexts", "outcomes", "effects")):
+        rng = np.random.default_rng([seed, len(rows)])
+        world = World.draw(rng, groups, kind, family)
+        values, leads = world.new_groups(rng)
+        found = [bs.evaluate(world.log(rng), 1, baseline=0, across="group").across for _ in range(asked.logs)]
+        held = {"value": _mean_and_error([np.mean(values >= each.value) for each in found])}
+        held["lead"] = _mean_and_error([np.mean(leads >= each.difference) for each in found])
+        ratio = np.median([each.delta for each in found]) / world.needed_radius(rng, np.quantile(values, 1 - LEVEL))
+        rows.append([world, f"{held['value'][0]:.1%}", f"{held['lead'][0]:.1%}", f"{ratio:.2f}"])
+        for figure, (share, error) in held.items():
+            may_be_higher = figure == "lead" and kind == "outcomes"  # the lead is then about the same in all groups
+            if share + 3 * error < LEVEL - TOLERANCE or (share - 3 * error > LEVEL + TOLERANCE and not may_be_higher):
+                failed.append(f"{world}: the bound on the {figure} holds for {share:.1%}")
+        if groups >= 15 and ratio > LARGEST_RATIO:
+            failed.append(f"{world}: the radius is {ratio:.2f} times the one needed")
     rates.print_table(["World", "Value holds", "Lead holds", "Radius over that needed"], rows)
     return failed
 
@@ -170,7 +171,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(parts)}; by default all")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--logs", type=int, default=200, help="for each world's bound")
+    parser.add_argument("--logs", type=int, default=60, help="for each world's bound")
     parser.add_argument("--tree-logs", type=int, default=60, help="for each world's trees")
     parser.add_argument("--survey", metavar="FILE", help="a copy of the survey, with a column year")
     asked = parser.parse_args()

@@ -81,8 +81,7 @@ class History:
     @cached_property
     def value(self) -> float:
         """What the policy reaches in a new group with probability `level`."""
-        lowest, _ = self.contrast.policy.policy.limits
-        return max(self.values.lower_bound(self.level), lowest)
+        return self.values.lower_bound(self.level, self.contrast.policy.policy.limits)
 
     @cached_property
     def lead(self) -> float | None:

@@ -7,17 +7,38 @@ a new group is normal around the weighted mean with variance tau^2 + 1 / sum(w_g
 
 Where the v_g are negligible this is Student's exact prediction bound. Putting one estimate of tau^2 in its place holds
 too seldom when the groups differ by little more than their noise.
+
+Values that cannot pass a limit are skewed away from it. A new group then has the same mean and variance, but the beta
+distribution between two limits, as for rates, or the gamma distribution above one, as for sales.
 """
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 from statistics import NormalDist
 
 import numpy as np
 
+from banditsim.stats.intervals import UNBOUNDED
 from banditsim.stats.sums import Floats
 
 _POINTS = 400
+_TINY = 1e-9
+
+
+def _chance_below(bound: float, means: Floats, variances: Floats, limits: tuple[float, float]) -> Floats:
+    from scipy.special import betainc, gammainc, ndtr
+
+    low, high = limits
+    if low == -math.inf:
+        return np.asarray(ndtr((bound - means) / np.sqrt(variances)))
+    if high == math.inf:
+        heights = np.maximum(means - low, _TINY * np.sqrt(variances))
+        return np.asarray(gammainc(heights**2 / variances, (bound - low) * heights / variances))
+    span = high - low
+    rates = np.clip((means - low) / span, _TINY, 1 - _TINY)
+    sizes = np.maximum(rates * (1 - rates) * span**2 / variances - 1, _TINY)
+    return np.asarray(betainc(rates * sizes, (1 - rates) * sizes, (bound - low) / span))
 
 
 @dataclass(frozen=True)
@@ -70,21 +91,22 @@ class RandomEffects:
         _, _, statistics = self._fit(np.zeros(1))
         return float(chdtrc(len(self.estimates) - 1, statistics[0]))
 
-    def lower_bound(self, level: float) -> float:
-        """What a new group's true value reaches with this probability."""
+    def lower_bound(self, level: float, limits: tuple[float, float] = UNBOUNDED) -> float:
+        """What a new group's true value reaches with this probability. No value can leave the `limits`."""
         from scipy.optimize import brentq
-        from scipy.special import ndtr
 
         means, variances, _ = self._fit(self._between)
-        deviations = np.sqrt(self._between + variances)
-        bounds = means - NormalDist().inv_cdf(level) * deviations
+        variances = variances + self._between
 
         def excess(bound: float) -> float:
-            return float(ndtr((means - bound) / deviations).mean()) - level
+            return 1 - float(_chance_below(bound, means, variances, limits).mean()) - level
 
-        low = float(bounds.min())
-        high = float(bounds.max())
-        return float(brentq(excess, low, high, xtol=1e-9 * (high - low))) if excess(low) > 0 > excess(high) else low
+        reach = np.sqrt(variances / min(level, 1 - level))  # by Chebyshev's inequality, the bound is no further out
+        low = max(float((means - reach).min()), limits[0])
+        high = min(float((means + reach).max()), limits[1])
+        if not (low < high and excess(low) > 0 > excess(high)):
+            return low
+        return float(brentq(excess, low, high, xtol=_TINY * (high - low)))
 
     def lowest_mean(self, share: float) -> float:
         """The estimated mean of the lowest `share` of all groups."""

@@ -157,3 +157,19 @@ def test_rows_with_no_group_are_counted():
     table = sites(8)
     found = bs.evaluate(table.assign(site=table.site.where(table.site > 0)), "bold", across="site")
     assert (found.across.groups, found.warnings[0][:22]) == (7, "300 rows have no site,")
+
+
+@pytest.mark.parametrize(("truth", "limits"), [(stats.beta(3, 90), (0, 1)), (stats.gamma(4, 10), (10, np.inf))])
+def test_values_near_a_limit_get_the_quantile_of_a_skewed_distribution(truth, limits):
+    values = truth.ppf((np.arange(500) + 0.5) / 500)
+    bound = RandomEffects(values, np.zeros(500)).lower_bound(0.95, limits)
+    assert truth.sf(bound) == pytest.approx(0.95, abs=0.005)
+
+
+def test_a_low_rate_keeps_a_bound_above_zero():
+    table = sites(40, rows=2_000)
+    rng = np.random.default_rng(0)
+    table["reward"] = rng.random(len(table)) < rng.lognormal(np.log(0.03), 0.6, 40)[table.site]
+    assert bs.evaluate(table, "bold", across="site").across.value == pytest.approx(
+        0.03 / np.exp(1.645 * 0.6), abs=0.005
+    )

@@ -133,7 +133,7 @@ def across_section(found: Findings) -> Iterator[Section]:
     worst = sorted(known, key=lambda each: outcome.number_in_units(each.value or 0.0))[: ROWS_ON_SCREEN // 2]
     method = (
         f"The bound for {new_group(across)} comes from a random-effects model: it takes the true values of the "
-        f"{across.kind}s to be drawn independently from one normal distribution. It does not foresee a trend."
+        f"{across.kind}s to be drawn independently from one distribution. It does not foresee a trend."
     )
     grid = grid_of(_breakdown_rows(found, title, worst))
     yield Section(f"The worst {len(worst)} of the {len(across.by_group):,} {across.kind}s", grid, notes=[method])
