@@ -96,13 +96,15 @@ class Expansion:
     sharp: list[Interaction]  # among the columns and then the directions
 
     @classmethod
-    def found(cls, scaling: Scaling, scaled: Floats, targets: Floats, residuals: Floats) -> "Expansion":
+    def found(
+        cls, scaling: Scaling, scaled: Floats, targets: Floats, residuals: Floats, *, thorough: bool
+    ) -> "Expansion":
         """`targets` are centred, `residuals` are what a line leaves of them, and both are weighted."""
         pairs = _telling_pairs(scaled, residuals)
         directions = _directions(scaled, targets[:, 0], residuals[:, 0], pairs)
         likeliest = np.union1d(pairs, most_followed(scaled, targets, _STEPPED_COLUMNS))
         among = np.append(likeliest, scaled.shape[1] + np.arange(directions.shape[1]))
-        sharp = sharp_interactions(np.column_stack([scaled, scaled @ directions]), residuals, among)
+        sharp = sharp_interactions(np.column_stack([scaled, scaled @ directions]), residuals, among, thorough=thorough)
         return cls(scaling, pairs, directions, sharp)
 
     def __call__(self, design: Floats) -> Floats:

@@ -21,6 +21,7 @@ _GRID = (0.5, 0.3, 0.7, 0.1, 0.9)  # quantiles, the median first
 _MOST_INTERACTIONS = 4
 _MOST_COLUMNS = 4
 _SWEEPS = 2
+_MOST_TERMS = 1e9  # of the screen for four columns off their medians
 
 
 def parities(interactions: Sequence[Interaction], design: Floats) -> Iterator[Floats]:
@@ -71,6 +72,13 @@ class _Products(NamedTuple):
     interactions: list[Interaction]
     values: NDArray[np.float32]
 
+    def pairs(self, among: NDArray[np.intp]) -> "_Products":
+        """The product of every two of these that have no column in common."""
+        found = self.interactions
+        chosen = [(one, other) for one, other in combinations(among, 2) if found[one].keys().isdisjoint(found[other])]
+        first, second = np.array(chosen, np.intp).reshape(-1, 2).T
+        return _Products([found[one] | found[other] for one, other in chosen], self.values[first] * self.values[second])
+
 
 class _Screen:
     """Every product of one of the `stems` with one of the `extensions` that has no column in common with it."""
@@ -97,11 +105,11 @@ class _Screen:
         return float(squares[stem, step]) - 2 * math.log(10 * squares.size), found
 
 
-def sharp_interactions(design: Floats, residuals: Floats, among: Any) -> list[Interaction]:
+def sharp_interactions(design: Floats, residuals: Floats, among: Any, *, thorough: bool = False) -> list[Interaction]:
     """Among these columns, the interactions that a column of residuals follows by more than the largest chance would.
 
     Pairs are tried on the grid. So is one more column beside each interaction that is found, and three or four at their
-    medians, where they show in no pair.
+    medians, where they show in no pair. A `thorough` search also tries four on either side of their medians.
 
     >>> x = np.random.default_rng(0).normal(size=(2000, 4))
     >>> (found,) = sharp_interactions(x, ((x[:, [1]] > 0.4) ^ (x[:, [3]] > -0.7)) - 0.58, np.arange(4))
@@ -120,12 +128,12 @@ def sharp_interactions(design: Floats, residuals: Floats, among: Any) -> list[In
     owners, cuts = (np.array(part) for part in zip(*places, strict=True))
     steps = _Products([dict([place]) for place in places], _centred_steps(columns, owners, cuts))
     medians = _Products(steps.interactions[: len(columns)], steps.values[: len(columns)])
-    first, second = np.triu_indices(len(columns), 1)
-    pairs = _Products(
-        [dict([places[one], places[other]]) for one, other in zip(first, second, strict=True)],
-        steps.values[first] * steps.values[second],
-    )
+    pairs = steps.pairs(np.arange(len(columns)))
     screens = [_Screen(steps, steps), _Screen(pairs, medians), _Screen(pairs, pairs)]
+    if thorough and 4 * len(columns) ** 4 * residuals.size <= _MOST_TERMS:
+        beside = {(owner, cut) for level in grid.T[1:3].tolist() for owner, cut in enumerate(level)}
+        off_centre = steps.pairs(np.flatnonzero([place in beside for place in places]))
+        screens.append(_Screen(off_centre, off_centre))
     found: list[Interaction] = []
     while len(found) < _MOST_INTERACTIONS:
         tried = [(*screen.best(at, row), at) for at, row in enumerate(left.astype(np.float32)) for screen in screens]

@@ -129,7 +129,10 @@ def _fit_blend(design: Floats, target: Any, weights: Floats, aside: Mask, classe
     scaling = Scaling.of(design[seen])
     scaled = scaling(design[seen])
     residuals = np.column_stack([y - ridge(scaled, y, weights[seen])(scaled) for y in centred.T])
-    expand = Expansion.found(scaling, scaled, centred * weights[seen, None], residuals * weights[seen, None])
+    # What a model of probabilities misses becomes bias. What a reward model misses is mostly just noise.
+    expand = Expansion.found(
+        scaling, scaled, centred * weights[seen, None], residuals * weights[seen, None], thorough=classes > 0
+    )
     wide = expand(design)
     flat = constant(mean if classes else mean[0])
     line = (_logistic if classes else ridge)(wide[seen], target[seen], weights[seen])

@@ -6,6 +6,7 @@ import pytest
 
 import banditsim as bs
 from banditsim.stats.divergences import KL
+from banditsim.stats.interactions import sharp_interactions
 
 
 def one_action(costs):
@@ -137,3 +138,14 @@ def test_the_terminal_gives_the_answer_and_keeps_the_curve_for_the_report():
     assert "Worst difference" in found.to_html()
     assert len(found.to_dict()["difference"]) == 5
     assert "Worst difference" in str(bs.evaluate(log, "new", baseline="old", delta=0.01))
+
+
+def test_four_thresholds_away_from_their_medians_are_found():
+    found = []
+    for seed in range(10):
+        rng = np.random.default_rng(seed)
+        x = rng.normal(size=(2_000, 8))
+        action = rng.random(2_000) < 0.2 + 0.6 * ((x[:, :4] > [0.5, -0.5, 0.5, -0.5]).sum(axis=1) % 2)
+        sharp = sharp_interactions(x, (action - action.mean())[:, None], np.arange(8), thorough=True)
+        found.append({0, 1, 2, 3} in map(set, sharp))
+    assert all(found)
