@@ -59,6 +59,13 @@ def test_bars_start_at_zero_and_say_when_some_are_left_out():
     assert low < -2 and high == 0
 
 
+def test_long_names_that_differ_only_at_the_end_are_told_apart():
+    names = [f"{'Autumn campaign with free shipping, ' * 12}variant {place}" for place in range(28)]
+    axes = figure([BarChart("Share", "", names, np.ones(28))]).axes[0]
+    labels = [" ".join(text.get_text().split()) for text in axes.texts if "variant" in text.get_text()]
+    assert [label.rpartition("variant ")[2] for label in labels] == [str(place) for place in range(28)]
+
+
 @pytest.mark.parametrize("log", [False, True])
 @pytest.mark.parametrize("ends", [(1, 3), (40, 2_000), (1e-9, 1e12), (1e6, 1e6 + 1), (0.001, 0.0013), (5, 5)])
 def test_tick_labels_are_true_and_do_not_touch(ends, log):

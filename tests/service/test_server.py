@@ -248,3 +248,10 @@ def test_a_busy_port_or_a_folder_of_other_files_is_refused(cli, tmp_path):
 def test_the_client_loads_nothing_heavy():
     code = "import sys, banditsim as bs; bs.connect; print(*{'numpy', 'numba', 'pandas', 'fastapi'} & set(sys.modules))"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout == "\n"
+
+
+def test_serve_says_how_to_install_what_it_lacks(cli, monkeypatch):
+    monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
+    outcome = cli("serve", "shop.toml")
+    assert outcome.code == 2
+    assert "pip install '.[serve]'" in " ".join(outcome.err.split())
