@@ -299,7 +299,7 @@ class OldSums:
         return {}
 
     def _pairs(self) -> Totals:
-        """The weights are scaled so that a row adds a variance of 1 on average, as each new one does."""
+        """The stored weights are half of today's."""
         old = self._estimators["actions"]
         if not len(old["pairs.sums"]) or len(self.plays) < 2:
             return {}
@@ -308,8 +308,7 @@ class OldSums:
         values = _Series.of(old, "values")
         inverses = _ratio(values[WWH], values[COUNT])
         share = _ratio(inverses[later], inverses[later] + inverses[earlier])
-        scale = np.sqrt(_ratio(pairs[COUNT], pairs[WWH]))
-        return _differences("pairs.differences", pairs, scale, share) | self._range("pairs")
+        return _differences("pairs.differences", pairs, 2.0, share) | self._range("pairs")
 
     def _guardrail(self, key: str, old: Arrays) -> Totals:
         """An action's plain mean is that of always taking it only if the agent gave it no contexts of its own."""

@@ -15,8 +15,9 @@ def runs(world, agent, count=100, **options):
     return run_replications(world, agent, range(count), truth=False, **options)
 
 
-def test_a_difference_is_the_weighted_mean_of_doubly_robust_scores():
-    run = bs.simulate(worlds.Rates([1.0, 1.2, 0.9], noise=1.0), "ts", steps=1500)
+@pytest.mark.parametrize(("monitors", "power"), [([], -1), ([watch.Winner(horizon=10**6)], -0.5)])
+def test_a_difference_is_the_weighted_mean_of_doubly_robust_scores(monitors, power):
+    run = bs.simulate(worlds.Rates([1.0, 1.2, 0.9], noise=1.0), "ts", steps=1500, monitors=monitors)
     log, rows = run.log, np.arange(1500)
     seen = np.append(np.nan, log.reward[:-1])
     means = np.nan_to_num(
@@ -26,7 +27,7 @@ def test_a_difference_is_the_weighted_mean_of_doubly_robust_scores():
     scores = means.copy()
     scores[rows, log.action_index] += (log.reward - means[rows, log.action_index]) / log.propensity
     for arm in run.arms:
-        weights = (1 / log.probabilities[:, arm.action] + 1 / log.probabilities[:, arm.versus]) ** -0.5
+        weights = (1 / log.probabilities[:, arm.action] + 1 / log.probabilities[:, arm.versus]) ** power
         assert arm.difference.value == pytest.approx(
             np.average(scores[:, arm.action] - scores[:, arm.versus], weights=weights)
         )
@@ -62,8 +63,8 @@ def test_top_two_names_the_best_with_fewer_users_and_less_loss():
     world = worlds.Rates([0.1] * 5 + [0.13, 0.16, 0.22])
     split, top = (runs(world, agent, 40, steps=20_000, monitors=[watch.Winner()]) for agent in ("ab", "toptwo"))
     assert np.mean(np.append(split["winner"], top["winner"]) == 7) >= 0.95
-    assert np.median(top["steps"]) < 0.55 * np.median(split["steps"])
-    assert np.median(top["regret"]) < 0.35 * np.median(split["regret"])
+    assert np.mean(top["steps"]) < 0.55 * np.mean(split["steps"])
+    assert np.mean(top["regret"]) < 0.35 * np.mean(split["regret"])
 
 
 def test_a_margin_ends_a_tie_and_a_control_changes_the_verdict():

@@ -105,6 +105,7 @@ class Differences:
     other: Side
     error: Any
     horizon: int
+    split_among: Any = 2  # a sequence counts its rows as those of an even split among so many actions
 
     @cached_property
     def sums(self) -> Sums:
@@ -177,7 +178,7 @@ class Differences:
     @cached_property
     def _critical(self) -> Floats:
         since = np.maximum(self.one.first_offer, self.other.first_offer)
-        rows = self._total("one") + self._total("other")
+        rows = (self._total("one") + self._total("other")) * self.split_among / 2
         return any_look_critical(self.values.running, self.horizon, since, rows, self.error)
 
     def _by_normal_boundary(self, sign: int) -> Floats:

@@ -1,9 +1,10 @@
 """The difference between every two actions.
 
-A row has the weight 1 / sqrt(1/p_a + 1/p_b), the same for both actions. A trend in the base rate then cancels, and
-every row adds the same variance under any agent, which the boundary for a horizon needs. Hadad, Hirshberg, Zhan, Wager
-and Athey weight each action by itself in this way; sharing the weight is ours. Any action could be named wrongly, and
-each only by seeming to beat the best, so with K actions each bound has the error (1 - level) / K.
+A row has one weight for both actions, so that a trend in the base rate cancels. With v = 1/p_a + 1/p_b, the weight is
+2 / v, which gives the least variance. With a horizon it is 1 / sqrt(v), so that every row adds the same variance under
+any agent, which that boundary needs. Hadad, Hirshberg, Zhan, Wager and Athey weight each action by itself in this way;
+sharing the weight is ours. Any action could be named wrongly, and each only by seeming to beat the best, so with K
+actions each bound has the error (1 - level) / K.
 """
 
 import numpy as np
@@ -20,6 +21,7 @@ from banditsim.online.estimators.differences import (
     bets_on_differences,
     difference_segments,
 )
+from banditsim.online.records import NEVER
 from banditsim.stats.running import Running
 from banditsim.stats.sums import Floats
 
@@ -36,7 +38,8 @@ def _add(block: Block, running: Running, setting: Setting) -> None:
     scores = action_scores(block, running, setting, "pairs", setting.horizon("winner"))
 
     def terms(later: np.ndarray, earlier: np.ndarray) -> tuple[Scores, Scores, Floats]:
-        weights = 1 / np.sqrt(block.typical_inverses[later] + block.typical_inverses[earlier])
+        variances = block.typical_inverses[later] + block.typical_inverses[earlier]
+        weights = 2 / variances if setting.horizon("winner") == NEVER else 1 / np.sqrt(variances)
         return Scores(*(table[later] for table in scores)), Scores(*(table[earlier] for table in scores)), weights
 
     later, earlier = np.tril_indices(setting.actions, -1)  # an added action's pairs come last
@@ -66,9 +69,10 @@ def pair_figures(running: Running, setting: Setting) -> Figures:
     if not are_compared(setting):
         return figures
     later, earlier = np.tril_indices(setting.actions, -1)
-    error = setting.error / np.maximum(np.isfinite(values.first_offer).sum(axis=0), 2)
+    offered = np.maximum(np.isfinite(values.first_offer).sum(axis=0), 2)
+    error = setting.error / offered
     sides = Side.of_actions(values, later), Side.of_actions(values, earlier)
-    differences = Differences(values, "pairs.differences", *sides, error, setting.horizon("winner"))
+    differences = Differences(values, "pairs.differences", *sides, error, setting.horizon("winner"), offered)
     value, se, lower, upper = differences.interval()
     share = differences.share_of_other
     mirrored = zip((value, se, lower, upper), (-value, se, -upper, -lower), strict=True)
