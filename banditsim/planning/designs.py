@@ -1,7 +1,7 @@
-"""The designs that a plan compares, and what their simulated runs come to."""
+"""The designs that a plan compares, the question that they answer, and what their simulated runs come to."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,12 +9,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from banditsim.online.monitors import Winner
-from banditsim.online.simulation.replicate import run_replications
-from banditsim.online.timing import Delay
-from banditsim.worlds.base import World
 from banditsim.worlds.noise import Array
 
 NO_VERDICT = -1
+TARGET_POWER = 0.8
+FEWEST_RUNS = 30
 
 DESCRIPTIONS = {
     "ab_fixed": "an even split that is tested once, at the end",
@@ -24,9 +23,9 @@ DESCRIPTIONS = {
     "ts_context": "Thompson sampling on the context",
 }
 
-_BATCH = 10  # runs between two looks at the budget
-_SETTING_UP = 5_000  # steps that take as long as starting a run
-_FEWEST_RUNS, _MOST_RUNS = 30, 400
+
+def agent_of(design: str) -> str:
+    return design.partition("_")[0]
 
 
 @dataclass(frozen=True)
@@ -40,24 +39,38 @@ class Schedule:
 
     @property
     def answered(self) -> int:
-        """Decisions whose rewards are in by the horizon."""
+        """Decisions whose rewards are in by the last day. This is the horizon that the monitor is given."""
         return int(self.horizon - self.delay)
+
+    def days_for(self, answered: float) -> float:
+        return (answered + self.delay) / self.per_day
 
 
 @dataclass(frozen=True)
 class Question:
-    """Which action is best, as `Winner` asks it. Naming the control says that nothing beats it by the margin."""
+    """Which action is best, as `Winner` asks it. Naming the control says that nothing beats it by the margin.
+
+    Without `best`, any action that beats the control will do.
+    """
 
     control: int | None
     margin: float
     level: float
+    best: bool = True
+
+    def monitor(self, actions: Sequence[Any], horizon: int) -> Winner:
+        return Winner(self.margin, None if self.control is None else actions[self.control], horizon, self.best)
 
     def is_right(self, values: Array) -> NDArray[np.bool_]:
         """For each action, whether naming it would be true."""
         leads = values[:, None] - values + np.diag(np.full(len(values), np.inf))
         rounding = 1e-9 * np.abs(values).max()
         right = (leads + self.margin > rounding).all(axis=1)
-        return np.asarray(right if self.control is None else right & (leads[:, self.control] > rounding))
+        if self.control is None:
+            return np.asarray(right)
+        if not self.best:
+            right = right | (np.arange(len(values)) != self.control)
+        return np.asarray(right & (leads[:, self.control] > rounding))
 
 
 @dataclass(frozen=True)
@@ -70,19 +83,26 @@ class Runs:
     shipped: Array
 
 
+def share_naming(named: NDArray[np.int64], actions: NDArray[np.bool_]) -> float:
+    """The share of runs whose verdict is for one of these actions."""
+    return float(np.mean((named != NO_VERDICT) & actions[named]))
+
+
 @dataclass(frozen=True)
 class Design:
     """What one design comes to over its simulated runs.
 
-    power: the share of runs that reach a true verdict by the horizon; `wrong_winner`, a false one.
-    false_winner: the share that reach a false verdict when all actions are alike.
+    power: the share of `runs` that reach a true verdict by the last day; `wrong_winner`, a false one.
+    false_winner: the share of `null_runs`, in which all actions are alike, that reach a false verdict.
     median_steps, median_days: to a verdict; None if most runs have none. `days_range` holds the middle 80% of runs.
-    regret: the mean reward lost over the whole horizon, after shipping too, against the best single action.
+    regret: the mean reward lost up to the last day, after shipping too, against the best single action. It is negative
+        if personalising gains more.
     shipped_value: the mean outcome of what is shipped. With no verdict that is the control, or else the leader.
     """
 
     design: str
     power: float
+    power_se: float
     false_winner: float
     wrong_winner: float
     median_steps: float | None
@@ -95,48 +115,6 @@ class Design:
     null_runs: int
 
 
-def action_values(world: World) -> tuple[Array, Array]:
-    """Each action's mean reward, and the value of shipping it. Where it is not on offer, the next best stands in."""
-    rows = world.reference
-    means = rows.means.mean(axis=0)
-    if rows.available is None:
-        return means, means
-    stand_in = np.take_along_axis(rows.means, np.where(rows.available, means, -np.inf).argmax(axis=1)[:, None], axis=1)
-    return means, np.where(rows.available, rows.means, stand_in).mean(axis=0)
-
-
-def sequential_runs(
-    world: World,
-    agent: str,
-    schedule: Schedule,
-    question: Question,
-    *,
-    budget: float,
-    replications: int | None,
-    tick: Callable[[float], None],
-    **options: Any,
-) -> Runs:
-    """Run an agent until `Winner` stops it, as often as `budget` steps allow. With features, it ships its policy."""
-    control = None if question.control is None else world.actions[question.control]
-    options |= {"steps": schedule.horizon, "batch": schedule.batch, "delay": Delay(schedule.delay, "fixed")}
-    options |= {"level": question.level, "monitors": [Winner(question.margin, control)]}
-    tables, done, spent = [], 0, 0.0
-    while done < (replications or _MOST_RUNS) and (replications or done < _FEWEST_RUNS or spent < budget):
-        batch = range(done, done := min(done + _BATCH, replications or _MOST_RUNS))
-        tables.append(run_replications(world, agent, batch, truth=bool(world.features), arms=True, **options))
-        spent += tables[-1]["steps"].sum() + _SETTING_UP * len(batch)
-        tick(done / replications if replications else max(done / _MOST_RUNS, min(spent / budget, done / _FEWEST_RUNS)))
-    runs = {name: np.concatenate([table[name] for table in tables]) for name in tables[0]}
-    fallback = runs["leader"] if question.control is None else question.control
-    named = np.select(
-        [runs["stopped"] == "winner", runs["stopped"] == "no_winner"], [runs["winner"], fallback], NO_VERDICT
-    )
-    values = action_values(world)[1]
-    shipped = runs["true_policy"] if world.features else values[np.where(named == NO_VERDICT, fallback, named)]
-    regret = runs["regret"] - (world.optimal - values.max()) * runs["steps"]
-    return Runs(named, runs["steps"], regret + (values.max() - shipped) * (schedule.horizon - runs["steps"]), shipped)
-
-
 def summarise(
     name: str,
     runs: Runs,
@@ -147,15 +125,17 @@ def summarise(
     sign: float,
 ) -> Design:
     decided = runs.named != NO_VERDICT
+    power = share_naming(runs.named, right)
     median = float(np.quantile(np.where(decided, runs.steps, np.inf), 0.5, method="lower"))
     first, last = np.quantile(runs.steps / schedule.per_day, [0.1, 0.9])
     rounding = 1e-9 * np.abs(runs.shipped).max() * schedule.horizon
     regret = np.where(np.abs(runs.regret) > rounding, runs.regret, 0.0)
     return Design(
         design=name,
-        power=float(np.mean(decided & right[runs.named])),
-        false_winner=float(np.mean((null.named != NO_VERDICT) & ~null_right[null.named])),
-        wrong_winner=float(np.mean(decided & ~right[runs.named])),
+        power=power,
+        power_se=math.sqrt(power * (1 - power) / len(decided)),
+        false_winner=share_naming(null.named, ~null_right),
+        wrong_winner=share_naming(runs.named, ~right),
         median_steps=median if median < math.inf else None,
         median_days=median / schedule.per_day if median < math.inf else None,
         days_range=(float(first), float(last)),

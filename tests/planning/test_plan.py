@@ -1,15 +1,19 @@
 import json
 import os
+import shlex
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
+from scipy.stats import ttest_ind
 from statsmodels.stats.power import NormalIndPower
 from statsmodels.stats.proportion import power_proportions_2indep
 
 import banditsim as bs
 from banditsim.online.simulation.replicate import run_replications
 from banditsim.planning import plan as planning
+from banditsim.planning.outcomes import Outcomes
 from banditsim.worlds.fitted.effects import estimate_effects
 
 worlds = bs.worlds
@@ -58,23 +62,132 @@ def test_intervals_from_half_a_log_cover_the_other_half(source):
     assert np.mean(covered) == pytest.approx(0.834, abs=0.06)
 
 
-def test_a_design_comes_to_what_its_simulations_do():
-    result = plan(rates=[0.1, 0.16], per_day=200, delay_days=1, max_days=8, designs=["toptwo"], replications=9)
-    options = {"steps": 1600, "batch": 200, "delay": bs.Delay(200, "fixed"), "monitors": [bs.monitors.Winner()]}
-    runs = run_replications(worlds.Rates([0.1, 0.16]), bs.TopTwo(), range(9), **options)
-    assert result["toptwo"].power == np.mean(runs["winner"] == 1)
-    assert result["toptwo"].regret == pytest.approx(runs["regret"].mean())
+REVENUE = worlds.Rates([2.0, 3.0], noise=worlds.LogNormal(0.8, basket=20))
 
 
-def test_groups_of_visitors_give_the_plan_of_an_equally_hard_small_test(monkeypatch):
+@pytest.mark.parametrize(
+    ("world", "design"),
+    [(REVENUE, "ab"), (worlds.Rates([0.1, 0.1, 0.12, 0.17]), "toptwo"), (worlds.Rates([0.1, 0.18]), "ts")],
+)
+def test_a_design_comes_to_what_the_real_experiment_does(world, design):
+    planned = plan(world, per_day=200, delay_days=1, max_days=11, designs=[design])[design]
+    options = {"batch": 200, "delay": bs.Delay(200, "fixed"), "monitors": [bs.monitors.Winner(horizon=2_000)]}
+    runs = run_replications(world, design, range(400), figures=(), truth=False, **options)
+    assert planned.power == pytest.approx(np.mean(runs["winner"] == len(world.actions) - 1), abs=0.1)
+    assert planned.regret == pytest.approx(runs["regret"].mean(), rel=0.15)
+
+
+def test_a_horizon_gives_80_percent_power_to_5_against_6_percent_with_18_200_users():
+    planned = plan(rates=[0.05, 0.06], per_day=650, max_days=28, designs=["ab"], replications=3_000)["ab"]
+    assert planned.power == pytest.approx(0.8, abs=0.02)
+    assert 0.03 < planned.false_winner < 0.055
+
+
+def test_two_actions_are_planned_to_within_two_points():
+    assert all(design.power_se <= 0.02 for design in plan(rates=[0.05, 0.055]).designs)
+
+
+def test_two_variants_that_beat_the_control_are_both_said_to():
+    rates = {"old": 0.05, "red": 0.065, "blue": 0.065}
+    result = plan(rates=rates, control="old", designs=["ab_fixed", "ab"], replications=100)
+    assert all(design.power > 0.95 and design.shipped_value > 0.064 for design in result.designs)
+    assert "Each of red, blue beats old" in " ".join(str(result).split())
+    assert "--any-better" in result.launch.command
+    assert plan(rates=rates, control="old", best=True, **FIXED)["ab_fixed"].power == 0
+
+    run = bs.simulate(worlds.Rates(rates), "ab", monitors=[bs.monitors.Winner(control="old", horizon=60_000)])
+    assert [arm.difference.lower > 0 for arm in run.arms[1:]] == [True, True]
+
+
+def _unsure_pilot():
+    """Revenue is up by 19%, with a p-value of 0.06."""
+    baskets = np.random.default_rng(0).lognormal(2.7, 0.8, 320)
+    old = np.append(baskets, np.zeros(3_680))
+    new = np.append(np.resize(baskets, 381), np.zeros(3_619))
+    order = np.random.default_rng(1).permutation(8_000)
+    log = bs.Log(action=np.repeat(["old", "new"], 4_000)[order], reward=np.append(old, new)[order], propensity=0.5)
+    return log, old, new
+
+
+@pytest.mark.parametrize("effect", [1, 2])
+def test_an_unsure_pilot_is_planned_for_its_effect_and_for_half_of_it(effect):
+    log, old, new = _unsure_pilot()
+    assert ttest_ind(old, new, equal_var=False).pvalue > 0.05
+    result = plan(log, control="old", effect=effect, designs=["ab_fixed", "ab"], replications=200)
+    for duration, share in zip(result.durations, (effect, effect / 2), strict=True):
+        difference = share * (new.mean() - old.mean())
+        variance = old.var() + share * (new.var() - old.var()) / 2
+        users = 2 * NormalIndPower().solve_power(difference / variance**0.5, power=0.8, alpha=0.05)
+        assert duration.difference == pytest.approx(difference)
+        assert duration.days_needed == pytest.approx(users / 1_000, rel=0.08)
+        assert duration.days == pytest.approx(1.1 * duration.days_needed, rel=0.2)
+    assert "half of it needs" in " ".join(str(result).split())
+
+
+@pytest.mark.parametrize(("lift", "values"), [("10%", [0.2, 0.2, 0.22]), (0.05, [0.2, 0.2, 0.25])])
+def test_the_most_promising_action_gets_the_lift(lift, values):
+    assert plan(rates=[0.2, 0.1, 0.3], lift=lift, **FIXED).values == pytest.approx(values)
+
+
+def test_a_lift_replaces_the_pilots_effect_and_lowers_a_cost():
+    log, old, _ = _unsure_pilot()
+    costs = bs.Log(action=log.action, cost=log.reward, propensity=0.5)
+    for pilot, change in ((log, 0.05), (costs, -0.05)):
+        (duration,) = plan(pilot, control="old", lift="5%", **FIXED).durations
+        assert (duration.lift, duration.difference) == pytest.approx((change, change * old.mean()))
+
+
+def test_a_pilot_with_dates_gives_the_traffic():
+    log = worlds.Rates([0.1, 0.2]).log(2_100)
+    days = pd.Timestamp("2024-03-01") + pd.to_timedelta(np.arange(2_100) // 300, "D")
+    pilot = bs.Log(action=log.action, reward=log.reward, propensity=0.5, time=days)
+    assert plan(pilot, **FIXED).settings["per day"] == 300
+    assert plan(pilot, per_day=50, **FIXED).settings["per day"] == 50
+
+
+def test_the_printed_settings_have_the_power_that_was_promised(cli, tmp_path):
+    result = plan(rates={"it's old": 0.2}, lift="30%", control="it's old", per_day=100, max_days=5, designs=["ab"])
+    launch = result.launch
+    assert launch.days > 5 and f"{launch.days} days" in result.recommendation
+    namespace = {"bs": bs}
+    exec(launch.python, namespace)
+    config = namespace["experiment"].engine.config
+    world = worlds.Rates({"it's old": 0.2, "variant": 0.26})
+    runs = run_replications(world, config.agent, range(600), monitors=[config.rules["winner"]], figures=(), truth=False)
+    assert np.mean(runs["winner"] == 1) == pytest.approx(0.81, abs=0.05)
+
+    worlds.Rates({"it's old": 0.2, "variant": 0.4}).log(1_500).save(tmp_path / "log.csv")
+    words = [tmp_path / "log.csv" if word == "LOG" else word for word in shlex.split(launch.command)[1:]]
+    assert cli(*words, "--json").json["winner"] == "variant"
+
+
+def test_monitor_stops_a_plain_ab_file_with_no_word_on_context(cli, tmp_path):
+    log = worlds.Rates({"a": 0.1, "b": 0.2}).log(3_000)
+    frame = pd.DataFrame({"user": range(3_000), "country": "NZ", "variant": log.action, "bought": log.reward})
+    frame.to_csv(tmp_path / "ab.csv", index=False)
+    columns = "--action", "variant", "--reward", "bought", "--propensity", 0.5
+    assert cli("monitor", tmp_path / "ab.csv", *columns, "--stop-winner", "--json").json["winner"] == "b"
+
+
+def test_huge_traffic_gives_the_plan_of_an_equally_hard_small_test():
     """A thousand times the traffic makes up for a difference that is smaller by the square root of that."""
-    options = {"max_days": 14, "designs": ["ab"], "replications": 60}
-    monkeypatch.setattr(planning, "_GROUPED_RUN", 7000)
+    options = {"max_days": 14, "designs": ["ab"]}
     small = plan(rates=[0.485, 0.515], per_day=1000, **options)
     large = plan(rates=0.5 + np.array([-0.015, 0.015]) / 1000**0.5, per_day=1_000_000, **options)
-    assert (small.group, large.group) == (1, 2000)
-    assert large["ab"].power == pytest.approx(small["ab"].power, abs=0.2)
+    assert large["ab"].power == pytest.approx(small["ab"].power, abs=0.05)
     assert large["ab"].shipped_value == pytest.approx(0.5005, abs=2e-4)
+
+
+def test_a_few_values_keep_the_moments_of_a_long_tail():
+    outcomes = Outcomes.of(REVENUE, sticky=False, seed=0)
+    assert np.vecdot(outcomes.values, outcomes.odds) == pytest.approx([2, 3])
+    assert outcomes.odds[outcomes.values == 0] == pytest.approx([0.9, 0.85], abs=0.005)
+    assert outcomes.variances == pytest.approx([mean * 20 * np.exp(0.64) - mean**2 for mean in (2, 3)], rel=0.05)
+
+
+def test_days_for_one_test_allow_for_every_rival():
+    options = {"rates": [0.05] * 4 + [0.06], **FIXED}
+    assert plan(max_days=plan(**options).days_needed, **options)["ab_fixed"].power == pytest.approx(0.8, abs=0.015)
 
 
 def test_sticky_users_cost_the_power_that_their_design_effect_says():
@@ -130,6 +243,11 @@ def test_the_command_plans_from_rates(cli):
         ({"rates": [0.1, 0.2], "designs": ["top2"]}, "toptwo"),
         ({"rates": [0.1, 0.2], "effect": 20}, "between 0 and 1"),
         ({"rates": [0.1, 0.2], "days": 3}, "no option"),
+        ({"rates": [0.1], "lift": 5}, "percent sign"),
+        ({"rates": [0.1], "lift": "0%"}, "lift"),
+        ({"rates": [0.1], "lift": "much"}, "percentage"),
+        ({"rates": [0.0], "lift": "5%"}, "Give an amount"),
+        ({"rates": [0.1, 0.2], "best": False}, "needs a control"),
         ({"rates": [0.1] * 100}, "limit"),
     ],
 )

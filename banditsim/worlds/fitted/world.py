@@ -1,8 +1,10 @@
 """`FromLog`: a world with the contexts, units and outcomes of a real log."""
 
+import copy
 import functools
 import math
-from typing import Any
+from dataclasses import replace
+from typing import Any, Self
 
 import numpy as np
 
@@ -74,6 +76,15 @@ class FromLog(World):
             correlation = min(max(outcomes.correlation_within(log.reward - fitted, log.unit_index), 0.0), 1.0)
             self.noise = outcomes.SharedByUnit(self.noise, correlation, lambda draws: self._visits(draws)[1])
 
+    def with_values(self, values: Array) -> Self:
+        """This world with other mean rewards for its actions."""
+        world = copy.copy(self)
+        for name in ("reference", "shortfalls", "optimal", "match"):
+            vars(world).pop(name, None)
+        world.values = values
+        world._rows = replace(self._rows, means=world._within_reach(self._rows.means + (values - self.values)))
+        return world
+
     def _population(self) -> Codes:
         """The log's rows, unit after unit. With weights, or too many rows, units are resampled systematically."""
         log, rng = self.source, np.random.default_rng(self._seed)
@@ -116,7 +127,7 @@ class FromLog(World):
         low, high = self._reach
         if not low <= self.values.min() <= self.values.max() <= high:
             raise InputError(
-                f"At effect={self.effect:g} the actions' mean rewards run from {self.values.min():.4g} to "
+                f"With this effect, the actions' mean rewards run from {self.values.min():.4g} to "
                 f"{self.values.max():.4g}, and this log's outcomes can only give {low:.4g} to {high:.4g}. "
                 "Use a smaller effect."
             )
