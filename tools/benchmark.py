@@ -14,19 +14,24 @@ import venv
 from pathlib import Path
 
 TOOLS = Path(__file__).resolve().parent
-SUITES = ("online", "live", "commands", "offline", "trees", "studies")
+SUITES = ("online", "live", "commands", "offline", "trees", "studies", "verdicts")
 ENVIRONMENT = TOOLS.parent / ".peers"
 
 
 def relaunch():
     python, requirements = ENVIRONMENT / "bin" / "python", TOOLS / "benchmarks" / "requirements.txt"
     ready = ENVIRONMENT / "ready"
-    changed = max(path.stat().st_mtime for path in (requirements, TOOLS.parent / "pyproject.toml"))
+    changed = max(
+        path.stat().st_mtime
+        for path in (*requirements.parent.glob("requirements*.txt"), TOOLS.parent / "pyproject.toml")
+    )
     if not ready.exists() or ready.stat().st_mtime < changed:
         venv.create(ENVIRONMENT, with_pip=True, symlinks=os.name != "nt")
         subprocess.run(
             [python, "-m", "pip", "install", "-q", "-r", requirements, "-e", f"{TOOLS.parent}[serve]"], check=True
         )
+        unpinned = requirements.with_name("requirements-no-deps.txt")
+        subprocess.run([python, "-m", "pip", "install", "-q", "--no-deps", "-r", unpinned], check=True)
         ready.touch()
     variables = os.environ | dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
     variables.pop("PYTHONDONTWRITEBYTECODE", None)
@@ -47,8 +52,13 @@ def main():
         relaunch()
     missed = 0
     for suite in suites:
-        print(f"\n## {suite}\n\n| Work | Ours | Beside | Its time | Ratio | Target |\n|---|---|---|---|---|---|")
-        for work, peer, theirs, ours, target in importlib.import_module(f"benchmarks.{suite}").rows():
+        module = importlib.import_module(f"benchmarks.{suite}")
+        print(f"\n## {suite}\n")
+        if hasattr(module, "report"):  # its figures are no timings, so it prints its own tables
+            missed += module.report()
+            continue
+        print("| Work | Ours | Beside | Its time | Ratio | Target |\n|---|---|---|---|---|---|")
+        for work, peer, theirs, ours, target in module.rows():
             short = target is not None and theirs / ours < target
             goal = "" if target is None else f"{target:.3g}{' (missed)' if short else ''}"
             print(
