@@ -202,7 +202,7 @@ def test_a_journal_does_not_grow_with_age(tmp_path, monkeypatch, log):
         (log_folder, "PART_ROWS", 256),
     ):
         monkeypatch.setattr(module, name, value)
-    monkeypatch.setattr("banditsim.online.engine.engine.DROPPED_CHUNK_BYTES", 1)
+    monkeypatch.setattr("banditsim.online.engine.decider.DROPPED_CHUNK_BYTES", 1)
     path, sizes = tmp_path / "journal", []
     with bs.Experiment(journal=path, log=log and tmp_path / log) as live:
         for step in range(8000):

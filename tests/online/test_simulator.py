@@ -62,7 +62,7 @@ def test_the_clock_delivers_rewards_as_a_plain_event_queue_would(timing):
 def test_blocks_and_pages_change_nothing(monkeypatch, options):
     usual = bs.simulate(COSINE, bs.Thompson(), steps=3000, **options)
     monkeypatch.setattr(setup, "block_rows", lambda world: 37)
-    monkeypatch.setattr("banditsim.online.engine.engine.KEPT_CHUNK_BYTES", 1)
+    monkeypatch.setattr("banditsim.online.engine.decider.KEPT_CHUNK_BYTES", 1)
     chopped = bs.simulate(COSINE, bs.Thompson(), steps=3000, **options)
     assert _same(usual, chopped)
     assert usual.trace.equals(chopped.trace)

@@ -14,7 +14,8 @@ from numpy.typing import NDArray
 from banditsim.jit.draws import Draws
 from banditsim.jit.lapack import one_thread
 from banditsim.jit.rewind import Rewind
-from banditsim.online.engine.engine import Engine, agent_key
+from banditsim.online.engine.decider import agent_key
+from banditsim.online.engine.engine import Engine
 from banditsim.online.estimators.base import Figures, named
 from banditsim.online.estimators.block import Block
 from banditsim.online.estimators.inference import Reading

@@ -16,7 +16,7 @@ from banditsim.jit.draws import Draws
 from banditsim.jit.lapack import one_thread
 from banditsim.jit.rewind import Rewind
 from banditsim.online.engine.config import Config
-from banditsim.online.engine.engine import agent_key
+from banditsim.online.engine.decider import agent_key
 from banditsim.online.estimators.rules import last_horizon
 from banditsim.online.interrupts import Interrupted, deferred_interrupts
 from banditsim.online.records import NEVER
