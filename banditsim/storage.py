@@ -97,7 +97,8 @@ class WriterLock:
     def __init__(self, path: str | Path) -> None:
         from filelock import FileLock, Timeout
 
-        self.path, target = Path(path), Path(path).resolve()
+        self.path = Path(path)
+        target = Path(path).resolve()
         self._file = target / LOCK_NAME if target.is_dir() else target.with_name(f".{target.name}{LOCK_NAME}")
         lock = FileLock(self._file, blocking=False, thread_local=False)
         try:

@@ -31,7 +31,8 @@ RANK_ERRORS = 0.5
 # Headroom reaches this many standard errors of an action's level, and fewer of whatever varies with the context, which
 # averages out. At 2, UCB stuck on the worse of two rates stops falsely in 9% of runs. With one error of the context's
 # part, futility at twice a rate of 1% takes 7,000 steps.
-HEADROOM_ERRORS, HEADROOM_CONTEXT_ERRORS = 2.5, 0.6
+HEADROOM_ERRORS = 2.5
+HEADROOM_CONTEXT_ERRORS = 0.6
 # It allows this times noise * parameters / scores for a wrong model. Real tables stop falsely without it.
 WRONG_MODEL = 2.5
 # Its sequence is tightest from about this many scores on. Futility on `cosine` stops a fifth later at 3,000.

@@ -45,7 +45,8 @@ def main(arguments: list[str] | None = None) -> None:
     """Run a command and exit: with 2 and a message, never a traceback, when the input is at fault."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
-    logger, handler = logging.getLogger("banditsim"), logging.StreamHandler(sys.stderr)
+    logger = logging.getLogger("banditsim")
+    handler = logging.StreamHandler(sys.stderr)
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)
     try:

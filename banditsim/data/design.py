@@ -157,10 +157,13 @@ class LogGate:
     def _add_rows(self, log: Log, late: NDArray[Any]) -> None:
         self._sum += float(np.nansum(log.reward))
         log = log.by_position() if log.candidates is not None and log.action_features is None else log
-        actions, table, weights = len(log.actions), probability_table(log), self._first_draws(log)
+        actions = len(log.actions)
+        table = probability_table(log)
+        weights = self._first_draws(log)
         gaps = step_gaps(log, self._last_step)
         self._last_step = None if log.step is None else int(log.step[-1])
-        first, stop = self._rows, self._rows + len(log)
+        first = self._rows
+        stop = self._rows + len(log)
         size = max(_BLOCK_CELLS // actions, 1)
         ends = looks_between(first, stop) if self._options["ordered"] else np.arange(first + size, stop, size)
         ends = np.union1d(ends, [stop])

@@ -140,7 +140,8 @@ class Schema:
     def _write_cell(self, name: Any, value: Any, row: Any, new: NewLabels, context: Mapping[Any, Any]) -> bool:
         place = self._places.get(name)
         if place is None:
-            given, name = name, clean_name(name, "A feature's name")
+            given = name
+            name = clean_name(name, "A feature's name")
             if given != name and name in context:
                 clean_names(context, "A feature's name")
             place = self._places.get(name)
@@ -285,11 +286,13 @@ class Schema:
         """
         schema = self._with_names(contexts, has_rows)
         unlimited = Schema(schema.modelled, schema.has_missing, dict.fromkeys(schema.levels, 0), **schema._options())
-        table, new = np.empty((count, len(schema.names))), NewLabels()
+        table = np.empty((count, len(schema.names)))
+        new = NewLabels()
         unlimited.write_all(contexts, table, new)
         schema._check_sizes(table)
         schema._check_gaps(table, contexts)
-        modelled, has_missing = [], []
+        modelled = []
+        has_missing = []
         for name, before, column in zip(schema.names, schema.has_missing, table.T, strict=True):
             book = schema.books.get(name)
             labels = (

@@ -116,7 +116,8 @@ def _stop(header: Header, stopping: Arrays) -> Header | None:
 def _live(header: Header, arrays: Arrays, first_held: int) -> Header:
     """There was no limit on the backlog, so one that is already long gets room to grow."""
     schema, labels = upgraded_schema(header["schema"], "context")
-    candidate_schema, described = None, header["action_features"]
+    candidate_schema = None
+    described = header["action_features"]
     if described is not None:
         levels = {name: max(len(kinds), limits.MODELLED_CATEGORIES) for name, kinds in described if kinds is not None}
         gaps: Any = np.isnan(arrays["action_features"]).any(axis=0).tolist()

@@ -19,7 +19,8 @@ Event = list[Any]
 
 _ACTION, _FORCED, _UNIT, _TIME, _PROBABILITIES = range(5)  # the columns of a choice
 _STEP, _REWARD, _KIND = range(3)  # those of a reward, before its metrics. The kind of a late one is -1 or more
-_ON_TIME, _DISCARD = -2, -3
+_ON_TIME = -2
+_DISCARD = -3
 
 
 def after_head(head: dict[str, Any], values: Iterator[Any]) -> Iterator[Any]:
@@ -101,14 +102,17 @@ def _describe(engine: Any, features: dict[str, Any]) -> Iterator[Event]:
 
 
 def _decisions(engine: Any, first: int, is_masked: bool, text: str, ids: Any, new_units: list[Any]) -> Event:
-    features, actions = len(engine.schema.names), len(engine.actions)
+    features = len(engine.schema.names)
+    actions = len(engine.actions)
     memory = base64.b64decode(text)
     count = len(memory) // (8 * (features + _PROBABILITIES + actions) + actions)
     numbers = np.frombuffer(memory, "<f8", count * (features + _PROBABILITIES + actions))
     contexts = numbers[: count * features]
     choices = numbers[count * features :].reshape(count, _PROBABILITIES + actions)
     offered = np.frombuffer(memory, "?", offset=numbers.nbytes).reshape(count, actions) | (not is_masked)
-    played, probabilities, offers = choices[:, _ACTION], choices[:, _PROBABILITIES:], [offered]
+    played = choices[:, _ACTION]
+    probabilities = choices[:, _PROBABILITIES:]
+    offers = [offered]
     if engine.catalogue is not None:
         offered[:, list(engine.retired_after)] = False
         order, items = side_by_side(offered)

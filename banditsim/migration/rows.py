@@ -136,7 +136,8 @@ def logged_rows(
 
 
 def _discarded(first: int, stop: int, header: dict[str, Any]) -> Rows:
-    count, actions = stop - first, len(header["actions"])
+    count = stop - first
+    actions = len(header["actions"])
     decisions = blank_decisions(count)
     decisions["status"] = DISCARDED
     decisions["reward"] = np.nan
@@ -184,7 +185,8 @@ def within_rewards(means: Array, arrays: Arrays) -> Array:
 
 
 def upgraded_tables(rows: Rows, arrays: Arrays, window: dict[str, Any], catalogue: Array | None) -> Arrays:
-    old, steps = rows.decisions, np.arange(len(rows.decisions))
+    old = rows.decisions
+    steps = np.arange(len(rows.decisions))
     in_order = _in_order_means(rows)
     decisions = np.zeros(len(old), DECISION)
     for name in ("reward", "greedy_propensity", "time", "unit", "action", "greedy", "status", "forced"):
@@ -204,7 +206,8 @@ def upgraded_tables(rows: Rows, arrays: Arrays, window: dict[str, Any], catalogu
 
 def _in_order_means(rows: Rows) -> Array:
     """Only two were kept. The others lie as far from the greedy action's as they did for the model that decided."""
-    old, steps = rows.decisions, np.arange(len(rows.decisions))
+    old = rows.decisions
+    steps = np.arange(len(rows.decisions))
     gaps = rows.predictions - rows.predictions[steps, old["greedy"]][:, None]
     means = old["mean"][:, None] + np.where(np.isnan(gaps), 0.0, gaps)
     means[steps, old["ordered_greedy"]] = old["ordered_mean"]

@@ -45,7 +45,9 @@ def with_world(
 
 def _best_means(draw: Callable[[int, int], Any], marks: Array, columns: int) -> tuple[Array, int]:
     """The total of the best mean on offer before each mark, and the highest unit."""
-    totals, last_unit, size = np.zeros(len(marks)), 0, max(_BLOCK_CELLS // columns, 1)
+    totals = np.zeros(len(marks))
+    last_unit = 0
+    size = max(_BLOCK_CELLS // columns, 1)
     for start in range(0, marks[-1], size):
         rows = draw(start, min(start + size, int(marks[-1])))
         best = np.where(True if rows.available is None else rows.available, rows.means, -np.inf).max(axis=1)
@@ -74,7 +76,8 @@ def _heap(header: Header, arrays: Arrays) -> Array:
         if entry[_EVENT] >= 0:
             continue
         step, action = divmod(-2 - int(entry[_EVENT]), _MOST_ACTIONS)
-        propensity, was_greedy = arrays["step.played"][action] / arrays["step.decided"], True
+        propensity = arrays["step.played"][action] / arrays["step.decided"]
+        was_greedy = True
         if (row := step - header["chunks"][0]) >= 0:
             decision = chunk["decisions"][row]
             propensity = chunk["probabilities"][row, decision["action"]]

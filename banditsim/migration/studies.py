@@ -37,7 +37,8 @@ _DEFAULTS_OF_VERSION_1 = {
 def as_container(path: Path) -> Path | IO[bytes]:
     """Version 1 had its header as plain JSON. Any other file is left to the reader, which also reports damage."""
     with suppress(Exception), zipfile.ZipFile(path) as old:
-        header, file = old.read("stamp.json"), io.BytesIO()
+        header = old.read("stamp.json")
+        file = io.BytesIO()
         with zipfile.ZipFile(file, "w") as new:
             with new.open("header.npy", "w") as entry:
                 np.lib.format.write_array(entry, np.frombuffer(header, np.uint8))

@@ -229,7 +229,8 @@ class OldSums:
 
     def _bets(self) -> Totals:
         """Bets on the later rows alone would not bound the whole run, so they go on only if nothing else can."""
-        old, totals = self._estimators["dream"], Totals()
+        old = self._estimators["dream"]
+        totals = Totals()
         scores = _Series.of(old, "series", 0)
         for side, sign in enumerate((-1, 1)):
             limit = self._limit(side, sign)
@@ -289,7 +290,8 @@ class OldSums:
         ]
         for ridge in models:
             if "sums" in ridge and np.array_equal(ridge["sums"][:, 0, 1], count):
-                total, squares = ridge["sums"][:, 0, 0], ridge["squares"]
+                total = ridge["sums"][:, 0, 0]
+                squares = ridge["squares"]
                 mean = _ratio(total, count)
                 symmetric_cubes = mean * (3 * squares - 2 * mean * total)
                 sums = _even_sums(count, total, squares, symmetric_cubes, ridge["reward_anchor"])

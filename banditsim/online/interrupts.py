@@ -45,7 +45,8 @@ class DeferringLock:
 
     def __enter__(self) -> None:
         self._lock.acquire()
-        handler, held = signal.getsignal(signal.SIGINT), list[Any]()
+        handler = signal.getsignal(signal.SIGINT)
+        held = list[Any]()
         if not callable(handler) or threading.current_thread() is not threading.main_thread():
             self._entered.append((None, held))
             return

@@ -184,7 +184,10 @@ class Drift(Monitor):
     _LARGEST = 4.0  # deviations
 
     def __init__(self, detector: Any = None, *, every: int = 100) -> None:
-        self.every, self.detector, self._seen, self._found = check_count("every", every), detector, 0, False
+        self.every = check_count("every", every)
+        self.detector = detector
+        self._seen = 0
+        self._found = False
         if detector is not None:
             _check_detector(detector)
         # Errors shrink when clicks stop altogether, and only their sign shows it.
@@ -220,7 +223,8 @@ class Drift(Monitor):
 def _check_detector(detector: Any) -> None:
     from river import base, drift
 
-    name, advice = type(detector).__name__, "Use Drift() with no detector, or ADWIN."
+    name = type(detector).__name__
+    advice = "Use Drift() with no detector, or ADWIN."
     if isinstance(detector, type) or not (hasattr(detector, "update") and hasattr(detector, "drift_detected")):
         raise InputError(f"{detector!r} is not a drift detector: it needs update() and drift_detected. {advice}")
     if isinstance(detector, base.BinaryDriftDetector):
@@ -253,7 +257,8 @@ class _Adapted(Monitor):
     """A function of the status, or any object that has `check`, as a monitor."""
 
     def __init__(self, given: Any) -> None:
-        self.given, self.every = given, getattr(given, "every", 1)
+        self.given = given
+        self.every = getattr(given, "every", 1)
 
     @property
     def name(self) -> str:

@@ -121,7 +121,8 @@ class Timing:
     @classmethod
     def take_from(cls, options: dict[str, Any], bounds: Any) -> "Timing":
         """Remove the timing options from those of a simulation."""
-        arrivals, delay = options.pop("arrivals", "fixed"), options.pop("delay", None)
+        arrivals = options.pop("arrivals", "fixed")
+        delay = options.pop("delay", None)
         timing = cls(
             arrivals if isinstance(arrivals, Arrivals) else Arrivals(arrivals),
             delay if isinstance(delay, Delay) else Delay(delay or 0.0),

@@ -12,7 +12,8 @@ from banditsim.report.document import Line, LineChart
 Floats = NDArray[np.float64]
 
 FEW_POINTS = 20
-SLICES_A_LINE, SLICES_A_CHART = 250, 1200
+SLICES_A_LINE = 250
+SLICES_A_CHART = 1200
 WILD_WIDTH = 3  # times a band's usual width
 
 
@@ -48,11 +49,14 @@ def curves(chart: LineChart) -> list[Curve]:
 
 
 def _curve(chart: LineChart, line: Line, slices: int) -> Curve:
-    x, y = np.asarray(line.x), np.asarray(line.y, dtype=float)
+    x = np.asarray(line.x)
+    y = np.asarray(line.y, dtype=float)
     # A band with one bound reaches from that bound to the line.
     lower, upper = (y if bound is None else np.asarray(bound, dtype=float) for bound in (line.lower, line.upper))
     keep = _thin(x, y, lower, upper, slices, chart.log_x)
-    y, lower, upper = drawable(y[keep], log=chart.log_y), lower[keep], drawable(upper[keep], log=chart.log_y)
+    y = drawable(y[keep], log=chart.log_y)
+    lower = lower[keep]
+    upper = drawable(upper[keep], log=chart.log_y)
     if line.lower is None and line.upper is None:
         upper = lower = np.full(len(y), np.nan)
     return Curve(line.label, drawable(x[keep], log=chart.log_x), y, drawable(lower), upper, line.dashed)
@@ -89,7 +93,8 @@ def y_range(chart: LineChart, lines: list[Curve]) -> tuple[float, float]:
 
 def _settles_at(line: Curve, log_x: bool) -> float:
     """The last x in the first half of a band at which it is far wider than usual."""
-    x, width = line.x[line.banded], (line.upper - line.lower)[line.banded]
+    x = line.x[line.banded]
+    width = (line.upper - line.lower)[line.banded]
     if len(x) <= FEW_POINTS or not line.drawn.any() or width.max() < np.ptp(line.y[line.drawn]) / 2:
         return -np.inf  # a thin band on a steep curve: its start is part of the story
     across = (np.geomspace if log_x else np.linspace)(x[0], x[-1], 101)

@@ -34,7 +34,8 @@ COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#0
 GREY, FAINT = "#4b5563", "#e3e7ec"
 DASHES = ((), (4, 2), (1, 1.5), (6, 1.5, 1, 1.5), (9, 3), (4, 1.5, 1, 1.5, 1, 1.5))  # in line widths
 FIGURE_WIDTH, PAGE_WIDTH = 7.0, 4.0  # a phone shows a page's chart at about its true size
-CHARACTER, TEXT_LINE = 0.072, 0.165
+CHARACTER = 0.072
+TEXT_LINE = 0.165
 MOST_BARS = 100
 # Matplotlib's own font has no East Asian characters. These come with Linux, macOS and Windows.
 WIDE_FONTS = ("Noto Sans CJK JP", "Arial Unicode MS", "Microsoft YaHei", "Yu Gothic", "Malgun Gothic")
@@ -168,7 +169,8 @@ def _alone(present: Any) -> Any:
 
 
 def _bar_values(chart: BarChart) -> list[Floats]:
-    parts, missing = (chart.values, chart.lower, chart.upper), np.full(len(chart.labels), np.nan)
+    parts = (chart.values, chart.lower, chart.upper)
+    missing = np.full(len(chart.labels), np.nan)
     return [drawable(missing if part is None else part)[:MOST_BARS] for part in parts]
 
 
@@ -182,7 +184,10 @@ class _Panel:
     """One chart on one set of axes. `borrowed` axes are a user's, so the legend stays inside them."""
 
     def __init__(self, axes: Axes, width: float, *, borrowed: bool = False, any_glyph: bool = False) -> None:
-        self.axes, self.width, self.borrowed, self.any_glyph = axes, width, borrowed, any_glyph
+        self.axes = axes
+        self.width = width
+        self.borrowed = borrowed
+        self.any_glyph = any_glyph
         self.plot_height = 1.1 + 0.25 * width
 
     def draw(self, chart: Chart, *, titled: bool = False) -> float:
@@ -230,7 +235,8 @@ class _Panel:
 
     def _frame(self, chart: LineChart | ScatterChart, xs: list[Floats], ylim: Any, margin: float) -> list[Any]:
         """Set up both axes and draw the labelled rules, which are returned for the legend."""
-        axes, marks = self.axes, drawable(list(chart.marks.values()), log=chart.log_x)
+        axes = self.axes
+        marks = drawable(list(chart.marks.values()), log=chart.log_x)
         axes.set(xscale="log" if chart.log_x else "linear", yscale="log" if chart.log_y else "linear")
         axes.set(xlim=padded_range([marks, *xs], log=chart.log_x, margin=margin), ylim=ylim)
         axes.set_xlabel(self._fitted(chart.x_label, self.width - 1, 2), **_plain())
@@ -246,7 +252,8 @@ class _Panel:
 
     def _legend(self, entries: Sequence[tuple[Any, str]]) -> float:
         """Draw it below the chart, and return the height of both."""
-        axes, room = self.axes, self.width - 0.9
+        axes = self.axes
+        room = self.width - 0.9
         below = 0.25 + _height(axes.get_xlabel())
         shown = [(handle, self._fitted(label, room - 0.5)) for handle, label in entries if label]
         if not shown:
@@ -278,7 +285,8 @@ class _Panel:
         return self._legend([] if len(entries) == 1 and lines[0].label.lower() in chart.y_label.lower() else entries)
 
     def _curve(self, line: Curve, index: int) -> Any:
-        lap, colour = index // len(COLOURS), COLOURS[index % len(COLOURS)]
+        lap = index // len(COLOURS)
+        colour = COLOURS[index % len(COLOURS)]
         if line.banded.any():
             self.axes.fill_between(line.x, line.lower, line.upper, color=colour, alpha=0.16, linewidth=0)
         if (lone := _alone(line.banded)).any():
@@ -290,13 +298,16 @@ class _Panel:
         return drawn
 
     def _points(self, chart: ScatterChart) -> float:
-        axes, unbounded = self.axes, (None, None)
+        axes = self.axes
+        unbounded = (None, None)
         x = drawable([(p.x, *(p.x_bounds or unbounded)) for p in chart.points], log=chart.log_x).reshape(-1, 3)
         y = drawable([(p.y, *(p.y_bounds or unbounded)) for p in chart.points], log=chart.log_y).reshape(-1, 3)
         shown = np.isfinite(x[:, 0] + y[:, 0])
         if not shown.any():
             return 0
-        points, x, y = list(itertools.compress(chart.points, shown)), x[shown], y[shown]
+        points = list(itertools.compress(chart.points, shown))
+        x = x[shown]
+        y = y[shown]
         levels = drawable(list(chart.levels.values()), log=chart.log_y)
         rules = self._frame(chart, [x.ravel()], padded_range([y.ravel(), levels], log=chart.log_y, margin=0.12), 0.1)
         colours = [COLOURS[point.highlighted] for point in points]
@@ -308,7 +319,8 @@ class _Panel:
         taken = [Bbox([place - 0.04, place + 0.04]) for place in places]
         for point, place, colour, *at in zip(points, places, colours, x[:, 0], y[:, 0], strict=True):
             label = self._fitted(point.label, size[0] / 2.2, 2)
-            taken.append(box := _free_box(label, place, size, taken))
+            box = _free_box(label, place, size, taken)
+            taken.append(box)
             leader = {"arrowstyle": "-", "color": GREY, "linewidth": 0.5} if abs(box.y0 - place[1]) > 0.3 else None
             on_left = box.x1 < place[0]
             offset = 72 * (np.array([box.x1 if on_left else box.x0, box.y0]) - place)
@@ -387,10 +399,13 @@ class _Panel:
 
     def _tree(self, chart: TreeChart) -> float:
         """An indented outline, which has room for long questions and many leaves on a narrow page."""
-        rows, top, bottoms = _outline(chart.root), 0.05, {}
+        rows = _outline(chart.root)
+        top = 0.05
+        bottoms = {}
         indent = min(0.55, 0.6 * self.width / max(max(depth for depth, *_ in rows), 1))
         for depth, answer, branch in rows:
-            left, is_leaf = depth * indent, branch.yes is None and branch.no is None
+            left = depth * indent
+            is_leaf = branch.yes is None and branch.no is None
             text = self._fitted(branch.text, self.width - left - 0.3, 30)
             middle, bottoms[depth] = top + _height(text) / 2 + 0.05, top + _height(text) + 0.08
             fill, edge = ("#e1f0f9", COLOURS[0]) if is_leaf else ("#f5f7f9", GREY)
@@ -408,7 +423,8 @@ class _Panel:
 
 def _free_box(label: str, point: Floats, size: Floats, taken: Sequence[Bbox]) -> Bbox:
     """The nearest place beside a point where its label stays on the chart and covers least."""
-    width, height = CHARACTER * max(map(len, label.split("\n"))), _height(label)
+    width = CHARACTER * max(map(len, label.split("\n")))
+    height = _height(label)
     boxes = [
         Bbox.from_bounds(point[0] + across, point[1] + up, width, height)
         for rung in range(6)

@@ -12,8 +12,11 @@ from banditsim.interval import Interval, format_number
 if TYPE_CHECKING:  # it loads numpy, which `--help` does without
     from banditsim.report.document import Document, Grid, Section
 
-NARROWEST, WIDEST_PROSE, WIDEST_LABEL = 40, 100, 48
-INDENT, GAP = "  ", 2
+NARROWEST = 40
+WIDEST_PROSE = 100
+WIDEST_LABEL = 48
+INDENT = "  "
+GAP = 2
 
 # Control characters, line separators, marks that reorder the text after them, and what UTF-8 or XML cannot hold.
 _CONTROL = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
@@ -96,12 +99,14 @@ def _tables(grid: "Grid", width: int) -> list[list[str]]:
     rows = [list(map(wrapped, row)) for row in grid.rows]
     widths = [max(map(cell_len, "\n".join(cells).split("\n"))) or 1 for cells in zip(*header, *rows, strict=True)]
     rows = [*header, ["-" * size for size in widths], *rows] if header else rows
-    groups, on_right = [[0]] * bool(rows), figure_columns(grid)
+    groups = [[0]] * bool(rows)
+    on_right = figure_columns(grid)
     for index in range(1, len(widths)):
         if len(groups[-1]) > 1 and sum(widths[other] + GAP for other in groups[-1]) + widths[index] > width:
             groups.append([0])
         groups[-1].append(index)
-    console, tables = Console(width=sum(widths) + GAP * len(widths), color_system=None, force_jupyter=False), []
+    console = Console(width=sum(widths) + GAP * len(widths), color_system=None, force_jupyter=False)
+    tables = []
     for group in groups:
         columns = (Column(justify="right" if on_right[index] else "left", no_wrap=True) for index in group)
         table = Table.grid(*columns, padding=(0, GAP))

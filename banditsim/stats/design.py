@@ -15,7 +15,8 @@ from banditsim.errors import listing
 from banditsim.stats.plays import FailedCheck, Plays, p_text, p_value_of, z_scores
 from banditsim.stats.sums import Codes, Floats
 
-_SAMPLED_ROWS, _SAMPLED_CELLS = 40_000, 1_000_000
+_SAMPLED_ROWS = 40_000
+_SAMPLED_CELLS = 1_000_000
 _BINS = 8
 _MANY_VALUES = 10  # a column with fewer is judged by its bins alone
 
@@ -84,7 +85,8 @@ def _repeats(plays: Plays, keys: NDArray[Any], slack: float = 0.0) -> tuple[floa
     again = np.flatnonzero(keys[order[1:]] == keys[order[:-1]])
     if not len(again):
         return 0.0, 0.0, 0.0
-    later, before = plays.take(order[again + 1]), plays.action[order[again]]
+    later = plays.take(order[again + 1])
+    before = plays.action[order[again]]
     same = later.action == before
     if later.table is None:
         scores = same * later.inverse() / (1 + slack)
@@ -120,7 +122,8 @@ def _largest_excess(plays: Plays, sums: Floats, slack: float = 0.0) -> tuple[flo
 def _context_failure(
     plays: Plays, by_column: Floats, ordered: Floats, columns: Sequence[str], categorical: Sequence[bool]
 ) -> tuple[float, FailedCheck]:
-    z, tests = np.zeros(len(columns)), 0
+    z = np.zeros(len(columns))
+    tests = 0
     for at, column in enumerate(by_column):
         z[at], tried = _largest_excess(plays, _column_sums(plays, column, ordered[at], categorical[at]))
         tests += tried
@@ -139,7 +142,8 @@ def _independence_failure(
     plays: Plays, by_column: Floats, distinct: Codes, columns: Sequence[str], slack: float, has_units: bool
 ) -> Iterator[tuple[float, FailedCheck]]:
     """Rows with one whole context, as of one user; then rows with one value of a column, as of one school."""
-    rows, keys = by_column.shape[1], {}
+    rows = by_column.shape[1]
+    keys = {}
     if distinct.max() < rows:
         multipliers = np.random.default_rng(0).integers(0, 2**63, (len(columns), 1), np.uint64) * 2 + 1
         bits = (by_column + 0.0).view(np.uint64)
@@ -153,7 +157,8 @@ def _independence_failure(
     if found:
         name = max(found, key=lambda name: found[name][0] + (not name))
         z, agreeing, due = found[name]
-        p_value, alike = p_value_of(z, len(found)), f"one value of {name}" if name else "one context"
+        p_value = p_value_of(z, len(found))
+        alike = f"one value of {name}" if name else "one context"
         advice = "Name the column of the user, school or other unit that actions were drawn for, with --unit."
         if has_units:
             advice = "If actions were drawn for larger groups than the units, give that column as the unit."

@@ -315,7 +315,8 @@ class Gate:
         """That of a policy which may take these actions. With several, it may get any of their late rewards."""
         least, most, variance, missing = self.of_actions(len(takes)).at(takes)
         if len(least) > 1:
-            least, most = np.minimum(least, 0.0), np.maximum(most, 0.0)
+            least = np.minimum(least, 0.0)
+            most = np.maximum(most, 0.0)
         return Exposure(least.sum(axis=0), most.sum(axis=0), variance.sum(axis=0), missing.max(axis=0, initial=0.0))
 
     def of_greedy(self, actions: int) -> Exposure:

@@ -65,7 +65,8 @@ def skew_corrected(critical: Any, skewness: Any) -> Any:
 
 def with_pseudo_rows(moments: Mean, low: Any, high: Any) -> Estimate:
     """Add a row at each bound, wherever both are finite: near a bound, rows hardly vary (Agresti and Caffo, 2000)."""
-    rows, bounded = moments.df + 1, np.isfinite(low) & np.isfinite(high)
+    rows = moments.df + 1
+    bounded = np.isfinite(low) & np.isfinite(high)
     with np.errstate(invalid="ignore"):
         centre = (rows * np.clip(moments.mean, low, high) + low + high) / (rows + 2)
         variance = (rows * rows * moments.variance + (centre - low) ** 2 + (high - centre) ** 2) / (rows + 2) ** 2
@@ -128,7 +129,8 @@ def relative_difference(difference: Interval, control: float, control_variance: 
     if difference.value is None or not difference.se or not abs(control) > 0 or not control_variance >= 0:
         return Interval()
     covariance *= math.copysign(1.0, control)
-    size, lift = abs(control), difference.value / abs(control)
+    size = abs(control)
+    lift = difference.value / abs(control)
     bounds: list[float | None] = []
     for sign, bound in ((-1, difference.lower), (1, difference.upper)):
         square = math.inf if bound is None else ((bound - difference.value) / difference.se) ** 2

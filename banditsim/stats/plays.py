@@ -90,7 +90,8 @@ def rounding(propensity: Floats) -> Floats:
     thousandths = propensity * 1000
     whole = np.rint(thousandths)
     typed = np.flatnonzero(np.abs(thousandths - whole) < 1e-4)
-    error, digits = np.zeros(len(propensity)), whole[typed].astype(np.int64)
+    error = np.zeros(len(propensity))
+    digits = whole[typed].astype(np.int64)
     half_digit = np.where(digits % 10, 0.0005, np.where(digits % 50, 0.005, 0.0))
     error[typed] = np.minimum(half_digit, tuning.OVERLAP_TOLERANCE * propensity[typed])
     return error

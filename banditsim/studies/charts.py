@@ -19,7 +19,8 @@ Measure = Callable[[Columns], Estimate]
 
 
 def _line(label: str, steps: Sequence[int], figure: Estimate, *, is_share: bool) -> Line:
-    lower, upper = figure.value - 2 * figure.error, figure.value + 2 * figure.error
+    lower = figure.value - 2 * figure.error
+    upper = figure.value + 2 * figure.error
     return Line(label, steps, figure.value, *((lower.clip(0, 1), upper.clip(0, 1)) if is_share else (lower, upper)))
 
 
@@ -99,7 +100,8 @@ def _histories(summaries: Sequence[Summary], estimators: Sequence[str]) -> list[
 
 def _bars(title: str, value_label: str, figures: Mapping[str, Estimate], *, most: float = np.inf) -> BarChart:
     values, errors = (np.array([float(figure[part]) for figure in figures.values()]) for part in (0, 1))
-    lower, upper = (values - 2 * errors).clip(0, most), (values + 2 * errors).clip(0, most)
+    lower = (values - 2 * errors).clip(0, most)
+    upper = (values + 2 * errors).clip(0, most)
     return BarChart(title, value_label, list(figures), values, lower, upper)
 
 
@@ -121,7 +123,8 @@ def _stopping(summaries: Sequence[Summary]) -> list[Chart]:
         return [_bars("Length of a run", "mean decisions", {s.name: s.run["steps"] for s in summaries})]
     lines = []
     for summary in summaries:
-        stopped, steps = summary.final["stopped"], np.linspace(0, summary.setting.steps, _STOP_POINTS + 1)
+        stopped = summary.final["stopped"]
+        steps = np.linspace(0, summary.setting.steps, _STOP_POINTS + 1)
         causes = {verdict_name(name): stopped == name for name in summary.stops.stopped}
         for label, flags in (causes if len(summaries) == 1 else {summary.name: stopped != ""}).items():
             counts = np.searchsorted(np.sort(summary.final["steps"][flags]), steps, "right")
@@ -131,19 +134,24 @@ def _stopping(summaries: Sequence[Summary]) -> list[Chart]:
 
 def _regret_line(label: str, summary: Summary, reference: Summary | None = None) -> Line:
     """With a reference, the band is the interval of the run-by-run difference from it, laid about the curve."""
-    steps, history, final = [0, *summary.table.looks, summary.setting.steps], summary.table.history(), summary.final
+    steps = [0, *summary.table.looks, summary.setting.steps]
+    history = summary.table.history()
+    final = summary.final
     curve = np.append(0, _curve(summary, lambda runs: metrics.mean(runs["regret"]), with_all_runs=True).value)
     if reference is summary:
         return Line(label, steps, curve)
-    early, last = history["regret"][:-1], final["regret"]
+    early = history["regret"][:-1]
+    last = final["regret"]
     if reference is not None:
-        early, last = early - reference.table.history()["regret"][:-1], last - reference.final["regret"]
+        early = early - reference.table.history()["regret"][:-1]
+        last = last - reference.final["regret"]
     radius = np.hstack([0, *(half_width(metrics.mean(part), summary.config.level) for part in (early, last))])
     return Line(label, steps, curve, curve - radius, curve + radius)
 
 
 def _regret_panel(group: Group) -> Chart:
-    first, title = group.members[0], f"Regret: {group.name}" if group.name else "Regret"
+    first = group.members[0]
+    title = f"Regret: {group.name}" if group.name else "Regret"
     if len(group.members) > _MOST_LINES or not first.table.looks:
         return _bars(title, "mean reward lost", {group.label(member): member.run["regret"] for member in group.members})
     lines = [_regret_line(group.label(member), member, first) for member in group.members]
@@ -169,5 +177,6 @@ def _regret(summaries: Sequence[Summary], groups: Sequence[Group]) -> list[Chart
 
 def of_study(summaries: Sequence[Summary], groups: Sequence[Group], estimators: Sequence[str]) -> list[Chart]:
     over_time = len(summaries) <= _MOST_LINES and any(summary.table.looks for summary in summaries)
-    intervals, regret = (_histories if over_time else _ends)(summaries, estimators), _regret(summaries, groups)
+    intervals = (_histories if over_time else _ends)(summaries, estimators)
+    regret = _regret(summaries, groups)
     return [*_stopping(summaries), *(regret + intervals if len(summaries) > 1 else intervals + regret)]

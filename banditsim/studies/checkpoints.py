@@ -61,7 +61,8 @@ def _changed_by_user(
     old: Identity, new: Identity, old_defaults: Identity, unrecorded: Sequence[str], setting: Setting
 ) -> list[str]:
     """Between releases, it is no change by the user that a default has moved or that a setting has come or gone."""
-    defaults, rules = _defaults(setting), setting.plan()[0].rules
+    defaults = _defaults(setting)
+    rules = setting.plan()[0].rules
 
     def by_user(name: str) -> bool:
         group = name.split(".")[0]
@@ -83,7 +84,9 @@ class Checkpoint:
         tables: Sequence[ResultTable],
         behaviours: Sequence[list[float]],
     ) -> None:
-        self.path, self._settings, self._tables = Path(path), settings, tables
+        self.path = Path(path)
+        self._settings = settings
+        self._tables = tables
         self._identities = list(map(_identity, settings, tables, behaviours))
         self._defaults = list(map(_defaults, settings))
         self._due = time.monotonic() + SAVE_SECONDS
@@ -95,7 +98,9 @@ class Checkpoint:
             self.save()
 
     def save(self) -> None:
-        started, parts, arrays = time.monotonic(), list[list[int]](), {}
+        started = time.monotonic()
+        parts = list[list[int]]()
+        arrays = {}
         for at, table in enumerate(self._tables):
             for span in table.spans(done=True):
                 columns = table.read(span)
@@ -141,7 +146,8 @@ class Checkpoint:
         if len(header["settings"]) != len(self._identities):
             return f"the grid had {len(header['settings']):,} settings and now has {len(self._identities):,}"
         for at, setting in enumerate(self._settings):
-            old, new = flattened(header["settings"][at]), flattened(self._identities[at])
+            old = flattened(header["settings"][at])
+            new = flattened(self._identities[at])
             names = _changed(old, new)
             if not ours:
                 names = _changed_by_user(old, new, header["defaults"][at], header.get("unrecorded", ()), setting)
@@ -156,7 +162,8 @@ class Checkpoint:
 
     def _fill(self, parts: Sequence[Sequence[int]], arrays: Arrays) -> None:
         for number, (at, start, stop) in enumerate(parts):
-            table, rows = self._tables[at], arrays[str(number)]
+            table = self._tables[at]
+            rows = arrays[str(number)]
             if stop > table.replications:
                 raise InputError(
                     f"It has come to replication {stop:,}, and only {table.replications:,} are asked for. Ask for "

@@ -28,7 +28,8 @@ ESTIMATORS = {
     "ipw": ("ipw", "ipw", "true_dream"),
     "direct": ("direct", "direct", "true_dream"),
 }
-OWN, OPTIMAL = "own", "optimal"
+OWN = "own"
+OPTIMAL = "optimal"
 PAIRED = {"regret": "regret", "mean_reward": "mean_reward", "policy_value": "true_policy", "steps": "steps"}
 TIDY_COLUMNS = ("step", "subject", "target", "measure", "value", "error", "runs")
 TOO_FEW = 30  # replications, to judge an interval by
@@ -55,7 +56,8 @@ def mean(values: Array) -> Estimate:
 def share(flags: Array, known: Any = True) -> Estimate:
     """The error is Agresti and Coull's, which does not vanish when an event was never seen."""
     known = np.broadcast_to(known, flags.shape)
-    count, hits = known.sum(axis=-1), (flags & known).sum(axis=-1)
+    count = known.sum(axis=-1)
+    hits = (flags & known).sum(axis=-1)
     padded = (hits + 2) / (count + 4)
     with np.errstate(invalid="ignore"):
         return Estimate(hits / count, np.where(count, np.sqrt(padded * (1 - padded) / (count + 4)), np.nan), count)
@@ -69,7 +71,8 @@ def _precision(misses: Array, errors: Array) -> dict[str, Estimate]:
     """The spread of estimates about their targets, and the standard error over it. Errors are the delta method's."""
     misses, errors = (np.where(np.isnan(misses + errors), np.nan, values) for values in (misses, errors))
     squares = (misses - mean(misses).value[..., None]) ** 2
-    variance, reported = mean(squares), mean(errors)
+    variance = mean(squares)
+    reported = mean(errors)
     spread = np.sqrt(variance.value * _ratio(variance.count, variance.count - 1))
     ratio = _ratio(reported.value, spread)
     influence = _ratio(errors, reported.value[..., None]) - _ratio(squares, 2 * variance.value[..., None])
@@ -82,7 +85,9 @@ def _precision(misses: Array, errors: Array) -> dict[str, Estimate]:
 def of_estimator(runs: Columns, estimator: str, target: str = OWN) -> dict[str, Estimate]:
     """A withheld bound claims nothing, so it is no miss. Coverage counts the runs that gave at least one bound."""
     name, stem, own = ESTIMATORS.get(estimator, (estimator, estimator, "true_dream"))  # else a user's own
-    truth, lower, upper = runs[own if target == OWN else "true_optimal"], runs[f"{stem}_lower"], runs[f"{stem}_upper"]
+    truth = runs[own if target == OWN else "true_optimal"]
+    lower = runs[f"{stem}_lower"]
+    upper = runs[f"{stem}_upper"]
     lower, upper = (np.where(np.isfinite(bound), bound, np.nan) for bound in (lower, upper))
     judged = ~(np.isnan(lower) & np.isnan(upper) | np.isnan(truth))
     figures = {
@@ -121,12 +126,14 @@ def _first_change(world: World, steps: int) -> float:
         shares = np.array([share for _, share in world.mixture(np.append(0, at))])
         return (shares[:, 1:] != shares[:, :1]).any(axis=0)
 
-    low, high = 0, steps - 1
+    low = 0
+    high = steps - 1
     while True:
         at = np.unique(np.linspace(low, high, _STEPS_JUDGED).astype(np.int64))
         if not (flags := changed(at)).any():
             return np.inf
-        low, high = int(at[flags.argmax() - 1]), int(at[flags.argmax()])
+        low = int(at[flags.argmax() - 1])
+        high = int(at[flags.argmax()])
         if high - low <= 1:
             return high
 
@@ -190,7 +197,8 @@ class Stops(NamedTuple):
 
 
 def of_monitors(runs: Columns, setting: Setting) -> Stops:
-    config, stopped = setting.plan()[0], runs["stopped"]
+    config = setting.plan()[0]
+    stopped = runs["stopped"]
     watching = [name.split()[0] for name in config.rules]  # a guardrail's rule is named with its metric
     watching += ["no_winner"] * (getattr(config.rules.get("winner"), "control", None) is not None)
     watching += [monitor.name for monitor in config.monitors if hasattr(monitor, "name")]
@@ -222,7 +230,10 @@ class Summary:
     """What came of one setting. Figures are of the runs' ends, and are worked out when first asked for."""
 
     def __init__(self, setting: Setting, table: ResultTable, name: str) -> None:
-        self.setting, self.table, self.name, self.config = setting, table, name, setting.plan()[0]
+        self.setting = setting
+        self.table = table
+        self.name = name
+        self.config = setting.plan()[0]
         self.final = table.final()
         self.estimator = functools.cache(functools.partial(of_estimator, self.final))
         self.winners = of_winners(self.final, setting)
@@ -238,7 +249,9 @@ class Summary:
 
     def tidy_rows(self) -> Iterator[tuple[Any, ...]]:
         """At each look, the figures of the runs that were followed; at the end, those of all runs."""
-        history, looks, last = self.table.history(), self.table.looks, self.setting.steps
+        history = self.table.history()
+        looks = self.table.looks
+        last = self.setting.steps
         if looks:
             for *names, figure in _every_figure(history, self.setting):
                 yield from ((step, *names, *cells) for step, *cells in zip(looks, *figure, strict=False))

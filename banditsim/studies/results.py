@@ -45,11 +45,13 @@ class Replications(Result):
         notes: Sequence[str] = (),
         descriptions: Sequence[dict[str, object]] | None = None,
     ) -> None:
-        self.replications, self.axes = tables[0].replications, tuple(settings[0].labels)
+        self.replications = tables[0].replications
+        self.axes = tuple(settings[0].labels)
         self._varied = [axis for axis in self.axes if len({setting.labels[axis] for setting in settings}) > 1]
         names = [name_of({axis: setting.labels[axis] for axis in self._varied}) for setting in settings]
         self._summaries = list(map(Summary, settings, tables, names))
-        self._notes, self._descriptions = notes, descriptions
+        self._notes = notes
+        self._descriptions = descriptions
         watched = any(summary.config.rules for summary in self._summaries)
         self.estimators = tuple(dict.fromkeys(estimators or ("dream", "current", *["sequence"] * watched)))
         self.title = title or wording.title(self._summaries)
@@ -182,7 +184,8 @@ class Replications(Result):
 
     def document(self) -> Document:
         summaries = self._summaries
-        groups = [like for group in self._groups() if len((like := group.like_with_like()).members) > 1]
+        alike = [group.like_with_like() for group in self._groups()]
+        groups = [group for group in alike if len(group.members) > 1]
         return Document(
             self.title,
             wording.verdict(summaries, groups, self.estimators),

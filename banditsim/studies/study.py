@@ -24,7 +24,8 @@ class StudyInterrupted(KeyboardInterrupt):
     """Ctrl-C stopped a study. What was done is in its checkpoint, if it has one."""
 
     def __init__(self, tables: Sequence[ResultTable]) -> None:
-        done, total = sum(int(table.done.sum()) for table in tables), sum(table.replications for table in tables)
+        done = sum(int(table.done.sum()) for table in tables)
+        total = sum(table.replications for table in tables)
         super().__init__(f"Interrupted after {done:,} of {total:,} runs.")
 
 
@@ -71,7 +72,9 @@ class Study:
         if resume and checkpoint is None:
             raise InputError("resume needs the checkpoint to resume from.")
         check_outputs([checkpoint], overwrite=resume or overwrite)
-        worker, tables, store = Worker(self.settings), self._tables(), None
+        worker = Worker(self.settings)
+        tables = self._tables()
+        store = None
         with ExitStack() as stack:
             if checkpoint is not None:
                 make_folder(Path(checkpoint).parent)

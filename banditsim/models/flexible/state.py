@@ -14,7 +14,7 @@ from banditsim.policies.boosted import KERNEL, LINEAR, Ensemble, member_mean, pr
 LINEAR_MEAN = (
     -1
 )  # a source of a cell. Those from 0 on are the context's features, and -2 - f is a candidate's feature f
-_FEW_CENTRES = 32  # the kernel knows no doubt beyond its centres, so alone it would starve an action that has few
+_FEW_CENTRES = 32  # the kernel has no variance beyond its centres, so alone it would starve an action that has few
 _ERROR_WINDOW = 0.25  # of the rows since the last change
 
 

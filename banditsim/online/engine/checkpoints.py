@@ -44,7 +44,8 @@ def write(file: IO[bytes], kind: str, engine: Engine, header: dict[str, Any], ar
     """With the log in memory, only the monitors' totals are kept, and the gate's if the log lacks late rewards."""
     if is_river_classifier(engine.config.exploration):
         raise InputError("A river exploration model cannot be saved. The built-in 'logistic' model can.")
-    inference, history = engine.inference, engine.history
+    inference = engine.inference
+    history = engine.history
     engine.watch()
     if not history.in_memory:
         inference.catch_up(engine)
@@ -141,7 +142,8 @@ def restore(engine: Engine, header: dict[str, Any], arrays: Arrays) -> None:
 
 
 def _restore_figures(engine: Engine, header: dict[str, Any], arrays: Arrays) -> None:
-    inference, history = engine.inference, engine.history
+    inference = engine.inference
+    history = engine.history
     late = arrays["late"].astype(LATE)
     history.late_dropped = header["late_count"] - len(late)
     history.add_late(history.late_dropped, late)
@@ -161,7 +163,8 @@ def _restore_figures(engine: Engine, header: dict[str, Any], arrays: Arrays) -> 
 
 def _adopt_chunks(engine: Engine, chunks: list[LogChunk]) -> None:
     """Check all that kernels index with, and then put the chunks in the history and the buffer."""
-    state, last = engine.state, chunks[-1]
+    state = engine.state
+    last = chunks[-1]
     actions = len(engine.actions) or len(engine.items)
     layout = engine.layout if engine.candidate_schema is None else engine.layout._replace(slots=last.layout.slots)
     sound = [

@@ -24,7 +24,8 @@ def _slot_of(model: ModelPort, action: int) -> int:
 
 @inner()
 def _favour_baseline(state: EngineState) -> None:
-    means, probabilities = state.scores.means, state.scores.probabilities
+    means = state.scores.means
+    probabilities = state.scores.probabilities
     baseline = _slot_of(state.model, state.baseline)
     if baseline == NOTHING or state.scores.available == 1:
         return
@@ -32,7 +33,8 @@ def _favour_baseline(state: EngineState) -> None:
         for slot in range(len(means)):
             probabilities[slot] = (1 - state.share) * probabilities[slot] + state.share * (slot == baseline)
         return
-    top, ties = -math.inf, 0
+    top = -math.inf
+    ties = 0
     for slot in range(len(means)):
         if slot != baseline and means[slot] >= top:
             ties = ties + 1 if means[slot] == top else 1
@@ -76,7 +78,8 @@ def _favour_untried(state: EngineState) -> None:
 @inner()
 def _keep_assignment(state: EngineState, drawn: int) -> int:
     """Give a returning unit the probabilities of its first visit, and its action if that is on offer."""
-    model, scores = state.model, state.scores
+    model = state.model
+    scores = state.scores
     first = state.assigned_probabilities[state.unit]
     drawn_afresh = 1.0
     for slot in range(len(model.items)):

@@ -109,7 +109,8 @@ class Config:
 
     def named_actions(self) -> dict[str, Any]:
         """The labels of the "baseline" and the "control", where monitors have them."""
-        baseline, winner = self.rules.get("baseline"), self.rules.get("winner")
+        baseline = self.rules.get("baseline")
+        winner = self.rules.get("winner")
         labels = {"baseline": baseline and baseline.action, "control": winner and winner.control}
         return {role: label for role, label in labels.items() if label is not None}
 

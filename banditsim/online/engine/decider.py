@@ -108,7 +108,8 @@ class Decider:
         self.state.buffer = DecisionBuffer.of(LogChunk.blank(0, 0, self.layout))
 
     def _check_actions(self) -> None:
-        config, count = self.config, len(self.actions)
+        config = self.config
+        count = len(self.actions)
         if self.candidate_schema is None:
             limits.check_limit("Actions", count, limits.ACTIONS, "Group similar actions, or give them features.")
         if "winner" in config.rules:
@@ -133,7 +134,8 @@ class Decider:
         }
 
     def _new_state(self, fault: Fault) -> EngineState:
-        config, baseline = self.config, self.config.rules.get("baseline")
+        config = self.config
+        baseline = self.config.rules.get("baseline")
         clipping = Clipping.of(self.agent.clipping)
         explores = self.chooses and not self.agent.fixed_shares
         futility = config.rules.get("futility") if explores and clipping.floor and self.actions else None
@@ -163,7 +165,9 @@ class Decider:
 
     def _link(self, exploration: Any) -> None:
         """Connect the step to the agent and the models, and size whatever has an entry for each action."""
-        state, model, schema = self.state, self.model, self.schema
+        state = self.state
+        model = self.model
+        schema = self.schema
         scores = new_scores(0)
         show(scores, model.port.means, model.port.items)
         link = AgentLink(scores, state.fault, self.actions, lambda: (schema.features, model.port.context[0]))
@@ -235,7 +239,8 @@ class Decider:
         """Take on a grown `schema`, `candidate_schema`, `actions`, `catalogue` or `metrics`."""
         vars(self).update(changes)
         self._check_actions()
-        spec, columns = self.model.spec, self._columns()
+        spec = self.model.spec
+        columns = self._columns()
         if self.actions != spec.actions or tuple(columns.values()) != spec.columns:
             for model in (self.model, self.ordered):
                 if model is not None:
@@ -291,7 +296,8 @@ class Decider:
 
     def move_buffer(self, first: int, rows: int, slots: int = 0) -> None:
         """Give the buffer room for so many rows from step `first` on. The earlier ones join the history."""
-        held, leaving = self.chunk.between(first, NEVER), self.chunk.between(0, first)
+        held = self.chunk.between(first, NEVER)
+        leaving = self.chunk.between(0, first)
         layout = self.layout
         if self.candidate_schema is not None:  # one request with very many candidates does not widen all later rows
             used = np.flatnonzero((held.items >= 0).any(axis=0))

@@ -93,7 +93,8 @@ def _used(labels: Sequence[Any], codes: NDArray[Any]) -> tuple[list[Any], NDArra
 
 
 def _typed(schema: Schema, table: Floats, is_part: bool) -> tuple[tuple[Feature, ...], Floats]:
-    features, values = [], table.copy()
+    features = []
+    values = table.copy()
     for place, modelled in enumerate(schema.modelled):
         book = schema.books.get(modelled.name)
         if book is None or not is_part or len(book) <= limits.CATEGORIES:

@@ -65,7 +65,8 @@ class Engine(Decider):
             self.history.drop_before(min(self.inference.catch_up(self) - tuning.WEIGHT_MEMORY, needed_from))
 
     def setting(self) -> Setting:
-        config, state = self.config, self.state
+        config = self.config
+        state = self.state
         low, high = config.bounds or (-math.inf, math.inf)
         return Setting(
             actions=self.compared_actions,
@@ -117,7 +118,8 @@ class Engine(Decider):
 
     def consult_own_monitors(self, status: Any) -> str | None:
         """Run those of Python's monitors that are due, and give the name of one that fires."""
-        state, fired = self.state, None
+        state = self.state
+        fired = None
         if state.observed >= state.pause_at_observed:
             self.watch()
             try:
@@ -136,7 +138,8 @@ class Engine(Decider):
 
     def design(self) -> dict[str, Any]:
         """What a monitor of the log needs in order to find the same figures."""
-        agent, stored = self.agent, self.config.to_json()
+        agent = self.agent
+        stored = self.config.to_json()
         model = {"ridge": agent.ridge, "rescale": agent.rescale, "half_life": agent.half_life}
         return {
             "warmup": self.state.warmup,

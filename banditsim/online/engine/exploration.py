@@ -64,11 +64,13 @@ def _share(model: Exploration) -> None:
 @hook
 def _logistic(model: Exploration) -> None:
     """AdaGrad on the standardised context and log time, as a correction to the running share."""
-    encoder, moments = model.encoder, model.moments
+    encoder = model.encoder
+    moments = model.moments
     encode(encoder, model.model.context, 0)
     entries = len(encoder.columns)
     for entry in range(entries):
-        column, value = encoder.columns[entry], encoder.values[entry]
+        column = encoder.columns[entry]
+        value = encoder.values[entry]
         if model.numeric[column]:
             moments[column, 0] += 1
             change = value - moments[column, 1]
@@ -79,9 +81,11 @@ def _logistic(model: Exploration) -> None:
     logit = math.log((model.greedy_seen + 1) / (model.seen - model.greedy_seen + 1))
     for learning in (False, True):
         for entry in range(entries + 1):
-            column, value = encoder.width, math.log(model.step) / 10
+            column = encoder.width
+            value = math.log(model.step) / 10
             if entry < entries:
-                column, value = encoder.columns[entry], encoder.values[entry]
+                column = encoder.columns[entry]
+                value = encoder.values[entry]
             if learning:
                 gradient = (model.was_greedy - model.greedy_propensity) * value
                 model.gradients[column] += gradient * gradient

@@ -105,11 +105,13 @@ def predict_row(state: EngineState, rows: LogRows, row: int) -> None:
 @inner()
 def take_row(state: EngineState, rows: LogRows, row: int) -> None:
     """Record the row that was just predicted, with the probabilities in hand, and observe its reward."""
-    buffer, step = state.buffer, state.decided
+    buffer = state.buffer
+    step = state.decided
     record(state, rows.actions[row])
     decision = buffer.decisions[step - buffer.first]
     if math.isnan(decision.greedy_propensity):
-        left, latest = 1 - rows.propensities[row], rows.latest[decision.greedy]
+        left = 1 - rows.propensities[row]
+        latest = rows.latest[decision.greedy]
         decision.greedy_propensity = min(left, latest) if latest > 0 else left / max(state.scores.available - 1, 1)
     rows.latest[decision.action] = rows.propensities[row]
     enter(state, state.scores.available < len(state.played))

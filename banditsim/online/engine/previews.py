@@ -51,7 +51,8 @@ def look(
     staging = Staging()
     staged = staging.write(engine, batch)
     if staged is None or not staged.is_usable() or (chooses and engine.agent.has_state):
-        original, engine = engine, engine.branch()
+        original = engine
+        engine = engine.branch()
         engine.agent = copy.deepcopy(original.agent)
         engine.reshape(**staging.covering(original, batch))
         staged = staging.write(engine, batch)
@@ -67,6 +68,7 @@ def by_action(engine: Engine, by_slot: Any, absent: float) -> Any:
     """What the last preview gave each slot, with an entry for each of a catalogue's items."""
     if engine.catalogue is None:
         return by_slot.copy()
-    table, port = np.full(len(engine.actions), absent), engine.model.port
+    table = np.full(len(engine.actions), absent)
+    port = engine.model.port
     table[port.items[port.allowed > 0]] = by_slot[port.allowed > 0]
     return table

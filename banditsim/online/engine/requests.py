@@ -54,7 +54,8 @@ def _is_usable(cell: float, may_be_missing: int) -> bool:
 @inner()
 def are_usable(proposal: Proposal) -> bool:
     """Whether every number is within the limit, and missing only where the model has a column for that."""
-    requests, usable = proposal.requests, True
+    requests = proposal.requests
+    usable = True
     for row in range(len(requests.contexts)):
         for column in range(requests.contexts.shape[1]):
             usable &= _is_usable(requests.contexts[row, column], proposal.may_be_missing[column])
@@ -86,7 +87,8 @@ class Staged:
         size = sum(np.dtype(kind).itemsize * int(np.prod(shape)) for kind, shape in shapes.values())
         limits.check_limit("Bytes in these decisions", size, limits.BACKLOG_BYTES, "Send smaller batches.")
         self.memory = np.zeros(size, np.uint8)
-        tables, offset = {}, 0
+        tables = {}
+        offset = 0
         for name, (kind, shape) in shapes.items():
             tables[name] = np.ndarray(shape, kind, self.memory, offset)
             offset += tables[name].nbytes
@@ -213,7 +215,9 @@ class Staging:
         slots = max(map(len, offers), default=1)
         limits.check_limit("Candidates for one decision", slots, limits.CANDIDATES, "Offer a short list.")
         staged = self.blank(engine, batch.rows, slots)
-        book, known, write = engine.items, engine.items.codes, schema.write
+        book = engine.items
+        known = engine.items.codes
+        write = schema.write
         for offer, items, rows in zip(offers, staged.item_rows, staged.candidate_rows, strict=True):
             slot = 0
             for label, features in offer.items():

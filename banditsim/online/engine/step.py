@@ -29,7 +29,8 @@ _TIE_KEY = 1  # the same in every run, so that monitoring a run's log finds the 
 @inner()
 def offer(state: EngineState, requests: Requests, row: int) -> None:
     """Put a row's candidates on the port, and allow what is on offer. A retired action never is."""
-    model, count = state.model, 0
+    model = state.model
+    count = 0
     for slot in range(len(model.allowed)):
         if len(requests.items):
             model.items[slot] = max(requests.items[row, slot], 0)
@@ -64,7 +65,8 @@ def load_context(model: ModelPort, contexts: Matrix, row: int) -> None:
 @inner(forceinline=True)
 def predict(state: EngineState, requests: Requests, row: int) -> None:
     """Show the agent each action's mean and width at a row's context, among those that `offer` last allowed."""
-    model, scores = state.model, state.scores
+    model = state.model
+    scores = state.scores
     load_context(model, requests.contexts, row)
     call(model.predict)
     state.unit = requests.units[row] if len(requests.units) else NO_UNIT
@@ -102,7 +104,8 @@ def _record_means(state: EngineState, model: ModelPort, row: np.uint64) -> None:
 
 @inner()
 def _record_candidates(state: EngineState, row: Any) -> None:
-    model, buffer = state.model, state.buffer
+    model = state.model
+    buffer = state.buffer
     for slot in range(buffer.items.shape[1]):
         is_offered = slot < len(model.items) and model.allowed[slot] != 0
         buffer.items[row, slot] = model.items[slot] if is_offered else NOTHING
@@ -117,7 +120,9 @@ def _record_candidates(state: EngineState, row: Any) -> None:
 @inner(forceinline=True)
 def record(state: EngineState, slot: int) -> None:
     """Write the decision in hand into the buffer's next row, which must exist. It counts only after `count`."""
-    scores, model, buffer = state.scores, state.model, state.buffer
+    scores = state.scores
+    model = state.model
+    buffer = state.buffer
     row = np.uint64(state.decided - buffer.first)
     decision = buffer.decisions[row]
     for column in range(buffer.contexts.shape[1]):
@@ -247,7 +252,8 @@ def _load_candidate(model: ModelPort, place: int, buffer: DecisionBuffer, row: i
 @inner()
 def _learn_in_order(state: EngineState, row: Any) -> None:
     """Have the second model predict a row, and then learn its reward if it has one."""
-    model, buffer = state.ordered, state.buffer
+    model = state.ordered
+    buffer = state.buffer
     load_context(model, buffer.contexts, row)
     for slot in range(len(model.allowed)):
         model.allowed[slot] = buffer.predictions[row, slot] != -math.inf

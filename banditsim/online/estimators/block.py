@@ -306,7 +306,8 @@ class Block:
             counts = np.where(is_partial, inverses, counts)
             inverses = inverses * counts
             fallback = np.maximum(fallback, memory)
-        totals, counts = _window_sums(inverses, memory), _window_sums(counts, memory)
+        totals = _window_sums(inverses, memory)
+        counts = _window_sums(counts, memory)
         return np.where(counts > 0, totals / counts, fallback)
 
     @cached_property

@@ -55,7 +55,8 @@ def _lead_and_headroom(block: Block, running: Running, setting: Setting) -> tupl
     if setting.rescale:  # an outlying context throws a mean far past any reward
         lowest, highest = block.range_before(running, "ceiling")
         most = np.maximum(highest - lowest, 0.0) if span == np.inf else span
-        lead, headroom = np.minimum(lead, most), np.minimum(headroom, most)
+        lead = np.minimum(lead, most)
+        headroom = np.minimum(headroom, most)
     return masked(lead, block.scored), masked(headroom, block.scored), noise
 
 

@@ -67,10 +67,12 @@ def add_difference_bets(block: Block, running: Running, name: str, one: Scores, 
     span = setting.high - setting.low
     if not math.isfinite(span):
         return
-    low, high = setting.low - setting.origin, setting.high - setting.origin
+    low = setting.low - setting.origin
+    high = setting.high - setting.origin
     is_known = ~np.isnan(block.first_inverses).any(axis=0)  # a log may give only the played action's propensity
     for side, (x, y) in (("lower", (one, other)), ("upper", (other, one))):
-        above, below = np.clip(x.means - low, 0.0, span) * is_known, np.clip(high - y.means, 0.0, span) * is_known
+        above = np.clip(x.means - low, 0.0, span) * is_known
+        below = np.clip(high - y.means, 0.0, span) * is_known
         terms = Terms(
             weighted=x.weights * (block.reward - low) + y.weights * (high - block.reward),
             control=above * (1 - x.weights) + below * (1 - y.weights),
@@ -168,7 +170,8 @@ class Differences:
         return value, np.sqrt(self.variance), np.minimum(lower, value), np.maximum(upper, value)
 
     def _by_betting(self, sign: int) -> Floats:
-        running, setting = self.values.running, self.values.setting
+        running = self.values.running
+        setting = self.values.setting
         name = f"{self.name} {'lower' if sign < 0 else 'upper'}"
         if f"{name} gains" not in running:
             return np.full(self.variance.shape, np.nan)
@@ -182,7 +185,8 @@ class Differences:
         return any_look_critical(self.values.running, self.horizon, since, rows, self.error)
 
     def _by_normal_boundary(self, sign: int) -> Floats:
-        tails, mean = self.values.tails, self.values.mean_reward
+        tails = self.values.tails
+        mean = self.values.mean_reward
         holds = (self.count >= tuning.LEAST_SCORES) & has_enough_units(self.sums) & ~np.isnan(self.variance)
         is_light = sign * skewness_of(self._implied_cumulant, self.variance) < tuning.LIGHT_TAIL
         unseen = np.zeros(self.variance.shape)

@@ -24,7 +24,8 @@ from banditsim.online.estimators.block import Block
 from banditsim.stats.running import Running, padded
 
 _LEVELS, _STRATA = 64, 9  # of rewards, and of modelled means
-_ZEROS, _NEGATIVES = _LEVELS, _LEVELS + 1
+_ZEROS = _LEVELS
+_NEGATIVES = _LEVELS + 1
 _VISIT_SLOTS = 2**15  # a unit that shares its slot with a later one counts as new
 _POOLED = _STRATA  # the stratum that holds all rewards; only the first action has it
 _FIRST_HISTOGRAM = 100  # rewards that only set its scale
@@ -87,7 +88,8 @@ def _rank(sums: DriftSums, test: int, counts: Floats, level: int, reward: float)
     for row in range(wealth.shape[1]):
         for bet in range(len(_TAILS)):
             wealth[test, row, bet] = min(wealth[test, row, bet] + stake * _STAKES[bet], 1e200)
-    tied, total = counts[level if reward != 0 else _ZEROS], events + counts[_ZEROS]
+    tied = counts[level if reward != 0 else _ZEROS]
+    total = events + counts[_ZEROS]
     if reward != 0:
         _bet(wealth, test, 2, below, tied, events)
     below = counts[_NEGATIVES] if reward == 0 else below + (counts[_ZEROS] if reward > 0 else 0.0)
@@ -117,7 +119,8 @@ def _add_row(sums: DriftSums, action: int, reward: float, mean: float) -> None:
         _start_histogram(sums)
     started = sums.started[0]
     for histogram in range(min(started, 2)):
-        centre, scale = sums.scales[histogram, 0], sums.scales[histogram, 1]
+        centre = sums.scales[histogram, 0]
+        scale = sums.scales[histogram, 1]
         stratum = int(min(max(2 * (mean - centre) / scale + _STRATA / 2, 0.0), _STRATA - 1))
         level = int(min(max(5 * math.asinh(8 * (reward - centre) / scale) + _LEVELS / 2, 0.0), _LEVELS - 1))
         for test in range(2):

@@ -142,7 +142,8 @@ class Inference:
         while len(ends):
             count = min(max(int(ends.searchsorted(first + _BLOCK_CELLS // actions, "right")), 1), most_ends)
             yield first, ends[:count]
-            first, ends = int(ends[count - 1]), ends[count:]
+            first = int(ends[count - 1])
+            ends = ends[count:]
 
     def add_block(self, names: Sequence[str], before: State, block: Block, ends: Counts) -> Running:
         running = Running(before, block.chunk.first, ends)
@@ -169,7 +170,8 @@ class Inference:
 
     def _advance(self, source: Source, names: Sequence[str], look: int) -> None:
         """Bring these estimators' totals to a look. Those that stand at one place share their blocks."""
-        while (first := min(map(self.cursor, names), default=look)) < look:
+        while any(self.cursor(name) < look for name in names):
+            first = min(map(self.cursor, names))
             behind = [name for name in names if self.cursor(name) == first]
             until = min([look, *(self.cursor(name) for name in names if name not in behind)])
             setting = source.setting()
@@ -180,7 +182,9 @@ class Inference:
         """Judge the monitors at every look that has passed. Safe to interrupt."""
         if source.settled < self.due:
             return
-        while (names := self.watched()) and len(looks := self.looks(self.judged, source.settled)):
+        while self.next_verdict_at() <= source.settled:
+            names = self.watched()
+            looks = self.looks(self.judged, source.settled)
             self._advance(source, names, self.judged)
             setting = source.setting()
             first, ends = next(self._blocks(source, names, self.judged, looks))

@@ -106,7 +106,8 @@ class Rules:
         """Each function takes its policies' part of the actions' exposure."""
         if not self.gate.may_shift:
             return 0.0
-        values, actions = ActionValues(self.running, self.setting), self.setting.actions
+        values = ActionValues(self.running, self.setting)
+        actions = self.setting.actions
         draws = self.running["values.scores draws"]
         exposure = self.gate.of_actions(actions, np.maximum(values.sums.weight, 1.0) / draws)
         shift = self.gate.difference_shift(one(exposure), other(exposure), *self._reach(values.mean_reward), actions)
@@ -117,7 +118,8 @@ class Rules:
         return np.where((tolerance <= 0) | (self._tails.is_known(-1) & self._tails.is_known(1)), tolerance, 0.0)
 
     def success(self) -> Excess:
-        figures, threshold = self.figures("sequence"), self.setting.rules["success"].threshold
+        figures = self.figures("sequence")
+        threshold = self.setting.rules["success"].threshold
         value, lower = (figures[name] - threshold for name in ("sequence", "sequence_lower"))
         return Excess(value, lower, self._level_shift(figures["sequence"]).down)
 
@@ -127,7 +129,8 @@ class Rules:
         return Excess(threshold - mean, threshold - self.figures("ceiling")["ceiling"], self._level_shift(mean).up)
 
     def baseline(self) -> Excess:
-        figures, place = self.figures("gain"), self.setting.named.get("baseline", 0)
+        figures = self.figures("gain")
+        place = self.setting.named.get("baseline", 0)
         margin = -self._tolerance(-self.setting.rules["baseline"].margin)
         shift = self._difference_shift(lambda _: self.gate.of_greedy(self.setting.actions), lambda each: each.at(place))
         return Excess(figures["gain"] - margin, figures["gain_lower"] - margin, shift)
@@ -162,7 +165,8 @@ class Rules:
         return self.leads().is_sure[:, self.setting.named["control"]] & self.is_open
 
     def _winner_claims(self) -> Iterator[Claim]:
-        rule, figures = self.setting.rules["winner"], self.figures("pairs")
+        rule = self.setting.rules["winner"]
+        figures = self.figures("pairs")
         if "pair" not in figures or (rule.control is not None and "control" not in self.setting.named):
             return
         qualifies = self._beats_all(self._tolerance(rule.margin))
@@ -172,7 +176,9 @@ class Rules:
             control = self.setting.named["control"]
             yield Claim("no_winner", qualifies[control], -bound[control], rule.margin)
             if not rule.best:
-                qualifies, bound, threshold = figures["contends"], figures["pair_lower"][:, control], 0.0
+                qualifies = figures["contends"]
+                bound = figures["pair_lower"][:, control]
+                threshold = 0.0
             qualifies = qualifies & self.beats_control()
         action = np.where(qualifies, bound, -np.inf).argmax(axis=0)
         yield Claim("winner", qualifies.any(axis=0), pick(bound, action), threshold, action)
@@ -218,7 +224,8 @@ class Rules:
         if "winner" in rules:
             yield from self._winner_claims()
         if "drift" in rules:
-            evidence, needed = self.figures("drift")["drift_evidence"], 1 / self.setting.error
+            evidence = self.figures("drift")["drift_evidence"]
+            needed = 1 / self.setting.error
             yield Claim("drift", (evidence >= needed) & ~self.gate.fails, evidence, needed)
         if (horizon := last_horizon(self.setting.rules)) != NEVER:
             yield Claim("horizon", (self.running.ends >= horizon) & ~self.gate.waits)
@@ -234,7 +241,8 @@ class Rules:
         rivals = np.flatnonzero(self._is_rival[action, :, -1])
         tolerance = rule.margin
         if stop.monitor == "winner" and not rule.best:
-            rivals, tolerance = np.array([self.setting.named["control"]]), 0.0
+            rivals = np.array([self.setting.named["control"]])
+            tolerance = 0.0
         leads = self.leads(tolerance)
         return Excess(*(np.broadcast_to(table, leads.value.shape)[action, rivals] for table in leads))
 

@@ -29,7 +29,8 @@ def decide(calls: Calls, contexts: Any, available: Any, units: Any, ids: Any, ca
     ids = None if ids is None else one_each("ids", ids, count)
     keys = None if ids is None or all(id is None for id in ids) else [None if id is None else id_key(id) for id in ids]
     fresh = list(range(count)) if keys is None else _first_uses(calls, batch, ids, keys)
-    first, staged = live.engine.state.decided, None
+    first = live.engine.state.decided
+    staged = None
     if fresh:
         staged = calls.decide(
             batch if len(fresh) == count else _rows_of(batch, fresh), keys and [keys[row] for row in fresh]
@@ -65,7 +66,9 @@ def _request(batch: Batch, row: int) -> list[Any]:
 
 def _first_uses(calls: Calls, batch: Batch, ids: Any, keys: Sequence[str | None]) -> list[int]:
     """The rows that are no retries."""
-    fresh, seen, steps = [], dict[str, int](), calls.live.ids.steps
+    fresh = []
+    seen = dict[str, int]()
+    steps = calls.live.ids.steps
     for row, key in enumerate(keys):
         if key is not None and key in steps:
             repeats.check_retry(calls.live.engine, ids[row], steps[key], *_request(batch, row))
@@ -91,15 +94,15 @@ def _replies(engine: Engine, staged: Staged | None, names: Any) -> Decisions:
     if staged is None:
         nothing = label_array(engine.actions)[:0]
         return Decisions(names, nothing, np.empty(0), np.empty((0, len(engine.actions))), nothing)
-    rows, items = np.arange(staged.count), staged.requests.items
-    slots, probabilities = (
-        staged.choices[:, [ACTION, GREEDY]].astype(np.intp).T,
-        staged.choices[:, PROBABILITIES:].copy(),
-    )
+    rows = np.arange(staged.count)
+    items = staged.requests.items
+    slots = staged.choices[:, [ACTION, GREEDY]].astype(np.intp).T
+    probabilities = staged.choices[:, PROBABILITIES:].copy()
     propensity = probabilities[rows, slots[0]]
     codes = items[rows, slots] if len(items) else slots
     if engine.catalogue is not None:
-        by_slot, probabilities = probabilities, np.zeros((staged.count, len(engine.actions)))
+        by_slot = probabilities
+        probabilities = np.zeros((staged.count, len(engine.actions)))
         probabilities[np.nonzero(items >= 0)[0], items[items >= 0]] = by_slot[items >= 0]
     if engine.candidate_schema is None:
         actions, greedy = label_array(engine.actions)[codes]
@@ -111,8 +114,11 @@ def _replies(engine: Engine, staged: Staged | None, names: Any) -> Decisions:
 
 def among_candidates(engine: Engine, staged: Staged, name: Any) -> Decision:
     """The reply to a single decision."""
-    choice, items, probabilities = staged.first_choice, staged.item_rows[0], staged.first_probabilities.copy()
-    slot, labels = int(choice[ACTION]), engine.actions or engine.items.labels
+    choice = staged.first_choice
+    items = staged.item_rows[0]
+    probabilities = staged.first_probabilities.copy()
+    slot = int(choice[ACTION])
+    labels = engine.actions or engine.items.labels
     if engine.actions:
         probabilities = np.zeros(len(labels))
         probabilities[staged.requests.items[0]] = staged.first_probabilities

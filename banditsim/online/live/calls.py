@@ -71,7 +71,9 @@ class Calls:
 
     def decide(self, batch: Batch, keys: Sequence[str | None] | None) -> Staged:
         """Make decisions that have not been made before. Their choices are in what is returned."""
-        engine, changes, now = self.live.engine, (), time.time()
+        engine = self.live.engine
+        changes = ()
+        now = time.time()
         if batch.candidates is not None and self.live.may_take_candidates and not engine.state.decided:
             engine, changes = self._branch(engine, changes, ["candidates"], now)
         kept = self._agent_state(now) if self._keeps_agent else None
@@ -121,8 +123,11 @@ class Calls:
 
     def observe(self, ids: Sequence[Any], rewards: Any, metrics: Any, allow_repeat: bool, status: Any) -> int:
         """Take rewards, or with None for `rewards` discard the decisions. Returns how many were taken in time."""
-        live, changes, late = self.live, (), NO_LATE
-        engine, now = live.engine, time.time() if live.rules.by_clock else 0.0
+        live = self.live
+        changes = ()
+        late = NO_LATE
+        engine = live.engine
+        now = time.time() if live.rules.by_clock else 0.0
         if metrics is not None:
             metrics = [each if each is None else checked_metrics(each) for each in metrics]
             names = tuple(dict.fromkeys([*engine.metrics, *(name for each in metrics for name in each or ())]))
@@ -145,7 +150,8 @@ class Calls:
         return len(rows)
 
     def _reward_rows(self, engine: Engine, ids: Sequence[Any], rewards: Any, metrics: Any) -> Matrix:
-        names, known = engine.metrics, self.live.ids
+        names = engine.metrics
+        known = self.live.ids
         shape = (len(ids), METRICS + len(names))
         if self._reward_cells.shape != shape:
             self._reward_cells = np.empty(shape).data
@@ -180,7 +186,8 @@ class Calls:
                 self.commit(Changed(self.live, ["stop", name]))
 
     def add_action(self, label: Any, features: Any, allow_repeat: bool) -> None:
-        engine, label = self.live.engine, checked_label(label)
+        engine = self.live.engine
+        label = checked_label(label)
         self.make_ready(0)
         if not engine.actions:
             raise InputError(
@@ -228,7 +235,8 @@ class Calls:
 
     def make_ready(self, rows: int, now: float | None = None, *, is_recovering: bool = False) -> None:
         """Do whatever must come before so many more decisions. Only the closing of windows is an event."""
-        live, rules = self.live, self.live.rules
+        live = self.live
+        rules = self.live.rules
         now = time.time() if now is None else now
         live.limit_backlog()
         if not is_recovering:
@@ -255,7 +263,8 @@ class Calls:
 
     def drop_rows(self, now: float, is_recovering: bool) -> None:
         """Bring the figures and the log's folder up to date, and forget what no call can name any more."""
-        live, engine = self.live, self.live.engine
+        live = self.live
+        engine = self.live.engine
         self.progress.note(engine)
         if not is_recovering:
             self.store.write_log(engine, "none")
@@ -267,7 +276,9 @@ class Calls:
 
     def _remembered_from(self, now: float) -> int:
         """The first step that a retry, a repeat or a late reward may still name."""
-        live, engine, rules = self.live, self.live.engine, self.live.rules
+        live = self.live
+        engine = self.live.engine
+        rules = self.live.rules
         if rules.window == math.inf and live.ids.listed_from == NEVER:
             return NEVER
         open_from = engine.settled

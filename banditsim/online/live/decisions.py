@@ -78,7 +78,8 @@ def catalogue_of(actions: Any) -> tuple[Schema, Floats] | tuple[None, None]:
 def encoded(schema: Schema, given: Any, *, has_rows: bool) -> tuple[Schema, Floats, NewLabels]:
     """A schema that covers some contexts, their rows, and the categories that are new to its code books."""
     contexts, count = as_columns(given)
-    schema, new = schema.covering(contexts, count, has_rows=has_rows), NewLabels()
+    schema = schema.covering(contexts, count, has_rows=has_rows)
+    new = NewLabels()
     table = np.empty((count, len(schema.names)))
     schema.write_all(contexts, table, new)
     return schema, table, new

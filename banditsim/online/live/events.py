@@ -87,7 +87,8 @@ def changed(engine: Engine, change: Change) -> tuple[Engine, Labels]:
         fresh = Engine(engine.config, (), engine.schema, candidate_schema=Schema(subject="candidate"), **options)
         fresh.ids = engine.ids
         return fresh, {}
-    engine, labels = engine.branch(), Labels()
+    engine = engine.branch()
+    labels = Labels()
     if kind == "features":
         engine.reshape(**{name: getattr(engine, name).from_json(stored) for name, stored in values[0].items()})
     elif kind == "metrics":
@@ -236,7 +237,8 @@ class Rewarded(Event):
         try:
             self.engine.raise_failure()
         except BaseException as error:
-            taken, count = self._taken(), len(self.rows)
+            taken = self._taken()
+            count = len(self.rows)
             if taken == count:
                 error.add_note(TAKEN)
             elif taken:

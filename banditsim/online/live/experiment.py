@@ -90,7 +90,9 @@ class Experiment(Status):
         candidate_schema: Schema | None
         learns_candidates = actions is None and earlier is not None and earlier.candidates is not None
         if learns_candidates or (isinstance(actions, str) and actions == CANDIDATES):
-            labels, candidate_schema, catalogue = (), Schema(subject="candidate"), None
+            labels = ()
+            candidate_schema = Schema(subject="candidate")
+            catalogue = None
         else:
             labels = action_labels(2 if actions is None else actions)
             candidate_schema, catalogue = catalogue_of(actions)
@@ -147,7 +149,8 @@ class Experiment(Status):
         id: your own name for the decision. A repeated one gets its first decision again, so a retry is safe.
         """
         with self._changing:
-            live, keys = self._live, None
+            live = self._live
+            keys = None
             if id is not None:
                 keys = [id_key(id)]
                 if keys[0] in live.ids.steps:
@@ -161,11 +164,13 @@ class Experiment(Status):
                 None if candidates is None else (candidates,),
             )
             staged = self._calls.decide(_new_tuple(Batch, batch), keys)
-            engine, choice = live.engine, staged.first_choice
+            engine = live.engine
+            choice = staged.first_choice
             name = live.ids.number_type(engine.state.decided - 1) if id is None else id
             if staged.item_rows:
                 return batches.among_candidates(engine, staged, name)
-            action, labels = int(choice[ACTION]), engine.actions
+            action = int(choice[ACTION])
+            labels = engine.actions
             made = (
                 name,
                 labels[action],
@@ -268,7 +273,8 @@ class Experiment(Status):
     def pending_ids(self) -> list[Any]:
         """The decisions that wait for a reward, oldest first. Ids of your own are given as text."""
         with self._lock:
-            chunk, ids = self.engine.chunk, self._live.ids
+            chunk = self.engine.chunk
+            ids = self._live.ids
             steps = (chunk.first + np.flatnonzero(chunk.decisions["status"] == PENDING)).tolist()
             own = {step: key for key, step in ids.steps.items() if type(key) is str}
             return [own[step] if step in own else ids.number_type(step) for step in steps]

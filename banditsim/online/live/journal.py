@@ -200,7 +200,8 @@ class JournalReader:
             if not line.endswith(b"\n"):
                 return
             try:
-                if line[:9] != b"%08x " % zlib.crc32(text := line[9:-1]):
+                text = line[9:-1]
+                if line[:9] != b"%08x " % zlib.crc32(text):
                     raise ValueError("wrong checksum")
                 value = json.loads(text)
             except ValueError as error:

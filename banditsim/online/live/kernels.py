@@ -33,7 +33,8 @@ class Rules(Struct):
 def _has_expired(state: EngineState, rules: Rules, step: int, now: float) -> bool:
     if not rules.by_clock:
         return state.decided - step - 1 >= rules.window
-    decisions, row = state.buffer.decisions, step - state.buffer.first
+    decisions = state.buffer.decisions
+    row = step - state.buffer.first
     # A decision from far in the future was made while the clock was wrong. It goes by the next one that was not.
     while decisions[row].time - now > rules.window and row + 1 < state.decided - state.buffer.first:
         row += 1
@@ -97,7 +98,9 @@ def propose(state: EngineState, rules: Rules, proposal: Proposal, now: float, ke
 
     With `keeps_choices`, those of the proposal stand, whatever the agent would choose today.
     """
-    first, rows, scores = state.decided, len(proposal.choices), state.scores
+    first = state.decided
+    rows = len(proposal.choices)
+    scores = state.scores
     if not are_usable(proposal):
         return IRREGULAR
     if (
@@ -154,7 +157,8 @@ def enter_decisions(state: EngineState, rules: Rules, rows: int) -> int:
 
 @inner()
 def _are_pending(state: EngineState, rows: Matrix) -> bool:
-    decisions, checked = state.buffer.decisions, 0
+    decisions = state.buffer.decisions
+    checked = 0
     for row in range(len(rows)):
         step = rows[row, STEP]
         if not state.settled <= step < state.decided or decisions[int(step) - state.buffer.first].status != PENDING:
@@ -175,7 +179,8 @@ def are_pending(state: EngineState, rows: Matrix) -> bool:
 @kernel()
 def are_in_range(proposal: Proposal, units: int, items: int) -> bool:
     """Whether a journal's decisions can be used as indices."""
-    requests, is_sound = proposal.requests, True
+    requests = proposal.requests
+    is_sound = True
     for row in range(len(proposal.choices)):
         is_sound &= 0 <= proposal.choices[row, ACTION] < proposal.choices.shape[1] - PROBABILITIES
         is_sound &= NOTHING <= proposal.choices[row, GREEDY] < proposal.choices.shape[1] - PROBABILITIES

@@ -42,7 +42,9 @@ def may_replace(path: str | Path) -> bool:
 
 def write(calls: Calls, file: IO[bytes], path: str | Path) -> None:
     """`path` is where the file will lie, from which it finds the log's folder."""
-    live, folder, path = calls.live, calls.store.folder, Path(path).resolve()
+    live = calls.live
+    folder = calls.store.folder
+    path = Path(path).resolve()
     engine = live.engine
     header = {
         "design": engine.config.to_json(),
@@ -91,7 +93,8 @@ def read(source: Any, path: str | Path, *, log: str | Path | None, **code: Any) 
         )
         if catalogue is not None and catalogue.shape != (len(engine.actions), engine.layout.candidate_features):
             raise ValueError("its catalogue does not fit its actions")
-        live, progress = Live(engine, header["backlog"]), Progress()
+        live = Live(engine, header["backlog"])
+        progress = Progress()
         live.ids.load(header["ids"], arrays["id_steps"])
         checkpoints.restore(engine, header, arrays)
         live.use_window(header["window"])
@@ -194,7 +197,8 @@ def recover(path: str | Path, *, sync: bool, read_only: bool, **options: Any) ->
 
 
 def _check_log_is_not_ahead(calls: Calls, path: str | Path) -> None:
-    folder, decided = calls.store.folder, calls.live.engine.state.decided
+    folder = calls.store.folder
+    decided = calls.live.engine.state.decided
     if folder is not None and not folder.refusal and (logged := folder.last_step()) > decided:
         raise StorageError(
             f"{path} has {decided:,} decisions, but its log has {logged:,}, so the journal was cut short or replaced "

@@ -22,7 +22,8 @@ class Progress:
 
     def note(self, engine: Engine) -> None:
         """Add the intervals as they stand. The first time, the rows are still there to give all before."""
-        points, warmup = self.points, engine.state.warmup
+        points = self.points
+        warmup = engine.state.warmup
         if engine.settled <= max(warmup, points[-1, 0] * (1 + 1 / _POINTS) if len(points) else 0):
             return
         if not len(points) and engine.has_all_rows:

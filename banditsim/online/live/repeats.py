@@ -34,7 +34,8 @@ def earlier_decision(engine: Engine, id: Any, step: int) -> Decision:
     row = _row_of(engine, step)
     if row is None:
         raise DuplicateError(f"The id {id!r} was used before, and its decision is too old to be given again.")
-    items, offered = _items(row), row.predictions[0] != -np.inf
+    items = _items(row)
+    offered = row.predictions[0] != -np.inf
     action, greedy = (int(row.decisions[name][0]) for name in ("action", "greedy"))
     probabilities = row.probabilities[0, offered]
     if engine.actions:
@@ -82,7 +83,9 @@ def sorted_out(
     live: Live, rows: Matrix, ids: Sequence[Any], is_discard: bool, allow_repeat: bool, now: float
 ) -> tuple[Matrix, NDArray[Any]]:
     """The rewards that are in time, and the late ones. Repeats are left out, or refused like any other fault."""
-    engine, kept, late = live.engine, [], []
+    engine = live.engine
+    kept = []
+    late = []
     state = engine.state
     earlier: dict[int, list[float]] = {}
     for place, (id, row) in enumerate(zip(ids, rows.tolist(), strict=True)):
@@ -114,8 +117,10 @@ def _check_reward(live: Live, id: Any, reward: float) -> None:
 
 def _is_late(live: Live, id: Any, row: list[float], is_discard: bool, allow_repeat: bool, now: float) -> bool:
     """For a decision that is no longer pending: whether this is its late reward, and not a repeat to ignore."""
-    engine, rules = live.engine, live.rules
-    step, reward = int(row[STEP]), row[REWARD]
+    engine = live.engine
+    rules = live.rules
+    step = int(row[STEP])
+    reward = row[REWARD]
     known = _row_of(engine, step)
     status = None if known is None else known.decisions["status"][0]
     if rules.by_clock:
@@ -140,7 +145,8 @@ def _is_late(live: Live, id: Any, row: list[float], is_discard: bool, allow_repe
 
 
 def late_record(live: Live, step: int, reward: float) -> tuple[Any, ...]:
-    state, known = live.engine.state, _row_of(live.engine, step)
+    state = live.engine.state
+    known = _row_of(live.engine, step)
     taken = live.rules.default_reward
     if math.isnan(taken) or (known is not None and known.decisions["status"][0] == DISCARDED):
         taken = state.reward_sum / max(state.settled_rewards, 1)

@@ -27,7 +27,8 @@ def warm_start_from(engine: Engine, log: Log) -> None:
     has_context = log.context is not None or log.spare_columns
     context = log.require_context("A warm start") if has_context else Context((), np.empty((len(log), 0)))
     schema, contexts = _adopted(engine.schema, context)
-    shape, described = {"schema": schema}, None
+    shape = {"schema": schema}
+    described = None
     if not engine.actions and engine.candidate_schema is not None and log.candidates is not None:
         played = log.candidates.values[np.arange(len(log)), log.candidates.slot_of(log.action_index)]
         shape["candidate_schema"], described = _adopted(

@@ -100,7 +100,9 @@ def in_cost_terms(options: dict[str, Any], is_cost: bool) -> dict[str, Any]:
     """The engine maximises. With costs, ending up below a threshold is success, and above one futility."""
     if not is_cost:
         return options
-    below, above, bounds = options.get("stop_below"), options.get("stop_above"), check_bounds(options.get("bounds"))
+    below = options.get("stop_below")
+    above = options.get("stop_above")
+    bounds = check_bounds(options.get("bounds"))
     return options | {
         "stop_below": None if above is None else -check_number("stop_above", above),
         "stop_above": None if below is None else -check_number("stop_below", below),
@@ -121,8 +123,8 @@ def sampled_by_weight(log: Log, seed: int) -> Log:
     """Keep each row with a probability in proportion to its weight, which leaves rows that all count alike."""
     if log.weight is None or not np.ptp(log.weight):
         return log
-    luck = np.random.default_rng(key_of("weights", seed)).random(len(log))
-    kept = log.take(np.flatnonzero(luck * log.weight.max() < log.weight))
+    uniform = np.random.default_rng(key_of("weights", seed)).random(len(log))
+    kept = log.take(np.flatnonzero(uniform * log.weight.max() < log.weight))
     kept.weight = None
     kept.pending_rows = log.pending_rows
     kept.missing_outcome = "drop"  # the steps that are left out are so by chance
@@ -272,7 +274,8 @@ class LogMonitor(Status):
         return rows
 
     def _follow(self, log: Log) -> None:
-        engine, context = self.engine, self._context(log)
+        engine = self.engine
+        context = self._context(log)
         if self.steps:
             engine.reshape(**shape_of(log, context, engine))
         rows = rows_of(engine, log, context)
@@ -294,7 +297,8 @@ class LogMonitor(Status):
                 engine.stop(engine.consult_own_monitors(self))
 
     def _note_for_gate(self, log: Log) -> None:
-        engine, first = self.engine, self.steps
+        engine = self.engine
+        first = self.steps
         gaps = design.step_gaps(log, self._last_step)
         engine.gaps = np.append(engine.gaps, np.zeros(len(log), np.int64) if gaps is None else gaps)
         self._last_step = self._last_step if gaps is None or log.step is None else int(log.step[-1])
@@ -309,7 +313,8 @@ class LogMonitor(Status):
     def _check_context(self) -> None:
         """On a growing log: each time it has doubled, and before a verdict is given."""
         self.engine.watch()
-        rows, first = self.engine.state.observed, self._pieces[0]
+        rows = self.engine.state.observed
+        first = self._pieces[0]
         if rows and not self.context_failures and (rows >= 2 * self._checked_rows or self.engine.inference.stop):
             self._checked_rows = rows
             whole = first
@@ -345,7 +350,8 @@ def _capped(log: Log) -> tuple[float | None, float | None] | None:
 
 def _with_shape_of(latest: Log, earlier: Log) -> Log:
     """Earlier rows that list every probability, or what was available, did not have the new actions on offer."""
-    log, shape = earlier.take(slice(None)), (len(earlier), len(latest.actions))
+    log = earlier.take(slice(None))
+    shape = (len(earlier), len(latest.actions))
     if log.candidates is None:
         if log.probabilities is not None and log.available is None:
             log.available = np.ones(log.probabilities.shape, bool)

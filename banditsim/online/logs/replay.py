@@ -69,7 +69,8 @@ def _note_ratio(sampler: Sampler, ratio: float, reward: float) -> None:
     if len(sampler.counts):
         place = math.ceil(_BINS_PER_DOUBLING * math.log2(max(ratio, 1.0)))
         sampler.counts[min(place, len(sampler.counts) - 1)] += 1
-        place, below = 0, sampler.counts[0]
+        place = 0
+        below = sampler.counts[0]
         while below < (1 - tuning.REPLAY_QUANTILE) * sampler.rows:
             place += 1
             below += sampler.counts[place]
@@ -108,7 +109,8 @@ class Replay(Status):
         self.context_failures = design.failed_checks(log)
         if not log.adaptive:  # such rows have no order of their own, and files are often sorted by action or outcome
             log = log.take(np.random.default_rng(key_of("order", config.seed)).permutation(len(log)))
-        context, actions = context_of(log, "Replaying an agent"), log.actions if has_actions(log) else ()
+        context = context_of(log, "Replaying an agent")
+        actions = log.actions if has_actions(log) else ()
         self.title = f"{config.agent.name} replayed on a log"
         self.sign = -1 if log.is_cost else 1
         self.outcome_name = log.outcome_name
@@ -137,7 +139,9 @@ class Replay(Status):
 
     def _run(self, rows: LogRows, scored: LogRows, last_step: int) -> None:
         """The agent goes ahead as far as the next look, and the scoring follows."""
-        agent, engine, count = self._agent, self.engine, len(rows.actions)
+        agent = self._agent
+        engine = self.engine
+        count = len(rows.actions)
         while self.rows < count and self.steps < last_step and engine.inference.stop is None:
             if engine.state.warmup == NEVER and self.steps >= agent.state.warmup:
                 engine.state.warmup = self.rows
@@ -177,7 +181,8 @@ class Replay(Status):
     @property
     def mean_reward(self) -> float | None:
         """What the agent earned. Where the kept rows stray from its choices, all are weighted to follow them."""
-        state, sampler = self._agent.state, self._sampler
+        state = self._agent.state
+        sampler = self._sampler
         if not state.settled_rewards:
             return None
         return self.sign * (

@@ -52,7 +52,8 @@ def interval_of(figures: Figures, name: str, place: Any = ()) -> Interval:
 
 
 def _lift(figures: Figures, place: int, versus: int) -> Interval:
-    difference, control = interval_of(figures, "difference", place), interval_of(figures, "arm", versus)
+    difference = interval_of(figures, "difference", place)
+    control = interval_of(figures, "arm", versus)
     if difference.se is None or control.value is None or control.se is None:
         return Interval()
     covariance = -(control.se**2)
@@ -63,7 +64,8 @@ def _lift(figures: Figures, place: int, versus: int) -> Interval:
 
 def arms_of(engine: Engine, figures: Figures) -> list[Arm]:
     """Past the limit on actions there are no figures, and a row has only its count."""
-    retired, played = set(engine.retired()), engine.state.played.tolist()
+    retired = set(engine.retired())
+    played = engine.state.played.tolist()
     arms = []
     for place, action in enumerate(engine.actions):
         known: dict[str, Any] = {}

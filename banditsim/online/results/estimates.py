@@ -181,8 +181,10 @@ class Estimates:
     def stretches(self) -> dict[str, tuple[int, int] | None]:
         """The first and last decision, counted from 1, that each figure speaks of."""
         with self._lock:
-            engine, settled = self.engine, self.engine.settled
-            since, warmup = engine.inference.since, engine.state.warmup
+            engine = self.engine
+            settled = self.engine.settled
+            since = engine.inference.since
+            warmup = engine.state.warmup
             firsts = {
                 "current": max(int(stretch_start(settled)), since.get("current", 0), warmup),
                 "dream": max(since.get("dream", 0), warmup),

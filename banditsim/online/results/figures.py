@@ -22,15 +22,17 @@ def shown_figures(reading: Reading, names: Sequence[str], model_variance: Any = 
     `model_variance`, the second term of the published variance, switches `dream` to that formula. `fails` says that the
     log has failed a check of its context.
     """
-    running, setting = reading.running, reading.setting
+    running = reading.running
+    setting = reading.setting
     shown: Figures = {}
     with np.errstate(all="ignore"):
         has_failed = reading.rules.gate.fails | fails
+        is_at_stop = at_stop(running, setting)
         for name in names:
             figures = dict(reading.figures(name))
             if name == "dream" and model_variance is not None:
                 figures |= published_figures(running, setting, model_variance)
-            if name == "dream" and np.any(is_at_stop := at_stop(running, setting)):
+            if name == "dream" and np.any(is_at_stop):
                 for part in ("_lower", "_upper"):
                     sequence = reading.figures("sequence")[f"sequence{part}"]
                     figures[f"dream{part}"] = np.where(is_at_stop, sequence, figures[f"dream{part}"])
@@ -53,7 +55,8 @@ def agreeing_with(stop: Stop, figures: Figures, reading: Reading) -> Figures:
     Bounds that hold at any look hold at all looks together, so the tightest counts for as long as the estimate agrees.
     The value of the policies changes as they do, so there it counts only while the stop lies in the latest stretch.
     """
-    bound, figures = stop.bound, dict(figures)
+    bound = stop.bound
+    figures = dict(figures)
     if bound is None:
         return figures
 

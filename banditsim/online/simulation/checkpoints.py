@@ -49,7 +49,8 @@ def _in_words(name: str, setting: Any) -> str:
 
 
 def resume_simulation(path: str | Path, oracle: Oracle, world: World, identity: dict[str, Any], steps: int) -> None:
-    engine, clock = oracle.engine, oracle.clock
+    engine = oracle.engine
+    clock = oracle.clock
 
     def draw(start: int, stop: int) -> Any:
         return world.draw(Draws([world_key(engine.config.seed)], start, stop))
@@ -76,7 +77,8 @@ def resume_simulation(path: str | Path, oracle: Oracle, world: World, identity: 
 
 
 def _check_clock(engine: Engine, clock: Clock, heap: Any) -> None:
-    events, state = heap[:, EVENT], engine.state
+    events = heap[:, EVENT]
+    state = engine.state
     waiting = (events >= 2 * state.settled) & (events < 2 * state.decided)
     late = (events < -1) & (heap.shape[1] > ACTION)
     if heap.shape != (clock.waiting, clock.heap.shape[1]) or not (waiting | late).all():

@@ -91,7 +91,8 @@ def _move(heap: Matrix, source: int, slot: int) -> None:
 @inner()
 def _rise(heap: Matrix, source: int, slot: int) -> None:
     """Put an entry at a free slot, or as far above it as it belongs."""
-    due, event = heap[np.uint64(source), DUE], heap[np.uint64(source), EVENT]
+    due = heap[np.uint64(source), DUE]
+    event = heap[np.uint64(source), EVENT]
     while slot > 0 and not _before(heap, (slot - 1) >> 1, due, event):
         _move(heap, (slot - 1) >> 1, slot)
         slot = (slot - 1) >> 1
@@ -112,7 +113,9 @@ def _push(clock: Clock, due: float, event: int, reward: float) -> None:
 @inner()
 def _remove_first(clock: Clock) -> None:
     """Sink the hole to a leaf without asking where the last entry belongs: those branches cannot be predicted."""
-    heap, last, slot = clock.heap, clock.waiting - 1, 0
+    heap = clock.heap
+    last = clock.waiting - 1
+    slot = 0
     while 2 * slot + 2 <= last:
         left = np.uint64(2 * slot + 1)
         child = 2 * slot + 1 + _before(heap, 2 * slot + 2, heap[left, DUE], heap[left, EVENT])
@@ -136,7 +139,8 @@ def _push_late(state: EngineState, clock: Clock, slot: int, due: float, reward: 
 @inner()
 def _note_late(state: EngineState, clock: Clock) -> None:
     """Of the first entry in the heap."""
-    entry, late = clock.heap[0], clock.late[clock.arrived]
+    entry = clock.heap[0]
+    late = clock.late[clock.arrived]
     taken = clock.default_reward
     if math.isnan(taken):
         taken = state.reward_sum / max(state.settled_rewards, 1)
@@ -155,12 +159,14 @@ def _deliver(state: EngineState, clock: Clock, event: int, reward: float, until:
     """Deliver the event in hand, unless it is NOTHING, and then all that are due by a time."""
     while (event != NOTHING or (clock.waiting and clock.heap[0, DUE] <= until)) and not state.fault.raised:
         if event == NOTHING:
-            event, reward = int(clock.heap[0, EVENT]), clock.heap[0, REWARD]
+            event = int(clock.heap[0, EVENT])
+            reward = clock.heap[0, REWARD]
             if event < 0:
                 _note_late(state, clock)
             _remove_first(clock)
         if event >= 0:
-            step, has_expired = event >> 1, event & 1 != 0
+            step = event >> 1
+            has_expired = event & 1 != 0
             if has_expired:
                 state.buffer.decisions[step - state.buffer.first].waited = state.decided - step - 1
             observe(state, step, reward, has_expired)
@@ -204,7 +210,8 @@ def run_block(state: EngineState, clock: Clock, block: WorldBlock, first: int, s
     for row in range(max(first, 0), stop):
         if clock.now >= until or must_pause(state):
             return
-        step, now = state.decided, clock.now
+        step = state.decided
+        now = clock.now
         if step == clock.snapshot_steps[clock.taken]:
             _note_policy(clock)
         if is_restricted or row == first:

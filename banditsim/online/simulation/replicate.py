@@ -50,7 +50,9 @@ def _true_values(oracle: Oracle, world: World, start: int | None = None) -> tupl
 
 def _counters(replication: int, look: int, oracle: Oracle, stop: Stop | None, true: tuple[Any, ...]) -> tuple[Any, ...]:
     """The values of `_COUNTS` and `_NUMBERS`, the monitor that fired, and each action's count."""
-    engine, state, totals = oracle.engine, oracle.engine.state, oracle.clock.totals
+    engine = oracle.engine
+    state = oracle.engine.state
+    totals = oracle.clock.totals
     winner = stop.action if stop is not None and stop.monitor == "winner" else -1
     counts = (replication, look, state.decided, state.settled, engine.pending, state.clipper.forced)
     mean_reward = state.reward_sum / state.settled_rewards if state.settled_rewards else None
@@ -94,7 +96,9 @@ class _SideBySide:
         self, block: WorldBlock, place: int, replication: int, looks: Sequence[int], pause_at: int
     ) -> Iterator[int]:
         """Make one run into its own rows of the buffer, and pause at each look."""
-        state, clock, first = self.engine.state, self.oracle.clock, place * self.length
+        state = self.engine.state
+        clock = self.oracle.clock
+        first = place * self.length
         self.rewind()
         state.key = agent_key(self.engine.config.seed, replication)
         state.buffer.first = -first
@@ -107,7 +111,8 @@ class _SideBySide:
 
     def reading(self, runs: int, names: Sequence[str], wanted: NDArray[np.int64], stopped_at: Any = NEVER) -> Reading:
         """The figures of the first runs in the buffer, after each of these numbers of settled decisions."""
-        inference, rows = self.engine.inference, int(wanted[-1])
+        inference = self.engine.inference
+        rows = int(wanted[-1])
         tables = self.engine.state.buffer.chunk.tables.values()
         chunk = LogChunk(
             0, *(table.reshape(self.size, self.length, *table.shape[1:])[:runs, :rows] for table in tables)
@@ -116,13 +121,15 @@ class _SideBySide:
         setting = replace(self.engine.setting(), origin=origin, first_rewarded=0, stopped_at=stopped_at)
         ends = np.arange(1, rows + 1) if self.at_every_row else np.union1d(inference.looks(0, rows), wanted)
         whole = inference.add_block(inference.with_needs(names), {}, Block(chunk, setting), ends)
-        places, running = ends.searchsorted(wanted), Running({}, 0, wanted)
+        places = ends.searchsorted(wanted)
+        running = Running({}, 0, wanted)
         running.totals = {name: array[..., places] for name, array in whole.totals.items() if not name.endswith(KEPT)}
         return Reading(running, setting, inference.estimators)
 
     def stops(self, group: Sequence[int], block: WorldBlock) -> list[Stop | None]:
         """The first monitor to fire in each run, or a guardrail that breaks before the run has paused."""
-        inference, settled = self.engine.inference, []
+        inference = self.engine.inference
+        settled = []
         for place, replication in enumerate(group):
             for _ in self.run(block, place, replication, [self.length], NEVER):
                 settled.append(self.engine.settled)
@@ -142,8 +149,11 @@ class _SideBySide:
 
     def columns(self, ends: dict[int, Stop | None], looks: Sequence[int], names: Sequence[str], truth: bool) -> Columns:
         """`ends` has the stop of each replication in a group."""
-        group, stops = list(ends), list(ends.values())
-        block, counters, state = self.draw(group), [], self.engine.state
+        group = list(ends)
+        stops = list(ends.values())
+        block = self.draw(group)
+        counters = []
+        state = self.engine.state
         starts = stretch_start(np.arange(self.length + 1)).tolist()
         variances = []
         for place, (replication, stop) in enumerate(zip(group, stops, strict=True)):
@@ -169,7 +179,8 @@ class _SideBySide:
 
     def _figures(self, names: Sequence[str], settled: NDArray[np.int64], stopped_at: Any, variances: Any) -> Figures:
         """Each figure with the runs along its first axis and the looks along its second, as `settled` has them."""
-        wanted, runs = np.unique(settled), len(settled)
+        wanted = np.unique(settled)
+        runs = len(settled)
         reading = self.reading(runs, ["gate", *names, *["published"] * self.is_published], wanted, stopped_at)
         model_variance = np.zeros((runs, len(wanted)))
         np.put_along_axis(model_variance, wanted.searchsorted(settled), variances, axis=1)
@@ -214,7 +225,8 @@ def run_replications(
     if arms:
         names += ["actions", "personalising"] if world.features else ["actions"]
     shared: dict[str, Any] = {"warm_start": warm_start, "wanted": [*names, "gate"]}
-    parts, left = [], list(replications)
+    parts = []
+    left = list(replications)
     with one_thread():
         for length in _lengths(last, has_monitors=bool(config.rules)):
             engine = setup.new_engine(world, config, timing, log=True, **shared)

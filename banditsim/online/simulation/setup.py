@@ -88,7 +88,8 @@ def new_engine(
     warm_start: Any = None,
     wanted: Sequence[str] | None = None,
 ) -> Engine:
-    items, described = world.action_features, None
+    items = world.action_features
+    described = None
     has_requests = isinstance(world, FromRequests)
     if has_requests:
         described = Schema(subject="candidate")
@@ -137,7 +138,9 @@ def draw_block(world: World, timing: Timing, draws: Draws, engine: Engine) -> Wo
     """The one way from a world and a delay to the kernel. Both are checked on every call."""
     if isinstance(world, FromRequests):
         return draw_requests(world, timing, draws, engine)
-    rows, noise, nothing = world.draw(draws), world.noise, np.empty((0, 0))
+    rows = world.draw(draws)
+    noise = world.noise
+    nothing = np.empty((0, 0))
     if (rows.context.shape[1], rows.means.shape[1]) != (len(engine.schema.names), len(engine.actions)):
         raise InputError(f"The world {world.name!r} has changed its features or actions during the run.")
     shocks, rewards = (noise.shocks(draws, 1), nothing) if noise.in_kernel else (nothing, world.rewards(rows, draws))
@@ -165,7 +168,8 @@ def draw_block(world: World, timing: Timing, draws: Draws, engine: Engine) -> Wo
 def _unit_codes(engine: Engine, labels: Integers) -> Integers:
     """In the order of first appearance, as a live experiment gives them."""
     distinct, first, places = np.unique(labels, return_index=True, return_inverse=True)
-    order, codes = np.argsort(first), np.empty(len(distinct), np.int64)
+    order = np.argsort(first)
+    codes = np.empty(len(distinct), np.int64)
     codes[order] = engine.units.codes_of(distinct[order].tolist())
     engine.make_room_for_units(len(engine.units))
     return codes[places]

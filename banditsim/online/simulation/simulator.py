@@ -126,7 +126,8 @@ class Simulation(Status):
 
     def _advance(self, last_step: int, until: float) -> None:
         """Run the kernel up to a step or a time, the end of a block or of the buffer, or a monitor's turn."""
-        engine, step = self.engine, self.steps
+        engine = self.engine
+        step = self.steps
         if self._block is None or step >= self._block_stop:
             draws = Draws([self._key], step, min(step + setup.block_rows(self._world), self._last_step))
             self._block = setup.draw_block(self._world, self._timing, draws, engine)
@@ -152,7 +153,8 @@ class Simulation(Status):
         engine.stop(engine.consult_own_monitors(self))
 
     def _run(self, stop: int, until: float, pause_at: int) -> None:
-        state, offset = self.engine.state, self._block_start
+        state = self.engine.state
+        offset = self._block_start
         assert self._block is not None
         state.pause_at_settled = pause_at
         run_block(state, self.oracle.clock, self._block, self.steps - offset, stop - offset, until)
@@ -160,7 +162,8 @@ class Simulation(Status):
 
     def _run_ahead(self, stop: int, until: float) -> None:
         """Judging many looks at once is far quicker. If a monitor fired at one, go back and run only that far."""
-        engine, clock = self.engine, self.oracle.clock
+        engine = self.engine
+        clock = self.oracle.clock
         rewind = Rewind([engine.state, clock], setup.OVERWRITTEN)
         changing = (engine.chunk.between(engine.settled, NEVER).decisions, clock.heap[: clock.waiting])
         before = [array.copy() for array in changing]
@@ -186,7 +189,8 @@ class Simulation(Status):
             self.engine.stop(self.engine.consult_own_monitors(self))
 
     def _after_kernel(self) -> None:
-        clock, history = self.oracle.clock, self.engine.history
+        clock = self.oracle.clock
+        history = self.engine.history
         if clock.arrived:
             history.add_late(history.late_count, clock.late[: clock.arrived])
             clock.arrived = 0
@@ -247,7 +251,8 @@ def simulate(
     stored = checkpoint if resume and checkpoint is not None and Path(checkpoint).exists() else None
     config = config if stored is None else config_for(stored, config)
     simulation = Simulation(world, config, timing, last_step, log=bool(log), warm_start=warm_start)
-    identity, saved_at = {} if checkpoint is None else simulation.identity(), time.monotonic()
+    identity = {} if checkpoint is None else simulation.identity()
+    saved_at = time.monotonic()
     if stored is not None:
         resume_simulation(stored, simulation.oracle, world, identity, last_step)
         clock = simulation.oracle.clock

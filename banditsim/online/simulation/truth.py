@@ -48,7 +48,8 @@ class Oracle:
         clock.note_policy = self.history.note
         marks = snapshot_steps()[: len(clock.snapshot_steps) + 1]
         self._edges = np.append(0, (marks[:-1] + marks[1:] + 1) // 2)
-        self._run, self._measured = -1, dict[World, Floats]()
+        self._run = -1
+        self._measured = dict[World, Floats]()
         self._parts: dict[tuple[World, int, int, int], Parts] = {}
         self._probes: dict[World, tuple[Integers, Integers]] = {}
 
@@ -56,7 +57,8 @@ class Oracle:
         """For each unchanging part of the world: how many of these steps each of the first policies stands for."""
         if (key := (world, first, stop, taken)) not in self._parts:
             edges = np.append(self._edges[:taken], stop).clip(first, stop)
-            lengths, parts = np.diff(edges), world.mixture(edges[:1])
+            lengths = np.diff(edges)
+            parts = world.mixture(edges[:1])
             shares = [np.ones(taken)]
             if len(parts) > 1:
                 count = _SHARE_POINTS * (16 if taken == 1 else 1)
@@ -69,7 +71,8 @@ class Oracle:
 
     def _shortfalls(self, part: World, wanted: Floats | None = None) -> Floats:
         """Of each policy so far in one part of the world, or only of those with a weight. None is measured twice."""
-        key, taken = self.engine.state.key, self.clock.taken
+        key = self.engine.state.key
+        taken = self.clock.taken
         if key != self._run:  # the engine was wound back for another replication
             self._run, self._measured = key, {}
         if part not in self._probes:
@@ -97,7 +100,9 @@ class Oracle:
 
     def _visits_by_part(self, world: World, first: int, stop: int) -> Parts:
         """`_steps_by_part` for sticky units, whose visits all count for the policy of their first."""
-        taken, first_visits, labels = self.clock.taken, FirstVisits(), self.engine.units
+        taken = self.clock.taken
+        first_visits = FirstVisits()
+        labels = self.engine.units
         totals: dict[World, Any] = {}
         for start in range(0, stop, block_rows(world)):
             draws = Draws([self._world_key], start, min(start + block_rows(world), stop))
@@ -121,7 +126,8 @@ class Oracle:
 
     def _value(self, world: World, first: int, stop: int) -> float | None:
         """The average true value of the greedy policies of these steps."""
-        state, clock = self.engine.state, self.clock
+        state = self.engine.state
+        clock = self.clock
         if stop <= first:
             return None
         if world.most_steps is not None:  # rows in file order are the population themselves
@@ -145,7 +151,9 @@ class Oracle:
 
     def policy_value(self, world: World, start: int | None = None) -> float:
         """The true value of the greedy policy as it stands, in the world as it was over the latest stretch."""
-        state, history, value = self.engine.state, self.history, 0.0
+        state = self.engine.state
+        history = self.history
+        value = 0.0
         first, stop = self._latest_stretch(start)
         run_hook(history.note)
         state.fault.check()
