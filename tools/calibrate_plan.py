@@ -1,4 +1,4 @@
-"""Check `plan` against real simulations, statsmodels' power formula, and the other half of a log.
+"""Check `plan` against real simulations, resamples of a real log, and the other half of that log.
 
     python tools/calibrate_plan.py [hillstrom.csv]
 
@@ -9,7 +9,6 @@ import argparse
 
 import numpy as np
 from rates import finish, print_table
-from statsmodels.stats.power import NormalIndPower
 
 import banditsim as bs
 from banditsim.online.simulation.replicate import run_replications
@@ -54,12 +53,22 @@ def against_real_runs(runs, seed, per_day=400):
     return failed
 
 
-def power_gaps(log, horizons):
+def resampled(rewards, rows, rng, runs=10_000):
+    """The mean of each of many resamples, and its estimated variance."""
+    values, counts = np.unique(rewards, return_counts=True)
+    seen = rng.multinomial(rows, counts / counts.sum(), runs)
+    mean = seen @ values / rows
+    return mean, (seen @ values**2 / rows - mean**2) / (rows - 1)
+
+
+def power_gaps(log, horizons, rng):
+    """The planned power of one test, less that of Welch's test on resamples of the log itself."""
     for steps in horizons:
+        control, control_variance = resampled(log.reward[log.action == CONTROL], steps // 3, rng)
         for effect in bs.plan(log, per_day=steps / 60, max_days=60, control=CONTROL, designs=["ab_fixed"]).effects:
-            variance = np.mean([log.reward[log.action == effect[side]].var() for side in ("action", "against")])
-            expected = NormalIndPower().power(effect["planned"] / variance**0.5, steps / 3, 0.05)
-            yield effect["power_at_horizon"] - expected
+            mean, variance = resampled(log.reward[log.action == effect["action"]], steps // 3, rng)
+            is_found = np.abs(mean - control) > 1.96 * np.sqrt(variance + control_variance)
+            yield effect["power_at_horizon"] - is_found.mean()
 
 
 def covered(log, rng, splits):
@@ -78,14 +87,14 @@ def on_hillstrom(path, splits, seed):
     failed = []
     for reward, horizons in (("visit", (600, 1_500, 3_000, 60_000)), ("spend", (10_000, 30_000, 60_000, 150_000))):
         log = bs.read_log(path, action="segment", reward=reward, propensity="uniform")
-        gap = max(power_gaps(log, horizons), key=abs)
+        gap = max(power_gaps(log, horizons, np.random.default_rng(seed)), key=abs)
         share = np.mean(list(covered(log, np.random.default_rng(seed), splits)))
         rows.append([reward, f"{100 * gap:+.1f} points", f"{share:.1%}"])
         if abs(gap) > MOST_POWER_GAP:
-            failed.append(f"{reward}: the power of one test is {100 * gap:+.1f} points from the formula's")
+            failed.append(f"{reward}: the power of one test is {100 * gap:+.1f} points from the resamples'")
         if abs(share - COVERED) > MOST_COVERAGE_GAP:
             failed.append(f"{reward}: intervals cover the other half in {share:.1%} of splits")
-    print_table(["Outcome", "Largest gap from the formula's power", "Other half covered"], rows)
+    print_table(["Outcome", "Largest gap from the resamples' power", "Other half covered"], rows)
     return failed
 
 

@@ -5,9 +5,10 @@ from typing import Self
 
 import numpy as np
 
+from banditsim.data.log import Log
 from banditsim.stats.sums import Sums
 from banditsim.worlds.base import World
-from banditsim.worlds.noise import Array, Bounds
+from banditsim.worlds.noise import Array, Bounds, midpoints
 
 _SAMPLE_CELLS = 2**19
 _LEAST_SAMPLE = 2**15
@@ -55,6 +56,23 @@ def _few_values(sample: Array, mean: float) -> tuple[Array, Array]:
     return values, odds
 
 
+def _even_sample(world: World, seed: int) -> Array:
+    """Rewards at evenly spaced quantiles, since a random sample misjudges the variance of rare, large ones."""
+    means = world.reference.means
+    levels = np.random.default_rng(seed).permutation(midpoints(len(means)))
+    return world.noise.quantile(means, np.tile(levels[:, None], means.shape[1]))
+
+
+def _design_effect(log: Log, means: Array) -> float:
+    """For the difference between the actions in odd places and those in even ones."""
+    count = len(means)
+    signs = np.where(log.action_index % 2, 1 / (count // 2), -1 / (count - count // 2))
+    influence = signs * (log.reward - means[log.action_index])
+    clustered = Sums.of_influence(0, influence, np.ones(len(log)), log.unit_index).variance
+    plain = Sums.of_influence(0, influence, np.ones(len(log))).variance
+    return float(clustered / plain) if plain > 0 else 1.0
+
+
 @dataclass(frozen=True)
 class Outcomes:
     """What a design that sees no context meets in a world. Tables have a row for each action.
@@ -81,22 +99,18 @@ class Outcomes:
         split = np.full((1, count), 1 / count)
         if rows.available is not None:
             split = rows.available / rows.available.sum(axis=1, keepdims=True)
-        values = np.tile([0.0, 1.0], (count, 1))
-        odds = np.clip(np.column_stack([1 - means, means]), 0, 1)
-        design_effect = 1.0
-        if world.has_units or not world.noise.binary:
+        log = None
+        if world.has_units:
             size = max(_SAMPLE_CELLS // count, _LEAST_SAMPLE)
             log = world.log(size, lambda rows: np.full((len(rows), count), 1 / count), seed=seed, sticky=sticky)
-            assert log.full_rewards is not None
-            if not world.noise.binary:
-                tables = np.array([_few_values(*pair) for pair in zip(log.full_rewards.T, means, strict=True)])
-                values, odds = tables[:, :, tables[:, 1].any(axis=0)].transpose(1, 0, 2)
-            if log.unit_index is not None:
-                signs = np.where(log.action_index % 2, 1 / (count // 2), -1 / (count - count // 2))
-                influence = signs * (log.reward - means[log.action_index])
-                clustered = Sums.of_influence(0, influence, np.ones(size), log.unit_index).variance
-                plain = Sums.of_influence(0, influence, np.ones(size)).variance
-                design_effect = float(clustered / plain) if plain > 0 else 1.0
+        values = np.tile([0.0, 1.0], (count, 1))
+        odds = np.clip(np.column_stack([1 - means, means]), 0, 1)
+        if not world.noise.binary:
+            rewards = _even_sample(world, seed) if log is None else log.full_rewards
+            assert rewards is not None
+            tables = np.array([_few_values(*pair) for pair in zip(rewards.T, means, strict=True)])
+            values, odds = tables[:, :, tables[:, 1].any(axis=0)].transpose(1, 0, 2)
+        design_effect = 1.0 if log is None else _design_effect(log, means)
         even_value = float((split * rows.means).mean(axis=0).sum())
         return cls(values, odds, means, shipped, even_value, split.mean(axis=0), design_effect, world.bounds)
 

@@ -78,7 +78,7 @@ def plan(
         pilot = Pilot.of_world(source, wanted, effect, control)
     else:
         pilot = Pilot.of_log(open_pilot(source, reading, seed), wanted, effect, control, level, seed)
-    is_traffic_logged = per_day is None and pilot.per_day is not None
+    traffic_source = "given" if per_day is not None else "pilot" if pilot.per_day else "default"
     per_day = (pilot.per_day or _PER_DAY) if per_day is None else per_day
     schedule = _schedule(per_day, delay_days, update_days, max_days)
     sticky = pilot.was_sticky if sticky is None else bool(sticky)
@@ -113,7 +113,7 @@ def plan(
         detectable=comparison.split.detectable(schedule.answered, question),
         group=comparison.group,
         schedule=schedule,
-        is_traffic_logged=is_traffic_logged,
+        traffic_source=traffic_source,
         settings=settings,
     )
 
@@ -171,7 +171,8 @@ def _run(comparison: Comparison, names: Sequence[str], progress: Callable[[float
 
 def _durations(comparison: Comparison, pilot: Pilot, results: Sequence[Design]) -> list[Duration]:
     """For the planned effect and, if that is a pilot's, for half of it."""
-    preferred = ("ab", "toptwo") if len(pilot.plain.actions) == 2 else ("toptwo", "ab")
+    has_rivals_to_rank = len(pilot.plain.actions) > 2 and comparison.question.best
+    preferred = ("toptwo", "ab") if has_rivals_to_rank else ("ab", "toptwo")
     design = next((name for name in preferred if any(each.design == name for each in results)), None)
     cases = [comparison]
     if pilot.is_observed:

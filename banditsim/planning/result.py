@@ -87,7 +87,7 @@ class Plan(Result):
     detectable: float
     group: int
     schedule: Schedule
-    is_traffic_logged: bool
+    traffic_source: str  # "given", "pilot" or "default"
     settings: Mapping[str, Any]
 
     def __getitem__(self, design: str) -> Design:
@@ -136,13 +136,13 @@ class Plan(Result):
     @property
     def _aim(self) -> str:
         """What a right verdict is."""
-        reference = self.actions[self.reference]
+        reference = _named(self.actions[self.reference])
         effect = self.durations[0].effect
         if not self.settings["best"]:
             return f"show whether an action beats {reference}, where the largest difference is {effect},"
         if len(self.actions) > 2 or self.settings["margin"]:
-            return "reach the right verdict"
-        return f"find a difference of {effect} from {_named(reference)}"
+            return f"reach the right verdict, where the best rival of {reference} differs from it by {effect},"
+        return f"find a difference of {effect} from {reference}"
 
     @property
     def recommendation(self) -> str:
@@ -160,20 +160,20 @@ class Plan(Result):
         most = max(design.power for design in self.designs)
         too_short = f"In {allowed}, the best chance of any design is {_chance(most)}."
         if launch is not None:
-            chance = f"Its chance to {self._aim} is then {TARGET_POWER:.0%}."
+            chance = f"Its chance to {self._aim} then reaches {TARGET_POWER:.0%}."
             return f"Allow about {_days(launch.days)} for {name}. {chance} {too_short}"
         if self.days_needed is not None:
             return f"Allow about {_days(self.days_needed)} for an even split with one test. {too_short}"
-        return (
-            "There is no difference between the best actions, so expect no winner. Give the lift that is worth finding "
-            f"(--lift). In {allowed}, an even split with one test would find a lead of {_amount(self.detectable)} with "
-            f"{TARGET_POWER:.0%} power."
-        )
+        tie = "The best actions do not differ, so expect no winner. Give the lift that is worth finding (--lift)."
+        if not self.detectable:
+            return tie
+        lead = f"a lead of {_amount(self.detectable)} with {TARGET_POWER:.0%} power"
+        return f"{tie} In {allowed}, an even split with one test would find {lead}."
 
     def _further_advice(self) -> list[str]:
         sentences = []
         if not self.settings["best"] and self.fitted is None:
-            control = self.actions[self.reference]
+            control = _named(self.actions[self.reference])
             gains = self.values - self.values[self.reference]
             better = [action for action, gain in zip(self.actions, gains, strict=True) if gain > 0]
             if len(better) > 1:
@@ -186,8 +186,11 @@ class Plan(Result):
                 f"That rests on the pilot's own effect, which chance may have inflated. For {TARGET_POWER:.0%} power "
                 f"it needs {whole}, and half of it needs {half}. Use --lift to plan for the lift that is worth finding."
             )
-        if self.is_traffic_logged:
-            sentences.append(f"The traffic is the pilot's: {_amount(self.schedule.per_day)} decisions a day.")
+        traffic = f"{_amount(self.schedule.per_day)} decisions a day"
+        if self.traffic_source == "pilot":
+            sentences.append(f"The traffic is the pilot's: {traffic}.")
+        elif self.traffic_source == "default":
+            sentences.append(f"This supposes {traffic}. Give your own traffic with --per-day.")
         return sentences
 
     @property
