@@ -328,10 +328,21 @@ class Schema:
                     f"{self.subject} as a dict."
                 )
 
+    def _by_position(self, length: int, has_rows: bool) -> "Schema":
+        """A sequence fixes the features for good, so after empty contexts it would shut out the callers of those."""
+        if has_rows:
+            raise InputError(
+                f"The {self.subject} has length {length}, but this experiment's have been empty. To add features, "
+                "give them by name in a dict."
+            )
+        return Schema.declared(length)
+
     def _with_names(self, contexts: Sequence[Any] | Columns, has_rows: bool) -> "Schema":
         """A feature's first values set its kind. Text is a category, unless it spells a number."""
         if isinstance(contexts, np.ndarray):
-            return self if self.names or self.closed or not contexts.size else Schema.declared(contexts.shape[1])
+            if self.names or self.closed or not contexts.size:
+                return self
+            return self._by_position(contexts.shape[1], has_rows)
         given: dict[str, list[Any]] = {}
         if isinstance(contexts, dict):
             given = {
@@ -340,7 +351,7 @@ class Schema:
         for context in () if isinstance(contexts, dict) else contexts:
             named = self._named(context)
             if named is None:
-                return Schema.declared(len(self._values(context)))
+                return self._by_position(len(self._values(context)), has_rows)
             for name, value in zip(clean_names(named, "A feature's name"), named.values(), strict=True):
                 if name not in self._places:
                     given.setdefault(name, []).append(value)

@@ -141,3 +141,15 @@ def test_a_first_word_does_not_turn_a_number_into_a_category():
 def test_a_wrong_context_is_named(features, context, named):
     with pytest.raises(InputError, match=named):
         bs.Experiment(features=features).decide(context)
+
+
+def test_a_stray_sequence_does_not_shut_out_callers_that_give_no_context():
+    experiment = bs.Experiment(actions=["a", "b"])
+    experiment.decide()
+    with pytest.raises(InputError, match="by name"):
+        experiment.decide([1, 2])
+    with pytest.raises(InputError, match="by name"):
+        experiment.decide_batch(np.ones((3, 2)))
+    experiment.decide()
+    experiment.decide({"age": 42})
+    assert experiment.steps == 3
