@@ -137,7 +137,7 @@ class Gate:
 
     own_draws: banditsim drew the actions, so their counts can go wrong only if the log was changed afterwards.
     ordered: the rows are in the order of decision, so the counts are also tested over time.
-    by_chance: the user has said that rows without a reward are missing by chance.
+    by_chance: the user has said that rows without a reward are missing by chance. Their counts may still refute that.
     """
 
     running: Running
@@ -189,7 +189,7 @@ class Gate:
             "steps": np.atleast_1d(self.running.get("gate.repeated") > 0),
             "counts": self._counts[0] < alarm,
             "time": self._time_p_values < alarm,
-            "answers": (self._discards[0] < tuning.OWN_DRAWS_ALARM_RATE) & many_discards & (not self.by_chance),
+            "answers": (self._discards[0] < tuning.OWN_DRAWS_ALARM_RATE) & many_discards,
         }
 
     @property
@@ -244,9 +244,15 @@ class Gate:
         p_value = float(p_values[-1])
         if name == "answers":
             fact = self._largest_excess("gate.discarded ", z, labels, "discarded decisions")
+            advice = "Find where, or give a default reward if silence means failure."
+            if self.by_chance:
+                advice = (
+                    "So they are not missing by chance. Fill them in or, if the action and the context explain which "
+                    "are missing, say --missing-outcome reweight."
+                )
             message = (
                 f"The counts of the answered decisions contradict the split: {fact} ({p_text(p_value)}). One action's "
-                "rewards are being lost. Find where, or give a default reward if silence means failure."
+                f"rewards are being lost. {advice}"
             )
             return [FailedCheck(name, message, (), p_value)]
         fact = self._largest_excess("gate.", z, labels, "units" if self.counts_units else "rows")

@@ -74,3 +74,15 @@ def test_a_share_that_changes_with_the_base_rate_gets_no_verdict(propensity):
     assert (said, [check.name for check in found.failed_checks]) == ([None] * 3, ["time"])
     assert "over time" in found.document().verdict[0]
     assert bs.evaluate(table, propensity=propensity, time="day").split["as_planned"] is False
+
+
+def test_dropping_outcomes_that_only_one_action_lacks_gives_no_verdict():
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame({"action": rng.choice(["a", "b"], 20_000), "reward": 1.0 * (rng.random(20_000) < 0.5)})
+    is_lost = rng.random(20_000) < 0.1
+    lopsided = table.assign(reward=table.reward.mask(is_lost & (table.action == "b") & (table.reward == 0)))
+    said, found = verdicts(lopsided, "b", "a", propensity=0.5, missing_outcome="drop")
+    assert (said, found.difference.lower > 0) == ([None] * 3, True)
+    assert "not missing by chance" in found.failed_checks[0].message
+    even = table.assign(reward=table.reward.mask(is_lost))
+    assert not bs.evaluate(even, control="a", propensity=0.5, missing_outcome="drop").failed_checks
