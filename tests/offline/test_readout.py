@@ -186,3 +186,19 @@ def test_a_failed_count_of_units_speaks_of_units():
     (check,) = bs.evaluate(log).failed_checks
     assert "380 units where 500 were due" in check.message
     assert "--unit" not in check.message
+
+
+def test_shares_that_add_up_to_more_than_all_are_not_called_as_planned():
+    log = trial({"a": 0.1, "b": 0.1, "c": 0.1}, 3_000)
+    found = bs.evaluate({"action": log.action, "reward": log.reward}, control="a", propensity=0.5)
+    assert (found.split["as_planned"], found.split["planned"]) == (False, None)
+
+
+def test_a_guardrail_that_clearly_moves_is_named_beside_the_winner():
+    log = trial({"new": 0.2, "old": 0.1}, 4_000)
+    returned = np.random.default_rng(1).random(4_000) < np.where(log.action == "new", 0.12, 0.03)
+    table = {"action": log.action, "reward": log.reward, "returned": returned, "calls": np.arange(4_000) % 2}
+    found = bs.evaluate(table, control="old", propensity=0.5, guardrail=["returned", "calls"])
+    verdict = " ".join(found.document().verdict)
+    assert "the returned rate is higher under new than under old" in verdict
+    assert "calls" not in verdict

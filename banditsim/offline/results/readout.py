@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from banditsim.data.checks import rounding_slack
 from banditsim.data.log import Log
 from banditsim.errors import listing
 from banditsim.interval import Interval, defined
@@ -22,6 +23,7 @@ from banditsim.offline.results.question import Question, outcome_of
 from banditsim.offline.results.records import Arm, Breakdown, figures_of
 from banditsim.offline.reward_models import RewardModels, has_context
 from banditsim.offline.target_policy import TargetPolicy
+from banditsim.offline.verdicts import verdict
 from banditsim.offline.weights import LoadedPolicy, LoggedRows
 from banditsim.report.document import BarChart, Chart, Document, Section
 from banditsim.report.outcome import Outcome, lift_cell
@@ -161,8 +163,12 @@ class Readout(Result):
         log = self._log
         shares = np.bincount(log.action_index, log.weight, len(log.actions))
         planned = _planned_shares(log)
+        as_planned = self.question.checks.split_is_as_planned
+        if planned is not None and planned.sum() > 1 + rounding_slack(len(planned)):
+            planned = None
+            as_planned = False
         return {
-            "as_planned": self.question.checks.split_is_as_planned,
+            "as_planned": as_planned,
             "shares": (shares / shares.sum()).tolist(),
             "planned": None if planned is None else planned.tolist(),
         }
@@ -256,8 +262,9 @@ class Readout(Result):
         if not compared:
             yield "The log has only one action, so there is nothing to compare."
             return
+        named = {at: _named(self.arms[at].action) for at in compared}
         better, worse = (
-            listing([self.arms[at].action for at in compared if self.arms[at].better is is_so], _NAMED_IN_A_SENTENCE)
+            listing([named[at] for at in compared if self.arms[at].better is is_so], _NAMED_IN_A_SENTENCE)
             for is_so in (True, False)
         )
         leader = _named(self.arms[self._ranking[0]].action)
@@ -277,7 +284,21 @@ class Readout(Result):
         if len(self.arms) > 2 and worse and (self.winner is None or leader != rival):
             yield f"Worse than {rival}: {worse}."
         yield self._figures_sentence(self.arms[compared[0]])
+        yield from self._guardrail_sentences(compared[0])
         yield from sentences.reservations(self._findings[compared[0]])
+
+    def _guardrail_sentences(self, at: int) -> Iterator[str]:
+        """A guardrail has no good side here, so any clear difference is put to the reader."""
+        arm = self.arms[at]
+        for guardrail, found in zip(self.question.guardrails, self._findings[at].guardrails, strict=True):
+            is_higher = None if found.difference is None else verdict(found.difference)
+            if found.difference is not None and is_higher is not None:
+                outcome = guardrail.outcome
+                size = outcome.in_words(found.difference, self.question.level, change=True)
+                yield (
+                    f"Check the guardrail: the {outcome.measure} is {'higher' if is_higher else 'lower'} under "
+                    f"{_named(arm.action)} than under {_named(arm.versus)}, a difference of {size}."
+                )
 
     def _row(self, arm: Arm) -> dict[str, object]:
         outcome = self.question.outcome
