@@ -187,3 +187,17 @@ def test_figures_say_whom_they_are_about(sticky, has_units, words):
     made = experiment.decide_batch([None] * 900, units=units)
     experiment.observe_batch(made.id, np.arange(900) % 7 == 0)
     assert words in " ".join(experiment.document().sections[0].notes)
+
+
+def test_a_propensity_that_cannot_fit_the_actions_is_not_a_reason_to_continue():
+    rng = np.random.default_rng(0)
+    log = bs.Log(action=rng.choice(["a", "b", "c"], 3_000), reward=rng.random(3_000) < 0.1, propensity=0.5)
+    verdict = bs.monitor_log(log, monitors=[Winner(control="a")]).document().verdict
+    assert verdict[0].startswith("No verdict: the propensities are wrong")
+    assert "yet" not in " ".join(verdict)
+
+
+def test_a_log_with_empty_outcomes_says_how_to_count_them():
+    table = {"action": ["a", "b"] * 100, "reward": [None] * 199 + [1]}
+    log = bs.read_log(table, propensity=0.5, allow_pending=True)
+    assert "--default-reward 0" in " ".join(bs.monitor_log(log, monitors=[Winner()]).document().verdict)

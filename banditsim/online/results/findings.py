@@ -43,6 +43,8 @@ def comparison(summary: Summary) -> list[str]:
     fact = f"The {kind}{outcome.measure} is {ours} for {name_of(arm.action)}, "
     fact += f"against {theirs} for {name_of(rival.action)}"
     if not has_bound(arm.difference):
+        if summary.failed_checks or summary.lacks_support:
+            return [f"{fact}, but this log cannot show that the action is the cause."]
         return [f"{fact}. There is no interval yet, so that could be chance."]
     if arm.lift.width is None or not summary.is_compared(arm):
         return [f"{fact}: a difference of {outcome.in_words(arm.difference, summary.level, change=True)}."]
@@ -166,6 +168,8 @@ def waiting(summary: Summary) -> list[str]:
     counted = f"only the first {settled:,}" if settled else "none"
     fact = f"Of {decided:,} decisions, {counted} can be counted yet."
     reason = status.reason_to_wait or "Decisions count in order, and the next one has no reward so far."
+    if not summary.engine.chooses:
+        reason += " If an empty outcome means that nothing happened, say --default-reward 0."
     return [f"{fact} {reason}"]
 
 

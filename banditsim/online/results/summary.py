@@ -128,6 +128,11 @@ class Summary:
     def compared(self) -> list[Arm]:
         return list(filter(self.is_compared, self.arms))
 
+    @property
+    def lacks_support(self) -> bool:
+        """Whether a log's importance weights are so far from averaging 1 that no two actions can be compared."""
+        return self.leads_with_actions and not (self.engine.chooses or self.status.supported or self.compared)
+
     def lift(self, arm: Arm) -> Interval:
         """A rate cannot fall by more than all of it."""
         if self.outcome.is_rate and arm.lift.lower is not None:

@@ -222,6 +222,9 @@ def _running(summary: Summary) -> Verdict:
     if status.is_verdict_held:
         state = State("doubt", "Verdict withheld")
         headline = "No verdict: rewards that are late or missing could still reverse the result."
+    elif summary.lacks_support:
+        state = State("doubt", "Check the data")
+        headline = "No verdict: the propensities are wrong, or some users could never get some of the actions."
     elif is_clear and not has_goal:
         state = State("settled", "Winner" if summary.leads_with_actions else "Personalising pays")
         headline = f"Use the learnt policy: {finding}"
