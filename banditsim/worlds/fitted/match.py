@@ -16,6 +16,10 @@ from banditsim.worlds.noise import Array
 if TYPE_CHECKING:
     import pandas as pd
 
+_ON_MEANS = (
+    "The means may differ on purpose. A plan sets them from its lift or effect, and any other use shrinks them towards "
+    "each other first."
+)
 _COLUMNS = ("figure", "log", "world")
 
 
@@ -49,7 +53,7 @@ class Match(Result):
 
     def section(self, most: int | None = None) -> Section:
         log = self._logs["log"]
-        notes = ["The world's means are shrunk towards each other, and scaled by the effect.", *log.notes]
+        notes = [_ON_MEANS, *log.notes]
         if log.backlog is not None:
             notes.append(str(log.backlog))
         elif log.pending:
