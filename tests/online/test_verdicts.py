@@ -83,6 +83,11 @@ def test_more_visits_of_less_worth_make_no_winner():
     assert is_rare([_visits(seed, 3_000, (3, 4), (0.12, 0.09), 50).stopped == "winner" for seed in range(20 * RUNS)])
 
 
+def test_a_starved_action_with_few_sticky_users_makes_no_winner():
+    world = worlds.Returning(worlds.Rates([0.11, 0.11]), users=25, visits=4)
+    assert is_rare(stops(world, "eg", 100, sticky=True, monitors=[Winner(horizon=6_000)])["stopped"] == "winner", 0.03)
+
+
 def _losing_zeros(seed, share, **options):
     rng = np.random.default_rng(seed)
     experiment = bs.Experiment("ab", ["a", "b"], window=200, monitors=[Winner()], seed=seed, **options)

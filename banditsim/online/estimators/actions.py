@@ -34,7 +34,7 @@ class Scores(NamedTuple):
 
 
 class Noise(NamedTuple):
-    """The moments of one reward about its modelled mean, and the number of rows that they come from."""
+    """The moments of one reward about its modelled mean, or of a sticky unit's total, and how many they come from."""
 
     variance: Any
     third_cumulant: Any
@@ -106,8 +106,9 @@ def _add(block: Block, running: Running, setting: Setting) -> None:
     running.add_largest("values.last offer", np.where(block.offered, 1.0 * block.steps, np.nan))
 
     played = block.played & scores.counted
+    sticky_units = None if block.is_first is None else block.units
     running.add_mean("values.observed", played & block.rewarded, played * block.reward)
-    running.add_mean("values.residuals", played & block.rewarded, played * block.residual)
+    running.add_mean("values.residuals", played & block.rewarded, played * block.residual, sticky_units)
     running.add("values.events", played & (np.abs(block.outcome) > 0))
     running.add("values.units", played & drawn)
     steadiness = drawn / np.sqrt(block.typical_inverses)
@@ -148,14 +149,18 @@ class ActionValues:
     @cached_property
     def residual_variance(self) -> Floats:
         """Pooled over the actions, which is each one's own if they are alike."""
+        if self.is_by_unit:
+            return np.nan_to_num((self.noise.variance * self.noise.rows).sum(axis=0) / self.noise.rows.sum(axis=0))
         return np.nan_to_num(self.running["values.squared residuals"] / self.running["values.recency"])
 
     @cached_property
     def noise(self) -> Noise:
         """Each action's, from its own rows."""
         sums = self.running.sums("values.residuals")
-        rows = sums.count
-        return Noise(np.nan_to_num(sums.variance * rows), np.nan_to_num(sums.third_cumulant * rows * rows), rows)
+        draws = self.running["values.units"] if self.is_by_unit else sums.count
+        variance = sums.variance * sums.weight**2 / draws
+        third_cumulant = sums.third_cumulant * sums.weight**3 / draws
+        return Noise(np.nan_to_num(variance), np.nan_to_num(third_cumulant), draws)
 
     @property
     def events(self) -> Floats:
