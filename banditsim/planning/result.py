@@ -199,7 +199,8 @@ class Plan(Result):
         rows = []
         for at, action in enumerate(self.actions):
             if at != self.reference:
-                planned, power = self.values[at] - self.values[self.reference], self.pairwise_power[at]
+                planned = self.values[at] - self.values[self.reference]
+                power = self.pairwise_power[at]
                 row = {"action": action, "against": self.actions[self.reference], **self._logged(at).to_dict()}
                 rows.append(row | {"planned": float(planned), "power_at_horizon": float(power)})
         return rows
@@ -264,7 +265,8 @@ class Plan(Result):
             rows.append([action, value, *(["", "", ""] if at == self.reference else compared)])
         notes = [f"Differences are from {self.actions[self.reference]}. The test is of that pair, after an even split."]
         if self.fitted is None:
-            columns, rows = columns[:-1], [row[:-1] for row in rows]
+            columns = columns[:-1]
+            rows = [row[:-1] for row in rows]
         if self.personalising is not None:
             gain = _amount(self.personalising) if self.personalising > 1e-6 * np.abs(self.values).max() else "nothing"
             caveat = " A log shows only part of what there is to gain." if self.fitted else ""
@@ -272,13 +274,15 @@ class Plan(Result):
         return Section("Actions", Grid(columns, rows), notes=notes)
 
     def _charts(self) -> list[Chart]:
-        horizon, points = self.settings["max days"], []
+        horizon = self.settings["max days"]
+        points = []
         for each in self.designs:
             label = each.design + (" (no verdict)" if each.median_days is None else "")
             bounds = each.regret - 1.96 * each.regret_se, each.regret + 1.96 * each.regret_se
             chosen = each.design == self.recommended
             points.append(Point(label, each.median_days or horizon, each.regret, each.days_range, bounds, chosen))
-        x_label, names = "days to a verdict: median, and the middle 80% of runs", [each.design for each in self.designs]
+        x_label = "days to a verdict: median, and the middle 80% of runs"
+        names = [each.design for each in self.designs]
         return [
             ScatterChart("Time against regret", x_label, "regret by the horizon", points),
             BarChart(

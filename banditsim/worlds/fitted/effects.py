@@ -57,10 +57,12 @@ def _mean(log: Log, action: int, weights: Array) -> _Mean:
 
 def estimate_effects(log: Log, control: int | None, level: float) -> Effects:
     """Each action is compared with the control, or else the most played action, on the rows that offered both."""
-    count, weights = len(log.actions), row_weights(log)
+    count = len(log.actions)
+    weights = row_weights(log)
     reference = int(np.bincount(log.action_index).argmax()) if control is None else control
     theirs = _mean(log, reference, weights)
-    differences, own = [Interval()] * count, np.zeros((2, count))
+    differences = [Interval()] * count
+    own = np.zeros((2, count))
     logged = np.full(count, theirs.value)
     for action in (action for action in range(count) if action != reference):
         both = weights
@@ -68,7 +70,8 @@ def estimate_effects(log: Log, control: int | None, level: float) -> Effects:
             both = weights * (log.available[:, action] & log.available[:, reference])
             theirs = _mean(log, reference, both)
         ours = _mean(log, action, both)
-        influence, shares = ours.influence - theirs.influence, ours.shares + theirs.shares
+        influence = ours.influence - theirs.influence
+        shares = ours.shares + theirs.shares
         gap = Sums.of_influence(ours.value - theirs.value, influence, shares, log.unit_index)
         seen = np.array([side.influence @ side.influence for side in (ours, theirs)])
         believed = np.maximum(seen, [ours.least_variance, theirs.least_variance])
@@ -109,12 +112,13 @@ def context_effects(log: Log, values: Array, seed: int) -> tuple[Array, Array]:
     not see: the best linear predictor of Chernozhukov, Demirer, Duflo and Fernández-Val (2018).
     """
     shape = len(log), len(log.actions)
-    design, folds = (
-        one_hot(log.require_context("A fit")),
-        Folds.split(len(log), count=_FOLDS, seed=seed, units=log.unit_index),
-    )
-    weights, residuals, every_row = row_weights(log), log.reward - values[log.action_index], np.arange(len(log))
-    averaged, held_out = np.zeros(shape), np.zeros(shape)
+    design = one_hot(log.require_context("A fit"))
+    folds = Folds.split(len(log), count=_FOLDS, seed=seed, units=log.unit_index)
+    weights = row_weights(log)
+    residuals = log.reward - values[log.action_index]
+    every_row = np.arange(len(log))
+    averaged = np.zeros(shape)
+    held_out = np.zeros(shape)
     for action in range(shape[1]):
         models = fit_in_folds(design, residuals, folds, np.flatnonzero(log.action_index == action), weights=weights)
         for fold, model in models.items():
@@ -124,7 +128,8 @@ def context_effects(log: Log, values: Array, seed: int) -> tuple[Array, Array]:
             held_out[folds.of_row == fold, action] = predicted[folds.of_row == fold]
     shared = held_out.mean(axis=1)
     terms = np.column_stack([shared, held_out[every_row, log.action_index] - shared])
-    slopes, shared = _shrunk_slopes(terms, residuals, weights, log.unit_index), averaged.mean(axis=1, keepdims=True)
+    slopes = _shrunk_slopes(terms, residuals, weights, log.unit_index)
+    shared = averaged.mean(axis=1, keepdims=True)
     return slopes[0] * shared, slopes[1] * (averaged - shared)
 
 

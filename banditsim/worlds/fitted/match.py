@@ -47,7 +47,9 @@ class Match(Result):
     """The shape of a log's outcomes, and of those of the world fitted to it. Both stand for an even split."""
 
     def __init__(self, log: Log, sample: Log, means: Array, warnings: Sequence[str]) -> None:
-        self._logs, self._sign, self._warnings = {"log": log, "world": sample}, -1.0 if log.is_cost else 1.0, warnings
+        self._logs = {"log": log, "world": sample}
+        self._sign = -1.0 if log.is_cost else 1.0
+        self._warnings = warnings
         pairs = zip(_figures(log, self._sign), _figures(sample, self._sign, means), strict=True)
         self.figures = [(name, defined(logged), defined(fitted)) for (name, logged), (_, fitted) in pairs]
 
@@ -63,7 +65,8 @@ class Match(Result):
     def _chart(self) -> list[LineChart]:
         if len(np.unique(self._logs["log"].reward)) == 2:
             return []
-        above, lines = np.geomspace(1, 10 / max(len(self._logs["log"]), 20), 200), []
+        above = np.geomspace(1, 10 / max(len(self._logs["log"]), 20), 200)
+        lines = []
         for name, log in self._logs.items():
             lines.append(Line(name, above, np.quantile(_outcomes(log, self._sign), 1 - above), dashed=name == "world"))
         return [LineChart("Outcomes", "share of rows with a larger outcome", "outcome", lines, log_x=True)]

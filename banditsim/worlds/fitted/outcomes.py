@@ -41,8 +41,10 @@ class TwoPart(Noise):
 
     def __init__(self, rewards: Array, weights: Array) -> None:
         high = rewards > np.average(rewards, weights=weights)
-        self._low, self._high = tabulate(rewards[~high], weights[~high]), tabulate(rewards[high], weights[high])
-        self.bounds, self.reach = natural_bounds(rewards), (float(self._low.mean()), float(self._high.mean()))
+        self._low = tabulate(rewards[~high], weights[~high])
+        self._high = tabulate(rewards[high], weights[high])
+        self.bounds = natural_bounds(rewards)
+        self.reach = (float(self._low.mean()), float(self._high.mean()))
 
     def quantile(self, means: Array, probabilities: Array) -> Array:
         share = (self.reach[1] - means) / (self.reach[1] - self.reach[0])  # of low outcomes
@@ -79,7 +81,10 @@ class SharedByUnit(Noise):
     """Noise under which two rewards of one unit have this correlation: some visits take the unit's own shock."""
 
     def __init__(self, noise: Noise, correlation: float, units: Callable[[Draws], Codes]) -> None:
-        self._noise, self.bounds, self._share, self._units = noise, noise.bounds, math.sqrt(correlation), units
+        self._noise = noise
+        self.bounds = noise.bounds
+        self._share = math.sqrt(correlation)
+        self._units = units
 
     def quantile(self, means: Array, probabilities: Array) -> Array:
         return self._noise.quantile(means, probabilities)
@@ -94,6 +99,9 @@ class SharedByUnit(Noise):
 
 def correlation_within(values: Array, units: Codes) -> float:
     """Between two rows of one unit, over all such pairs."""
-    centred, sizes = values - values.mean(), np.bincount(units)
-    totals, pairs, squares = np.bincount(units, centred), sizes @ (sizes - 1), centred @ centred
+    centred = values - values.mean()
+    sizes = np.bincount(units)
+    totals = np.bincount(units, centred)
+    pairs = sizes @ (sizes - 1)
+    squares = centred @ centred
     return float((totals @ totals - squares) / pairs / (squares / len(values))) if pairs and squares else 0.0

@@ -54,8 +54,10 @@ class FromLog(World):
         seed: int = 0,
     ) -> None:
         self.source = log = _usable(read_log(log).settled())
-        self.actions, self.action_features = log.actions, log.action_features
-        self.effect, self._seed = check_number("effect", effect, at_least=0), check_count("seed", seed, at_least=0)
+        self.actions = log.actions
+        self.action_features = log.action_features
+        self.effect = check_number("effect", effect, at_least=0)
+        self._seed = check_count("seed", seed, at_least=0)
         self.effects = estimate_effects(log, None if control is None else find_label(log.actions, control), level)
         shrunk = self.effects.shrunk
         anchor = shrunk.mean() if control is None else shrunk[self.effects.reference]
@@ -87,10 +89,12 @@ class FromLog(World):
 
     def _population(self) -> Codes:
         """The log's rows, unit after unit. With weights, or too many rows, units are resampled systematically."""
-        log, rng = self.source, np.random.default_rng(self._seed)
+        log = self.source
+        rng = np.random.default_rng(self._seed)
         units = np.arange(len(log)) if log.unit_index is None else np.unique(log.unit_index, return_inverse=True)[1]
         units = rng.permutation(units.max() + 1)[units]
-        order, sizes = units.argsort(kind="stable"), np.bincount(units)
+        order = units.argsort(kind="stable")
+        sizes = np.bincount(units)
         copies = np.ones(len(sizes))
         if log.weight is not None or len(log) > self.reference_rows:
             copies = copies if log.weight is None else np.bincount(units, log.weight) / sizes
@@ -105,8 +109,10 @@ class FromLog(World):
 
     def _fit_noise(self, means: Array) -> Array:
         """Set the noise and the range of means that it can serve, and return the fitted mean of each logged row."""
-        log, weights = self.source, row_weights(self.source)
-        fitted, bounds = means[np.arange(len(log)), log.action_index], outcomes.natural_bounds(log.reward)
+        log = self.source
+        weights = row_weights(self.source)
+        fitted = means[np.arange(len(log)), log.action_index]
+        bounds = outcomes.natural_bounds(log.reward)
         values, counts = np.unique(log.reward, return_counts=True)
         if counts.max() >= max(_REPEATED * len(log), 2) or (bounds and math.isfinite(bounds[1] - bounds[0])):
             two_part = outcomes.TwoPart(log.reward, weights)
