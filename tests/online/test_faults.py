@@ -48,12 +48,14 @@ def _state(experiment):
 
 @contextlib.contextmanager
 def _interrupt(rng, _):
-    """Ctrl-C before a random line of ours."""
-    left = int(rng.choice([30, 60, 120, 200, 1500]) * rng.random())
+    """Ctrl-C before a random line of ours. The few lines that apply an event get a quarter of them."""
+    is_counting = rng.random() < 0.75
+    left = int((rng.choice([30, 60, 200, 1500]) if is_counting else 15) * rng.random())
 
     def trace(frame, event, _):
-        nonlocal left
-        left -= event == "line"
+        nonlocal left, is_counting
+        is_counting |= frame.f_code.co_name == "apply"
+        left -= is_counting and event == "line"
         if left < 0:
             raise KeyboardInterrupt
         in_hook = any(each.f_code.co_name == "guarded" for each, _ in traceback.walk_stack(frame))

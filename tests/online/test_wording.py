@@ -90,9 +90,11 @@ def test_the_figures_of_a_row_agree_and_stand_beside_the_observed_rate():
     log = run.log.to_frame()
     for action, row in rows.items():
         assert number(row["Observed"]) == pytest.approx(100 * log.reward[log.action == int(action)].mean(), abs=0.51)
-    for row in (rows["1"], rows["2"]):
-        gap = number(row["Adjusted"]) - number(rows["0"]["Adjusted"])
-        assert number(row["Difference (points)"]) == pytest.approx(gap, abs=0.16)
+    for arm in run.arms[1:]:
+        row = rows[str(arm.action)]
+        assert arm.difference.value == pytest.approx(arm.value - run.arms[0].value)
+        assert number(row["Adjusted"]) == pytest.approx(100 * arm.value, abs=0.51)
+        assert number(row["Difference (points)"]) == pytest.approx(100 * arm.difference.value, abs=0.51)
 
 
 def test_actions_with_no_interval_are_not_ranked_by_their_noise():
