@@ -149,3 +149,13 @@ def test_four_thresholds_away_from_their_medians_are_found():
         sharp = sharp_interactions(x, (action - action.mean())[:, None], np.arange(8), thorough=True)
         found.append({0, 1, 2, 3} in map(set, sharp))
     assert all(found)
+
+
+def test_a_cap_that_only_the_baseline_needs_is_not_put_on_the_policys_worst_case():
+    rng = np.random.default_rng(0)
+    action = rng.choice(["steady", "risky"], 3_000)
+    reward = np.where(action == "steady", 5.0 + rng.integers(2, size=3_000), rng.lognormal(size=3_000))
+    found = bs.evaluate(bs.Log(action=action, reward=reward, propensity=0.5), "steady", baseline="risky", delta=0.1)
+    assert found.capped is not None
+    assert found[0].width is not None
+    assert "With each outcome" not in " ".join(found.document().verdict)

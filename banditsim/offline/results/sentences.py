@@ -179,7 +179,8 @@ def cap_words(found: Findings) -> str:
 
 
 def capped_case(found: Findings, capped: Findings | None) -> Iterator[str]:
-    if capped is not None and found.featured.delta:
+    """Not where only the baseline's tail asks for the cap, which would then understate the policy for no gain."""
+    if capped is not None and found.featured.delta and found.featured.width is None:
         value = capped.outcome.in_words(capped.at(found.featured.delta), found.level)
         yield f"With each outcome {cap_words(found)}, it is at worst {value}."
 
