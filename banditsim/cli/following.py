@@ -53,6 +53,14 @@ class _News:
             self.has_page = True
 
 
+def standing_verdict(status: LogMonitor) -> str | None:
+    """`stopped`, unless the result says not to act on it: later rows contradict it, or a guardrail seems broken."""
+    if status.stopped in (None, "drift", "horizon"):
+        return status.stopped
+    state = status.document().state
+    return None if state is not None and state.tone == "doubt" else status.stopped
+
+
 def follow_until_verdict(
     pieces: Iterator[Log | None], options: dict[str, Any], idle: float | None, report: Path | None
 ) -> tuple[LogMonitor | None, bool]:
@@ -73,7 +81,7 @@ def follow_until_verdict(
                     news.last_row_time = time.time()
                     idle_since = time.monotonic()
                 now = time.monotonic()
-                if status is not None and status.stopped:
+                if piece is not None and status is not None and standing_verdict(status):
                     ending = "The monitor has its verdict."
                 elif interrupt.is_set():
                     ending = "The monitor was interrupted."

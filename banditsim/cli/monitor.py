@@ -107,7 +107,7 @@ def monitor(
     overwrite: shared.Overwrite = False,
 ) -> None:
     """Say whether an experiment can stop, from its log. It is safe to look at any time."""
-    from banditsim.cli.following import follow_until_verdict
+    from banditsim.cli.following import follow_until_verdict, standing_verdict
     from banditsim.data.logs.reading import read_log
     from banditsim.data.streaming import follow_log
     from banditsim.online.logs.monitor import LogMonitor
@@ -141,7 +141,7 @@ def monitor(
         show(status, as_json=as_json)
     elif not interrupted:
         raise InputError(f"{log} got no rows to monitor in {idle:g} seconds.")
-    raise typer.Exit(sim.INTERRUPTED if interrupted or status is None else EXIT_CODES[status.stopped])
+    raise typer.Exit(sim.INTERRUPTED if interrupted or status is None else EXIT_CODES[standing_verdict(status)])
 
 
 def _monitors(comparison: dict[str, Any], others: dict[str, Any], margin: float | None) -> list[Any]:

@@ -117,6 +117,21 @@ def test_a_plain_ab_file_needs_no_context(cli, plain_ab):
     assert "no action 'olde'" in cli(*plain_ab, "--control", "olde").err
 
 
+@pytest.mark.parametrize("doubt", ["Do not act", "Do not ship"])
+def test_following_does_not_exit_with_a_winner_that_is_in_doubt(cli, tmp_path, doubt):
+    rng = np.random.default_rng(0)
+    rows = np.arange(8000)
+    action = rng.choice(["old", "new"], 8000)
+    has_turned = (rows > 1500) & (doubt == "Do not act")
+    reward = rng.random(8000) < np.where((action == "new") != has_turned, 0.3, 0.1)
+    returned = (action == "new") & (np.cumsum(action == "new") % 10 == 0)
+    table = pd.DataFrame({"action": action, "reward": 1 * reward, "returned": 1 * returned})
+    table.to_csv(tmp_path / "ab.csv", index=False)
+    rules = ["--control", "old", "--guardrail-above", "returned=0.097"]
+    followed = cli("monitor", tmp_path / "ab.csv", "--propensity", 0.5, *rules, "--follow", "--idle", 0.1)
+    assert (followed.code, doubt in followed.out) == (0, True)
+
+
 def test_following_to_the_horizon(cli, plain_ab, tmp_path):
     command = [*plain_ab, "--control", "old", "--horizon", 5000, "--follow", "--idle", 5]
     followed = cli(*command, "--json", "--report", tmp_path / "page.html")
