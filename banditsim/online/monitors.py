@@ -95,7 +95,7 @@ class Winner:
 
     `horizon` is the most decisions that the experiment will take. Knowing that, the monitor needs hardly more users
     than a test with one look at the end, and you may still look as often as you like. If it is reached with no verdict,
-    `stopped` is "horizon". Later decisions do not enter the comparison.
+    `stopped` is "horizon". Later decisions do not enter the comparison, but they can contradict its verdict.
 
     >>> Winner(control="old page", horizon=20_000)
     Winner(margin=0.0, control='old page', horizon=20000, best=True)

@@ -177,7 +177,7 @@ class Plan(Result):
             gains = self.values - self.values[self.reference]
             better = [action for action, gain in zip(self.actions, gains, strict=True) if gain > 0]
             if len(better) > 1:
-                sentences.append(f"Each of {listing(better)} beats {control} in this plan.")
+                sentences.append(f"In this plan, these actions beat {control}: {listing(better)}.")
         if not self.settings["best"]:
             sentences.append("It is enough that one action surely beats the control. To find the best, use --best.")
         if len(self.durations) > 1 and self.days_needed is not None:

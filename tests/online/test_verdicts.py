@@ -184,6 +184,34 @@ def test_later_rows_can_contradict_a_winner():
     assert "contradict" in str(experiment)
 
 
+def test_rows_past_the_horizon_can_contradict_a_winner():
+    rng = np.random.default_rng(0)
+    experiment = bs.Experiment("ab", ["old", "new"], monitors=[Winner(horizon=600)], seed=0)
+    _feed(experiment, rng, 2_000, (0.1, 0.5))
+    assert (experiment.winner, experiment.contradicted) == ("new", False)
+    _feed(experiment, rng, 8_000, (0.3, 0.1))
+    assert (experiment.winner, experiment.contradicted) == (None, True)
+    experiment.add_action("newer")
+    assert experiment.contradicted
+
+
+def test_a_sticky_difference_covers_the_visits_that_are_still_to_come():
+    def run(seed):
+        rng = np.random.default_rng(seed)
+        experiment = bs.Experiment("ab", ["now", "later"], sticky=True, seed=seed)
+        for first in range(0, 6_000, 100):
+            arriving = np.arange(first, first + 100)
+            users = np.append(arriving, arriving[arriving >= 700] - 700)  # each comes back after 700 others
+            made = experiment.decide_batch(len(users), units=users)
+            pays = (made.action == "now") == (users >= first)
+            experiment.observe_batch(made.id, 1.0 * (pays & (rng.random(len(users)) < 0.3)))
+        lead = experiment.arms[0].difference
+        return lead.value > 0, lead.covers(0.0)
+
+    leads, covers = np.mean([run(seed) for seed in range(20 * RUNS)], axis=0)
+    assert leads > 0.8 and covers >= 0.9
+
+
 @pytest.mark.parametrize(("options", "population"), [({}, "traffic"), ({"sticky": True}, "units")])
 def test_figures_say_whom_they_are_about(options, population):
     run = bs.simulate(worlds.Returning(worlds.Linear(), users=200), steps=1_000, **options)

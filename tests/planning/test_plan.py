@@ -91,7 +91,7 @@ def test_two_variants_that_beat_the_control_are_both_said_to():
     rates = {"old": 0.05, "red": 0.065, "blue": 0.065}
     result = plan(rates=rates, control="old", designs=["ab_fixed", "ab"], replications=100)
     assert all(design.power > 0.95 and design.shipped_value > 0.064 for design in result.designs)
-    assert "Each of red, blue beats old" in " ".join(str(result).split())
+    assert "these actions beat old: red, blue" in " ".join(str(result).split())
     assert "--any-better" in result.launch.command
     assert plan(rates=rates, control="old", best=True, **FIXED)["ab_fixed"].power == 0
 

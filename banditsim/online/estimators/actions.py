@@ -62,11 +62,12 @@ def action_scores(block: Block, running: Running, setting: Setting, name: str, h
     return doubly_robust(block, counted, _kept_in_range(block, running, setting, name), block.weights, block.inverses)
 
 
-def add_later_visits(block: Block, running: Running, name: str) -> None:
+def add_later_visits(block: Block, running: Running, name: str, rows: Any = True) -> None:
     """Keep the mean reward that sticky units bring after their first visit."""
-    running.add(f"{name} draws", block.is_counted if block.is_first is None else block.is_counted & block.is_first)
+    counted = block.is_counted & rows
+    running.add(f"{name} draws", counted if block.is_first is None else counted & block.is_first)
     if block.is_first is not None:
-        running.add(f"{name} later rewards", np.nan_to_num(block.outcome) * ~block.is_first)
+        running.add(f"{name} later rewards", np.nan_to_num(block.outcome) * (counted & ~block.is_first))
 
 
 def unit_sums(running: Running, name: str, origin: Any = 0.0) -> Sums:

@@ -157,6 +157,13 @@ class Block:
             return None
         return self._first_visits.find(self.units, self.steps)
 
+    @cached_property
+    def drawn_at(self) -> NDArray[np.int64]:
+        """The step at which each row's action was drawn: its own, or that of its sticky unit's first visit."""
+        if self.is_first is None or self.units is None:
+            return self.steps
+        return np.where(self.is_first, self.steps, self._first_visits.arrays["step"][self.units])
+
     def at_first_visit(self, name: str, values: NDArray[Any]) -> NDArray[Any]:
         if self.is_first is None or self.units is None:
             return values

@@ -39,21 +39,23 @@ def difference_segments(block: Block, running: Running, one: Scores, other: Scor
     """The sums of `one` less `other`, by segment. Differences lie along the first axis, or second for "rows"."""
     weights = weights * (one.counted & other.counted)
     drawn = weights if block.is_first is None else weights * block.is_first
-    segments = running.mean_segments(drawn, weights * (one.scores - other.scores), block.units)
+    totals = weights * (one.scores - other.scores)
+    segments = running.mean_segments(drawn, totals, block.units)
     squares = drawn * drawn
     segments["one"] = running.segments(squares * one.inverses)
     segments["other"] = running.segments(squares * other.inverses)
     segments["count"] = running.segments(drawn > 0)
     if block.is_first is not None and block.units is not None:
         segments["group excess"] = running.group_segments(drawn * (one.weights - other.weights), block.units)
+        segments["lagged"] = running.segments(totals * (block.steps - block.drawn_at))
     return segments
 
 
-def add_differences(block: Block, running: Running, name: str, parts: list[State]) -> None:
-    """Add the segments of several runs of differences, which follow one another."""
+def add_differences(block: Block, running: Running, name: str, parts: list[State], rows: Any = True) -> None:
+    """Add the segments of several runs of differences, which follow one another. `rows` marks their rows."""
     for key in parts[0]:
         running.add_segments(f"{name} {key}", np.concatenate([part[key] for part in parts], axis=int(key == "rows")))
-    add_later_visits(block, running, name)
+    add_later_visits(block, running, name, rows)
 
 
 def bets_on_differences(setting: Setting) -> bool:
@@ -163,10 +165,24 @@ class Differences:
         spread = one**2 / (self.one.noise.rows - 1) + other**2 / (self.other.noise.rows - 1)
         return np.fmin(self.sums.df, self._own_variance**2 / spread)
 
+    @property
+    def _still_to_come(self) -> Any:
+        """What the later visits of sticky units will add to the difference. The bounds reach out to cover that too.
+
+        Of the units drawn in n steps, only those of the first n - L can have shown a reward that comes L steps after
+        their draw. So each such reward stands for L / (n - L) more, which is L / n while L is small beside n.
+        """
+        running = self.values.running
+        if f"{self.name} lagged" not in running:
+            return 0.0
+        return self._total("lagged") / (np.minimum(running.ends, self.horizon) * self.sums.weight)
+
     def interval(self) -> tuple[Floats, Floats, Floats, Floats]:
         bound = self._by_betting if bets_on_differences(self.values.setting) else self._by_normal_boundary
         low, high = self.values.limits
-        value, lower, upper = np.clip([self.sums.mean, bound(-1), bound(1)], low - high, high - low)
+        lower = bound(-1) + np.minimum(self._still_to_come, 0.0)
+        upper = bound(1) + np.maximum(self._still_to_come, 0.0)
+        value, lower, upper = np.clip([self.sums.mean, lower, upper], low - high, high - low)
         return value, np.sqrt(self.variance), np.minimum(lower, value), np.maximum(upper, value)
 
     def _by_betting(self, sign: int) -> Floats:

@@ -7,6 +7,8 @@ sharing the weight is ours. Any action could be named wrongly, and each only by 
 actions each bound has the error (1 - level) / K.
 """
 
+from typing import Any
+
 import numpy as np
 
 from banditsim import limits
@@ -32,23 +34,34 @@ def are_compared(setting: Setting) -> bool:
     return 2 <= setting.actions <= limits.COMPARED_ACTIONS
 
 
-def _add(block: Block, running: Running, setting: Setting) -> None:
-    if not are_compared(setting):
-        return
-    scores = action_scores(block, running, setting, "pairs", setting.horizon("winner"))
+def _terms(block: Block, scores: Scores, later: Any, earlier: Any) -> tuple[Scores, Scores, Floats]:
+    """The two sides and the weights of some pairs."""
+    variances = block.typical_inverses[later] + block.typical_inverses[earlier]
+    weights = 2 / variances if block.setting.horizon("winner") == NEVER else 1 / np.sqrt(variances)
+    return Scores(*(table[later] for table in scores)), Scores(*(table[earlier] for table in scores)), weights
 
-    def terms(later: np.ndarray, earlier: np.ndarray) -> tuple[Scores, Scores, Floats]:
-        variances = block.typical_inverses[later] + block.typical_inverses[earlier]
-        weights = 2 / variances if setting.horizon("winner") == NEVER else 1 / np.sqrt(variances)
-        return Scores(*(table[later] for table in scores)), Scores(*(table[earlier] for table in scores)), weights
 
-    later, earlier = np.tril_indices(setting.actions, -1)  # an added action's pairs come last
+def _add_pairs(block: Block, running: Running, name: str, scores: Scores, rows: Any = True) -> None:
+    later, earlier = np.tril_indices(len(scores.counted), -1)  # an added action's pairs come last
     size = max(_CELLS // max(block.rewarded.size, 1), 1)
     runs = [slice(start, start + size) for start in range(0, len(later), size)]
-    parts = [difference_segments(block, running, *terms(later[run], earlier[run])) for run in runs]
-    add_differences(block, running, "pairs.differences", parts)
-    if bets_on_differences(setting):
-        add_difference_bets(block, running, "pairs.differences", *terms(later, earlier))
+    parts = [difference_segments(block, running, *_terms(block, scores, later[run], earlier[run])) for run in runs]
+    add_differences(block, running, name, parts, rows)
+    if bets_on_differences(block.setting):
+        add_difference_bets(block, running, name, *_terms(block, scores, later, earlier))
+
+
+def _add(block: Block, running: Running, setting: Setting) -> None:
+    """Rows past a horizon are summed apart. They give no verdict, but can contradict one."""
+    if not are_compared(setting):
+        return
+    horizon = setting.horizon("winner")
+    scores = action_scores(block, running, setting, "pairs", horizon)
+    _add_pairs(block, running, "pairs.differences", scores)
+    if running.ends[-1] > horizon:
+        is_past = block.drawn_at >= horizon
+        past = scores._replace(counted=block.eligible & block.is_counted & is_past)
+        _add_pairs(block, running, "pairs.past horizon", past, is_past)
 
 
 def _as_square(actions: int, below: Floats, above: Floats) -> Floats:
@@ -78,6 +91,9 @@ def pair_figures(running: Running, setting: Setting) -> Figures:
     mirrored = zip((value, se, lower, upper), (-value, se, -upper, -lower), strict=True)
     figures |= named("pair", (_as_square(setting.actions, *halves) for halves in mirrored))
     figures["pair_share"] = _as_square(setting.actions, share, 1 - share)
+    if "pairs.past horizon rows" in running:
+        _, _, lower, upper = Differences(values, "pairs.past horizon", *sides, error, NEVER, offered).interval()
+        figures["pair_upper_past_horizon"] = _as_square(setting.actions, upper, -lower)
     return figures
 
 

@@ -236,15 +236,17 @@ class Rules:
             return getattr(self, stop.monitor)()
         if stop.monitor not in ("winner", "no_winner") or "pair" not in self.figures("pairs"):
             return None
-        rule = self.setting.rules["winner"]
-        action = self.setting.named["control"] if stop.monitor == "no_winner" else stop.action
-        rivals = np.flatnonzero(self._is_rival[action, :, -1])
-        tolerance = rule.margin
-        if stop.monitor == "winner" and not rule.best:
-            rivals = np.array([self.setting.named["control"]])
-            tolerance = 0.0
+        action, rivals, tolerance = self._compared_by(stop)
         leads = self.leads(tolerance)
         return Excess(*(np.broadcast_to(table, leads.value.shape)[action, rivals] for table in leads))
+
+    def _compared_by(self, stop: Stop) -> tuple[int, Any, float]:
+        """The action that a `Winner` monitor's verdict favours, its rivals, and how far it may trail them."""
+        rule = self.setting.rules["winner"]
+        action = self.setting.named["control"] if stop.monitor == "no_winner" else stop.action
+        if stop.monitor == "winner" and not rule.best:
+            return action, np.array([self.setting.named["control"]]), 0.0
+        return action, np.flatnonzero(self._is_rival[action, :, -1]), rule.margin
 
     def is_withdrawn(self, stop: Stop, has_failed: bool = False) -> bool:
         """Whether the gate, as it now stands, would not let a verdict pass. `has_failed` speaks of other checks."""
@@ -254,8 +256,12 @@ class Rules:
         return bool(has_failed or self.gate.fails[-1] or (excess is not None and excess.is_undone.any()))
 
     def is_contradicted(self, stop: Stop) -> bool:
-        """Whether the estimate is now on the other side, or for a value, the latest stretch surely is."""
+        """Whether the estimate is now on the other side, or the latest stretch or rows past a horizon surely are."""
         excess = self._behind(stop)
+        if stop.monitor in ("winner", "no_winner") and "pair_upper_past_horizon" in self.figures("pairs"):
+            action, rivals, tolerance = self._compared_by(stop)
+            if (self.figures("pairs")["pair_upper_past_horizon"][action, rivals] < -tolerance).any():
+                return True
         if stop.monitor in ("success", "futility"):
             lately = self.figures("lately")
             sign, bound = (1, lately["lately_upper"]) if stop.monitor == "success" else (-1, lately["lately_lower"])

@@ -11,7 +11,10 @@ from banditsim.report.outcome import lift_cell
 _MOST_LISTED = 200  # actions on a page
 _POPULATIONS = {
     "decisions": "Each decision counts as a new user. If users come back, name them as the unit.",
-    "units": "Each user keeps their first action, so these figures hold for new users.",
+    "units": (
+        "Each user keeps their first action, so these figures hold for new users. A total is of a user's visits so "
+        "far, so an action whose users pay later looks worse early on."
+    ),
     "traffic": "These figures are for this traffic, returning users included.",
 }
 _METHODS = {
