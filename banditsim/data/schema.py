@@ -5,6 +5,7 @@ neither changes anything: a context that does not fit gets a new schema from `co
 """
 
 import math
+from array import array
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from numbers import Integral, Real
 from typing import Any
@@ -20,6 +21,7 @@ from banditsim.errors import InputError, LimitError, check_count, listing, near_
 Columns = dict[Any, Any] | Floats  # by name, or a table with no names
 
 _PLAIN_NUMBERS = frozenset({float, int, bool, np.float64})
+_FLOATS = frozenset({float})
 _ALSO_NAMES = ("na", "none", "nil")  # missing in a numeric feature, but as likely a category in a new one
 _UNKNOWN = ("unknown", "undefined")  # beside the words of `names.NO_NUMBER`
 
@@ -120,6 +122,9 @@ class Schema:
         if type(context) is np.ndarray and context.shape == self._shape and context.dtype.char == "d":
             row[:] = context.data
             return True
+        if type(context) is list and (len(context),) == self._shape and _FLOATS.issuperset(map(type, context)):
+            row[:] = array("d", context)
+            return True
         if type(context) is not dict:
             context = self._named(context)
             if context is None:
@@ -208,12 +213,11 @@ class Schema:
             if not self.closed or self.modelled != numbered(len(self.names)):
                 return {}
             context = ()
-        is_list = type(context) is list  # which spares the slower tests below
-        if not is_list and isinstance(context, Mapping):
+        if isinstance(context, Mapping):
             return context
         if hasattr(context, "iloc") and context.ndim == 1 and all(isinstance(name, str) for name in context.index):
             return dict(zip(context.index, context.tolist(), strict=True))
-        values = context if is_list else self._values(context)
+        values = self._values(context)
         if not self.names and not self.closed:
             return None if len(values) else {}
         if len(values) != len(self.names):

@@ -30,7 +30,7 @@ from banditsim.online.records import NEVER, NO_UNIT, DecisionBuffer, Layout, Log
 from banditsim.stats.running import padded
 
 KEPT_CHUNK_BYTES = 2**27  # large enough for the system's huge pages, which halve the cost of fresh memory
-DROPPED_CHUNK_BYTES = 2**20
+DROPPED_CHUNK_BYTES = 2**22
 _BY_ACTION = {"played": 0, "learnt": 0, "retired_at": NEVER, "last_offered": 0}
 
 

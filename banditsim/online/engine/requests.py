@@ -293,9 +293,9 @@ def _item_label(label: Any) -> Any:
 
 def checked_id(value: Any, what: str) -> str | int | None:
     """An id or a unit as text or a whole number, or None if it names nobody."""
-    if type(value) is int and abs(value) < 10**40:
-        return value
     if type(value) is not str:
+        if type(value) is int and abs(value) < 10**40:
+            return value
         value = str(value) if type(value).__name__ == "UUID" else plain(value)
         if isinstance(value, float) and abs(value) < 2**53 and value.is_integer():
             return int(value)

@@ -24,7 +24,7 @@ from banditsim.online.records import NEVER
 from banditsim.stats.looks import Counts, last_look, looks_between, next_look
 from banditsim.stats.running import UNIT_GROUPS, Running, State
 
-_BLOCK_CELLS = 2**15  # rows times actions, so that a block's tables stay in the processor's cache
+_BLOCK_CELLS = 2**17  # rows times actions, so that a block's tables stay in the processor's cache
 _TOTAL_CELLS = 2**20  # series times ends
 
 

@@ -108,7 +108,7 @@ class Calls:
         return changed(engine, change)[0], (*changes, change)
 
     def propose(self, engine: Engine, staged: Staged, now: float, keeps_choices: bool = False) -> int:
-        if staged.new or staged.item_rows:
+        if staged.item_rows or (staged.new and engine.state.sticky):
             staged.make_room(engine)
         while True:
             outcome = kernels.propose.unchecked(engine.state, self.live.rules, staged.proposal, now, keeps_choices)

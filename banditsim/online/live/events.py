@@ -112,9 +112,9 @@ def changed(engine: Engine, change: Change) -> tuple[Engine, Labels]:
 
 
 def add_labels(engine: Engine, labels: Labels) -> None:
-    books = {"unit": engine.units} if len(labels) == 1 and "unit" in labels else books_of(engine)
     for name, (first, new) in labels.items():
-        books[name].extend(first, new)
+        book = engine.units if name == "unit" else books_of(engine)[name]
+        book.extend(first, new)
 
 
 class Event:

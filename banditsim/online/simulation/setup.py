@@ -32,7 +32,7 @@ from banditsim.worlds.requests import FromRequests
 DEFAULT_STEPS = 2_000
 # Arrays that a rewind need not restore, because a run writes each entry before it reads it.
 OVERWRITTEN = (*TABLES, "heap", "late", "snapshots", "snapshot_totals", "snapshot_steps", "work")
-_BLOCK_CELLS = 2**17  # keeps a block in the processor's second cache
+_BLOCK_CELLS = 2**18  # keeps a block in the processor's cache
 _SNAPSHOT_SPACING = 32
 
 
