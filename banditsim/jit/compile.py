@@ -3,6 +3,9 @@
 Python calls a *kernel*, compiled code calls a *hook* by its address, and both call *inner* functions. Kernels and hooks
 are compiled for the types in their annotations, so all of them can be compiled without being called. None counts
 references, and so none can create or return an array.
+
+With the "reassoc" option, a loop that adds up must not also write to an array. Such a loop is compiled in two forms,
+which add in different orders, and the distance between its arrays in memory decides which one runs.
 """
 
 import functools

@@ -137,6 +137,8 @@ def _kalman_step(state: CandidateState, error: float, variance: float) -> float:
         for column in range(len(state.candidate.point)):
             value = state.context.point[row] * state.candidate.point[column]
             trend += value * (state.means[row, column] - state.solved_means[row, column])
+        for column in range(len(state.candidate.point)):
+            value = state.context.point[row] * state.candidate.point[column]
             gain = state.variances[row, column] * value / variance
             state.means[row, column] += gain * error
             state.variances[row, column] *= 1 - gain * value

@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 
 import banditsim as bs
+from banditsim.jit.calls import run_hook
+from banditsim.policies.boosted import KERNEL
 from tests.driving import context_at, drive
 
 CATALOGUE = bs.worlds.Catalogue(items=8, on_offer=4, features=2, item_features=2)
@@ -46,3 +48,16 @@ def test_a_live_experiment_resumes_before_during_and_after_a_refit(tmp_path, sto
     loaded.probabilities(context_at(0))
     assert drive(loaded, range(stop, 180), lag) == drive(live, range(stop, 180), lag)
     assert loaded.current == live.current
+
+
+def test_a_prediction_does_not_depend_on_where_the_arrays_lie():
+    """A compiled loop takes another route when two of its arrays are close in memory."""
+    state = bs.simulate(bs.worlds.Cosine(), bs.Thompson(model="flexible"), steps=40).engine.model.flexible
+    posterior, answers = state.posterior, set()
+    shifts = posterior.shifts.copy()
+    for gap in (0, 4_096):
+        memory = np.concatenate([np.zeros(len(shifts) + gap, np.float32), shifts])
+        posterior.whitened, posterior.shifts = memory[: len(shifts)], memory[-len(shifts) :]
+        run_hook(state.evaluate)
+        answers.add((*state.leverages, *state.ensemble.members[KERNEL]))
+    assert len(answers) == 1

@@ -296,7 +296,9 @@ def shift_and_leverage(posterior: Posterior, ensemble: Ensemble, action: int) ->
     shift = np.float32(0)
     leverage = np.float32(0)
     for at in range(len(posterior.common)):
-        posterior.whitened[at] = value = posterior.common[at] + own * posterior.parts[action, at]
+        posterior.whitened[at] = posterior.common[at] + own * posterior.parts[action, at]
+    for at in range(len(posterior.common)):
+        value = posterior.whitened[at]
         shift += value * posterior.shifts[at]
         leverage += value * value * posterior.variances[at]
     return np.float64(shift), np.float64(leverage)
