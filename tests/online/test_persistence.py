@@ -16,6 +16,7 @@ from river import linear_model
 
 import banditsim as bs
 from banditsim.errors import StorageError, UnknownIdError
+from banditsim.online.engine import decider
 from banditsim.online.live import calls, journal, log_folder
 from tests.driving import AGENTS, Softmax, context_at, drive, timeless
 
@@ -220,7 +221,8 @@ def test_a_journal_does_not_grow_with_age(tmp_path, monkeypatch, log):
 
 
 @pytest.mark.parametrize("log", [False, "log"])
-def test_the_backlog_has_a_limit_and_memory_stays_flat_behind_an_unanswered_decision(tmp_path, log):
+def test_the_backlog_has_a_limit_and_memory_stays_flat_behind_an_unanswered_decision(tmp_path, monkeypatch, log):
+    monkeypatch.setattr(decider, "DROPPED_CHUNK_BYTES", 2**20)  # memory moves by whole chunks, so keep them small
     experiment, kept = (bs.Experiment(log=where, seed=0, backlog=30_000) for where in (log and tmp_path / log, True))
     rows, held = np.random.default_rng(0).normal(size=(10_000, 2)), []
 
