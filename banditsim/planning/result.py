@@ -11,7 +11,7 @@ from banditsim.errors import check_choice, listing
 from banditsim.interval import Interval, format_number
 from banditsim.planning.designs import DESCRIPTIONS, TARGET_POWER, Design, Schedule
 from banditsim.planning.launch import Launch
-from banditsim.report.document import BarChart, Chart, Document, Grid, Point, ScatterChart, Section
+from banditsim.report.document import BarChart, Chart, Document, Grid, Point, ScatterChart, Section, State
 from banditsim.report.result import Result
 from banditsim.worlds import FromLog
 from banditsim.worlds.noise import Array
@@ -299,7 +299,8 @@ class Plan(Result):
         if self.fitted is not None:
             sections.append(self.fitted.match.section(_MATCH_ROWS))
         verdict = [self.recommendation, *self._further_advice()]
-        return Document("Experiment plan", verdict, self.warnings, sections, self._charts, self.settings)
+        state = State("settled", "Enough traffic") if self._able else State("doubt", "No verdict is likely in time")
+        return Document("Experiment plan", verdict, self.warnings, sections, self._charts, self.settings, state)
 
     def to_dict(self) -> dict[str, Any]:
         return {

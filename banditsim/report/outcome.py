@@ -42,7 +42,8 @@ def lift_cell(lift: Interval) -> str:
     figures = (lift.value, lift.lower, lift.upper)
     if lift.value is not None and lift.width is None:
         return f"{lift.value:+,.0%} (unbounded)"
-    decimals = 0 if (lift.se or 0.0) > 0.02 else 1
+    nearest_bound = min((abs(each) for each in figures[1:] if each is not None), default=1.0)
+    decimals = 0 if (lift.se or 0.0) > 0.02 and nearest_bound >= 0.01 else 1  # "+0%" would hide which side it is on
     return _with_bounds(*("n/a" if each is None else f"{each:+,.{decimals}%}" for each in figures))
 
 

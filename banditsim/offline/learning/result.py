@@ -16,7 +16,7 @@ from banditsim.offline.results.charts import across_charts
 from banditsim.offline.results.evaluation import Evaluation
 from banditsim.offline.results.records import Across
 from banditsim.offline.verdicts import verdict
-from banditsim.report.document import BarChart, Chart, Document, Grid, Line, LineChart, Section
+from banditsim.report.document import BarChart, Chart, Document, Grid, Line, LineChart, Section, State
 from banditsim.report.outcome import percent
 from banditsim.report.result import Result
 from banditsim.tuning import KEPT_FEATURES
@@ -119,9 +119,15 @@ class Learned(TreeFigures, Result):
             sections=[self._rule_section(), *self._tables(), *self._details(), *tables.notes_section(self.question)],
             charts=lambda: list(self._charts()),
             settings=self.settings,
+            state=self._state(),
         )
 
     # --- Sentences.
+
+    def _state(self) -> State | None:
+        if self.failed_checks:
+            return sentences.CHECK_THE_DATA
+        return State("doubt", "Not validated") if self.evaluation is None else sentences.state(self.evaluation)
 
     @property
     def _gain_name(self) -> str:

@@ -40,6 +40,7 @@ class Evaluation(Findings, Result):
             sections=[*tables.own_sections(self, self.capped), *tables.notes_section(self.question)],
             charts=lambda: list(charts(self)),
             settings={"policy": self.name, **self.settings},
+            state=sentences.state(self),
         )
 
     def capped_figures(self) -> dict[str, Any] | None:
@@ -136,6 +137,7 @@ class Comparison(Result):
             sections=[*sections, *tables.notes_section(self.policies[0].question)],
             charts=lambda: [robust_chart(self.policies)],
             settings={"policies": listing(each.name for each in self), **self.policies[0].settings},
+            state=sentences.CHECK_THE_DATA if self.failed_checks else None,
         )
 
     def to_dict(self) -> dict[str, Any]:

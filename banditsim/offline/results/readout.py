@@ -25,7 +25,7 @@ from banditsim.offline.reward_models import RewardModels, has_context
 from banditsim.offline.target_policy import TargetPolicy
 from banditsim.offline.verdicts import verdict
 from banditsim.offline.weights import LoadedPolicy, LoggedRows
-from banditsim.report.document import BarChart, Chart, Document, Section
+from banditsim.report.document import BarChart, Chart, Document, Section, State
 from banditsim.report.outcome import Outcome, lift_cell
 from banditsim.report.result import Result
 from banditsim.stats.intervals import relative_difference
@@ -287,6 +287,19 @@ class Readout(Result):
         yield from self._guardrail_sentences(compared[0])
         yield from sentences.reservations(self._findings[compared[0]])
 
+    def _state(self) -> State:
+        if self.failed_checks:
+            return sentences.CHECK_THE_DATA
+        compared = [at for at in self._ranking if self.arms[at].versus is not None]
+        if self.winner is not None and self.winner == self.control:
+            return State("negative", "Keep the control")
+        beats_control = self.control is not None and any(arm.better for arm in self.arms)
+        if self.winner is None and not beats_control:
+            return sentences.NO_VERDICT
+        if any(self._guardrail_sentences(compared[0])):
+            return State("doubt", "Check the guardrail")
+        return State("settled", "Control beaten" if self.winner is None else "Winner")
+
     def _guardrail_sentences(self, at: int) -> Iterator[str]:
         """A guardrail has no good side here, so any clear difference is put to the reader."""
         arm = self.arms[at]
@@ -392,4 +405,5 @@ class Readout(Result):
             sections=list(self._sections()),
             charts=lambda: list(self._charts()),
             settings=control | self.question.settings,
+            state=self._state(),
         )

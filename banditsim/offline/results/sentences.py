@@ -8,6 +8,7 @@ from banditsim.offline.radii import LARGEST_BREAK_EVEN, radius_example
 from banditsim.offline.results.findings import Findings
 from banditsim.offline.results.records import Across, BreakEven
 from banditsim.offline.verdicts import verdict
+from banditsim.report.document import State
 from banditsim.report.outcome import percent
 from banditsim.stats.plays import FailedCheck
 
@@ -22,6 +23,19 @@ _FAULTS = {
     "independence": "the rows are not independent",
 }
 _ACROSS = "--across COL says what a new site or period would reach"
+CHECK_THE_DATA = State("doubt", "Check the data")
+NO_VERDICT = State("continue", "No verdict")
+
+
+def state(found: Findings) -> State | None:
+    """The verdict on a policy at a glance. Without a baseline that differs from it, there is none to give."""
+    if found.failed_checks:
+        return CHECK_THE_DATA
+    if found.lead is None or found.same_policy:
+        return None
+    if found.better is None:
+        return NO_VERDICT
+    return State("settled", "Better than the baseline") if found.better else State("negative", "Keep the baseline")
 
 
 def no_verdict(failed: Sequence[FailedCheck]) -> Iterator[str]:
