@@ -84,6 +84,7 @@ class Agent:
     rescale: bool = True
     half_life: float | str | None = AUTOMATIC
     model: Any = "ridge"
+    personalises: ClassVar[bool] = True  # whether its choice may depend on the context
     plain: ClassVar[bool] = False  # built in, and rebuilt from `options` alone
     has_state: ClassVar[bool] = False  # asking it may change it, so a preview asks a copy
     saves_quickly: ClassVar[bool] = True  # its `state` can be kept before each decision, to take that back

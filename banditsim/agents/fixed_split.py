@@ -49,6 +49,7 @@ class FixedSplit(Agent):
     """
 
     clipping = Clipping.of("none")
+    personalises = False
     plain = True
     fixed_shares = True
 

@@ -137,6 +137,7 @@ class TopTwo(Agent):
     """
 
     clipping = Clipping(clip_rate=0, greedy_share=0)
+    personalises = False
     plain = True
     needs_actions = True
 

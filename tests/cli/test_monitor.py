@@ -113,6 +113,10 @@ def plain_ab(tmp_path):
 def test_a_plain_ab_file_needs_no_context(cli, plain_ab):
     assert cli(*plain_ab, "--stop-winner", "--json").json["context"] == []
     assert cli(*plain_ab, "--control", "old", "--json").json["beats_control"] == []
+    assert cli(*plain_ab, "--baseline", "old", "--json").json["stopped"] is None
+    assert "needs context" in cli(*plain_ab, "--baseline", "old", "--stop-below", 0.05).err
+    assert cli("replay", *plain_ab[1:], "--agent", "ab", "--json").json["rows"] == 6000
+    assert "needs context" in cli("replay", *plain_ab[1:], "--agent", "ucb").err
     assert "needs a control" in cli(*plain_ab, "--any-better").err
     assert "no action 'olde'" in cli(*plain_ab, "--control", "olde").err
 

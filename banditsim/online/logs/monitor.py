@@ -227,13 +227,10 @@ class LogMonitor(Status):
 
     def _context(self, log: Log) -> Context:
         """Comparing actions needs no context. A policy's value does, so there the user must say which columns."""
-        only_compares = "winner" in self._config.rules and not self._config.rules.keys() & {
-            "success",
-            "futility",
-            "baseline",
-            "precision",
-        }
-        return context_of(log, "Monitoring", needed=not only_compares)
+        rules = self._config.rules
+        compares = any(name.startswith(("winner", "baseline", "guardrail")) for name in rules)
+        values_a_policy = bool(rules.keys() & {"success", "futility", "precision"})
+        return context_of(log, "Monitoring", needed=values_a_policy or not compares)
 
     def _start(self, log: Log) -> None:
         actions = log.actions if has_actions(log) else ()

@@ -109,7 +109,7 @@ class Replay(Status):
         self.context_failures = design.failed_checks(log)
         if not log.adaptive:  # such rows have no order of their own, and files are often sorted by action or outcome
             log = log.take(np.random.default_rng(key_of("order", config.seed)).permutation(len(log)))
-        context = context_of(log, "Replaying an agent")
+        context = context_of(log, "Replaying an agent", needed=config.agent.personalises)
         actions = log.actions if has_actions(log) else ()
         self.title = f"{config.agent.name} replayed on a log"
         self.sign = -1 if log.is_cost else 1
