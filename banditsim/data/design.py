@@ -1,19 +1,24 @@
 """The gate, and the checks of a log's context, applied to a `Log`."""
 
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from banditsim.data.log import Log
 from banditsim.data.logs.base import DISCARDED, PENDING
+from banditsim.errors import InputError
 from banditsim.stats import design
 from banditsim.stats.gate import Draws, Gate, Shift, add_answers, add_draws, add_steps
 from banditsim.stats.late import NO_LATE, add_late, late_from_texts
 from banditsim.stats.looks import looks_between
 from banditsim.stats.plays import FailedCheck, Plays, implied_table
 from banditsim.stats.running import Running, State, padded
+
+if TYPE_CHECKING:
+    from banditsim.data.tables.table import Table
 
 _BLOCK_CELLS = 2**18
 
@@ -48,8 +53,23 @@ def _draws_alone(log: Log, sticky: bool) -> tuple[Plays, Any]:
     return _plays(log).take(rows), rows
 
 
+def id_failures(log: Log, table: "Table", columns: Sequence[str]) -> list[FailedCheck]:
+    """Whether rows that share an id in one of these columns of the log's table share their action too."""
+    if log.propensity is None or len(log.actions) < 2 or not len(log):
+        return []
+    rows = design.sampled_rows(len(log), log.adaptive)
+    sample = table.take(rows)
+    ids = {}
+    for name in columns:
+        with suppress(InputError):  # nobody asked for this column, so it may hold anything
+            ids[name] = sample.column(name).ids()[0]
+    return design.id_failures(_plays(log.by_position()).take(rows), ids, log.propensity_estimated)
+
+
 def context_failures(log: Log, sticky: bool) -> list[FailedCheck]:
-    """Whether a column of the context predicts the action, or shows that rows are not independent."""
+    """Whether a column of the context predicts the action, or any column shows that rows are not independent."""
+    if log.id_failures and log.unit_index is None:
+        return list(log.id_failures)
     if (
         log.context is None
         or not log.context.features
@@ -116,7 +136,7 @@ class LogGate:
                 "by_chance": log.missing_outcome is not None,
                 "counts_units": is_sticky(log),
             }
-        if self._context_failures is None and log.context is not None:
+        if self._context_failures is None and (log.context is not None or log.id_failures):
             self._context_failures = context_failures(log, self._options["counts_units"])
         self._labels = log.actions
         self._range = (

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
     from banditsim.data.tables.table import Table
+    from banditsim.stats.plays import FailedCheck
 
 
 class Log(LogColumns):
@@ -54,6 +55,7 @@ class Log(LogColumns):
 
     backlog: Backlog | None = None  # what `settled` left out
     spare_columns: tuple[str, ...] = ()  # columns of the table that could be context
+    id_failures: Sequence["FailedCheck"] = ()  # found in the table's columns of ids that were given no role
 
     def __init__(
         self,

@@ -30,6 +30,10 @@ _WHOLE = re.compile(r"([+-]?\d{1,40})(\.0*|,00?)?", re.ASCII)
 _NOT_UNICODE = re.compile("[\ud800-\udfff]")
 _LINE_BREAK_OR_NUL = re.compile(r"\s*[\0\r\n][\s\0]*")
 _FORMULA_GUARD = re.compile(r"^'(?=\s*[=@+-])")
+_ID_NAME = re.compile(
+    r"(?i:(^|[\W_])(id|key|uuid|index|no|nr|number)$|^id[\W_])|[a-z]I[Dd]$|(?i:^(user|customer|visitor)$)"
+    r"|(?i:(user|customer|visitor|event|row)id$)"
+)
 _NUMBERS = (float, int, Real, Decimal, np.bool_)
 
 
@@ -108,6 +112,11 @@ def label_key(label: Any) -> Hashable:
 def column_key(name: str) -> str:
     """Equal for the names that find one column, whatever their case, spacing and underscores."""
     return " ".join(unicodedata.normalize("NFKC", name).replace("_", " ").removeprefix("'").split()).casefold()
+
+
+def suggests_ids(name: str) -> bool:
+    """Whether a column's name is one that people give to ids, such as user_id, EventId or "Order no"."""
+    return _ID_NAME.search(name) is not None
 
 
 def unguarded(text: str) -> str:

@@ -4,7 +4,7 @@ They test the plays in the bins of each context column, and among the rows whose
 random sample of the rows bounds their time.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,7 +21,7 @@ _BINS = 8
 _MANY_VALUES = 10  # a column with fewer is judged by its bins alone
 
 
-def _sample(rows: int, most: int, adaptive: bool) -> NDArray[np.intp]:
+def sampled_rows(rows: int, adaptive: bool, most: int = _SAMPLED_ROWS) -> NDArray[np.intp]:
     """In random order, since a sound file may be sorted by action; on an adaptive log, in the order of decision."""
     sample = np.random.default_rng(0).choice(rows, min(rows, most), replace=False)
     return np.sort(sample) if adaptive else sample
@@ -29,7 +29,7 @@ def _sample(rows: int, most: int, adaptive: bool) -> NDArray[np.intp]:
 
 def is_drawn_by_unit(plays: Plays, units: Codes, adaptive: bool) -> bool:
     """Whether units keep their action, and do not draw afresh. With no unit seen twice, that is the safe answer."""
-    sample = _sample(len(units), 10 * _SAMPLED_ROWS, adaptive)
+    sample = sampled_rows(len(units), adaptive, 10 * _SAMPLED_ROWS)
     z, agreeing, due = _repeats(plays.take(sample), units[sample])
     return bool(z > 3 or agreeing == 1 or not due)
 
@@ -46,7 +46,7 @@ def context_failures(
 ) -> list[FailedCheck]:
     """The failed check with the strongest evidence, if there is one. `context` has categories as codes."""
     most = min(_SAMPLED_ROWS, max(_SAMPLED_CELLS // len(columns), 2_000))
-    sample = _sample(len(plays.action), most, adaptive)
+    sample = sampled_rows(len(plays.action), adaptive, most)
     plays = plays.take(sample)
     by_column = np.ascontiguousarray(context.take(sample, axis=0).T)
     ordered = np.sort(by_column, axis=1)
@@ -57,6 +57,27 @@ def context_failures(
         found.append(_context_failure(plays, by_column, ordered, columns, categorical))
     failed = [(z, check) for z, check in found if check.p_value < tuning.FALSE_ALARM_RATE]
     return [max(failed, key=lambda pair: pair[0])[1]] if failed else []
+
+
+def id_failures(plays: Plays, ids: Mapping[str, Codes], estimated: bool) -> list[FailedCheck]:
+    """The test of independence, for columns of ids that have no role. A row with no id has the code -1.
+
+    A column with too few ids to be the units of an experiment is passed over: it may name variants of the actions.
+    """
+    slack = tuning.ESTIMATED_PROPENSITY_SLACK * estimated
+    for name, codes in ids.items():
+        named = np.flatnonzero(codes >= 0)
+        if len(np.unique(codes[named])) < tuning.LEAST_UNITS * plays.actions:
+            continue
+        z, agreeing, due = _repeats(plays.take(named), codes[named], slack)
+        p_value = p_value_of(z, len(ids))
+        if p_value < tuning.FALSE_ALARM_RATE:
+            advice = (
+                f"If {name} names users, give it as --unit. If it names decisions, and some were exported twice, give "
+                "it as --id. If the action determined it, name the --context, and leave it out with --exclude."
+            )
+            return [_not_independent(name, agreeing, due, p_value, advice)]
+    return []
 
 
 def group_failure(plays: Plays, column: str, groups: Codes, estimated: bool) -> FailedCheck | None:
@@ -158,14 +179,18 @@ def _independence_failure(
         name = max(found, key=lambda name: found[name][0] + (not name))
         z, agreeing, due = found[name]
         p_value = p_value_of(z, len(found))
-        alike = f"one value of {name}" if name else "one context"
         advice = "Name the column of the user, school or other unit that actions were drawn for, with --unit."
         if has_units:
             advice = "If actions were drawn for larger groups than the units, give that column as the unit."
         if name:
             advice += f" If {name} was measured after the action, leave it out with --exclude."
-        message = (
-            f"The rows are not independent: those with {alike} share their action in {agreeing:.0%} of pairs, where "
-            f"{due:.0%} was due ({p_text(p_value)}). {advice}"
-        )
-        yield z, FailedCheck("independence", message, (name,) if name else (), p_value)
+        yield z, _not_independent(name, agreeing, due, p_value, advice)
+
+
+def _not_independent(column: str, agreeing: float, due: float, p_value: float, advice: str) -> FailedCheck:
+    alike = f"one value of {column}" if column else "one context"
+    message = (
+        f"The rows are not independent: those with {alike} share their action in {agreeing:.0%} of pairs, where "
+        f"{due:.0%} was due ({p_text(p_value)}). {advice}"
+    )
+    return FailedCheck("independence", message, (column,) if column else (), p_value)

@@ -1,5 +1,7 @@
 """Every verdict of `evaluate` and `learn` passes the gate."""
 
+import uuid
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -86,3 +88,50 @@ def test_dropping_outcomes_that_only_one_action_lacks_gives_no_verdict():
     assert "not missing by chance" in found.failed_checks[0].message
     even = table.assign(reward=table.reward.mask(is_lost))
     assert not bs.evaluate(even, control="a", propensity=0.5, missing_outcome="drop").failed_checks
+
+
+def export(rows, seed):
+    """A clear win for b."""
+    rng = np.random.default_rng(seed)
+    action = rng.choice(["a", "b"], rows)
+    return pd.DataFrame({"action": action, "reward": 1 * (rng.random(rows) < np.where(action == "b", 0.3, 0.1))})
+
+
+@pytest.mark.parametrize(("column", "role"), [("event_id", "id"), ("EventId", "id"), ("user", "unit")])
+def test_repeats_in_a_column_of_ids_with_no_role_withhold_the_verdict(column, role):
+    once = export(2_000, 0).assign(**{column: [uuid.UUID(int=at << 100) for at in range(2_000)]})
+    twice = pd.concat([once, once])
+    said, found = verdicts(twice, "b", "a", propensity=0.5)
+    assert said == [None] * 3
+    assert [(check.name, check.columns) for check in found.failed_checks] == [("independence", (column,))]
+    assert bs.monitor_log(bs.read_log(twice, propensity=0.5), monitors=[bs.monitors.Winner()]).stopped is None
+    assert verdicts(twice, "b", "a", propensity=0.5, **{role: column})[0] == [True] * 3
+
+
+def test_columns_of_ids_that_show_no_fault_leave_the_verdict():
+    failures = 0
+    for seed in range(100):
+        rng = np.random.default_rng([seed, 1])
+        table = export(1_000, seed)
+        table["user_id"] = rng.integers(200, size=1_000)  # they draw afresh
+        table["creative_id"] = table["action"] + rng.integers(10, size=1_000).astype(str)
+        table["order_id"] = np.where(table["reward"], np.arange(1_000), np.nan)
+        table["basket_id"] = [[1, 2]] * 1_000
+        failures += bs.evaluate(table, propensity=0.5).winner != "b"
+    assert failures <= 2
+
+
+def test_a_page_shows_its_verdict_at_a_glance():
+    table = export(2_000, 0).assign(returned=lambda rows: rows["reward"])
+
+    def words(*policy, rows=table, **options):
+        state = bs.evaluate(rows, *policy, **{"propensity": 0.5} | options).document().state
+        return state and state.words
+
+    assert words(control="a") == "Winner"
+    assert words(control="b") == "Keep the control"
+    assert words(control="a", guardrail="returned") == "Check the guardrail"
+    assert words(rows=table.assign(reward=np.arange(2_000) % 2)) == "No verdict"
+    assert words(propensity={"a": 0.8, "b": 0.2}) == "Check the data"
+    assert (words("b", baseline="a"), words("a", baseline="b")) == ("Better than the baseline", "Keep the baseline")
+    assert words("b") is None

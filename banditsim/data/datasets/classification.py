@@ -4,7 +4,6 @@ import inspect
 import itertools
 import logging
 import os
-import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -17,6 +16,7 @@ from banditsim.data.datasets import remote
 from banditsim.data.features import Context
 from banditsim.data.labels import Codes, spelling_notes
 from banditsim.data.logs.column_roles import Names, check_width, choose_columns
+from banditsim.data.names import suggests_ids
 from banditsim.data.tables.arrow import frame_source
 from banditsim.data.tables.formats import is_arff
 from banditsim.data.tables.table import Table, as_table
@@ -26,9 +26,6 @@ _ENDLESS_ROWS = 100_000  # drawn from one of river's generators
 _STREAM_ROWS = 1_000_000  # taken from any other stream that does not say how long it is
 _MEASURED_VALUES = 20  # more different values than this, not all whole, are a measurement
 _FEWEST_IDS = 20  # fewer values may all differ by chance
-_ID_NAME = re.compile(
-    r"(?i:(^|[\W_])(id|key|uuid|index|no|nr|number)$|^id[\W_])|[a-z]I[Dd]$|(?i:(user|customer|row)id$)"
-)
 _NOT_CLASSES = "It looks like an id or a measurement. Give --target a column of classes, or group its values first."
 
 
@@ -188,7 +185,7 @@ def _why_unusable(table: Table, name: str, *, is_curated: bool) -> str | None:
     if feature.categories is not None:
         return "a name, id or free text"
     is_counter = values.max() - values.min() + 1 == len(values) and (np.diff(values) > 0).all()
-    return "an id" if (values == np.floor(values)).all() and (is_counter or _ID_NAME.search(name)) else None
+    return "an id" if (values == np.floor(values)).all() and (is_counter or suggests_ids(name)) else None
 
 
 def _default_context(table: Table, names: list[str], *, is_curated: bool) -> tuple[list[str], tuple[str, ...]]:

@@ -47,6 +47,10 @@ def build_log(table: Table, roles: ColumnRoles, reader: CandidateReader, *, seed
     elif roles.propensity_rule is not None and len(log):
         log.set_propensity(roles.propensity_rule, seed=seed)
     log.check_offers(_columns_at(table, roles, PROBABILITY), _columns_at(table, roles, AVAILABLE))
+    if roles.spare_ids:
+        from banditsim.data.design import id_failures
+
+        log.id_failures = id_failures(log, table, roles.spare_ids)
     return log
 
 

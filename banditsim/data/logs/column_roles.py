@@ -12,6 +12,7 @@ from banditsim.data.logs import metadata
 from banditsim.data.logs.candidate_columns import CandidateColumns
 from banditsim.data.logs.metadata import AVAILABLE, CONTEXT, FULL_REWARD, METRIC, PREDICTION, PROBABILITY, LogMetadata
 from banditsim.data.logs.missing import check_missing_outcome
+from banditsim.data.names import suggests_ids
 from banditsim.data.shares import parse_share, parse_shares
 from banditsim.data.tables.table import Table
 from banditsim.errors import InputError, check_number, listing
@@ -84,6 +85,14 @@ class ColumnRoles:
     @property
     def id(self) -> str | None:
         return self.unique_id or self.stored_id
+
+    @property
+    def spare_ids(self) -> list[str]:
+        """Columns with no role that may name users or events, and so may show that rows are not independent."""
+        if self.unit is not None or self.own is not None:
+            return []
+        context = set((self.context or {}).values())
+        return [name for name in self.spare if suggests_ids(name) and name not in context]
 
     @property
     def decision_columns(self) -> list[str]:

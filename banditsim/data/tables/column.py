@@ -15,7 +15,7 @@ from banditsim.data.features import UNSEEN, Feature
 from banditsim.data.labels import Codes, as_typed, check_variety, match_labels, merge_spellings, recode
 from banditsim.data.names import NO_ID, is_missing, unguarded
 from banditsim.data.tables import parsing
-from banditsim.data.tables.arrow import PREVIEW_ROWS, distinct, is_number, is_text, to_numpy
+from banditsim.data.tables.arrow import PREVIEW_ROWS, distinct, from_values, is_number, is_text, to_numpy
 from banditsim.errors import InputError, listing
 
 _NOT_LABELS = "It looks like an id or a measurement. Name a column with a few labels, or group its values first."
@@ -145,6 +145,8 @@ class Column:
         return values, 1.0
 
     def text(self) -> pa.ChunkedArray:
+        if getattr(self.cells.type, "extension_name", None) == "arrow.uuid":
+            return pa.chunked_array([from_values(self.cells.to_pylist())]).cast(pa.string())
         try:
             return self.cells.cast(pa.string())
         except pa.ArrowException as error:
