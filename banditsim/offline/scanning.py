@@ -16,7 +16,8 @@ from banditsim.offline.target_policy import TargetPolicy, predicts
 from banditsim.offline.weights import Gaps, Pairing, WeightedPolicy, extremes_of, matched_block, probed_gaps
 from banditsim.policies.base import Policy
 from banditsim.stats.predictors import Mask
-from banditsim.stats.sample import Accumulator, Block, Sample, Spool, padded
+from banditsim.stats.running import padded
+from banditsim.stats.sample import Accumulator, Block, Sample, Spool
 from banditsim.stats.sums import Floats, Sums
 from banditsim.stats.tails import Extremes
 
@@ -48,7 +49,7 @@ class ScannedPolicy(WeightedPolicy):
         self.total_mass += float(mass.sum())
         self._extremes = extremes_of(piece, self._extremes)
         self._gaps = Gaps(*np.add(self._gaps, probed_gaps(piece, choices, mass)).tolist())
-        self._takes = padded(self._takes, len(piece.actions))
+        self._takes = padded(self._takes, (len(piece.actions),))
         self._takes[: len(piece.actions)] |= choices.takes(len(piece.actions))
         self._matched.append(matched_block(piece, choices, mass))
         weights = mass * importance_weights(choices, piece.action_index, piece.propensity)

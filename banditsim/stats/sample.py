@@ -8,10 +8,11 @@ from functools import cached_property, partial
 from typing import Any, NamedTuple, Self
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
 from banditsim import tuning
 from banditsim.errors import InputError
+from banditsim.stats.running import padded
 from banditsim.stats.sums import Codes, Floats, Sums
 
 # A block and its temporaries stay in the processor's cache, and BLAS starts no threads for dot products this short.
@@ -44,11 +45,6 @@ def spans(rows: int, size: int = BLOCK_ROWS) -> Iterator[slice]:
     return (slice(start, min(start + size, rows)) for start in range(0, rows, size))
 
 
-def padded(totals: NDArray[Any], length: int) -> NDArray[Any]:
-    """Totals by unit, with zeros for the units that came later."""
-    return totals if len(totals) >= length else np.pad(totals, (0, length - len(totals)))
-
-
 def smallest(known: Floats, more: Floats, count: int) -> Floats:
     """The `count` smallest of both, in rising order. `known` is an earlier result."""
     for piece in np.split(more, [BLOCK_ROWS, 4 * BLOCK_ROWS, 20 * BLOCK_ROWS]):  # each sets the bar for the next
@@ -73,8 +69,8 @@ class Accumulator:
         if units is None:
             self._of_rows += Sums.of_totals(weights, totals, self._origin)
         elif len(units):
-            self.unit_weights = padded(self.unit_weights, int(units.max()) + 1)
-            self.unit_totals = padded(self.unit_totals, len(self.unit_weights))
+            self.unit_weights = padded(self.unit_weights, (int(units.max()) + 1,))
+            self.unit_totals = padded(self.unit_totals, self.unit_weights.shape)
             np.add.at(self.unit_weights, units, weights)
             np.add.at(self.unit_totals, units, totals)
 

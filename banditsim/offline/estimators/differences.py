@@ -26,7 +26,8 @@ from banditsim.offline.estimators.intervals import (
 from banditsim.offline.estimators.weighting import FullInformation, SelfNormalised
 from banditsim.offline.weights import Pairing
 from banditsim.stats.divergences import KL, WorstCase
-from banditsim.stats.sample import Sample, padded
+from banditsim.stats.running import padded
+from banditsim.stats.sample import Sample
 from banditsim.stats.sums import Floats, Sums
 
 _ALL = 1 - 1e-9
@@ -35,8 +36,8 @@ _SHARE_TOLERANCE = 1e-3  # of the range that is searched; the bound is flat at i
 
 def _correlation(first: Floats, second: Floats) -> float:
     """Of two sets of errors by unit. Units that one of them lacks count as 0."""
-    first = padded(first, len(second))
-    second = padded(second, len(first))
+    first = padded(first, second.shape)
+    second = padded(second, first.shape)
     return float(first @ second) / (float(np.linalg.norm(first) * np.linalg.norm(second)) or 1.0)
 
 
