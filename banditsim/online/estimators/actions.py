@@ -13,7 +13,7 @@ import numpy as np
 from banditsim import tuning
 from banditsim.online.estimators.base import OnlineEstimator, Setting, no_figures
 from banditsim.online.estimators.block import Block, Mask
-from banditsim.online.estimators.outcomes import Tails
+from banditsim.online.estimators.outcomes import Tails, has_enough_units
 from banditsim.online.records import NEVER
 from banditsim.stats.intervals import student_quantile
 from banditsim.stats.looks import stretch_start
@@ -258,7 +258,3 @@ class ActionValues:
             critical = student_quantile(1 - 2 * min(self.setting.error, 0.49), sums.df)
             bounds.append(sums.mean + radius(sums.variance, sums.third_cumulant, critical, unseen))
         return np.fmax.reduce(np.where(self.contends, np.fmin(*bounds), np.nan), axis=0, initial=-np.inf)
-
-
-def has_enough_units(sums: Sums) -> Any:
-    return not sums.clustered or sums.effective_rows >= tuning.LEAST_UNITS

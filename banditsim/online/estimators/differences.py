@@ -24,11 +24,11 @@ from banditsim.online.estimators.actions import (
     Scores,
     add_later_visits,
     any_look_critical,
-    has_enough_units,
     unit_sums,
 )
 from banditsim.online.estimators.base import Setting
 from banditsim.online.estimators.block import Block
+from banditsim.online.estimators.outcomes import has_enough_units
 from banditsim.stats.betting import Terms, add_bets, betting_bound
 from banditsim.stats.running import Running, State
 from banditsim.stats.sequences import radius, studentised

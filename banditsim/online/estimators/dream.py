@@ -116,8 +116,12 @@ def _add_current(block: Block, running: Running, setting: Setting) -> None:
     running.totals["current.from"] = np.maximum(counts[begins], setting.warmup) + 1.0
 
 
+def _current_value(running: Running, setting: Setting) -> Value:
+    return Value(running, "current.scores", setting, Tails.of_rewards(running, setting), residual_variance(running))
+
+
 def _current_figures(running: Running, setting: Setting) -> Figures:
-    value = Value(running, "current.scores", setting, Tails.of_rewards(running, setting), residual_variance(running))
+    value = _current_value(running, setting)
     first = np.where(value.count > 0, running["current.from"], np.nan)
     return named("current", value.interval(at_stop(running, setting))) | {"current_from": first}
 
@@ -127,8 +131,7 @@ CURRENT = OnlineEstimator(_add_current, _current_figures, needs=("outcomes", "dr
 
 def _lately_figures(running: Running, setting: Setting) -> Figures:
     """`current` with the radius of a sequence, for judging whether later rows contradict a verdict."""
-    value = Value(running, "current.scores", setting, Tails.of_rewards(running, setting), residual_variance(running))
-    return named("lately", value.interval(any_look=True))
+    return named("lately", _current_value(running, setting).interval(any_look=True))
 
 
 LATELY = OnlineEstimator(no_scores, _lately_figures, needs=("outcomes", "dream", "current"))

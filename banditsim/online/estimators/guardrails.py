@@ -11,10 +11,9 @@ from typing import Any
 import numpy as np
 
 from banditsim import tuning
-from banditsim.online.estimators.actions import has_enough_units
 from banditsim.online.estimators.base import Figures, OnlineEstimator, Setting, named
 from banditsim.online.estimators.block import Block
-from banditsim.online.estimators.outcomes import Tails, add_outcomes
+from banditsim.online.estimators.outcomes import Tails, add_outcomes, has_enough_units
 from banditsim.stats.running import Running
 from banditsim.stats.sequences import mixture_critical, radius, studentised
 

@@ -11,7 +11,11 @@ from banditsim import tuning
 from banditsim.online.estimators.base import OnlineEstimator, Setting, no_figures
 from banditsim.online.estimators.block import Block, Mask, masked
 from banditsim.stats.running import Running
-from banditsim.stats.sums import Floats
+from banditsim.stats.sums import Floats, Sums
+
+
+def has_enough_units(sums: Sums) -> Any:
+    return not sums.clustered or sums.effective_rows >= tuning.LEAST_UNITS
 
 
 def add_outcomes(running: Running, name: str, outcomes: Floats, present: Mask, centred: Floats) -> None:

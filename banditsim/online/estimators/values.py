@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from banditsim import tuning
 from banditsim.online.estimators.base import Setting
 from banditsim.online.estimators.block import Block, Mask, masked
-from banditsim.online.estimators.outcomes import Tails
+from banditsim.online.estimators.outcomes import Tails, has_enough_units
 from banditsim.stats.betting import Terms, add_bets, betting_bound
 from banditsim.stats.intervals import Estimate, confidence_bounds, skew_corrected, student_quantile
 from banditsim.stats.looks import stretch_start
@@ -84,10 +84,6 @@ class Value:
         """How many times larger the variance is because units return."""
         return np.fmax(self.sums.variance / self._rows.variance, 1.0) if self.sums.clustered else 1.0
 
-    @property
-    def has_enough_units(self) -> Any:
-        return not self.sums.clustered or self.sums.effective_rows >= tuning.LEAST_UNITS
-
     @cached_property
     def _effective_rows(self) -> Floats:
         """How many outcomes of equal weight the importance-weighted scores are worth."""
@@ -136,7 +132,7 @@ class Value:
         for side, sign in enumerate((-1, 1)):
             holds = np.isfinite(self.tails.limit(sign)) | ~has_few_events
             if np.any(any_look):
-                holds = np.where(any_look, self.tails.is_known(sign) & self.has_enough_units, holds)
+                holds = np.where(any_look, self.tails.is_known(sign) & has_enough_units(self.sums), holds)
             bounds[side] = np.where(holds, bounds[side], np.nan)
         return self.mean, np.sqrt(self.variance), bounds[0], bounds[1]
 
@@ -157,7 +153,7 @@ class Value:
             enough = np.minimum(self.count, self.running["dream.matched"]) >= tuning.LEAST_SCORES
             normal = np.where(enough & (self.variance > 0) & self.tails.is_light(sign), normal, np.nan)
             bound = sign * np.fmin(sign * bound, sign * normal)
-        return np.where(self.has_enough_units, np.clip(bound, *self.tails.limits), np.nan)
+        return np.where(has_enough_units(self.sums), np.clip(bound, *self.tails.limits), np.nan)
 
 
 def possible_limits(setting: Setting, sign: int) -> tuple[float, ...]:
