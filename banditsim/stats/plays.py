@@ -61,9 +61,9 @@ class Plays:
         """One over the propensity. Its mean over the plays of an action is at most 1, and less without support."""
         return 1 / (self.propensity + rounding(self.propensity))
 
-    def sums(self, bins: Codes | None = None, count: int = 1) -> Floats:
+    def sums(self, bins: Codes, count: int) -> Floats:
         """The observed plays, the expected ones, and the variance of their difference, each as bins x actions."""
-        cells = self.action if bins is None else bins * self.actions + self.action
+        cells = bins * self.actions + self.action
         weights = np.ones(len(cells)) if self.weights is None else self.weights
 
         def played(values: Floats | None) -> Floats:
@@ -71,9 +71,7 @@ class Plays:
 
         def spread(factors: Floats, table: Any) -> Floats:
             if table.ndim == 1:
-                return np.outer(factors.sum() if bins is None else np.bincount(bins, factors, count), table)
-            if bins is None:
-                return np.einsum("i,ij->j", factors, table)[None]
+                return np.outer(np.bincount(bins, factors, count), table)
             return np.column_stack([np.bincount(bins, factors * column, count) for column in table.T])
 
         if self.table is None:

@@ -22,12 +22,6 @@ def unit_totals(values: Floats, units: Codes | None) -> Floats:
     return totals.T.reshape(-1, *values.shape[1:])
 
 
-def satterthwaite(squares: Floats) -> float:
-    """The degrees of freedom of a variance that is the sum of these squares: few, if a few make up most of it."""
-    total = squares.sum()
-    return float(2 / np.square(squares / total).sum()) if total > 0 else np.inf
-
-
 def powers(w: Floats, t: Floats) -> tuple[NDArray[Any], ...]:
     """The terms of `POWERS` for each draw, before they are summed."""
     ww = w * w
