@@ -17,9 +17,8 @@ from banditsim.stats.sums import Floats, Sums
 _LAST_STEP = 0.03  # Halley's method cubes the error of the tilt, and the value is flat at the optimum
 _LARGEST_STEP = 3.0
 _NEGLIGIBLE_RADIUS = 1e-20  # moves the value by 1e-10 standard deviations, less than rounding would
-_SMALLEST_DIVERGENCE = (
-    1e-13  # below it, the divergence is lost in rounding and the normal approximation is exact enough
-)
+# Below this, the divergence is lost in rounding and the normal approximation is exact enough.
+_SMALLEST_DIVERGENCE = 1e-13
 _MOST_PASSES = 200
 LARGEST_EXPONENT = 100.0
 

@@ -1,5 +1,6 @@
 """When each built-in monitor fires, and whether its verdict still stands. Every verdict passes the gate here."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -52,9 +53,14 @@ class Claim(NamedTuple):
 
     def stop_at(self, place: Any, step: int) -> Stop:
         """`action` is a position."""
-        bound, threshold, action = (np.broadcast_to(each, np.shape(self.holds))[place].item() for each in self[2:5])
-        bound, threshold = (number if number == number else None for number in (bound, threshold))
-        return Stop(self.monitor, step, bound, threshold, action if action >= 0 else None, self.metric)
+
+        def at_place(table: Any) -> Any:
+            number = np.broadcast_to(table, np.shape(self.holds))[place].item()
+            return None if math.isnan(number) else number
+
+        action = at_place(self.action)
+        action = action if action >= 0 else None
+        return Stop(self.monitor, step, at_place(self.bound), at_place(self.threshold), action, self.metric)
 
 
 class Excess(NamedTuple):

@@ -21,6 +21,38 @@ def _negated(interval: Floats) -> Floats:
     return np.array([-value, se, -upper, -lower])
 
 
+def _interval_of(place: np.ndarray, intervals: Floats) -> Floats:
+    return np.take_along_axis(intervals, np.broadcast_to(place, intervals.shape), axis=1)
+
+
+def _best(scores: Floats, allowed: np.ndarray) -> np.ndarray:
+    return np.where(allowed, np.nan_to_num(scores, nan=-1e300), -np.inf).argmax(axis=0)
+
+
+def _places(intervals: Floats) -> np.ndarray:
+    """Each action's position, in a shape that broadcasts against one part of the intervals."""
+    return np.arange(intervals.shape[1]).reshape(-1, *[1] * (intervals.ndim - 2))
+
+
+def _shown_values(
+    values: ActionValues, own: Floats, anchor: np.ndarray, from_anchor: Floats, base: np.ndarray, from_base: Floats
+) -> Floats:
+    """Where all actions were on offer in the same rows, their values differ by their differences from `base`.
+
+    An action that was dropped early is better known through its difference from the most played one, the `anchor`.
+    """
+    began_together = np.all(values.first_offer == values.first_offer[:1], axis=0)
+    has_same_rows = began_together & (np.ptp(values.sums.weight, axis=0) == 0)
+    of_anchor = _interval_of(anchor, own)
+    indirect = _sum_of(of_anchor, from_anchor)
+    value, se, lower, upper = np.where(has_same_rows & (indirect[1] < own[1]), indirect, own)
+    level = of_anchor[0] + np.where(base == anchor, 0.0, _interval_of(base, from_anchor)[0])
+    agreeing = level + np.where(_places(own) == base, 0.0, from_base[0])
+    value = np.where(has_same_rows & np.isfinite(agreeing), agreeing, value)
+    value, lower, upper = np.clip([value, lower, upper], *values.limits)
+    return np.array([value, se, np.minimum(lower, value), np.maximum(upper, value)])
+
+
 def _table_figures(running: Running, setting: Setting) -> Figures:
     """Intervals are arrays of the value, its error and its bounds, with the actions along their second axis."""
     if not setting.actions:
@@ -28,27 +60,21 @@ def _table_figures(running: Running, setting: Setting) -> Figures:
     values = ActionValues(running, setting)
     figures = pair_figures(running, setting)
     own = np.array(values.interval())
-    places = np.arange(setting.actions).reshape(-1, *[1] * (own.ndim - 2))
-
-    def interval_of(place: np.ndarray, intervals: Floats) -> Floats:
-        return np.take_along_axis(intervals, np.broadcast_to(place, intervals.shape), axis=1)
+    places = _places(own)
+    pairs = np.array([figures["pair" + part] for part in PARTS]) if are_compared(setting) else None
 
     def less(place: np.ndarray) -> Floats:
         """Each action less the one at `place`."""
-        if not are_compared(setting):
-            return np.where(places == place, np.nan, _sum_of(own, _negated(interval_of(place, own))))
-        pairs = np.array([figures["pair" + part] for part in PARTS])
+        if pairs is None:
+            return np.where(places == place, np.nan, _sum_of(own, _negated(_interval_of(place, own))))
         return np.take_along_axis(pairs, np.broadcast_to(place, own.shape)[:, :, None], axis=2)[:, :, 0]
 
-    def best(scores: Floats, allowed: np.ndarray) -> np.ndarray:
-        return np.where(allowed, np.nan_to_num(scores, nan=-1e300), -np.inf).argmax(axis=0)
-
     contends = values.contends | ~values.contends.any(axis=0)
-    anchor = best(running["values.units"], contends)  # the most played, whose value is known best
+    anchor = _best(running["values.units"], contends)  # the most played, whose value is known best
     from_anchor = less(anchor)
-    leader = best(np.where(places == anchor, 0.0, from_anchor[0] - from_anchor[1]), contends)
+    leader = _best(np.where(places == anchor, 0.0, from_anchor[0] - from_anchor[1]), contends)
     from_leader = less(leader)
-    runner_up = best(from_leader[0] - from_leader[1], (contends | (contends.sum(axis=0) < 2)) & (places != leader))
+    runner_up = _best(from_leader[0] - from_leader[1], (contends | (contends.sum(axis=0) < 2)) & (places != leader))
     reference = np.where(places == leader, runner_up, leader)
     if "control" in setting.named:
         reference = np.full_like(reference, setting.named["control"])
@@ -56,19 +82,8 @@ def _table_figures(running: Running, setting: Setting) -> Figures:
 
     shown = own
     if are_compared(setting):
-        # An action that was dropped early is better known through its difference from the most played one.
-        indirect = _sum_of(interval_of(anchor, own), from_anchor)
-        has_same_rows = np.all(values.first_offer == values.first_offer[:1], axis=0) & (
-            np.ptp(values.sums.weight, axis=0) == 0
-        )
-        shown = np.where(has_same_rows & (indirect[1] < own[1]), indirect, own)
-        # Where all were on offer in the same rows, values are shown so that they differ by the differences.
         base = np.asarray(setting.named.get("control", leader))
-        level = interval_of(anchor, own)[0] + np.where(base == anchor, 0.0, interval_of(base, from_anchor)[0])
-        agreeing = level + np.where(places == base, 0.0, less(base)[0])
-        shown[0] = np.where(has_same_rows & np.isfinite(agreeing), agreeing, shown[0])
-        shown[[0, 2, 3]] = np.clip(shown[[0, 2, 3]], *values.limits)
-        shown[2], shown[3] = np.minimum(shown[2], shown[0]), np.maximum(shown[3], shown[0])
+        shown = _shown_values(values, own, anchor, from_anchor, base, less(base))
     figures |= named("arm", shown) | named("difference", difference)
     figures |= {"reference": np.where(reference == places, -1, reference), "leader": leader}
     figures |= {"observed": values.observed, "units": running["values.units"]}
