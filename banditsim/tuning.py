@@ -157,6 +157,10 @@ MODEL_RATIO_CAP = 4.0
 # The share of an adaptive log that a tree must learn from to stand in for the returned one. Less misleads about
 # `regions-adaptive`; more leaves the rows that explored unjudged, and loses splits.
 FORWARD_SHARE = 0.2
+# By how much new rows may pass a budget, in about 1 log in 40. At 0, even a large log would leave budget unused.
+BUDGET_TOLERANCE = 0.01
+# The groups in which a robust tree is to do better, with --across: the worst fifth.
+WORST_GROUPS = 0.2
 
 # --- Reward models (streams of tools/benchmarks/learning.py).
 
@@ -206,11 +210,6 @@ KEPT_AFTER_CHANGE = 0.2
 # come, and grows by the second share of each later row. Without it, seasonal rates cost a quarter more regret.
 HALF_LIFE_AFTER_CHANGE = 0.25
 HALF_LIFE_GROWTH = 0.2
-
-# By how much new rows may pass a budget, in about 1 log in 40. At 0, even a large log would leave budget unused.
-BUDGET_TOLERANCE = 0.01
-# The groups in which a robust tree is to do better, with --across: the worst fifth.
-WORST_GROUPS = 0.2
 
 # --- A world fitted to a log.
 
