@@ -8,6 +8,24 @@ TEXTBOOK = {"ridge": 1.0, "clipping": "none", "rescale": False, "half_life": Non
 AGENTS = [bs.UCB, bs.Thompson, bs.EpsilonGreedy]
 
 
+class Average(bs.RewardModel):
+    def build(self):
+        self.totals = np.ones((2, len(self.spec.actions)))
+
+    def predict(self, context):
+        counts, sums = self.totals
+        return sums / counts, 1 / counts
+
+    def update(self, context, action, reward):
+        self.totals[:, action] += 1, reward
+
+    def state(self):
+        return {"totals": self.totals}
+
+    def load_state(self, arrays):
+        self.totals[:] = arrays["totals"]
+
+
 def teach(experiment, action, reward, context=()):
     experiment.observe(experiment.decide(context, available=[action]).id, reward)
 

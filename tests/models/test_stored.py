@@ -8,27 +8,10 @@ import pytest
 from river import linear_model, optim
 
 import banditsim as bs
+from tests.driving import Average
 
 STORED = Path(__file__).parent.parent / "stored"
 EXPECTED = json.loads((STORED / "models-v2.json").read_text())
-
-
-class Average(bs.RewardModel):
-    def build(self):
-        self.totals = np.ones((2, len(self.spec.actions)))
-
-    def predict(self, context):
-        counts, sums = self.totals
-        return sums / counts, 1 / counts
-
-    def update(self, context, action, reward):
-        self.totals[:, action] += 1, reward
-
-    def state(self):
-        return {"totals": self.totals}
-
-    def load_state(self, arrays):
-        self.totals[:] = arrays["totals"]
 
 
 def _load(name):

@@ -12,29 +12,13 @@ from banditsim.online.estimators import base
 from banditsim.online.estimators.registry import ESTIMATORS
 from banditsim.online.simulation.replicate import run_replications
 from banditsim.stats.intervals import confidence_bounds
+from tests.driving import Average
 
 COSINE, CLICKS = worlds.Cosine(), worlds.Clicks([0.1, 0.4])
 
 
-class Average(bs.RewardModel):
-    def build(self):
-        self.totals = np.ones((2, len(self.spec.actions)))
-
-    def predict(self, context):
-        return self.totals[1] / self.totals[0], 1 / self.totals[0]
-
-    def update(self, context, action, reward):
-        self.totals[:, action] += 1, reward
-
-    def state(self):
-        return {"totals": self.totals}
-
-    def load_state(self, arrays):
-        self.totals[:] = arrays["totals"]
-
-
 def test_a_reward_model_takes_one_file_and_one_line(monkeypatch, tmp_path):
-    monkeypatch.setitem(registry.MODELS, "average", f"{__name__}:Average")
+    monkeypatch.setitem(registry.MODELS, "average", "tests.driving:Average")
     options = {"delay": 5, "checkpoint": tmp_path / "run.npz"}
     bs.simulate(CLICKS, bs.Thompson(model="average"), steps=300, **options)
     run = bs.simulate(CLICKS, bs.Thompson(model="average"), steps=900, resume=True, **options)
