@@ -25,12 +25,7 @@ from banditsim.models.changes import note_error
 from banditsim.models.effects import EffectsLearner, EffectsState, follow_clock, keep_up, learn_effects
 from banditsim.models.factors import BATCH, PRECISION, Factor, hold_row, new_factor, on_axes, renew_axes, take_waiting
 from banditsim.models.forgetting import Forgetting, fade, look_for_change, memory, new_forgetting
-from banditsim.models.ranges import (
-    Ranges,
-    admit,
-    check_ranges,
-    take_spoilt,
-)
+from banditsim.models.ranges import Ranges, admit, check_ranges, take_spoilt
 from banditsim.policies.base import Labels
 from banditsim.policies.candidates import CandidateLinearPolicy
 from banditsim.policies.effects import ITEM, add_term, add_up
@@ -294,14 +289,13 @@ class CandidateModel(RewardModel):
     def _clear_spoilt(self) -> bool:
         """Take a number that had a far value among its first to have been at its new anchor in all rows so far."""
         state = self.linear
-        shape = self._shape()
         if not (state.context.ranges.any_spoilt or state.candidate.ranges.any_spoilt):
             return False
         context_sound, candidate_sound = (
             ~np.isin(factor.columns, factor.side.encoder.start[take_spoilt(factor.ranges)])
             for factor in (state.context, state.candidate)
         )
-        sound = np.outer(context_sound, candidate_sound).reshape(shape[0] * shape[1])
+        sound = np.outer(context_sound, candidate_sound).ravel()
         state.gram *= np.outer(sound, sound)
         state.moments *= sound
         return True
@@ -332,10 +326,9 @@ class CandidateModel(RewardModel):
 
         determined = np.bincount(grouped, (1 - penalties * variances)[1:], minlength=3).clip(0)
         state.fitted_parameters = 1 + determined.sum()
-        if (
-            self.port.noise > 0
-        ):  # one more coefficient of the first guess's size keeps a penalty sane while rows are few
+        if self.port.noise > 0:
             squares = np.bincount(grouped, np.square(means[1:]), minlength=3) / self.port.noise
+            # One more coefficient of the first guess's size keeps a penalty sane while rows are few.
             state.group_variances[:] = (sizes * squares + 1 / self.spec.ridge) / (determined + 1)
         means[0] += state.reward_anchor + level
         state.means = means.reshape(groups.shape)

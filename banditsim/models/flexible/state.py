@@ -11,9 +11,8 @@ from banditsim.models.flexible.trees import update_trees
 from banditsim.models.forgetting import Forgetting, clock_now
 from banditsim.policies.boosted import KERNEL, LINEAR, Ensemble, member_mean, predict_members, stacked_mean
 
-LINEAR_MEAN = (
-    -1
-)  # a source of a cell. Those from 0 on are the context's features, and -2 - f is a candidate's feature f
+# A cell's source is f for the context's feature f, -2 - f for a candidate's feature f, or the linear member's mean.
+LINEAR_MEAN = -1
 _FEW_CENTRES = 32  # the kernel has no variance beyond its centres, so alone it would starve an action that has few
 _ERROR_WINDOW = 0.25  # of the rows since the last change
 
