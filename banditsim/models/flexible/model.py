@@ -296,11 +296,8 @@ class FlexibleModel(RewardModel):
         self.linear.extend(**{name: getattr(spec, name) for name in names})
         sources = self._all_sources()
         added = sources[~np.isin(sources, state.sources)]
-        if len(added) and state.count == 0:
-            state.sources = sources
-        elif len(added):
-            state.sources = np.append(state.sources, added)
         if len(added):
+            state.sources = sources if state.count == 0 else np.append(state.sources, added)
             state.rows = np.pad(state.rows, ((0, 0), (0, len(added))), constant_values=np.nan)
         if state.fitted and self._actions > len(state.wanted):
             self._adopt(self._fit())
