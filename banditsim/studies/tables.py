@@ -36,12 +36,12 @@ def sections(summaries: Sequence[Summary], groups: Sequence[Group], estimators: 
     return [*stopping, learning, *comparisons, coverage, details]
 
 
-def _table(heading: str, columns: list[str], rows: Sequence[Row], *notes: str, detail: bool = False) -> Section:
+def _table(heading: str, columns: list[str], rows: Sequence[Row], *notes: str) -> Section:
     if any(summary.name for summary, _ in rows):
         grid = Grid(["Setting", *columns], [[summary.name, *cells] for summary, cells in rows])
     else:
         grid = Grid(columns, [cells for _, cells in rows])
-    return Section(heading, grid, notes=notes, detail=detail)
+    return Section(heading, grid, notes=notes)
 
 
 def _share(figure: Estimate) -> str:
