@@ -139,14 +139,15 @@ class RowFormat:
                 continue
             name = f"context column {feature.name!r}"
             given = column[~np.isnan(column)]
-            size = np.abs(given).max(initial=0)
             if feature.categories is not None:
                 wrong = given[(given < UNSEEN) | (given >= len(feature.categories)) | (given != np.floor(given))]
                 if len(wrong):
                     raise InputError(f"{name} holds {wrong[0]:g}, but has {len(feature.categories)} categories from 0.")
-            elif np.isinf(given).any() or (len(given) < count and not may_miss):
+                continue
+            size = np.abs(given).max(initial=0)
+            if np.isinf(size) or (len(given) < count and not may_miss):
                 raise InputError(f"{name} must hold finite numbers.")
-            elif size > limits.CONTEXT_SIZE:
+            if size > limits.CONTEXT_SIZE:
                 raise LimitError(f"{name} reaches {size:g}, past the limit of {limits.CONTEXT_SIZE:g}.")
         return context
 
