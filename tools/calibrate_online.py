@@ -114,14 +114,21 @@ def _show(name, words, rates, started, notes=()):
     )
 
 
+def _summarise(rates):
+    """Print the summary below the cells, and return the failures."""
+    print()
+    print_summary(rates)
+    return failures(rates)
+
+
 def values(chosen):
     rates, widths = [], []
     for index in chosen.only or range(chosen.cells or 30):
         started = time.process_time()
         cell = draw_cell(chosen.seed, index)
         plain = _runs(cell, chosen.runs, figures=("dream", "sequence", "current"))
-        found = [Rate.of_coverage(cell.name, name, _covers(cell, plain, name)) for name in ("dream", "current")]
-        found.append(Rate.of_coverage(cell.name, "sequence", _covers(cell, plain, "sequence")))
+        intervals = ("dream", "current", "sequence")
+        found = [Rate.of_coverage(cell.name, name, _covers(cell, plain, name)) for name in intervals]
         if cell.model == "ridge":  # the other models' runs take ten times as long
             found += _false_thresholds(cell, plain, chosen.runs)
             found += _at_a_stop(cell, plain, chosen.runs)
@@ -131,9 +138,7 @@ def values(chosen):
         _show(cell.name, cell.words, found, started, [f"width of {name} {width:.2f}" for _, name, width in own])
         rates += found
         widths += own
-    print()
-    print_summary(rates)
-    return failures(rates) + _too_wide(widths, chosen.runs)
+    return _summarise(rates) + _too_wide(widths, chosen.runs)
 
 
 def _too_wide(widths, runs):
@@ -178,9 +183,7 @@ def ties(chosen):
         found = [*_false_verdicts(cell, chosen.runs), _false_guardrail(cell, chosen.runs, Dice(chosen.seed, index))]
         _show(cell.name, cell.words, found, started)
         rates += found
-    print()
-    print_summary(rates)
-    return failures(rates)
+    return _summarise(rates)
 
 
 def _live_visits(seed, horizon, users, per_round, visits, total):
@@ -219,9 +222,7 @@ def visits(chosen):
         words = f"{users:,} users, {per_round} a round, {counts[0]:.2g} or {counts[1]:.2g} visits, {total:g} a user"
         _show(index, words, found, started)
         rates += found
-    print()
-    print_summary(rates)
-    return failures(rates)
+    return _summarise(rates)
 
 
 def _monitored(name, world, shares, value, seeds):
@@ -254,9 +255,7 @@ def logs(chosen):
             found = list(_monitored(name, world, shares, value, seeds))
             _show(name, "5,000 rows", found, started)
             rates += found
-    print()
-    print_summary(rates)
-    return failures(rates)
+    return _summarise(rates)
 
 
 TABLES = {"values": values, "ties": ties, "visits": visits, "logs": logs, "stopping": stopping}
