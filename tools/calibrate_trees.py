@@ -197,17 +197,16 @@ def random_cells(seed, cells, logs):
     for number in range(cells):
         cell = Cell.draw([seed, number], has_effect=bool(number % 2))
         truth = cell.truth()
-        outcomes = {"mean covered": [], "robust value covered": [], "split": [], "verdict": []}
+        mean = rates.Rate.of_coverage(str(cell), "mean covered", [])
+        worst = rates.Rate.of_coverage(str(cell), "robust value covered", [])
+        split = rates.Rate.of_errors(str(cell), "false split", [])
+        verdict = rates.Rate.of_errors(str(cell), "false verdict", [])
         for learned in _learnt(cell, seed, number, logs):
-            mean, worst = truth(learned.tree)
-            outcomes["mean covered"].append(rates.holds(learned.held_out_mean, mean))
-            outcomes["robust value covered"].append(rates.holds(learned.held_out, worst))
-            outcomes["split"].append(learned.tree.depth > 0)
-            outcomes["verdict"].append(learned.better is not None)
-        mean, worst = (rates.Rate.of_coverage(str(cell), name, outcomes[name]) for name in list(outcomes)[:2])
-        split, verdict = (
-            rates.Rate.of_errors(str(cell), f"false {name}", outcomes[name]) for name in ("split", "verdict")
-        )
+            true_mean, true_worst = truth(learned.tree)
+            mean.outcomes.append(rates.holds(learned.held_out_mean, true_mean))
+            worst.outcomes.append(rates.holds(learned.held_out, true_worst))
+            split.outcomes.append(learned.tree.depth > 0)
+            verdict.outcomes.append(learned.better is not None)
         found += [mean, worst] if cell.effect else [mean, worst, split, verdict]
         shares = (mean.share, worst.share, worst.withheld, split.share, verdict.share)
         rows.append([cell, *("" if np.isnan(share) else f"{share:.1%}" for share in shares)])
@@ -329,7 +328,7 @@ def named_cases(names, seed, logs):
         mean = np.mean(values)
         error = np.std(values, ddof=1) / np.sqrt(logs)
         coverage = rates.Rate.of_coverage(name, "robust value covered", covered)
-        failed += rates.failures([coverage])[:1]
+        failed += rates.failures([coverage])[:1]  # the second would be the same rate, pooled
         sign = -1 if isinstance(case.world, ExtremeCosts) else 1
         if sign * (mean - case.target) < -3 * error - case.tolerance:
             failed.append(f"{name}: the true robust value is {mean:.4g}, against a target of {case.target:g}")
