@@ -11,6 +11,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from banditsim.jit.structs import within
+
 Array = NDArray[Any]
 Arrays = dict[str, Array]
 
@@ -43,10 +45,6 @@ def upgrade_model(stored: Mapping[str, Array], blank: Mapping[str, Array], spec:
 
 def _prefixed(prefix: str, arrays: Mapping[str, Any]) -> Arrays:
     return {f"{prefix}.{name}": np.asarray(array) for name, array in arrays.items()}
-
-
-def _within(prefix: str, arrays: Mapping[str, Array]) -> Arrays:
-    return {name.removeprefix(f"{prefix}."): array for name, array in arrays.items() if name.startswith(f"{prefix}.")}
 
 
 @dataclass
@@ -107,11 +105,11 @@ def _effects(blank: Arrays, left: Array, right: Array, counts: Array, values: Ar
 
 
 def _ridge(stored: Mapping[str, Array], blank: Mapping[str, Array], spec: Any) -> Arrays:
-    old = _within("ridge", stored)
+    old = within("ridge", stored)
     columns = _Columns.of(spec.features, spec.has_missing, _RIDGE_CATEGORIES)
     rows = int(old["count"])
     ends = np.array([old["low"][1:], old["high"][1:]])
-    ranges = _ranges(_within("ridge.ranges", blank), columns, old["anchor"], old["anchored"], ends, rows)
+    ranges = _ranges(within("ridge.ranges", blank), columns, old["anchor"], old["anchored"], ends, rows)
     upgraded = _prefixed("ridge.ranges", ranges)
     upgraded |= _prefixed("ridge.forgetting", {"rows": rows, "faded_at": old["refitted_at"]})
     return upgraded if columns.is_kept.all() else upgraded | _fold_ridge(old, blank, columns, spec.ridge)
@@ -144,8 +142,8 @@ def _fold_ridge(old: Arrays, blank: Mapping[str, Array], columns: _Columns, pena
     ridge = {"root": root, "sums": sums, "squares": squares, "centre": centre, "scale": scale}
     return (
         _prefixed("ridge", ridge)
-        | _prefixed("coverage", _within("coverage", blank))
-        | _prefixed("effects", _effects(_within("effects", blank), *entries, rows=int(old["count"])))
+        | _prefixed("coverage", within("coverage", blank))
+        | _prefixed("effects", _effects(within("effects", blank), *entries, rows=int(old["count"])))
     )
 
 
@@ -187,18 +185,18 @@ def _candidates(old: Mapping[str, Array], blank: Mapping[str, Array], spec: Any,
 
     shared, whole = _hybrid_coefficients(old)
     weights = np.linalg.lstsq(items / lengths, shared[:, left.is_kept])[0].T / lengths
-    own, effects = _item_effects(old, _within("effects", blank), left, whole - items @ weights.T @ left.folding.T)
+    own, effects = _item_effects(old, within("effects", blank), left, whole - items @ weights.T @ left.folding.T)
     grams = left.folding.T @ old["grams"] @ left.folding
     gram = np.einsum("ajk,al,am->jlkm", grams, items, items, optimize=True).reshape(weights.size, weights.size)
     moments = (old["moments"] - np.einsum("ajk,ak->aj", old["grams"], own)) @ left.folding
 
     context_ends = old["centre"] + np.outer([-3, 3], _inverse(old["inverse_scale"]))  # its ranges were not kept
-    context = _factor(_within("context", blank), left, old["anchor"], old["anchored"], context_ends, rows)
+    context = _factor(within("context", blank), left, old["anchor"], old["anchored"], context_ends, rows)
     context["side.centre"] = left.by_feature(old["centre"], blank["context.side.centre"])
     context["side.inverse_scale"] = left.by_feature(old["inverse_scale"], blank["context.side.inverse_scale"])
     item_ends = np.outer([0, 1], np.append(highest - lowest, 0)[right.feature])
     is_known = np.count_nonzero(~np.isnan(catalogue), axis=0) > 0
-    candidate = _factor(_within("candidate", blank), right, anchor, np.where(is_known, 1, 0), item_ends, _SAMPLE)
+    candidate = _factor(within("candidate", blank), right, anchor, np.where(is_known, 1, 0), item_ends, _SAMPLE)
     upgraded = {  # `solved_at` stays 0, so that the model is soon solved from its sums
         "forgetting.rows": rows,
         "forgetting.faded_at": old["solved_at"],
@@ -223,7 +221,7 @@ def _inverse(numbers: Array) -> Array:
 
 def _factor(blank: Arrays, columns: _Columns, anchor: Array, anchored: Array, ends: Array, rows: int) -> Arrays:
     """One side of the products, whose axes are its plain columns."""
-    ranges = _ranges(_within("ranges", blank), columns, anchor, anchored, ends, rows)
+    ranges = _ranges(within("ranges", blank), columns, anchor, anchored, ends, rows)
     width = columns.is_kept.sum()
     side = {"side.low": ranges["low"], "side.high": ranges["high"]}
     return side | _prefixed("ranges", ranges) | {"columns": np.arange(width), "axes": np.eye(width)}
@@ -260,7 +258,7 @@ def _item_effects(old: Mapping[str, Array], blank: Arrays, columns: _Columns, re
 
 def _candidate_rows(old: Mapping[str, Array], rows: Array, spec: Any, catalogue: Array) -> Array:
     """The kept rows with one action, their item's features, the linear member's mean, and its error for a reward."""
-    linear = _within("linear", old)
+    linear = within("linear", old)
     items = rows[:, 0].astype(np.intp)
     columns = _Columns.of(spec.features, spec.has_missing, _CANDIDATE_CATEGORIES)
     _, coefficients = _hybrid_coefficients(linear)
@@ -270,7 +268,7 @@ def _candidate_rows(old: Mapping[str, Array], rows: Array, spec: Any, catalogue:
 
 def _flexible(old: Mapping[str, Array], blank: Mapping[str, Array], spec: Any, catalogue: Any) -> Arrays:
     """A row was its action, reward, error, priority and number, then its context."""
-    linear = upgrade_model(_within("linear", old), _within("linear", blank), spec, catalogue)
+    linear = upgrade_model(within("linear", old), within("linear", blank), spec, catalogue)
     half_life = spec.half_life or np.inf
     rows = np.insert(old["rows"], 5, old["rows"][:, 4] / half_life, axis=1)
     forgetting = "ridge.forgetting" if catalogue is None else "forgetting"
@@ -281,7 +279,7 @@ def _flexible(old: Mapping[str, Array], blank: Mapping[str, Array], spec: Any, c
         rows = _candidate_rows(old, rows, spec, np.asarray(catalogue))
         restart = _prefixed("flexible", {"behind": 0, "switched": 0, "next_event": old["count"] + 1})
         return upgraded | restart | {"rows": rows, "start": np.maximum(old["count"] + 1, blank["start"])}
-    upgraded |= {"rows": rows, "start": old["start"]} | _prefixed("fit", _within("fit", old))
+    upgraded |= {"rows": rows, "start": old["start"]} | _prefixed("fit", within("fit", old))
     if "flight.rows" in old:
         categories = old["flight.categories"]
         flight = {
