@@ -62,7 +62,8 @@ def upgraded(header: Header, arrays: Arrays, path: Path, parts: Parts | None = N
     if logged and arrays["step.played"].sum() < held.stop:
         new |= _counts(chunks, arrays)
     if held.first:
-        _go_on_from_sums(new_header, new, OldSums(header, arrays | new, design, *_facts(new, held)), held, bool(logged))
+        old = OldSums(header, arrays | new, design, _settled_plays(new, held), has_context=held.contexts.shape[1] > 0)
+        _go_on_from_sums(new_header, new, old, held, has_all_rows=bool(logged))
     else:
         _score_again(new_header, new, held, window)
     return new_header, new
@@ -76,7 +77,7 @@ def model_state(header: Header, stored: Arrays, model: Any, catalogue: Any) -> A
 def _described(header: Header, arrays: Arrays, design: Header) -> Header:
     """The monitors are judged from here on: what they said of the earlier decisions stands."""
     settled = int(arrays["step.settled"])
-    retired = [[action, min(step, settled)] for action, step in enumerate(arrays["step.retired_at"].tolist())]
+    retired_at = arrays["step.retired_at"].tolist()
     stop = _stop(header, within("step.stopping", arrays))
     notes = list(header["notes"])
     if stop and stop["monitor"] in ("winner", "no_winner", "baseline") and design["sticky"] and header["units"]:
@@ -93,7 +94,7 @@ def _described(header: Header, arrays: Arrays, design: Header) -> Header:
         "defaults": earlier_defaults(header, design),
         "judged": settled,
         "stop": stop,
-        "retired_after": [pair for pair, step in zip(retired, arrays["step.retired_at"], strict=True) if step != NEVER],
+        "retired_after": [[action, min(step, settled)] for action, step in enumerate(retired_at) if step != NEVER],
         "late_count": int(arrays["step.late.count"]),
         "notes": notes,
         "labels": {"unit": header["units"]},
@@ -119,10 +120,9 @@ def _live(header: Header, arrays: Arrays, first_held: int) -> Header:
     candidate_schema = None
     described = header["action_features"]
     if described is not None:
-        levels = {name: max(len(kinds), limits.MODELLED_CATEGORIES) for name, kinds in described if kinds is not None}
         gaps: Any = np.isnan(arrays["action_features"]).any(axis=0).tolist()
-        has_missing = [has_gaps and name not in levels for (name, _), has_gaps in zip(described, gaps, strict=True)]
-        stored = {"features": described, "gappy": has_missing, "levels": levels, "closed": False}
+        has_missing = [has_gaps and kinds is None for (_, kinds), has_gaps in zip(described, gaps, strict=True)]
+        stored = {"features": described, "gappy": has_missing, "levels": {}, "closed": False}
         candidate_schema, _ = upgraded_schema(stored, "action")
     waiting = int(arrays["step.decided"] - arrays["step.settled"])
     return {
@@ -162,11 +162,10 @@ def _counts(chunks: list[Rows], arrays: Arrays) -> Arrays:
     }
 
 
-def _facts(arrays: Arrays, held: Rows) -> tuple[Any, bool]:
-    """Each action's settled decisions, and whether decisions have a context."""
+def _settled_plays(arrays: Arrays, held: Rows) -> Any:
+    """Each action's settled decisions."""
     waiting = held.between(int(arrays["step.settled"]), held.stop).decisions["action"]
-    plays = arrays["step.played"] - np.bincount(waiting, minlength=len(arrays["step.played"]))
-    return plays, held.contexts.shape[1] > 0
+    return arrays["step.played"] - np.bincount(waiting, minlength=len(arrays["step.played"]))
 
 
 def _score_again(header: Header, arrays: Arrays, rows: Rows, window: Header) -> None:
