@@ -24,6 +24,7 @@ _PLAIN_NUMBERS = frozenset({float, int, bool, np.float64})
 _FLOATS = frozenset({float})
 _ALSO_NAMES = ("na", "none", "nil")  # missing in a numeric feature, but as likely a category in a new one
 _UNKNOWN = ("unknown", "undefined")  # beside the words of `names.NO_NUMBER`
+_KEYS_HINT = "Keys must name features, and not hold ids or values."
 
 
 def _category_key(label: str) -> Hashable:
@@ -111,7 +112,7 @@ class Schema:
     def from_json(self, stored: dict[str, Any]) -> "Schema":
         """A schema that goes on from this one."""
         modelled = [Feature(name, None if kinds is None else tuple(kinds)) for name, kinds in stored["modelled"]]
-        options = {"closed": stored["closed"], "subject": self.subject, "books": self.books}
+        options = self._options() | {"closed": stored["closed"]}
         return Schema(modelled, stored["has_missing"], stored["levels"], **options)
 
     def write(self, context: Any, row: Any, new: NewLabels) -> bool:
@@ -299,13 +300,14 @@ class Schema:
         has_missing = []
         for name, before, column in zip(schema.names, schema.has_missing, table.T, strict=True):
             book = schema.books.get(name)
-            labels = (
-                None
-                if book is None
-                else (*book.labels[: schema.levels[name]], *(label for _, label in new.get(book, {}).values()))
-            )
-            modelled.append(Feature(name, labels and labels[: schema.levels[name]]))
-            has_missing.append(book is None and (before or bool(np.isnan(column).any())))
+            if book is None:
+                modelled.append(Feature(name))
+                has_missing.append(before or bool(np.isnan(column).any()))
+            else:
+                most = schema.levels[name]
+                new_labels = [label for _, label in new.get(book, {}).values()]
+                modelled.append(Feature(name, (*book.labels[:most], *new_labels)[:most]))
+                has_missing.append(False)
         return Schema(modelled, has_missing, schema.levels, **schema._options())
 
     def _options(self) -> dict[str, Any]:
@@ -352,14 +354,15 @@ class Schema:
             given = {
                 name: list(column) for name, column in self._own_columns(contexts).items() if name not in self._places
             }
-        for context in () if isinstance(contexts, dict) else contexts:
-            named = self._named(context)
-            if named is None:
-                return self._by_position(len(self._values(context)), has_rows)
-            for name, value in zip(clean_names(named, "A feature's name"), named.values(), strict=True):
-                if name not in self._places:
-                    given.setdefault(name, []).append(value)
-            self._check_new_names(list(given), has_rows, counted=True)
+        else:
+            for context in contexts:
+                named = self._named(context)
+                if named is None:
+                    return self._by_position(len(self._values(context)), has_rows)
+                for name, value in zip(clean_names(named, "A feature's name"), named.values(), strict=True):
+                    if name not in self._places:
+                        given.setdefault(name, []).append(value)
+                self._check_name_count(len(given))  # far too many are refused early, even if some have no value
         given = {name: [value for value in values if not _says_nothing(value)] for name, values in given.items()}
         added = [
             Feature(name, None if all(map(_is_number, values)) else ()) for name, values in given.items() if values
@@ -369,11 +372,12 @@ class Schema:
         has_missing = (*self.has_missing, *[has_rows] * len(added))
         return Schema((*self.modelled, *added), has_missing, self.levels | levels, **self._options())
 
-    def _check_new_names(self, names: Sequence[str], has_rows: bool, counted: bool = False) -> None:
-        """With `counted`, only the quick refusal of far too many, some of which may yet prove to have no value."""
-        hint = "Keys must name features, and not hold ids or values."
-        limits.check_limit(f"Names in the {self.subject}", len(names), limits.ENCODED_FEATURES, hint)
-        if counted or not names:
+    def _check_name_count(self, count: int) -> None:
+        limits.check_limit(f"Names in the {self.subject}", count, limits.ENCODED_FEATURES, _KEYS_HINT)
+
+    def _check_new_names(self, names: Sequence[str], has_rows: bool) -> None:
+        self._check_name_count(len(names))
+        if not names:
             return
         if self.closed:
             raise InputError(
@@ -381,7 +385,7 @@ class Schema:
                 f"were fixed, by features= or by a first context without names, as: {listing(self.names) or 'none'}."
             )
         if has_rows:
-            hint = f"Each makes every later step slower. {hint} If they are meant, list all in features=."
+            hint = f"Each makes every later step slower. {_KEYS_HINT} If they are meant, list all in features=."
             most = max(limits.NEW_FEATURES, len(self.names))
             limits.check_limit(f"New features in one call ({listing(names, 3)})", len(names), most, hint)
 
