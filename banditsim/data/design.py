@@ -102,6 +102,13 @@ def step_gaps(log: Log, last_step: int | None) -> NDArray[np.int64] | None:
     return np.diff(log.step, prepend=log.step[0] - 1 if last_step is None else last_step) - 1
 
 
+def _action_by_row(table: Any, rows: slice) -> Any:
+    """These rows of a table, transposed as `Draws` takes them. One that holds for all rows becomes a single column."""
+    if table is None:
+        return None
+    return table[:, None] if table.ndim == 1 else np.ascontiguousarray(table[rows].T)
+
+
 class LogGate:
     """Give it a log, whole or in consecutive pieces. Memory does not grow with the rows.
 
@@ -192,13 +199,9 @@ class LogGate:
             rows = slice(self._rows - first, int(some[-1]) - first)
             running = Running(self._totals, self._rows, some)
             draws = Draws(
-                table=None
-                if table is None
-                else table[:, None]
-                if table.ndim == 1
-                else np.ascontiguousarray(table[rows].T),
+                table=_action_by_row(table, rows),
                 propensity=log.propensity[rows],
-                available=None if log.available is None else np.ascontiguousarray(log.available[rows].T),
+                available=_action_by_row(log.available, rows),
                 weights=None if weights is None else weights[rows],
             )
             action = log.action_index[rows]
@@ -210,7 +213,9 @@ class LogGate:
                 if gaps is not None:
                     add_steps(running, gaps[rows])
                 add_late(running, late if some[-1] == stop else NO_LATE, len(self._labels))
-            self._totals, self._rows, ends = running.carried(), int(some[-1]), ends[len(some) :]
+            self._totals = running.carried()
+            self._rows = int(some[-1])
+            ends = ends[len(some) :]
 
     @property
     def gate(self) -> Gate:
