@@ -126,8 +126,8 @@ class _Writer:
         self.log = log.decisions() if log.pending or log.discarded else log
         self._optional = _optional_columns(self.log)
         self._candidates = self.log.candidates if log.actions_are_items else None
-        used = self.log.action_index if self._candidates is None else self._candidates.items
-        self._actions = _Labels(log.actions, np.arange(len(log.actions)) if self._candidates is None else used)
+        used = np.arange(len(log.actions)) if self._candidates is None else self._candidates.items
+        self._actions = _Labels(log.actions, used)
         self._units = _Labels(() if log.units is None else log.units, self.log.unit_index)
 
     def row_groups(self) -> Iterator[pa.Table]:
