@@ -57,6 +57,7 @@ class LivePage:
             self._update(document, is_last=bool(ending))
             shown = self._document
             pictures = self._pictures
+        verdict_state = shown.state
         if trouble:
             shown = replace(shown, state=State("harm", "Needs attention"))
         event, event_time = last_event
@@ -68,7 +69,7 @@ class LivePage:
             "event_time": event_time,
             "ending": ending,
             "trouble": trouble,
-            "verdict_state": self._document.state,
+            "verdict_state": verdict_state,
         }
         return render("page.jinja", shown, pictures, live=live)
 
