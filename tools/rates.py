@@ -1,4 +1,4 @@
-"""Rates over simulated logs, each with the target that it must meet, for the calibration of `evaluate` and `learn`."""
+"""Rates over simulated logs or runs, each with the target that it must meet, and the calibration tools' tables."""
 
 import sys
 from dataclasses import dataclass
