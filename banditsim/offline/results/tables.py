@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 
+import numpy as np
+
 from banditsim.errors import listing
 from banditsim.interval import Interval
 from banditsim.offline.radii import radius_in_words
@@ -49,7 +51,7 @@ def basis(question: Question, rows: int) -> str:
     """What the figures rest on."""
     said = f"{rows:,} rows" + ("" if question.unit is None else f", one for each {question.unit}")
     if question.rows is not None and question.log.unit_index is not None:
-        said += f" of {len(set(question.log.unit_index.tolist())):,} units"
+        said += f" of {np.count_nonzero(np.bincount(question.log.unit_index)):,} units"
     said += f". Context: {question.context}."
     if question.action_costs:
         said += f" Action costs: {listing(f'{action} {cost:g}' for action, cost in question.action_costs.items())}."
