@@ -65,6 +65,11 @@ def allowance_note(comparisons: int, level: float) -> str:
     )
 
 
+def _shift_table_has_answer(found: Findings) -> bool:
+    """Whether the table under shift is on the first screen, and its row for radius 0 has the figures with no shift."""
+    return found.question.asks_about_shift and 0 in found.radii and found.contrast.offered is None
+
+
 def _answer(found: Findings) -> Section:
     outcome = found.outcome
     plain = found.unshifted
@@ -76,7 +81,7 @@ def _answer(found: Findings) -> Section:
         f"With no shift{scope(found)}",
         grid_of(rows),
         notes=[basis(found.question, found.rows)],
-        detail=found.question.asks_about_shift and 0 in found.radii and found.contrast.offered is None,
+        detail=_shift_table_has_answer(found),
     )
 
 
@@ -106,7 +111,7 @@ def _shift_sections(found: Findings, capped: Findings | None) -> Iterator[Sectio
         return
     asked = found.question.asks_about_shift
     section = _under_shift(found, "Under shift", detail=not asked)
-    if asked and _answer(found).detail:
+    if _shift_table_has_answer(found):
         section = replace(section, notes=[*section.notes, basis(found.question, found.rows)])
     yield section
     if capped is not None:
