@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from banditsim.data.logs.reading import read_log
-from banditsim.errors import InputError, check_choice, check_count, check_number, listing, near_miss
+from banditsim.errors import InputError, check_choice, check_count, check_number, listing
+from banditsim.offline.sources import check_reading
 from banditsim.planning.comparison import LONGEST_RUN, MOST_STEPS, Comparison
 from banditsim.planning.designs import DESCRIPTIONS, TARGET_POWER, Design, Question, Schedule
 from banditsim.planning.outcomes import action_values
@@ -120,9 +120,7 @@ def plan(
 
 def _source(log: Any, rates: Any, reading: dict[str, Any], *, has_lift: bool) -> Any:
     """A world, or what a log is to be read from."""
-    known = [*(plan.__kwdefaults__ or ()), *(read_log.__kwdefaults__ or ())]
-    for name in reading.keys() - known:
-        raise InputError(f"plan has no option {name!r}.{near_miss(name, known)}")
+    check_reading(plan, reading)
     if rates is None and isinstance(log, list | tuple) and all(isinstance(rate, Real) for rate in log):
         log, rates = None, log
     if (log is None) == (rates is None):
