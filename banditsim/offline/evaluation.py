@@ -107,9 +107,15 @@ def evaluate(
         estimator=estimator,
     )
     if policy is None:
-        about_a_policy = {"baseline": baseline, "across": across, "delta": delta, "threshold": threshold}
-        about_a_policy |= {"population": population, "shift": shift != "joint" or None}
-        _refuse_in_readout(about_a_policy | {"estimator": estimator != "stable" or None})
+        _refuse_in_readout(
+            baseline=baseline is not None,
+            across=across is not None,
+            delta=delta is not None,
+            threshold=threshold is not None,
+            population=population is not None,
+            shift=shift != "joint",
+            estimator=estimator != "stable",
+        )
     elif control is not None:
         raise InputError("--control is for the readout of all actions. With --policy, give --baseline always:ACTION.")
 
@@ -172,8 +178,8 @@ def _estimator_kind(shift: str, estimator: str) -> type[Estimator]:
     return Covariate
 
 
-def _refuse_in_readout(options: Mapping[str, Any]) -> None:
-    given = [f"--{name}" for name, value in options.items() if value is not None]
+def _refuse_in_readout(**is_given: bool) -> None:
+    given = [f"--{name}" for name in is_given if is_given[name]]
     if given:
         raise InputError(
             f"{listing(given)} needs a --policy, such as always:ACTION. Without one, every action is compared with "
