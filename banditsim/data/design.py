@@ -123,6 +123,7 @@ class LogGate:
         self._level = level
         self._options: dict[str, bool] = {}
         self._labels: tuple[Any, ...] = ()
+        self._counted: Sequence[Any] = ()  # the names of what the plays are counted by
         self._totals: State = {}
         self._rows = 0
         self._last_step: int | None = None
@@ -183,7 +184,10 @@ class LogGate:
 
     def _add_rows(self, log: Log, late: NDArray[Any]) -> None:
         self._sum += float(np.nansum(log.reward))
-        log = log.by_position() if log.candidates is not None and log.action_features is None else log
+        self._counted = log.actions
+        if log.actions_are_items and log.action_features is None:
+            log = log.by_position()
+            self._counted = [f"number {slot + 1} among a request's candidates" for slot in log.actions]
         actions = len(log.actions)
         table = probability_table(log)
         weights = self._first_draws(log)
@@ -225,7 +229,7 @@ class LogGate:
     def failed_checks(self) -> list[FailedCheck]:
         """Why the log can support no verdict. One fault often trips several checks, so only the surest is given."""
         with np.errstate(all="ignore"):
-            found = [*self.gate.failed_checks(self._labels), *(self._context_failures or ())]
+            found = [*self.gate.failed_checks(self._counted), *(self._context_failures or ())]
         # A bin of the context can hold nearly all rows, and then only repeats what the counts say.
         return sorted(found, key=lambda check: check.p_value * (1e-3 if check.name == "counts" else 1))[:1]
 

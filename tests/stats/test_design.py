@@ -25,6 +25,17 @@ def names(log):
     return [check.name for check in failed_checks(log)]
 
 
+def test_counts_by_position_among_candidates_name_the_position_and_no_item():
+    rng = np.random.default_rng(0)
+    offers = [
+        {item: {"price": rng.random()} for item in rng.permutation(list("abcdef"))[:2].tolist()} for _ in range(3_000)
+    ]
+    slots = rng.permutation([0] * 1_800 + [1] * 1_200)
+    played = [list(offer)[slot] for offer, slot in zip(offers, slots, strict=True)]
+    (check,) = failed_checks(bs.Log(action=played, reward=rng.random(3_000), propensity=0.5, candidates=offers))
+    assert "action number 1 among a request's candidates has 1,800 rows where 1,500 were due" in check.message
+
+
 def test_at_most_one_sound_log_in_a_hundred_fails():
     failed = 0
     for seed in range(600):
