@@ -40,8 +40,10 @@ class Forgetting(Struct):
 
 def check_half_life(given: Any) -> float | str | None:
     """TOML has no None, so the word stands for it."""
-    if given is None or isinstance(given, str):
-        word = check_choice("half_life, unless it is a number,", given or "none", (AUTOMATIC, "none"))
+    if given is None:
+        return None
+    if isinstance(given, str):
+        word = check_choice("half_life, unless it is a number,", given, (AUTOMATIC, "none"))
         return AUTOMATIC if word == AUTOMATIC else None
     check_number("half_life", given, at_least=1)
     return given

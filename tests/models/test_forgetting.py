@@ -107,6 +107,6 @@ def test_a_model_is_wound_back_to_before_a_change():
 def test_the_option_is_checked():
     assert bs.UCB().half_life == "auto"
     assert bs.UCB(half_life="none").half_life is None
-    for wrong in ("automatic", 0, -5.0):
+    for wrong in ("automatic", "", 0, -5.0):
         with pytest.raises(bs.InputError, match="half_life"):
             bs.UCB(half_life=wrong)
