@@ -8,7 +8,7 @@ import numpy as np
 
 from banditsim import limits
 from banditsim.data.encoding import check_size
-from banditsim.data.features import Floats
+from banditsim.data.features import Context, Floats
 from banditsim.data.labels import relabel
 from banditsim.data.log import Log
 from banditsim.data.logs.base import DEFAULTED, PENDING
@@ -36,6 +36,13 @@ class LogRows(Struct):
     times: structs.Floats
     metrics: Matrix
     latest: structs.Floats  # each slot's propensity when it was last played
+
+
+def context_of(log: Log, purpose: str, *, needed: bool = True) -> Context:
+    """A log that has no column to spare has no context, and nobody needs asking."""
+    if log.context is None and not (log.spare_columns and needed):
+        return Context((), np.empty((len(log), 0)))
+    return log.require_context(purpose)
 
 
 def listed_items(catalogue: Floats, available: Any, rows: int) -> tuple[Any, Floats]:

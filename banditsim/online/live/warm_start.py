@@ -24,9 +24,7 @@ def _adopted(schema: Schema, table: Context) -> tuple[Schema, Floats]:
 
 
 def warm_start_from(engine: Engine, log: Log) -> None:
-    has_context = log.context is not None or log.spare_columns
-    context = log.require_context("A warm start") if has_context else Context((), np.empty((len(log), 0)))
-    schema, contexts = _adopted(engine.schema, context)
+    schema, contexts = _adopted(engine.schema, log_kernels.context_of(log, "A warm start"))
     shape = {"schema": schema}
     described = None
     if not engine.actions and engine.candidate_schema is not None and log.candidates is not None:

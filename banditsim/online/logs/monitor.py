@@ -22,7 +22,7 @@ from banditsim.jit.draws import key_of
 from banditsim.jit.lapack import one_thread
 from banditsim.online.engine.config import Config, ConfigOptions, check_bounds
 from banditsim.online.engine.engine import Engine
-from banditsim.online.engine.log_kernels import LogRows, follow_rows, listed_items, log_rows
+from banditsim.online.engine.log_kernels import LogRows, context_of, follow_rows, listed_items, log_rows
 from banditsim.online.results.status import Status
 from banditsim.stats.late import late_from_texts
 from banditsim.stats.running import padded
@@ -36,13 +36,6 @@ class _Follower(Agent):
     """The reward model alone: the log's own system made the decisions."""
 
     name = "reward model"
-
-
-def context_of(log: Log, purpose: str, *, needed: bool = True) -> Context:
-    """A log that has no column to spare has no context, and nobody needs asking."""
-    if log.context is None and not (log.spare_columns and needed):
-        return Context((), np.empty((len(log), 0)))
-    return log.require_context(purpose)
 
 
 def _schema_of(table: Context, levels: Any, earlier: Schema | None, **options: Any) -> Schema:

@@ -24,17 +24,9 @@ from banditsim.jit.structs import Floats, Struct, struct
 from banditsim.online.engine.choosing import choose
 from banditsim.online.engine.config import Config, ConfigOptions
 from banditsim.online.engine.engine import Engine
-from banditsim.online.engine.log_kernels import LogRows, follow_rows, predict_row, take_row
+from banditsim.online.engine.log_kernels import LogRows, context_of, follow_rows, predict_row, take_row
 from banditsim.online.engine.state import EngineState, failed
-from banditsim.online.logs.monitor import (
-    check_log,
-    context_of,
-    has_actions,
-    in_cost_terms,
-    rows_of,
-    sampled_by_weight,
-    shape_of,
-)
+from banditsim.online.logs.monitor import check_log, has_actions, in_cost_terms, rows_of, sampled_by_weight, shape_of
 from banditsim.online.records import NEVER
 from banditsim.online.results.status import Status
 from banditsim.online.results.summary import Summary
