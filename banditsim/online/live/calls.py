@@ -28,6 +28,7 @@ from banditsim.online.live.progress import Progress
 from banditsim.online.live.store import Store
 from banditsim.online.records import NEVER
 from banditsim.stats.late import NO_LATE
+from banditsim.stats.running import padded
 
 REMEMBERED = 100_000  # answered decisions that a retry, a repeat or a late reward can still name, with no log in memory
 REMEMBERED_BYTES = 100_000_000  # fewer are remembered where they are very wide
@@ -314,4 +315,4 @@ def _described(engine: Engine, features: Any) -> tuple[dict[str, Any], Any]:
 
 
 def _is_same_row(known: Any, given: Any) -> bool:
-    return np.array_equal(np.pad(known, (0, len(given) - len(known)), constant_values=np.nan), given, equal_nan=True)
+    return np.array_equal(padded(known, given.shape, np.nan), given, equal_nan=True)

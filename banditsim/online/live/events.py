@@ -29,6 +29,7 @@ from banditsim.online.live.ids import Ids
 from banditsim.online.live.journal import encode
 from banditsim.online.timing import check_window
 from banditsim.stats.late import NO_LATE
+from banditsim.stats.running import padded
 
 Change = list[Any]  # of the engine's shape: its kind, and then plain values
 Labels = dict[str, tuple[int, list[Any]]]
@@ -101,8 +102,7 @@ def changed(engine: Engine, change: Change) -> tuple[Engine, Labels]:
         shape: dict[str, Any] = {"actions": (*engine.actions, values[0])}
         if engine.candidate_schema is not None and engine.catalogue is not None:
             schema, row, new = encoded(engine.candidate_schema, [values[1]], has_rows=True)
-            widths = ((0, 0), (0, row.shape[1] - engine.catalogue.shape[1]))
-            shape["catalogue"] = np.vstack([np.pad(engine.catalogue, widths, constant_values=np.nan), row])
+            shape["catalogue"] = np.vstack([padded(engine.catalogue, (0, row.shape[1]), np.nan), row])
             shape["candidate_schema"] = schema
             labels = labels_by_name(new)
         engine.reshape(**shape)

@@ -11,6 +11,7 @@ from banditsim.agents.base import Agent
 from banditsim.agents.clipping import Clipping
 from banditsim.data import design
 from banditsim.data.checks import Location
+from banditsim.data.encoding import columns_with_missing
 from banditsim.data.features import Context
 from banditsim.data.labels import match_labels
 from banditsim.data.log import Log
@@ -42,7 +43,7 @@ def _schema_of(table: Context, levels: Any, earlier: Schema | None, **options: A
     """A feature that has had a missing cell keeps its column for that."""
     before = () if earlier is None else earlier.has_missing
     before = (*before, *[earlier is not None] * (len(table.features) - len(before)))
-    gaps = zip(table.features, before, (bool(np.isnan(column).any()) for column in table.values.T), strict=True)
+    gaps = zip(table.features, before, columns_with_missing(table), strict=True)
     has_missing = [feature.categories is None and (old or new) for feature, old, new in gaps]
     return Schema.of(table.features, has_missing, levels, closed=True, **options)
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from banditsim.agents.loading import built_in_name
 from banditsim.data.context import as_context
+from banditsim.data.encoding import columns_with_missing
 from banditsim.data.schema import Schema
 from banditsim.errors import InputError, check_choice, check_count, check_number, listing
 from banditsim.jit.calls import Hook
@@ -94,7 +95,7 @@ def new_engine(
     if has_requests:
         described = Schema(subject="candidate")
     if items is not None:
-        described = Schema.of(items.features, np.isnan(items.values).any(axis=0).tolist(), subject="candidate")
+        described = Schema.of(items.features, columns_with_missing(items), subject="candidate")
     engine = Engine(
         config,
         world.actions,
