@@ -60,12 +60,16 @@ class DecisionNumbers(np.ndarray):
         return repr(np.asarray(self))
 
 
-def id_key(id: Any) -> str:
-    """17 and "17" are one id, since a form or a database may turn either into the other."""
+def _id_label(id: Any) -> str | int:
     label = checked_id(id, "An id")
     if label is None:
         raise InputError(f"An id must be text or a whole number that names one decision, not {id!a:.80}.")
-    return str(label)
+    return label
+
+
+def id_key(id: Any) -> str:
+    """17 and "17" are one id, since a form or a database may turn either into the other."""
+    return str(_id_label(id))
 
 
 class Ids:
@@ -109,8 +113,8 @@ class Ids:
                 raise UnknownIdError(f"The id {id} is from another experiment.")
             numbered = int(id) if id < decided else None
         else:
-            own = self.steps.get(id_key(id))
-            label = checked_id(id, "An id")
+            label = _id_label(id)
+            own = self.steps.get(str(label))
             if isinstance(label, int) and 0 <= label < decided and (label < self.listed_from or label in self.steps):
                 numbered = label
         if own is not None and numbered is not None:
