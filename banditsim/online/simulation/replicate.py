@@ -229,8 +229,10 @@ def run_replications(
     left = list(replications)
     with one_thread():
         for length in _lengths(last, has_monitors=bool(config.rules)):
+            if not left or processes:
+                break
             engine = setup.new_engine(world, config, timing, log=True, **shared)
-            if not left or not _fits_side_by_side(engine, world, timing) or processes:
+            if not _fits_side_by_side(engine, world, timing):
                 break
             runner = _SideBySide(engine, world, timing, length)
             stops: list[Stop | None] = [None] * len(left)
