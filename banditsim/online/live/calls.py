@@ -42,6 +42,7 @@ class Calls:
         self.store = store
         self.progress = progress
         self.staging = Staging()
+        self._forgotten = 0  # the ids of the steps before this one are gone
         self._reward_cells: Any = np.zeros((1, METRICS)).data  # used again while calls keep its shape
         agent = live.engine.agent
         # Choosing may change such an agent, and the decision may then be refused by a full disk or the user's model.
@@ -270,10 +271,10 @@ class Calls:
         if not is_recovering:
             self.store.write_log(engine, "none")
         engine.drop_rows(min(self.store.needed_from, self._remembered_from(now)))
-        if engine.first_held > self.progress.forgotten:
+        if engine.first_held > self._forgotten:
             live.ids.forget(engine.first_held)
             live.late = {step: reward for step, reward in live.late.items() if step >= engine.first_held}
-            self.progress.forgotten = engine.first_held
+            self._forgotten = engine.first_held
 
     def _remembered_from(self, now: float) -> int:
         """The first step that a retry, a repeat or a late reward may still name."""

@@ -18,7 +18,6 @@ _POINTS = 200
 class Progress:
     def __init__(self) -> None:
         self.points = np.empty((0, len(COLUMNS)))
-        self.forgotten = 0  # the ids of the steps before this one are gone
 
     def note(self, engine: Engine) -> None:
         """Add the intervals as they stand. The first time, the rows are still there to give all before."""
