@@ -329,6 +329,11 @@ class Decider:
         return self.state.decided - self.state.observed - self.state.discarded
 
     @property
+    def held_back(self) -> int:
+        """Rewards that have come, but wait behind an earlier decision that has none."""
+        return self.state.decided - self.state.settled - self.pending
+
+    @property
     def has_units(self) -> bool:
         return len(self.units) > 0
 

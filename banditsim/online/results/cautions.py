@@ -24,7 +24,7 @@ def warnings(status: Conclusions) -> list[str]:
 def _held_back(status: Conclusions) -> list[str]:
     """With a window, waiting is as planned, and the verdict says so."""
     state = status.engine.state
-    held = state.decided - state.settled - status.pending
+    held = status.engine.held_back
     is_slight = held <= min(max(_FEW_HELD, _SMALL_SHARE_HELD * state.decided), _MANY_HELD)
     if is_slight or status.reason_to_wait or (status.ends_at_stop and status.stopped):
         return []

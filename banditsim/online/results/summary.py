@@ -249,8 +249,3 @@ class Summary:
         """The action's name, with what is known of it."""
         tags = self._tags.get(arm.action)
         return f"{arm.action} ({', '.join(tags)})" if tags else str(arm.action)
-
-    @cached_property
-    def held_back(self) -> int:
-        """Rewards that have come, but wait behind an earlier decision that has none."""
-        return self.engine.state.decided - self.engine.settled - self.status.pending

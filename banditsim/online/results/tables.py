@@ -171,7 +171,7 @@ def _decisions(summary: Summary) -> Section:
     rows: list[list[object]] = [["Made", state.decided], ["Counted in the figures", state.settled_rewards]]
     others = {
         "Waiting for a reward": status.pending,
-        "Answered, but behind one that waits": summary.held_back,
+        "Answered, but behind one that waits": summary.engine.held_back,
         "Given the default reward": state.defaulted,
         "Discarded without a reward": status.discarded,
         "Answered after the window": status.late,
