@@ -176,9 +176,6 @@ class Summary:
         """The bound on the good side, of a figure in the outcome's own units."""
         return interval.upper if self.sign > 0 else interval.lower
 
-    def worst_case(self, interval: Interval) -> float | None:
-        return interval.lower if self.sign > 0 else interval.upper
-
     def merit(self, arm: Arm) -> float:
         """Higher is better."""
         value = self.adjusted(arm)
