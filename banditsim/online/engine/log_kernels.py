@@ -70,7 +70,8 @@ def log_rows(
         log = log.by_position()
     actions: Any = log.action_index
     greedy = log.greedy_index
-    available, probabilities = (log.available, log.probabilities) if items is None else (None, log.probabilities)
+    available = log.available if items is None else None
+    probabilities = log.probabilities
     if log.candidates is None and items is not None:
         actions, greedy = (
             None if each is None else (items == each[:, None]).argmax(axis=1) for each in (actions, greedy)

@@ -258,9 +258,9 @@ class Calls:
         if state.settled < state.decided + rows - 1 and rows:
             engine.start_second_model()
         engine.make_room(max(state.decided, FIRST_ROWS), rows)
-        if state.baseline >= 0 and math.isnan(state.share):  # the next choice depends on whether it has been beaten
-            engine.watch()
-        state.pause_at_settled = engine.inference.due if state.baseline >= 0 and math.isnan(state.share) else NEVER
+        if _favours_baseline_until_beaten(engine):
+            engine.watch()  # which may find that it has been beaten, and so change the next choice
+        state.pause_at_settled = engine.inference.due if _favours_baseline_until_beaten(engine) else NEVER
         self.live.rules.upkeep_at = max(self.live.rules.upkeep_at, state.decided + rows)
 
     def drop_rows(self, now: float, is_recovering: bool) -> None:
@@ -301,6 +301,10 @@ class Calls:
             self.store.write_log(self.live.engine, partial)
             if not self.live.engine.history.in_memory:
                 self.progress.note(self.live.engine)
+
+
+def _favours_baseline_until_beaten(engine: Engine) -> bool:
+    return engine.state.baseline >= 0 and math.isnan(engine.state.share)
 
 
 def _described(engine: Engine, features: Any) -> tuple[dict[str, Any], Any]:
