@@ -137,3 +137,13 @@ def test_what_cannot_work_is_refused():
         worlds.Weekly(NEWS, weekend=1.2, per_day=100)
     with pytest.raises(bs.InputError, match="not compared one by one"):
         bs.simulate(NEWS, monitors=[bs.monitors.Winner()])
+
+
+def test_a_preview_that_widens_the_request_adds_no_rows_to_the_exploration_chart():
+    live = bs.Experiment(bs.Thompson(), seed=1)
+    offer = {"a": {"price": 1.0}, "b": {"price": 2.0}}
+    for step in range(200):
+        live.observe(live.decide({"x": step / 200}, candidates=offer).id, step % 2)
+    live.probabilities({"x": 0.1, "new": 1.0}, candidates=offer | {"c": {"price": 3.0}})
+    (chart,) = (chart for chart in live._charts(live._summary()) if chart.title.startswith("Exploration"))
+    assert chart.lines[0].x[-1] == 200

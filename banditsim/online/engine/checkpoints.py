@@ -54,7 +54,7 @@ def write(file: IO[bytes], kind: str, engine: Engine, header: dict[str, Any], ar
         names = inference.watched() + ["gate"] * bool(history.late_dropped)
     totals = {name: inference.totals[name] for name in names if name in inference.totals}
     buffer = engine.chunk
-    chunks = [*(chunk.between(0, buffer.first) for chunk in history.chunks if chunk.first < buffer.first), buffer]
+    chunks = [*history.chunks_before(buffer), buffer]
     arrays = arrays | prefixed("step", engine.state.state()) | prefixed("agent", _agent_state(engine))
     arrays |= prefixed("model", engine.model.stored())
     if engine.state.has_second_model and engine.ordered is not None:

@@ -34,6 +34,10 @@ class History:
             raise InputError(NOT_KEPT)
         return join(parts[::-1], layout) if start < stop else LogChunk.blank(start, 0, layout)
 
+    def chunks_before(self, buffer: LogChunk) -> list[LogChunk]:
+        """The chunks without the rows that are also in the buffer."""
+        return [chunk.between(0, buffer.first) for chunk in self.chunks if chunk.first < buffer.first]
+
     @property
     def late(self) -> NDArray[Any]:
         return self._late[: self.late_count - self.late_dropped]

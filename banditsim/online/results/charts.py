@@ -103,7 +103,8 @@ def _exploration(summary: Summary) -> list[Chart]:
     width = max(-(-engine.state.decided // _SPANS), _SHORTEST_SPAN)
     counts = np.zeros(_SPANS)
     explored = np.zeros(_SPANS)
-    for chunk in (*engine.history.chunks, engine.chunk):
+    buffer = engine.chunk
+    for chunk in (*engine.history.chunks_before(buffer), buffer):
         spans = np.arange(chunk.first, chunk.first + len(chunk)) // width
         counts += np.bincount(spans, minlength=_SPANS)
         explored += np.bincount(spans, chunk.decisions["action"] != chunk.decisions["greedy"], _SPANS)
